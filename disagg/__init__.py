@@ -1,0 +1,1 @@
+"""The OpenAI router and the built-in engine."""

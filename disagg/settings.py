@@ -1,0 +1,42 @@
+"""What the launcher tells a rank and the router. Every value is final: defaults are resolved before this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+KVDtype = Literal["float32", "bfloat16", "float16", "fp8"]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The same on every rank of an instance."""
+
+    device: Literal["cuda", "cpu"]
+    dtype: Dtype
+    kv_cache_dtype: KVDtype
+    max_model_len: int
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_bytes: int | None  # per rank; None takes what memory_fraction leaves (GPUs only)
+    memory_fraction: float = 1.0  # of the GPU's whole memory, for this rank
+    tp: int = 1
+    dp: int = 1
+    expert_parallel: bool = False
+    shared_gpu: bool = False  # two of the instance's ranks share a GPU, which NCCL refuses
+    dummy_weights: bool = False
+    enforce_eager: bool = False
+    prefix_caching: bool = True
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    served_model_name: str
+    max_model_len: int
+    secret: str
+    host: str = "127.0.0.1"
+    port: int = 8192
+    api_key: str | None = None
+    trust_remote_code: bool = False
+    local_prefill_tokens: int = 0
+    max_queued_requests: int = 1024

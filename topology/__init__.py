@@ -1,0 +1,1 @@
+"""Inventory and wishes in, a plan out. No torch, no Ray."""
