@@ -1,0 +1,28 @@
+"""The `disagg` command. Each subcommand has a module, which imports what is slow only inside its function."""
+
+import sys
+
+import typer
+
+from launcher.cli.plan import plan
+from launcher.errors import Failed
+from topology.errors import Refused
+
+COMMANDS = [plan]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in COMMANDS:
+    app.command()(command)
+
+
+@app.callback()
+def disagg() -> None:
+    """Serve an LLM with prefill and decode on separate GPUs."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="disagg")
+    except (Refused, Failed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refused) else 1)
