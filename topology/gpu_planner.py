@@ -1,8 +1,9 @@
 """Chooses each rank's GPU and its share of the memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 
 from topology.disjoint import Placement, Slot, by_node, place_disjoint
 from topology.errors import Refused
@@ -75,17 +76,18 @@ class GpuPlanner:
         if not (self.wishes.share_gpus and pool):
             shortage = explain_shortage(free, prefill, decode, self.node_size, in_use=len(pool) - len(free))
             raise Refused("\n".join([shortage, *self.notes]))
-        return {wish.section: [self._share(pool, wish) for _ in range(wish.instances)] for wish in (prefill, decode)}
+        return {wish.section: list(self._share(pool, wish)) for wish in (prefill, decode)}
 
-    def _share(self, pool: list[Slot], wish: Wish) -> list[Slot]:
-        """One instance on the least loaded GPUs of the least loaded node."""
-        roomy = [slot for slot in pool if self._has_room(slot, wish)] or pool
-        node = min(by_node(roomy), key=lambda slots: (sum(self.load[slot] for slot in slots) + wish.size) / len(slots))
-        slots = []
-        for _ in range(wish.size):
-            slots.append(min(node, key=self.load.__getitem__))
-            self.load[slots[-1]] += 1
-        return slots
+    def _share(self, pool: list[Slot], wish: Wish) -> Iterator[list[Slot]]:
+        """Each instance on the least loaded node, repeating a GPU only once it is on all of the node's."""
+        nodes = by_node([slot for slot in pool if self._has_room(slot, wish)] or pool)
+        loads = [sum(self.load[slot] for slot in node) for node in nodes]
+        for _ in range(wish.instances):
+            index = min(range(len(nodes)), key=lambda index: (loads[index] + wish.size) / len(nodes[index]))
+            slots = list(islice(cycle(sorted(nodes[index], key=self.load.__getitem__)), wish.size))
+            loads[index] += wish.size
+            self.load.update(slots)
+            yield slots
 
     def _has_room(self, slot: Slot, wish: Wish) -> bool:
         total = slot[1].memory_total

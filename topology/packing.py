@@ -31,7 +31,8 @@ def pack(bins: Sequence[Bin], sizes: Pair, counts: Pair) -> list[Pair] | None:
         best = [-1] * min(len(after) + len(beside) - 1, counts[0] + 1)
         for n, seconds in enumerate(beside):
             span = slice(n, n + len(after))
-            best[span] = [max(old, rest + seconds) for old, rest in zip(best[span], after, strict=False)]
+            pairs = zip(best[span], after, strict=False)
+            best[span] = [old if old > rest + seconds else rest + seconds for old, rest in pairs]  # quicker than max()
         room.append(best)
     room.reverse()
 

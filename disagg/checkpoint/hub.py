@@ -59,8 +59,9 @@ def _config_folder(model: str) -> Path:
 
 def _cached(model: str, patterns: list[str], weights: bool) -> Path | None:
     import huggingface_hub as hub
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    with _hub_errors(model), suppress(hub.errors.LocalEntryNotFoundError):
+    with _hub_errors(model), suppress(LocalEntryNotFoundError):
         folder = Path(
             hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=IGNORED, local_files_only=True)
         )

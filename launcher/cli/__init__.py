@@ -21,6 +21,7 @@ def disagg() -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for ASCII locales
     try:
         app(prog_name="disagg")
     except (Refused, Failed) as error:

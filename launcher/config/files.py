@@ -43,6 +43,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise Refused(
             f"{path}{line}: not valid YAML: {error.context or ''} {error.problem}.".replace(":  ", ": ")
         ) from None
+    except json.JSONDecodeError as error:
+        raise Refused(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     except (yaml.YAMLError, UnicodeDecodeError):
         raise Refused(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
