@@ -1,0 +1,1 @@
+"""The built-in engine: a scheduler that plans steps, and ranks that run them and move their KV."""

@@ -1,0 +1,14 @@
+"""The few operations that models are made of: in torch for the CPU and as the reference, in Triton for CUDA."""
+
+import torch
+
+from disagg.kernels import reference
+from disagg.kernels.interface import Kernels
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return reference
+    from disagg.kernels import gpu  # CPU installs have no Triton
+
+    return gpu

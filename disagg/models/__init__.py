@@ -1,0 +1,1 @@
+"""One transformer, built from a ModelSpec, of which each rank holds its shard."""

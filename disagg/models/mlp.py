@@ -1,0 +1,27 @@
+"""The gated feed-forward block."""
+
+import torch
+from torch import Tensor
+
+from disagg.models.batch import Batch
+from disagg.models.shard import ALL, Shard
+from disagg.models.weights import Weights
+
+
+class Mlp:
+    def __init__(
+        self,
+        shard: Shard,
+        weights: Weights,
+        name: str,
+        width: int,
+        projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> None:
+        hidden, mine = shard.spec.hidden, shard.tp.share(width)
+        gate, up, down = (f"{name}.{projection}.weight" for projection in projections)
+        self._shard = shard
+        self.gate_up = torch.cat([weights.take(half, (width, hidden), mine) for half in (gate, up)])
+        self.down = weights.take(down, (hidden, width), ALL, mine)
+
+    def add_to(self, residual: Tensor, x: Tensor, batch: Batch) -> None:
+        self._shard.add_partial(residual, self._shard.kernels.gated_linear(x, self.gate_up), self.down)
