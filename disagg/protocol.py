@@ -79,6 +79,8 @@ class Hello(Message, frozen=True):
     cards: tuple[RankCard, ...]
     block_size: int
     total_blocks: int
+    dtype: str
+    prefix_caching: bool
 
 
 class Started(Message, frozen=True):
@@ -95,7 +97,6 @@ class Reserved(Message, frozen=True):
 
 class Received(Message, frozen=True):
     id: int
-    size: int
 
 
 class Token(Message, frozen=True):
@@ -112,6 +113,7 @@ class Totals(Struct):
     tokens_recomputed: int = 0
     kv_tokens_received: int = 0
     kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
 
 
 class Stats(Message, frozen=True):

@@ -6,7 +6,11 @@ from kv_transfer.frame import Frame
 from kv_transfer.layout import KVLayout
 
 
-class RankCard(Struct, frozen=True):
+class _Tagged(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class RankCard(_Tagged, frozen=True):
     """All that a peer needs to exchange frames with one rank."""
 
     name: str
@@ -14,10 +18,6 @@ class RankCard(Struct, frozen=True):
     layout: KVLayout
     frame_bytes: int
     slot_bytes: int
-
-
-class _Tagged(Struct, frozen=True, tag=True, array_like=True):
-    pass
 
 
 class Offer(_Tagged, frozen=True):

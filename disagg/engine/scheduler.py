@@ -59,9 +59,10 @@ class Scheduler:
                 self.end(id)
         else:
             self.totals.kv_tokens_received += sequence.submitted - sequence.computed
+            self.totals.kv_bytes_received += size
             sequence.computed = sequence.submitted
             self._publish(sequence)
-            self.reports.append(Received(id, size))
+            self.reports.append(Received(id))
 
     def end(self, id: int) -> None:
         """At any stage, any number of times."""

@@ -32,7 +32,7 @@ from disagg.wire import Address, Channel, Listener, dial, wait
 from kv_transfer.cache import TORCH_DTYPES, KVTensor
 from kv_transfer.connector import TIMEOUT, Connector
 from kv_transfer.layout import KVLayout
-from kv_transfer.messages import Event
+from kv_transfer.messages import Event, RankCard
 from kv_transfer.nixl_transport import NixlTransport
 from kv_transfer.transport import Transport
 
@@ -124,7 +124,7 @@ class Worker:
     def _follow(self, rank: Rank, everyone: list[Doors]) -> Follower:
         first = self._index - self._index % self._settings.tp
         leader = self._call(everyone, first, StepPlan | TransferCommand)
-        leader.send([Hello((rank.connector.card,), self._settings.block_size, rank.total_blocks)])
+        leader.send([rank.connector.card])
         return Follower(rank, leader, self._beat)
 
     def _lead(self, rank: Rank, everyone: list[Doors]) -> Leader:
@@ -134,13 +134,13 @@ class Worker:
         later, members = [other for other in leaders if other > me], range(me + 1, me + settings.tp)
         callers = dict(self._listener.callers.get() for _ in range(len(later) + len(members)))
         peers += [self._keep(Channel(callers[str(other)], int, f"rank {other}")) for other in later]
-        followers = [self._keep(Channel(callers[str(other)], Event | Hello, f"rank {other}")) for other in members]
+        followers = [self._keep(Channel(callers[str(other)], Event | RankCard, f"rank {other}")) for other in members]
         cards = [rank.connector.card]
         for follower in followers:
             while not (greeting := follower.receive()):
                 wait([follower], 1)
-            cards += greeting[0].cards
-        hello = Hello(tuple(cards), settings.block_size, rank.total_blocks)
+            cards += greeting
+        hello = Hello(tuple(cards), settings.block_size, rank.total_blocks, settings.dtype, settings.prefix_caching)
         scheduler, lockstep = Scheduler(settings, rank.total_blocks), Lockstep(peers) if peers else None
         return Leader(rank, scheduler, hello, self._listener, followers, lockstep, self._beat)
 

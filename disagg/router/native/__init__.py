@@ -1,0 +1,1 @@
+"""The router's side of the built-in engine: connections, links, placement and retries."""

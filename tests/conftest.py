@@ -1,0 +1,33 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("UCX_NET_DEVICES", "lo")
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # the GPU's kernels then run on CPU tensors
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") or item.get_closest_marker("multi_gpu"):
+        import torch
+
+        needed = 2 if item.get_closest_marker("multi_gpu") else 1
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family) is the folder of that family's tiny checkpoint."""
+    import torch
+
+    from tests.tiny_models import make_checkpoint
+
+    torch.set_num_threads(1)  # ranks are threads of this process
+    return functools.cache(lambda family, **more: make_checkpoint(family, tmp_path_factory.mktemp(family), **more))

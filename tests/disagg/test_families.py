@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from disagg.checkpoint.families import read_spec
+from disagg.checkpoint.spec import UnsupportedModel
+from tests.answers import assert_greedy_like_transformers
+from tests.local_stack import local_stack, random_prompt
+from tests.tiny_models import FAMILIES
+from topology.errors import Refused
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers_through_the_handoff(tiny, family):
+    with local_stack(tiny(family)) as stack:
+        prompts = [random_prompt(length) for length in (1, 16, 17, 300)]
+        assert_greedy_like_transformers(stack, tiny(family), prompts)
+        assert stack.total("prompt_tokens_computed", "decode") == 0
+        assert stack.total("kv_tokens_received") == sum(map(len, prompts))
+        stack.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"sliding_window": 128}, "sliding-window"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_scaling": {"type": "yarn"}}, "factor"),
+    ],
+)
+def test_what_the_engine_would_run_wrongly_is_refused_by_name(tiny, change, named):
+    with pytest.raises(UnsupportedModel, match=named):
+        read_spec(json.loads((tiny("llama") / "config.json").read_text()) | change)
+
+
+def test_weights_that_contradict_the_config_are_refused(tiny):
+    with local_stack(tiny("llama")) as stack, pytest.raises(Refused, match=r"shape .* config\.json calls for"):
+        stack.start("decode-1", folder=tiny("qwen3"))
+
+
+def test_latent_attention_sends_the_latent_and_not_the_heads(tiny):
+    with local_stack(tiny("deepseek-v3")) as stack:
+        stack.complete(random_prompt(128))
+        stack.wait_until_idle()
+        assert stack.total("kv_bytes_sent") == pytest.approx(128 * 3 * (32 + 8) * 4, rel=0.02)

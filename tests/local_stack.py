@@ -1,0 +1,130 @@
+"""A real router, real engines and real NIXL in one process: a deployment without Ray, quick to start."""
+
+import json
+import random
+import threading
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import requests
+import torch
+
+from disagg.checkpoint.families import read_spec
+from disagg.engine.worker import Worker
+from disagg.router.member import Member
+from disagg.router.server import RouterServer
+from disagg.settings import EngineSettings, RouterSettings
+
+SECRET = "test"
+SETTINGS = EngineSettings(
+    device="cpu", dtype="float32", kv_cache_dtype="float32", max_model_len=2048, block_size=16, max_num_seqs=16,
+    max_num_batched_tokens=128, kv_cache_bytes=8 << 20,
+)  # fmt: skip
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def random_prompt(length, seed=0, vocab=256):
+    return random.Random(f"{length}/{seed}").choices(range(2, vocab), k=length)
+
+
+class Client:
+    def __init__(self, url):
+        self.url = url
+
+    def post(self, path="/v1/completions", headers=None, **body):
+        return requests.post(self.url + path, json=body, headers=headers, stream=bool(body.get("stream")), timeout=300)
+
+    def complete(self, prompt, route=None, **options):
+        """The first choice: greedy, with its token ids, unless the options say otherwise."""
+        options = dict(max_tokens=12, temperature=0, ignore_eos=True, return_token_ids=True) | options
+        reply = self.post(headers={"X-Disagg-Route": route}, prompt=prompt, **options)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["choices"][0] | {"usage": reply.json()["usage"]}
+
+    def status(self):
+        return requests.get(self.url + "/status", timeout=30).json()
+
+    def total(self, field, role=None):
+        return sum(each[field] for each in self.status()["instances"] if role in (None, each["role"]))
+
+    def wait_until_idle(self):
+        """Every block and every staging slot is back."""
+        until(lambda: self.total("free_blocks") == self.total("total_blocks") and not self.total("staging_in_use"))
+
+
+def events(reply):
+    for line in reply.iter_lines(chunk_size=None):
+        if line.startswith(b"data: {"):
+            yield json.loads(line[6:])
+
+
+class Stack(Client):
+    def __init__(self, folder, router):
+        self.folder, self.spec = folder, read_spec(json.loads((folder / "config.json").read_text()))
+        settings = RouterSettings("tiny", 2048, SECRET, port=0)
+        self.router = RouterServer(replace(settings, **router), folder, self.spec.vocab)
+        super().__init__(f"http://127.0.0.1:{self.router.start()}")
+        self.members, self.ranks, self.errors = {}, {}, []
+
+    def start(self, name, folder=None, run=None, **changes):
+        settings = replace(SETTINGS, **changes)
+        workers = [Worker(settings, rank, "127.0.0.1", SECRET) for rank in range(settings.tp * settings.dp)]
+        device = torch.device(settings.device, 0) if settings.device == "cuda" else torch.device("cpu")
+
+        def serve(worker):
+            try:
+                with suppress(SystemExit):
+                    worker.run(self.spec, folder or self.folder, device, [w.doors for w in workers], **run or {})
+            except Exception as error:
+                self.errors.append(error)
+
+        self.errors.clear()
+        self.ranks[name] = {worker: threading.Thread(target=serve, args=(worker,), daemon=True) for worker in workers}
+        for thread in self.ranks[name].values():
+            thread.start()
+        until(lambda: self.errors or all(worker.stage == "ready" for worker in workers), 300)
+        if self.errors:
+            raise self.errors[0]
+        addresses = tuple(worker.doors.control for worker in workers[:: settings.tp])
+        plan = {"tp": settings.tp, "dp": settings.dp}
+        self.members[name] = Member(name, name.split("-")[0], "ready", uuid.uuid4().hex, addresses, plan=plan)
+        self.router.update(list(self.members.values()))
+
+    def set(self, name, **changes):
+        self.members[name] = replace(self.members[name], **changes)
+        self.router.update(list(self.members.values()))
+
+    def stop(self, name):
+        """As a crash would: the router is not told."""
+        for worker in self.ranks[name]:
+            worker.stop()
+        for thread in self.ranks.pop(name).values():
+            thread.join(10)
+
+    def wait_until_linked(self):
+        until(lambda: (s := self.status())["ready"] and all(link["bytes_per_second"] for link in s["links"]))
+
+
+@contextmanager
+def local_stack(folder, instances=None, router=None, **common):
+    """`instances` maps names such as decode-0 to their EngineSettings; `common` applies to all."""
+    stack = Stack(folder, router or {})
+    try:
+        for name, settings in (instances or {"prefill-0": {}, "decode-0": {}}).items():
+            stack.start(name, **common | settings)
+        until(lambda: all(instance["state"] == "ready" for instance in stack.status()["instances"]))
+        stack.wait_until_linked()
+        yield stack
+    finally:
+        stack.router.close()
+        for name in list(stack.ranks):
+            stack.stop(name)

@@ -1,0 +1,87 @@
+"""Tiny seeded checkpoints of every family, written by transformers, and transformers' answers for them."""
+
+import functools
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL = ["<end>", "<turn>"]
+VOCAB = 256 + len(SPECIAL) + 1  # odd, and one more than the tokenizer knows, as in real checkpoints
+TEMPLATE = (
+    "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>{{ speaker | default('assistant') }}: {% endif %}"
+)
+COMMON = dict(
+    vocab_size=VOCAB, hidden_size=64, intermediate_size=100, num_hidden_layers=3, num_attention_heads=4,
+    num_key_value_heads=2, max_position_embeddings=2048, bos_token_id=1, eos_token_id=0, pad_token_id=None,
+)  # fmt: skip
+YARN = dict(rope_type="yarn", rope_theta=1e4, factor=8.0, original_max_position_embeddings=256)
+LLAMA3 = dict(YARN, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
+LATENT = dict(
+    num_key_value_heads=4, kv_lora_rank=32, qk_nope_head_dim=16, qk_rope_head_dim=8, v_head_dim=24, n_routed_experts=8,
+    n_shared_experts=2, num_experts_per_tok=3, moe_intermediate_size=24, first_k_dense_replace=1, n_group=4,
+    topk_group=2, routed_scaling_factor=1.5, rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.7),
+)  # fmt: skip
+QWEN_MOE = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=24, mlp_only_layers=[1])
+FAMILIES = {
+    "llama": ("Llama", dict(rope_parameters=LLAMA3)),
+    "llama-linear": (
+        "Llama",
+        dict(
+            rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=2.0), attention_bias=True,
+            tie_word_embeddings=True, hidden_size=72, num_attention_heads=6, num_key_value_heads=6,
+        ),
+    ),
+    "mistral": ("Mistral", dict(sliding_window=None)),
+    "qwen2": ("Qwen2", dict(rope_parameters=YARN)),
+    "qwen3": ("Qwen3", dict(head_dim=32)),
+    "qwen2-moe": ("Qwen2Moe", dict(QWEN_MOE, shared_expert_intermediate_size=40)),
+    "qwen3-moe": ("Qwen3Moe", dict(QWEN_MOE, norm_topk_prob=True)),
+    "mixtral": ("Mixtral", dict(num_local_experts=4)),
+    "granite-moe": (
+        "GraniteMoe",
+        dict(
+            num_local_experts=5, attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6,
+            logits_scaling=0.8,
+        ),
+    ),
+    "deepseek-v2": ("DeepseekV2", dict(LATENT, q_lora_rank=None, topk_method="group_limited_greedy")),
+    "deepseek-v3": ("DeepseekV3", dict(LATENT, q_lora_rank=48)),
+}  # fmt: skip
+
+
+def make_checkpoint(family, folder, seed=0, **changes):
+    name, options = FAMILIES[family]
+    config = getattr(transformers, f"{name}Config")(**COMMON | options | changes)
+    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    generator = torch.Generator().manual_seed(seed)
+    for key, tensor in model.state_dict().items():
+        # Large enough that attention is sharp, so that wrong KV changes the answer.
+        tensor.normal_(float(key.endswith("norm.weight")), 1.2 * config.hidden_size**-0.5, generator=generator)
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder, max_shard_size="200KB")
+    _byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def _byte_tokenizer():
+    vocab = {token: id for id, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=SPECIAL[0], bos_token=SPECIAL[1], chat_template=TEMPLATE
+    )
+
+
+@functools.lru_cache(maxsize=2)
+def reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def reference_logprobs(folder, prompt, answer):
+    """Row n is transformers' distribution for token n of the answer."""
+    logits = reference_model(folder)(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
+    return logits.log_softmax(-1)
