@@ -4,11 +4,15 @@ import sys
 
 import typer
 
+from launcher.cli.down import down
+from launcher.cli.launch import launch
+from launcher.cli.logs import logs
 from launcher.cli.plan import plan
+from launcher.cli.status import status
 from launcher.errors import Failed
 from topology.errors import Refused
 
-COMMANDS = [plan]
+COMMANDS = [plan, launch, status, logs, down]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:

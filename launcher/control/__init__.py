@@ -1,0 +1,1 @@
+"""How the operator's commands find a deployment and talk to it. Nothing here imports Ray."""

@@ -1,0 +1,5 @@
+"""Starts a blueprint, keeps it serving, changes its size, and ends it."""
+
+from launcher.deployment.lifetime import Deployment, launched
+
+__all__ = ["Deployment", "launched"]

@@ -1,0 +1,15 @@
+"""All that supervision knows of an engine: how to start an instance of it."""
+
+from collections.abc import Awaitable, Callable
+
+from disagg.wire import Address
+from launcher.deployment.native import start_native
+from launcher.deployment.team import Team
+from launcher.planning.engine_choice import Engine
+from topology.plan import InstancePlan
+
+# Spawns SupervisedActors into the team, sets them loading, and returns the addresses that the router will call.
+# Their reports then say when the instance is ready, and when it has failed.
+Starter = Callable[[Team, InstancePlan], Awaitable[tuple[Address, ...]]]
+
+STARTERS: dict[Engine, Starter] = {"native": start_native}

@@ -1,0 +1,71 @@
+"""The router under supervision: it is told who serves, and tells how they do."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from disagg.router.member import Member
+from disagg.settings import RouterSettings
+from launcher.actors.router import RouterActor
+from launcher.deployment.service import Service
+from launcher.deployment.site import Site
+from launcher.deployment.team import FROZEN_SECONDS, together
+from topology.plan import RankPlan
+
+
+class Front(Service):
+    def __init__(self, site: Site, members: Callable[[], list[Member]]) -> None:
+        super().__init__(site, "router")
+        self.port = site.blueprint.config.port  # once bound, every later router takes the same
+        self.view: dict[str, Any] = {}  # the router's latest status
+        self._members = members
+        self._told: list[Member] = []
+        self._actor: Any = None
+
+    @property
+    def current(self) -> bool:
+        """Whether the view comes from a router that knew the members as they are now."""
+        return self.state == "ready" and self._told == self._members()
+
+    async def start(self) -> None:
+        self.view, self._told = {}, []
+        blueprint, home = self.site.blueprint, next(iter(self.site.nodes))
+        work = [self.team.spawn(RouterActor, RankPlan(home, None), env={"CUDA_VISIBLE_DEVICES": ""})]
+        vocab_size = None
+        if blueprint.engine == "native" and blueprint.spec:  # vLLM does its own tokenizing
+            work.append(self.team.model_folder(home, weights=False))
+            vocab_size = blueprint.spec.vocab
+        self._actor, *folder = await together(work)
+        call = self._actor.start.remote(self._settings(), folder[0] if folder else None, vocab_size)
+        self.port = self.site.record.port = await self.team.answer(call)
+        self.site.record.save()
+
+    async def serve(self) -> None:
+        members = self._members()
+        self.view = await self.team.answer(self._actor.exchange.remote(members), FROZEN_SECONDS)
+        self._told = members
+        settled = all(each["state"] in ("ready", "failed") for each in self.view["instances"])
+        for _ in range(10 if settled else 2):
+            await asyncio.sleep(0.05)
+            if not self.current:
+                return
+
+    async def drain(self) -> None:
+        """Turns new requests away, and returns when the others have finished."""
+        await self.team.answer(self._actor.drain.remote(), FROZEN_SECONDS)
+        while (await self.team.answer(self._actor.exchange.remote(self._members()), FROZEN_SECONDS))["active_requests"]:
+            await asyncio.sleep(0.1)
+
+    def _settings(self) -> RouterSettings:
+        blueprint, config = self.site.blueprint, self.site.blueprint.config
+        return RouterSettings(
+            served_model_name=blueprint.served_model_name,
+            max_model_len=blueprint.max_model_len,
+            secret=self.site.secret,
+            host=config.host,
+            port=self.port,
+            api_key=config.api_key,
+            trust_remote_code=config.trust_remote_code,
+            local_prefill_tokens=config.local_prefill_tokens,
+            max_queued_requests=config.max_queued_requests,
+        )

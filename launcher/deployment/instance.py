@@ -1,0 +1,28 @@
+"""A prefill, decode or colocated instance under supervision."""
+
+from disagg.router.member import Member
+from disagg.wire import Address
+from launcher.deployment.engines import STARTERS
+from launcher.deployment.service import Service
+from launcher.deployment.site import Site
+from topology.plan import InstancePlan
+
+
+class Instance(Service):
+    def __init__(self, site: Site, plan: InstancePlan) -> None:
+        super().__init__(site, plan.name)
+        self.plan = plan
+        self._addresses: tuple[Address, ...] = ()
+
+    async def start(self) -> None:
+        self._addresses = await STARTERS[self.site.blueprint.engine](self.team, self.plan)
+
+    def become(self, plan: InstancePlan) -> None:
+        """The same processes, under another name and role."""
+        self.plan, self.team.name = plan, plan.name
+        self.enter("ready")
+
+    def member(self) -> Member:
+        team, plan, serving = self.team, self.plan, self.state in ("ready", "draining")
+        addresses = self._addresses if serving else ()
+        return Member(plan.name, plan.role, self.state, team.life, addresses, team.pids, self.restarts, plan.summary())

@@ -1,0 +1,145 @@
+"""A deployment from start to end, in order. Whatever has started is undone in reverse, on any exit."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from launcher.cluster.connection import connected
+from launcher.cluster.inventory import survey
+from launcher.cluster.nodes import cluster_nodes
+from launcher.cluster.private import PrivateRay
+from launcher.cluster.reservation import Reservation
+from launcher.config.schema import DeploymentConfig
+from launcher.control.endpoint import serve_operator
+from launcher.control.record import Record
+from launcher.deployment.preflight import check_port, check_weights
+from launcher.deployment.progress import narrated
+from launcher.deployment.scaling import Scaler
+from launcher.deployment.signals import signals_raise
+from launcher.deployment.site import Site
+from launcher.deployment.supervisor import Supervisor
+from launcher.planning import Blueprint, resolve
+
+T = TypeVar("T")
+CLOSE_SECONDS = 15
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    url: str  # with no /v1
+    blueprint: Blueprint
+    dashboard: str | None
+    dashboard_token: Path | None  # the file that holds it; None for a cluster of the user's
+    record: Record
+    checks: tuple[Callable[[], None], ...]
+
+    def wait(self) -> NoReturn:
+        """Until a signal raises Stopped, or the deployment is beyond repair and this raises Failed."""
+        while True:
+            time.sleep(0.5)
+            for check in self.checks:
+                check()
+
+
+@contextmanager
+def launched(config: DeploymentConfig) -> Iterator[Deployment]:
+    """A deployment that is ready to serve. A process can have one at a time."""
+    with ExitStack() as stack:
+        stack.enter_context(signals_raise())
+        blueprint = None if config.address else resolve(config, trust_hardware=False)
+        check_port(config)
+        if blueprint:
+            check_weights(blueprint)
+        record = Record.create(config.port, config.drain_timeout)
+        stack.callback(record.end)
+        stack.enter_context(narrated(record.log("launcher")))
+
+        private = _start_ray(stack, blueprint, record) if blueprint else None
+        address, token = (private.wait(), private.token) if private else (config.address or "", None)
+        dashboard = stack.enter_context(connected(address, token))
+        stack.enter_context(signals_raise())  # again, as Ray has put in a handler of its own
+        site = _reserve(config, blueprint, record)
+
+        loop = stack.enter_context(_background_loop())
+        supervisor = _run(loop, _supervise(site, dashboard))
+        stack.callback(_close, loop, supervisor)
+        scaler = Scaler(supervisor)
+        endpoint = serve_operator(supervisor.status, scaler.scale, record.token)
+        record.control_port = _run(loop, endpoint.__aenter__())
+        stack.callback(lambda: _run(loop, endpoint.__aexit__(None, None, None), CLOSE_SECONDS))
+        record.save()
+
+        _run(loop, supervisor.until_serving(supervisor.instances))
+        log.info("Ready")
+        stack.callback(lambda: _run(loop, supervisor.drain()))
+        token_file = record.write_private("dashboard-token", token.encode()) if token and dashboard else None
+        checks = (supervisor.check, private.check) if private else (supervisor.check,)
+        yield Deployment(supervisor.url, site.blueprint, dashboard, token_file, record, checks)
+
+
+def _start_ray(stack: ExitStack, blueprint: Blueprint, record: Record) -> PrivateRay:
+    _describe(blueprint)
+    log.info("Starting Ray")
+    private = PrivateRay(blueprint.inventory.nodes[0].gpus, blueprint.config.dashboard, record.log("ray"))
+    stack.callback(private.process.close)
+    record.keepers.append(private.process.keeper)
+    record.save()
+    return private
+
+
+def _reserve(config: DeploymentConfig, blueprint: Blueprint | None, record: Record) -> Site:
+    nodes = cluster_nodes()
+    if blueprint:
+        nodes = {blueprint.inventory.nodes[0].name: next(iter(nodes.values()))}
+    reservation = Reservation(nodes)
+    if blueprint:
+        reservation.take_free()
+    else:
+        blueprint = resolve(config, trust_hardware=False, inventory=survey(nodes, reservation))
+        _describe(blueprint)
+    reservation.keep_only(blueprint.plan.instances)
+    return Site(blueprint, nodes, reservation, record)
+
+
+def _describe(blueprint: Blueprint) -> None:
+    from launcher.cli.plan import plan_table
+
+    log.info("The plan:\n%s", "\n".join([plan_table(blueprint), *(f"note: {note}" for note in blueprint.notes)]))
+
+
+async def _supervise(site: Site, dashboard: str | None) -> Supervisor:
+    return Supervisor(site, dashboard)
+
+
+def _close(loop: asyncio.AbstractEventLoop, supervisor: Supervisor) -> None:
+    log.info("Stopping")
+    with suppress(TimeoutError):  # whatever is left ends with Ray, or with our job in it
+        _run(loop, supervisor.close(), CLOSE_SECONDS)
+
+
+@contextmanager
+def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Supervision goes on while the caller's thread does other work."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="supervisor", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join(1)
+
+
+def _run(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], seconds: float | None = None) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result(seconds)
+    finally:
+        future.cancel()

@@ -1,0 +1,28 @@
+"""Turns the signals that ask a process to end into an exception, so that `with` blocks unwind."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Stopped(SystemExit):
+    """Its code is the status that a shell gives a process killed by the signal."""
+
+
+@contextmanager
+def signals_raise() -> Iterator[None]:
+    def stop(number: int, _: object) -> None:
+        raise Stopped(128 + number)
+
+    numbers = ENDING if threading.current_thread() is threading.main_thread() else ()
+    # Under nohup, a hang-up stays ignored.
+    numbers = tuple(each for each in numbers if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN))
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

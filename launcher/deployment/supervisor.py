@@ -1,0 +1,122 @@
+"""A deployment's services, seen as one. Everything here runs on the supervisor's event loop."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from launcher.deployment.front import Front
+from launcher.deployment.instance import Instance
+from launcher.deployment.links import link_warning
+from launcher.deployment.progress import Progress
+from launcher.deployment.service import Service
+from launcher.deployment.site import Site
+from launcher.errors import Failed
+from topology.errors import Refused
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, site: Site, dashboard: str | None) -> None:
+        self.site, self._dashboard = site, dashboard
+        self.instances = [Instance(site, plan) for plan in site.blueprint.plan.instances]
+        self.front = Front(site, lambda: [instance.member() for instance in self.instances])
+
+    @property
+    def url(self) -> str:
+        host = self.site.blueprint.config.host
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.front.port}"
+
+    async def until_serving(self, instances: Sequence[Instance]) -> None:
+        """Until the router has linked these. Raises at once if one of them cannot start."""
+        progress, names = Progress(), {instance.name for instance in instances}
+        while True:
+            for service in (self.front, *instances):
+                progress.show(service.name, service.team.stage)
+                if service.state == "failed":
+                    raise self._failure(service)
+            links = [link for link in self._links() if names & {link["source"], link["target"]}]
+            if self.front.current:
+                for link in links:
+                    if link["error"]:
+                        raise Failed(
+                            f"{link['source']} cannot send KV to {link['target']}: {link['error']}. "
+                            "Run `disagg doctor` on their nodes, and check UCX_TLS and UCX_NET_DEVICES."
+                        )
+                if names <= {each["name"] for each in self.front.view["instances"] if each["state"] == "ready"}:
+                    break
+            await asyncio.sleep(0.05)
+        for warning in dict.fromkeys(link["warning"] for link in links if link["warning"]):
+            log.warning(warning)
+
+    def check(self) -> None:
+        """Raises once the deployment can never serve again."""
+        if self.front.state == "failed":
+            raise Failed(f"The router keeps failing: {self.front.error}. See `{self._logs_command('router')}`.")
+
+    def status(self) -> dict[str, Any]:
+        """The router's view, with what only the supervisor knows. It is there while the router is not."""
+        seen = {each["name"]: each for each in self.front.view.get("instances", ())}
+        instances = []
+        for instance in self.instances:
+            row = instance.plan.summary() | seen.get(instance.name, {}) | _vitals(instance)
+            if instance.state == "ready":  # but perhaps not yet linked
+                row["state"] = seen.get(instance.name, {}).get("state", "starting")
+            instances.append(row)
+        blueprint = self.site.blueprint
+        return self.front.view | {
+            "model": blueprint.served_model_name,
+            "engine": blueprint.engine,
+            "ready": self.front.state == "ready" and self.front.view.get("ready", False),
+            "url": self.url,
+            "dashboard": self._dashboard,
+            "logs": self.site.record.folder,
+            "launcher_pid": self.site.record.launcher.pid,
+            "router": _vitals(self.front),
+            "instances": instances,
+            "links": self._links(),
+        }
+
+    async def drain(self) -> None:
+        if self.front.state != "ready":
+            return
+        seconds = self.site.blueprint.config.drain_timeout
+        if count := self.front.view.get("active_requests"):
+            log.info("Waiting up to %g s for %d requests. Ctrl-C stops at once.", seconds, count)
+        with suppress(Failed, TimeoutError):
+            await asyncio.wait_for(self.front.drain(), seconds)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(service.close() for service in (self.front, *self.instances)))
+
+    def _links(self) -> list[dict[str, Any]]:
+        plans = {instance.name: instance.plan for instance in self.instances}
+        return [
+            link | {"warning": link_warning(plans[link["source"]], plans[link["target"]], link["bytes_per_second"])}
+            for link in self.front.view.get("links", ())
+            if link["source"] in plans and link["target"] in plans
+        ]
+
+    def _failure(self, service: Service) -> Exception:
+        if isinstance(service.error, Refused):
+            return Refused(f"{service.name}: {service.error}")
+        reason, path = str(service.error).rstrip("."), self.site.record.log(service.name)
+        if reason == "its process died" and path.exists():
+            reason += ". Its last words:\n" + "\n".join(path.read_text(errors="replace").splitlines()[-10:])
+        return Failed(f"{service.name} failed to start: {reason}\nIts log: {self._logs_command(service.name)}")
+
+    def _logs_command(self, name: str) -> str:
+        return f"disagg logs {name} --port {self.site.record.port}"
+
+
+def _vitals(service: Service) -> dict[str, Any]:
+    return {
+        "state": service.state,
+        "stage": service.team.stage,
+        "pids": list(service.team.pids),
+        "restarts": service.restarts,
+        "last_error": str(service.error) if service.error else None,
+    }

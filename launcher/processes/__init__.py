@@ -1,0 +1,1 @@
+"""Ends our processes, all of them, and nobody else's."""
