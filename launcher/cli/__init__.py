@@ -1,18 +1,23 @@
 """The `disagg` command. Each subcommand has a module, which imports what is slow only inside its function."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
+from launcher.cli.accuracy import accuracy
+from launcher.cli.bench import bench
+from launcher.cli.doctor import doctor
 from launcher.cli.down import down
 from launcher.cli.launch import launch
 from launcher.cli.logs import logs
 from launcher.cli.plan import plan
+from launcher.cli.scale import scale
 from launcher.cli.status import status
 from launcher.errors import Failed
 from topology.errors import Refused
 
-COMMANDS = [plan, launch, status, logs, down]
+COMMANDS: list[Callable[..., None]] = [plan, launch, status, logs, scale, down, accuracy, bench, doctor]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:

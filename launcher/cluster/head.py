@@ -11,9 +11,8 @@ OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts: no tensor pas
 
 
 def serve(folder: Path, gpus: int, dashboard: bool) -> None:
-    context = ray.init(
+    ray.init(
         address="local",
-        num_cpus=0,  # Ray would start an idle worker for each
         num_gpus=gpus,
         include_dashboard=None if dashboard else False,  # None: if its packages are installed
         dashboard_host="127.0.0.1",
@@ -22,7 +21,7 @@ def serve(folder: Path, gpus: int, dashboard: bool) -> None:
         _temp_dir=str(folder),
     )
     draft = folder / "address.draft"
-    draft.write_text(json.dumps({"address": context.address_info["gcs_address"]}))
+    draft.write_text(json.dumps({"address": ray.get_runtime_context().gcs_address}))
     draft.rename(folder / "address.json")
     while all(node["Alive"] for node in ray.nodes()):
         time.sleep(2)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -11,10 +12,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from launcher.cluster.nodes import ClusterNode
 from topology.errors import Refused
 from topology.gpu_ids import parse_gpu_ids
-from topology.inventory import Gpu, GpuId
+from topology.inventory import Gpu, GpuId, Inventory, Node
 from topology.plan import InstancePlan, RankPlan
 
 SHARE = 0.01  # of a GPU, for a rank that may have neighbours; the plan divides the memory, not Ray
+DENIED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES", "REMOVED")
+SETTLE_SECONDS = 1.0  # Ray's scheduler learns a little late that a GPU has come free
 
 
 class Reservation:
@@ -31,7 +34,8 @@ class Reservation:
             for name, node in self._nodes.items()
             for _ in range(node.gpu_count - len(self._held[name]))
         ]
-        granted = [(name, group) for name, group in asked if _is_granted(group)]
+        settled = time.monotonic() + SETTLE_SECONDS
+        granted = [(name, group) for name, group in asked if _is_granted(group, settled)]
         for _, group in set(asked) - set(granted):
             remove_placement_group(group)
         look = ray.remote(max_calls=0)(_granted_id)  # by default, a task with a GPU costs a new process
@@ -41,6 +45,14 @@ class Reservation:
 
     def held(self, node: str) -> list[GpuId]:
         return sorted(self._held[node], key=lambda gpu_id: (isinstance(gpu_id, str), gpu_id))
+
+    def narrow(self, inventory: Inventory) -> Inventory:
+        """The inventory, with only the GPUs that are held."""
+
+        def held_gpus(node: Node) -> tuple[Gpu, ...]:
+            return tuple(gpu for gpu in node.gpus if any(is_named(gpu, each) for each in self.held(node.name)))
+
+        return Inventory(tuple(replace(node, gpus=held_gpus(node)) for node in inventory.nodes))
 
     def keep_only(self, instances: Iterable[InstancePlan]) -> None:
         needed = {self._group(rank.node, rank.gpu) for each in instances for rank in each.ranks if rank.gpu}
@@ -55,7 +67,7 @@ class Reservation:
         return _inside(self._group(rank.node, rank.gpu), SHARE if shared else 1)
 
     def _group(self, node: str, gpu: Gpu) -> PlacementGroup:
-        for gpu_id, group in self._held[node].items():
+        for gpu_id, group in list(self._held[node].items()):
             if is_named(gpu, gpu_id):
                 return group
         raise Refused(f"Another Ray job holds GPU {gpu.id} of {node}. Try again, or choose others with --gpus.")
@@ -74,10 +86,10 @@ def _inside(group: PlacementGroup, gpus: float) -> dict[str, Any]:
     return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
 
 
-def _is_granted(group: PlacementGroup) -> bool:
-    """Waits for the scheduler's first verdict, not for a GPU to come free."""
+def _is_granted(group: PlacementGroup, settled: float) -> bool:
+    """Waits for the scheduler's verdict, not for a GPU to come free."""
     while (table := placement_group_table(group))["state"] != "CREATED":
-        if table["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES"):
+        if time.monotonic() > settled and table["stats"]["scheduling_state"] in DENIED:
             return False
         time.sleep(0.01)
     return True

@@ -25,7 +25,12 @@ class Front(Service):
     @property
     def current(self) -> bool:
         """Whether the view comes from a router that knew the members as they are now."""
-        return self.state == "ready" and self._told == self._members()
+        return self.state == "ready" and bool(self.view) and self._told == self._members()
+
+    def is_idle(self, name: str) -> bool:
+        return self.current and not any(
+            each["active_requests"] for each in self.view["instances"] if each["name"] == name
+        )
 
     async def start(self) -> None:
         self.view, self._told = {}, []
@@ -36,7 +41,7 @@ class Front(Service):
             work.append(self.team.model_folder(home, weights=False))
             vocab_size = blueprint.spec.vocab
         self._actor, *folder = await together(work)
-        call = self._actor.start.remote(self._settings(), folder[0] if folder else None, vocab_size)
+        call = self._actor.start.remote(self._settings(), folder[0] if folder else None, vocab_size, self.restarts)
         self.port = self.site.record.port = await self.team.answer(call)
         self.site.record.save()
 

@@ -17,10 +17,12 @@ class Instance(Service):
     async def start(self) -> None:
         self._addresses = await STARTERS[self.site.blueprint.engine](self.team, self.plan)
 
-    def become(self, plan: InstancePlan) -> None:
+    async def become(self, plan: InstancePlan) -> None:
         """The same processes, under another name and role."""
+        await self.team.copy_logs()
         self.plan, self.team.name = plan, plan.name
-        self.enter("ready")
+        if self.state == "draining":
+            self.enter("ready")
 
     def member(self) -> Member:
         team, plan, serving = self.team, self.plan, self.state in ("ready", "draining")

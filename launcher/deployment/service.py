@@ -11,8 +11,8 @@ from launcher.deployment.team import STARTING_SECONDS, Team
 from launcher.errors import Failed
 from topology.errors import Refused
 
-STABLE_SECONDS = 300  # of service, after which earlier failures are forgiven
-LONGEST_PAUSE = 30
+STABLE_SECONDS = 60  # of service, after which earlier failures are forgiven
+LONGEST_PAUSE = 10
 log = logging.getLogger(__name__)
 
 
@@ -51,15 +51,12 @@ class Service(ABC):
         while True:
             served = await self._live()
             strikes = 1 if served > STABLE_SECONDS else strikes + 1
-            # What has never worked will not work next time, and what is draining is no longer wanted.
-            again = self.state in ("ready", "restarting") and strikes <= self.site.blueprint.config.max_restarts
+            again = False  # what has never worked will not work next time
             if self.state != "starting":
+                again = strikes <= self.site.blueprint.config.max_restarts
                 log.warning("%s failed: %s. %s", self.name, self.error, "Restarting it." if again else "Giving it up.")
-            if again:
                 self.state = "restarting"
-            elif self.state != "starting":
-                self.state = "failed"
-            await self.team.stop()  # which fetches its last words, for whoever reports a failed start
+            await self.team.stop()  # "failed" comes after this, so that its log is complete by then
             if not again:
                 self.state = "failed"
                 return
@@ -78,7 +75,7 @@ class Service(ABC):
             ready_at = time.monotonic()
             if self.restarts:
                 log.info("%s is back", self.name)
-            self.enter("draining" if self.state == "draining" else "ready")
+            self.enter("ready")
             while True:
                 await self.serve()
                 await self.team.check()

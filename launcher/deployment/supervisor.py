@@ -8,19 +8,22 @@ from typing import Any
 
 from launcher.deployment.front import Front
 from launcher.deployment.instance import Instance
-from launcher.deployment.links import link_warning
 from launcher.deployment.progress import Progress
 from launcher.deployment.service import Service
 from launcher.deployment.site import Site
 from launcher.errors import Failed
+from launcher.links import link_warning
+from launcher.text import format_rate
 from topology.errors import Refused
 
+POLL_SECONDS = 0.05
 log = logging.getLogger(__name__)
 
 
 class Supervisor:
     def __init__(self, site: Site, dashboard: str | None) -> None:
         self.site, self._dashboard = site, dashboard
+        self.launched = False
         self.instances = [Instance(site, plan) for plan in site.blueprint.plan.instances]
         self.front = Front(site, lambda: [instance.member() for instance in self.instances])
 
@@ -32,29 +35,34 @@ class Supervisor:
 
     async def until_serving(self, instances: Sequence[Instance]) -> None:
         """Until the router has linked these. Raises at once if one of them cannot start."""
-        progress, names = Progress(), {instance.name for instance in instances}
+        progress, names, broken_for = Progress(), {instance.name for instance in instances}, 0
         while True:
-            for service in (self.front, *instances):
+            self.check()
+            for service in instances if self.launched else (self.front, *instances):
                 progress.show(service.name, service.team.stage)
                 if service.state == "failed":
                     raise self._failure(service)
             links = [link for link in self._links() if names & {link["source"], link["target"]}]
-            if self.front.current:
-                for link in links:
-                    if link["error"]:
-                        raise Failed(
-                            f"{link['source']} cannot send KV to {link['target']}: {link['error']}. "
-                            "Run `disagg doctor` on their nodes, and check UCX_TLS and UCX_NET_DEVICES."
-                        )
-                if names <= {each["name"] for each in self.front.view["instances"] if each["state"] == "ready"}:
-                    break
-            await asyncio.sleep(0.05)
-        for warning in dict.fromkeys(link["warning"] for link in links if link["warning"]):
-            log.warning(warning)
+            # A peer's death also breaks a link, but that link is gone a moment later.
+            broken = next((link for link in links if link["error"]), None)
+            broken_for = broken_for + 1 if broken and self.front.current else 0
+            if broken and broken_for * POLL_SECONDS > 1:
+                raise Failed(
+                    f"{broken['source']} cannot send KV to {broken['target']}: {broken['error']}. "
+                    "Run `disagg doctor` on their nodes, and check UCX_TLS and UCX_NET_DEVICES."
+                )
+            ready = {each["name"] for each in self.front.view.get("instances", ()) if each["state"] == "ready"}
+            if self.front.current and names <= ready and all(link["bytes_per_second"] for link in links):
+                break
+            await asyncio.sleep(POLL_SECONDS)
+        for link in links:
+            if link["warning"]:
+                log.warning(link["warning"])
+        self.launched = True
 
     def check(self) -> None:
         """Raises once the deployment can never serve again."""
-        if self.front.state == "failed":
+        if self.launched and self.front.state == "failed":
             raise Failed(f"The router keeps failing: {self.front.error}. See `{self._logs_command('router')}`.")
 
     def status(self) -> dict[str, Any]:
@@ -93,12 +101,15 @@ class Supervisor:
         await asyncio.gather(*(service.close() for service in (self.front, *self.instances)))
 
     def _links(self) -> list[dict[str, Any]]:
-        plans = {instance.name: instance.plan for instance in self.instances}
-        return [
-            link | {"warning": link_warning(plans[link["source"]], plans[link["target"]], link["bytes_per_second"])}
-            for link in self.front.view.get("links", ())
-            if link["source"] in plans and link["target"] in plans
-        ]
+        ranks = {instance.name: instance.plan.ranks for instance in self.instances}
+        links = []
+        for link in self.front.view.get("links", ()):
+            source, target, rate = link["source"], link["target"], link["bytes_per_second"]
+            if source in ranks and target in ranks:
+                if warning := link_warning(ranks[source] + ranks[target], rate):
+                    warning = f"KV moves from {source} to {target} at {format_rate(rate)}, {warning}"
+                links.append(link | {"warning": warning})
+        return links
 
     def _failure(self, service: Service) -> Exception:
         if isinstance(service.error, Refused):
