@@ -10,6 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from launcher.config.loading import flag_name
+from launcher.config.parsing import Schema
 from launcher.config.schema import SECTIONS, DeploymentConfig, EngineOptions, RoleConfig
 
 ConfigFile = Annotated[Path | None, typer.Argument(metavar="CONFIG", help="A YAML file; flags override it.")]
@@ -23,9 +24,20 @@ ROLE_FLAGS = {
 
 def deployment_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the flags to a command, whose `overrides` parameter receives those that the user gave."""
+    return _with_flags("overrides", dict(_fields()), command)
+
+
+def schema_options(target: str, schema: type[Schema]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The same for a command's own schema, whose given flags go to the parameter `target`."""
+    return functools.partial(_with_flags, target, {(name,): field for name, field in schema.model_fields.items()})
+
+
+def _with_flags(
+    target: str, fields: dict[tuple[str, ...], FieldInfo], command: Callable[..., None]
+) -> Callable[..., None]:
     declared = inspect.signature(command, eval_str=True).parameters.values()
-    own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in declared if parameter.name != "overrides"]
-    flags = {location: _parameter(location, field) for location, field in _fields()}
+    own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in declared if parameter.name != target]
+    flags = {location: _parameter(location, field) for location, field in fields.items()}
 
     @functools.wraps(command)
     def with_overrides(**arguments: Any) -> None:
@@ -33,7 +45,7 @@ def deployment_options(command: Callable[..., None]) -> Callable[..., None]:
         for (*section, name), parameter in flags.items():
             if (value := arguments.pop(parameter.name)) not in (None, []):
                 (overrides.setdefault(section[0], {}) if section else overrides)[name] = value
-        command(overrides=overrides, **arguments)
+        command(**{target: overrides}, **arguments)
 
     parameters = [*own, *flags.values()]
     with_overrides.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -60,7 +72,7 @@ def _parameter(location: tuple[str, ...], field: FieldInfo) -> inspect.Parameter
     elif field.default not in (None, []):
         text = f"{text} [default: {field.default}]"
     option = typer.Option(flag, metavar=field.title or None, help=text, show_default=False)
-    name = "_".join(("deployment", *location))  # so that it cannot clash with the command's own
+    name = "_".join(("flag", *location))  # so that it cannot clash with the command's own
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )

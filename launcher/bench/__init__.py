@@ -1,0 +1,1 @@
+"""`disagg bench`: how fast is a server, and which split of the GPUs is fastest?"""

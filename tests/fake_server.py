@@ -1,0 +1,67 @@
+"""A scripted OpenAI server on loopback, and the `disagg` command run in this process."""
+
+import json
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.cli import main
+from launcher.measuring import status
+
+
+@pytest.fixture
+def disagg(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(status, "COUNTER_LAG", 0.2)  # the built-in engine reports after each step
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["disagg", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capsys.readouterr()
+        report = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(status=exit.value.code, out=out, err=err, json=report)
+
+    return run
+
+
+@contextmanager
+def fake_server(complete=None, pages=None):
+    """`complete(body)` and the functions in `pages` return JSON, bytes, a list of events, or (status, JSON)."""
+    seen = []
+    pages = {"/v1/models": lambda: {"data": [{"id": "fake"}]}} | (pages or {})
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(pages.get(self.path, lambda: (404, {}))())
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            seen.append(SimpleNamespace(path=self.path, body=body, headers=self.headers))
+            self.reply(complete(body))
+
+        def reply(self, content):
+            code, content = content if isinstance(content, tuple) else (200, content)
+            self.send_response(code)
+            self.end_headers()
+            if isinstance(content, list):
+                content = "".join(f"data: {json.dumps(event)}\n\n" for event in content).encode()
+            self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", seen=seen)
+        finally:
+            server.shutdown()

@@ -1,0 +1,48 @@
+"""Ways to spoil KV on its way out, before its checksum is taken: only a check of the answers can notice."""
+
+import torch
+
+from kv_transfer.cache import KVTensor, slots_of
+from kv_transfer.codec import TorchCodec
+
+
+def spoil(monkeypatch, fault, when=lambda codec: True):
+    """`fault` changes a copy of the KV, [layer, K or V, head, block, token, dim], which is what gets sent."""
+    pack = TorchCodec.pack
+
+    def spoiled_pack(codec, staged, table, after):
+        if not when(codec):
+            return pack(codec, staged, table, after)
+        size = codec._block_size
+        copy = codec._cache.read(slots_of(table, size, 0, len(table) * size))
+        blocks = copy.numbers(torch.float32).nan_to_num(0, 0, 0).unflatten(-2, (-1, size))
+        fault(blocks)
+        cache = KVTensor.of(blocks.flatten(-3, -2), copy.values.dtype)
+        return pack(TorchCodec(cache, size, codec._first_head), staged, torch.arange(len(table)), after)
+
+    monkeypatch.setattr(TorchCodec, "pack", spoiled_pack)
+
+
+def zero_all(blocks):
+    blocks.zero_()
+
+
+def zero_one_block(blocks):
+    blocks[..., 1, :, :] = 0
+
+
+def stale_block(blocks):
+    blocks[..., 1, :, :] = blocks[..., 0, :, :]
+
+
+def swap_heads(blocks):
+    blocks[:, :, [0, 1]] = blocks[:, :, [1, 0]]
+
+
+def swap_blocks(blocks):
+    """With the last, which may be part-filled. Keys carry their positions, so the order of full blocks is moot."""
+    blocks[..., [0, -1], :, :] = blocks[..., [-1, 0], :, :]
+
+
+def swap_values_of_blocks(blocks):
+    blocks[:, 1, :, [0, 1]] = blocks[:, 1, :, [1, 0]]

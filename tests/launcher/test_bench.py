@@ -1,0 +1,288 @@
+import json
+import threading
+from contextlib import contextmanager
+from itertools import count, islice
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.bench.load import poisson_times
+from launcher.bench.measurement import Measurement
+from launcher.bench.options import BenchOptions
+from launcher.bench.summary import summarize
+from launcher.bench.trace import Trace
+from launcher.bench.workload import Request
+from launcher.config.loading import load_config
+from launcher.errors import Failed
+from launcher.measuring.jsonl import read_rows
+from launcher.measuring.target import Target, base_url
+from tests.deployments import disagg as disagg_process
+from tests.fake_server import disagg, fake_server  # noqa: F401
+from tests.local_stack import local_stack
+from topology.errors import Refused
+
+# ruff: noqa: F811
+SMALL = ("--input-tokens", 40, "--output-tokens", 4)
+
+
+def stream(body):
+    if not body.get("stream"):
+        return {"choices": [{"text": "a"}]}
+    piece = {"delta": {"content": "a"}} if "messages" in body else {"text": "a"}
+    usage = {"prompt_tokens": 7, "completion_tokens": body["max_tokens"]}
+    last = [{"choices": [{"finish_reason": "length"}]}, {"choices": [], "usage": usage}]
+    return [{"choices": [{"delta": {"role": "assistant"}}]}, *[{"choices": [piece]}] * body["max_tokens"], *last]
+
+
+def measured(server):
+    return [request.body for request in server.seen if request.body.get("stream")]
+
+
+@pytest.fixture(scope="module")
+def stack(tiny):
+    with local_stack(tiny("llama")) as stack:
+        yield stack
+
+
+def test_stages_kv_and_files_from_a_real_deployment(stack, disagg):
+    flags = ("--requests", 6, *SMALL, "--max-gap-ms", 1e6, "--output", "out/report.json", "--plot", "plot.PNG")
+    result = disagg("bench", "--url", stack.url, *flags)
+    assert result.status == 0, result.err
+    assert all(word in result.out for word in ("first token", "transfer", "6 of 6 met the limits", "KV moved"))
+    (run,) = json.loads(Path("out/report.json").read_text())["runs"]
+    assert list(run["stages_ms"]) == ["queue", "prefill", "transfer", "decode"]
+    assert [(row["prompt_tokens"], row["output_tokens"]) for row in run["traces"]] == [(40, 4)] * 6
+    assert run["counters"]["kv_tokens_received"] == 6 * 40
+    assert run["counters"]["kv_bytes_sent"] >= 6 * 40 * 3 * 2 * 2 * 16 * 4
+    assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_run_finds_an_earlier_run_or_its_warm_up_in_the_cache(stack, disagg):
+    Path("rows.jsonl").write_text(json.dumps({"prompt": "word " * 20}))
+    for flags in 2 * [("--workload", "rows.jsonl"), ("--workload", "shared-prefix", "--prefix-tokens", 64, *SMALL[:2])]:
+        result = disagg("bench", "--url", stack.url, *flags, "--requests", 1, *SMALL[2:], "--json")
+        assert result.json["runs"][0]["counters"]["prompt_tokens_cached"] == 0
+
+
+def test_a_chat_resends_its_history_and_moves_only_what_is_new(stack, disagg):
+    flags = ("--workload", "chat", "--prefix-tokens", 320, "--turns", 3, "--requests", 5, "--concurrency", 1, *SMALL)
+    (run,) = disagg("bench", "--url", stack.url, *flags, "--json").json["runs"]
+    assert [row["prompt_tokens"] for row in run["traces"]] == [360, 404, 448, 360, 404]
+    assert 320 + 5 * 40 <= run["counters"]["kv_tokens_received"] <= 320 + 5 * (40 + 16)
+
+
+def test_every_kind_of_failure_is_counted_and_shown(disagg):
+    bad = iter([
+        lambda body: (500, {"error": {"message": "on \x1b[2Jfire"}}),
+        lambda body: stream(body)[:3],
+        lambda body: [*stream(body)[:3], {"error": {"message": "decode died"}}],
+        lambda body: b"data: <html>\n\n",
+        lambda body: [{"choices": "none"}],
+    ])  # fmt: skip
+    with fake_server(lambda body: next(bad, stream)(body)) as server:
+        flags = ("--plain", "--warmup", 0, "--requests", 8, *SMALL, "--output", "out.json")
+        result = disagg("bench", "--url", server.url, *flags)
+    assert result.status == 1
+    assert "3 requests succeeded and 5 failed" in result.out
+    assert all(why in result.out for why in (r"HTTP 500: on \x1b[2Jfire", "unfinished", "decode died", "not a JSON"))
+    (run,) = json.loads(Path("out.json").read_text())["runs"]
+    assert len(run["traces"]) == 8
+    assert run["output_tokens_per_s"] == pytest.approx(4 * run["requests_per_s"], rel=0.01)
+
+
+def test_concurrency_is_reached_and_never_exceeded(disagg):
+    together, inside, peaks = threading.Barrier(3, timeout=30), [], []
+
+    def wait_for_the_others(body):
+        inside.append(None)
+        peaks.append(len(inside))
+        together.wait()
+        inside.pop()
+        return stream(body)
+
+    with fake_server(wait_for_the_others) as server:
+        result = disagg("bench", "--url", server.url, "--plain", "--warmup", 0, "--requests", 9, "--concurrency", 3)
+    assert (result.status, max(peaks), len(peaks)) == (0, 3, 9)
+
+
+def test_poisson_arrivals_do_not_wait_for_answers(disagg):
+    everyone = threading.Barrier(20, timeout=30)
+    with fake_server(lambda body: (everyone.wait(), stream(body))[1]) as server:
+        result = disagg("bench", "--url", server.url, "--plain", "--warmup", 0, "--requests", 20, "--rate", 500)
+    assert result.status == 0
+    assert list(islice(poisson_times(50, 0), 5001))[-1] == pytest.approx(100, rel=0.05)
+
+
+def test_a_strict_server_gets_text_and_openai_fields_only(disagg):
+    def strict(body):
+        known = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
+        return stream(body) if body.keys() <= known and isinstance(body["prompt"], str) else (400, {})
+
+    with fake_server(strict) as server:
+        flags = (
+            "bench",
+            "--url",
+            server.url + "/v1/",
+            "--workload",
+            "chat",
+            "--requests",
+            4,
+            *SMALL,
+            "--api-key",
+            "k3y",
+        )
+        assert "Try --plain" in disagg(*flags).err
+        result = disagg(*flags, "--plain", "--json")
+    assert result.status == 0
+    assert "k3y" not in result.out + result.err
+    assert server.seen[-1].headers["Authorization"] == "Bearer k3y"
+    before, last = (body["prompt"] for body in measured(server)[-2:])
+    assert last.startswith(before + "aaaa")
+
+
+def test_a_workload_file_as_windows_saves_it(disagg):
+    rows = [
+        '{"Prompt": " é\u2028 ", "max_tokens": "2"}',
+        "",
+        '{"messages": [{"role": "user", "content": "b"}]}',
+        '{"prompt": [1]}',
+    ]
+    Path("rows.jsonl").write_bytes("\r\n".join(rows).encode("utf-8-sig"))
+    with fake_server(stream) as server:
+        flags = ("--workload", "rows.jsonl", "--warmup", 0, "--concurrency", 1, "--output-tokens", 3)
+        assert disagg("bench", "--url", server.url, *flags).status == 0
+    assert [(each.path[4:], each.body.get("prompt"), each.body["max_tokens"]) for each in server.seen] == [
+        ("completions", " é\u2028 ", 2), ("chat/completions", None, 3), ("completions", [1], 3),
+    ]  # fmt: skip
+
+
+@given(st.binary(max_size=40) | st.dictionaries(
+    st.sampled_from(["prompt", "messages", "max_tokens", "x"]),
+    st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=3),
+).map(lambda row: json.dumps(row).encode()))  # fmt: skip
+def test_any_workload_file_is_read_or_refused_by_name(tmp_path_factory, content):
+    (path := tmp_path_factory.getbasetemp() / "any.jsonl").write_bytes(content)
+    try:
+        assert all(row.prompt or row.messages for row in read_rows(path, Request))
+    except Refused as error:
+        assert str(path) in str(error)
+
+
+def test_the_figures_of_known_traces():
+    traces = [
+        Trace(10, [0.1, 0.11, 0.12], 0.2, 50, 3),
+        Trace(10, [0.3, 0.31], 0.4, 50, 2),  # late
+        Trace(11, [0.1, 0.2], 0.3, 50, 2),  # slow
+        Trace(11, [0.1, 0.2], 0.3, 50, 11),  # ten tokens in its second chunk
+        Trace(11, [0.001], 1.0, 50, 1, error="broken"),
+    ]
+    summary = summarize(Measurement("x", None, traces), BenchOptions(max_first_token_ms=200, max_gap_ms=20))
+    assert (summary["seconds"], summary["failed"], summary["output_tokens_per_s"]) == (2, 1, 9)
+    assert summary["goodput"] == {"requests": 2, "requests_per_s": 1}
+    assert summary["first_token_ms"] == {"mean": 150, "p50": 100, "p90": 240, "p99": 294, "max": 300}
+    assert (summary["gap_ms"]["p50"], summary["gap_ms"]["max"]) == (10, 100)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rate 0", "--rate: should be greater than 0"),
+        ("--requests many", "--requests: should be a valid integer"),
+        ("--rate 1 --concurrency 2", "give one"),
+        ("--workload randm", "not random, shared-prefix, chat or a file"),
+        ("--workload rows.jsonl --requests 2", "has 1 rows"),
+        ("--workload rows.jsonl --output rows.jsonl", "would overwrite"),
+        ("--turns 2", "--turns needs --workload chat"),
+        ("--plot out.txt", "must end in"),
+        ("--output rows.jsonl/out.json", "cannot be written"),
+        ("--prefill-tp 2", "--prefill-tp shapes a launch"),
+        ("--sweep", "leave out --url"),
+        ("--model other", "serves fake, not other"),
+        ("--input-tokens 2000", "the context holds 2048"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(disagg, flags, message):
+    Path("rows.jsonl").write_text('{"prompt": "a"}')
+    with fake_server(stream, {"/v1/models": lambda: {"data": [{"id": "fake", "max_model_len": 2048}]}}) as server:
+        result = disagg("bench", "--url", server.url, *flags.split())
+    assert (result.status, server.seen) == (2, [])
+    assert message in result.err
+
+
+def test_a_url_where_nothing_listens_is_refused(disagg):
+    with fake_server() as server:
+        pass
+    result = disagg("bench", "--url", server.url)
+    assert result.status == 2
+    assert "Check --url" in result.err
+
+
+def test_urls_as_people_paste_them():
+    spellings = ("localhost:8000", "http://localhost:8000/", " http://localhost:8000/v1/chat/completions")
+    assert {base_url(each) for each in spellings} == {"http://localhost:8000"}
+    for bad in ("ftp://localhost", "localhost:port", "http://", "http://me:secret@localhost"):
+        with pytest.raises(Refused):
+            base_url(bad)
+
+
+def swept(disagg, *flags):
+    return disagg("bench", "--sweep", "--dry-run", *flags).out.splitlines()
+
+
+def test_a_sweep_fills_the_gpus_in_every_way_that_the_model_allows(tiny, disagg):
+    assert swept(disagg, "--model", tiny("llama"), "--num-gpus", 4) == [
+        "1 prefill + 3 decode", "2 prefill + 2 decode", "2 prefill + 1 decode TP 2", "3 prefill + 1 decode",
+        "1 prefill TP 2 + 2 decode", "1 prefill TP 2 + 1 decode TP 2",
+        "4 colocated", "2 colocated TP 2", "1 colocated TP 4",
+    ]  # fmt: skip
+    held = swept(disagg, "--model", tiny("llama-linear"), "--num-gpus", 4, "--prefill-tp", 3)
+    assert held == ["1 prefill TP 3 + 1 decode", "4 colocated", "2 colocated TP 2", "1 colocated TP 3"]
+    assert swept(disagg, "--num-gpus", 1, "--share-gpus") == ["1 prefill + 1 decode", "1 colocated"]
+    assert "Add --share-gpus" in disagg("bench", "--sweep", "--dry-run", "--num-gpus", 1).err
+
+
+@pytest.mark.parametrize(("fastest", "beats"), [((2, 1), True), ((0, 3), False)])
+def test_a_sweep_says_whether_colocated_is_faster_and_writes_the_winner(tiny, disagg, monkeypatch, fastest, beats):
+    def timed(result, workload, options):
+        shape = (result.target.config.prefill.instances, result.target.config.decode.instances)
+        result.traces.append(Trace(0, [0.1], 1 if shape == fastest else 2, 1, 10))
+        if shape == (1, 2):  # the fastest of all, but for its failure
+            result.traces += [Trace(0, [0.1], 1, 1, 1000), Trace(0, error="lost")]
+
+    monkeypatch.setattr("launcher.bench.session.measure", timed)
+    flags = ("--model", tiny("llama"), "--device", "cpu", "--kv-cache-memory", "8M", "--api-key", "k3y")
+    Path("three.yaml").write_text("decode: {instances: 2}")
+    result = disagg("bench", "three.yaml", "--sweep", *flags, "--plot", "sweep.svg", "--json")
+    assert (result.status, result.json["beats_colocated"], len(result.json["runs"])) == (1, beats, 3)
+    best = load_config(Path("disagg-best.yaml"), {})
+    assert (best.prefill.instances, best.decode.instances, best.colocated, best.api_key) == (*fastest, not beats, None)
+    assert "3 colocated" in Path("sweep.svg").read_text()
+
+
+def test_a_launch_that_fails_is_reported_and_the_next_one_runs(tiny, disagg, monkeypatch):
+    launches = count()
+
+    @contextmanager
+    def serving(target):
+        if not next(launches):
+            raise Failed("out of memory")
+        with fake_server(stream) as server:
+            yield server.url
+
+    monkeypatch.setattr(Target, "serving", serving)
+    flags = ("--model", tiny("llama"), "--served-model-name", "fake", "--device", "cpu", "--requests", 2, *SMALL)
+    result = disagg("bench", "--compare", *flags)
+    assert (result.status, next(launches)) == (1, 2)
+    assert "1 prefill + 1 decode: The run failed: out of memory" in result.out
+    assert "no comparison" in result.out
+
+
+@pytest.mark.slow
+def test_a_real_sweep_writes_a_config_that_plans(tiny, tmp_path):
+    flags = ["--model", tiny("llama"), "--kv-cache-memory", "8M", "--device", "cpu", "--requests", 8, *SMALL]
+    result = disagg_process("bench", "--sweep", *flags, "--best", tmp_path / "best.yaml", "--json")
+    assert result.returncode == 0, result.stderr
+    assert [run["counters"]["kv_tokens_received"] for run in json.loads(result.stdout)["runs"]] == [8 * 40, 0]
+    assert disagg_process("plan", tmp_path / "best.yaml").returncode == 0
