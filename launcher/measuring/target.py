@@ -1,8 +1,9 @@
 """The server under test: one that already runs, or one that lives for the measurement."""
 
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -37,7 +38,8 @@ class Target:
         # Nobody else uses this deployment, so it need not claim the usual port or start a dashboard.
         private = {"port": 0, "dashboard": False}
         unset = {name: value for name, value in private.items() if name not in self.config.model_fields_set}
-        with launched(override(self.config, unset)) as deployment:
+        # Ray prints to stdout, which is the report's.
+        with redirect_stdout(sys.stderr), launched(override(self.config, unset)) as deployment:
             yield deployment.url
 
 
