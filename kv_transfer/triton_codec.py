@@ -79,10 +79,10 @@ def _move(
     if corrupt is None:
         values, scales = _load(in_cache, cache_scales, cache_row, inside, real)
         values, scales = _store(values, scales, in_frame, frame_scales, frame_row, inside, real)
-        tl.store(checksum, _checksum(values, scales, frame_row, column, inside, real, seed))
+        tl.store(checksum, _checksum(values, scales, frame_row, column, inside, seed))
     else:
         values, scales = _load(in_frame, frame_scales, frame_row, inside, real)
-        if tl.load(checksum) != _checksum(values, scales, frame_row, column, inside, real, seed):
+        if tl.load(checksum) != _checksum(values, scales, frame_row, column, inside, seed):
             tl.store(corrupt, 1)
         _store(values, scales, in_cache, cache_scales, cache_row, inside, real)
 
@@ -119,24 +119,22 @@ def _store(
 
 @triton.jit
 def _checksum(
-    values: tl.tensor, scales: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor, real: tl.tensor,
-    seed: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Each number's bits, times an odd weight for its column and one for its row and seed, summed modulo 2^64."""
+    values: tl.tensor, scales: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor, seed: tl.tensor
+) -> tl.tensor:
+    """The sum of each number's hash, salted with its place and the seed."""
     if values.dtype.primitive_bitwidth == 32:
-        bits = values.to(tl.int32, bitcast=True)
+        bits = values.to(tl.uint32, bitcast=True)
     elif values.dtype.primitive_bitwidth == 16:
-        bits = values.to(tl.int16, bitcast=True).to(tl.int32)
-    else:
-        bits = values.to(tl.int8, bitcast=True).to(tl.int32)
-    column_weight = _odd_hash(column.to(tl.int64)).to(tl.int32)
-    row_sum = tl.sum(tl.where(inside, bits, 0).to(tl.int64) * column_weight.to(tl.int64)[None, :], 1)
-    row_sum += scales.to(tl.int32, bitcast=True).to(tl.int64) * 0x2545F4914F6CDD1D
-    return tl.sum(tl.where(real, (row_sum + 1) * _odd_hash(row ^ seed), 0))
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32)
+    else:  # exact; and ptxas 12.8 never finishes if it has to take the bytes of fresh fp8 apart
+        bits = values.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
+    row_salt = _hash(_hash(row.to(tl.uint32) ^ seed.to(tl.uint32)) ^ scales.to(tl.uint32, bitcast=True))
+    salt = row_salt[:, None] + _hash(column.to(tl.uint32) ^ (seed >> 32).to(tl.uint32))[None, :]
+    return tl.sum(tl.where(inside, _hash(bits ^ salt), 0)).to(tl.int64)
 
 
 @triton.jit
-def _odd_hash(x: tl.tensor) -> tl.tensor:
-    x = (x + 1) * 0x5851F42D4C957F2D
-    x = (x ^ (x >> 29)) * 0x2545F4914F6CDD1D
-    return (x ^ (x >> 32)) | 1
+def _hash(x: tl.tensor) -> tl.tensor:
+    x *= 0x2C1B3C6D
+    x = (x ^ (x >> 15)) * 0x297A2D39
+    return x ^ (x >> 15)

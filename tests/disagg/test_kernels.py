@@ -1,0 +1,122 @@
+"""The Triton kernels against the torch ones: on the GPU if there is one, else in Triton's interpreter."""
+
+import pytest
+import torch
+
+from disagg.engine.batch import StepInputs
+from disagg.engine.step import Chunk
+from disagg.kernels import gpu, reference
+from disagg.kernels.interface import HeadNorms, QueryShape, Rotary
+from kv_transfer.cache import KVTensor
+
+CUDA = torch.cuda.is_available()
+DEVICE = "cuda" if CUDA else "cpu"
+DTYPE = torch.bfloat16 if CUDA else torch.float16  # the interpreter has no bfloat16
+FP8 = pytest.param(torch.float8_e4m3fn, marks=pytest.mark.gpu)  # nor does it round to fp8 as hardware does
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def noise(*shape, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, DTYPE)
+
+
+def assert_close(got, expected, tolerance=0.01):
+    assert (got.float() - expected.float()).norm() / expected.float().norm() < tolerance
+
+
+def test_norm():
+    x, weight = noise(5, 200)[:, :72], noise(72)
+    assert_close(gpu.rms_norm(x, weight, 1e-5), reference.rms_norm(x.float(), weight.float(), 1e-5))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40, 300])
+@pytest.mark.parametrize(("width", "depth"), [(100, 72), (192, 512)])
+def test_linear_layers(rows, width, depth):
+    x, weight, residual = noise(rows, depth), noise(2 * width, depth, scale=0.1), noise(rows, 2 * width)
+    exact = x.float() @ weight.float().T
+    assert_close(gpu.linear(x, weight), exact)
+    assert_close(gpu.gated_linear(x, weight), reference.gated_linear(x.float(), weight.float()))
+    for keep in (True, False):
+        gpu.add_linear(summed := residual.clone(), x, weight, 0.5, keep)
+        assert_close(summed, keep * residual.float() + 0.5 * exact)
+
+
+@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(
+    ("parts", "dim", "rotated", "normed"), [(2, 24, 24, True), (2, 64, 64, False), (1, 40, 8, False)]
+)
+def test_rotating_and_storing(parts, dim, rotated, normed, cache_dtype):
+    qkv, slots = noise(7, 9 + 3 + 3, dim), torch.randperm(32, device=DEVICE)[:7].int()
+    rotary = Rotary(torch.arange(3, 10, device=DEVICE).int(), noise(10, rotated).float())
+    norms = HeadNorms(noise(dim), noise(dim), 1e-6) if normed else None
+    results = []
+    for kernels in (gpu, reference):
+        cache = KVTensor.of(torch.zeros(parts, 3, 32, dim, device=DEVICE), cache_dtype)
+        q, k, v = qkv.clone().split([9, 3, 3], 1)
+        kernels.rotate_and_store(q, k, v if parts == 2 else None, rotary, norms, cache, slots)
+        results.append((q, cache.numbers(torch.float32)))
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected, 0.01 if cache_dtype == DTYPE else 0.03)
+
+
+def paged(spans, block_size, tile_tokens, dense=range(0)):
+    """A batch for (start, length) spans whose blocks are scattered, and the number of slots."""
+    counts = [-(-(start + length) // block_size) for start, length in spans]
+    tables = (torch.randperm(sum(counts)) + 1).int().split(counts)
+    chunks = tuple(Chunk(0, [0] * n, start, t.numpy().tobytes()) for (start, n), t in zip(spans, tables, strict=True))
+    inputs = StepInputs(chunks, block_size, tile_tokens, dense)
+    packed = torch.from_numpy(inputs.pack(inputs.shape)).to(DEVICE)
+    return inputs.batch(packed, inputs.shape, False, 0), (sum(counts) + 1) * block_size
+
+
+@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "value_dim", "block_size"),
+    [
+        (9, 3, 64, 64, 16),
+        (2, 2, 24, 24, 48),
+        (4, 1, 40, 32, 5),
+        pytest.param(40, 1, 576, 512, 256, marks=pytest.mark.gpu),
+    ],
+)
+def test_paged_attention(heads, kv_heads, dim, value_dim, block_size, cache_dtype):
+    parts, spans = (2 if dim == value_dim else 1), [(0, 1), (200, 1), (0, 70), (37, 45)]
+    tile = gpu.tile_tokens(QueryShape(heads, dim, DTYPE), KVTensor(noise(parts, kv_heads, 1, dim), None))
+    batch, slots = paged(spans, block_size, tile)
+    cache, q = KVTensor.of(noise(parts, kv_heads, slots, dim), cache_dtype), noise(117, heads, dim)
+    got = gpu.attend(q, q, None, cache, batch.queries, dim**-0.5, value_dim)
+    assert_close(got, reference.attend(q.float(), q, None, cache, batch.queries, dim**-0.5, value_dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spans", [[(0, 700)], [(9, 1), (0, 513), (0, 100), (0, 1001)]])
+def test_dense_attention_at_lengths_between_buckets(spans):
+    shape, rows = QueryShape(8, 128, DTYPE), sum(length for _, length in spans)
+    cache = KVTensor(noise(2, 2, 4096, 128), None)
+    batch, _ = paged(spans, 16, gpu.tile_tokens(shape, cache), gpu.prepare_dense(shape, cache, 0.1, 1024))
+    assert batch.queries.dense
+    qkv = gpu.linear(noise(rows, 64), noise(12 * 128, 64, scale=0.1), None, gpu.spare_rows(batch.queries))
+    q, k, v = qkv.view(rows, 12, 128).split([8, 2, 2], 1)
+    cache.write(batch.slots, KVTensor(torch.stack([k, v]).transpose(1, 2), None))
+    got = gpu.attend(q, k, v, cache, batch.queries, 0.1, 128)
+    assert_close(got, reference.attend(q.float(), k, v, cache, batch.queries, 0.1, 128))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_experts_of_which_this_rank_has_some(tokens):
+    x, gate_up, down = noise(tokens, 72), noise(3, 80, 72, scale=0.1), noise(3, 72, 40, scale=0.1)
+    weights, chosen = torch.rand(tokens, 5, device=DEVICE).topk(3)
+    expected = reference.experts(x.float(), gate_up.float(), down.float(), chosen - 1, weights)
+    assert_close(gpu.experts(x, gate_up, down, chosen - 1, weights), expected)
+
+
+def test_a_seed_picks_the_same_token_on_every_device():
+    logits = noise(12, 5000).float()
+    settings = torch.tensor([(row % 3, row * 99991, row * 777) for row in range(12)], device=DEVICE).float()
+    picked = gpu.pick(logits, settings)
+    assert picked.tolist() == reference.pick(logits.cpu(), settings.cpu()).tolist()
+    assert (picked == logits.argmax(1)).tolist() == [row % 3 == 0 for row in range(12)]

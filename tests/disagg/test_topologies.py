@@ -1,0 +1,94 @@
+"""Every shape of deployment gives transformers' greedy tokens."""
+
+import pytest
+import torch
+
+from disagg.engine.fabric import BrokenFabric, host_rendezvous, join_groups
+from tests.answers import assert_greedy_like_transformers, logprob_errors, together
+from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
+
+PROMPTS = [random_prompt(length) for length in (1, 15, 48, 49, 150)]
+EP = dict(expert_parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode"),
+    [
+        ("llama", dict(tp=2), dict(block_size=48)),
+        ("llama", dict(tp=4, block_size=7), dict(tp=2)),  # KV heads are replicated on prefill
+        ("qwen3", {}, dict(tp=4)),  # and here on decode
+        ("llama-linear", dict(tp=2), dict(tp=3)),  # neither divides the other
+        ("qwen2-moe", dict(tp=2), dict(dp=2, tp=2, **EP)),
+        ("granite-moe", dict(tp=2), dict(dp=3, **EP)),  # five experts on three ranks
+        ("mixtral", {}, dict(dp=2)),
+        ("deepseek-v2", dict(tp=2), dict(tp=4)),
+    ],
+)
+def test_resharding_and_parallel_ranks(tiny, family, prefill, decode):
+    with local_stack(tiny(family), {"prefill-0": prefill, "decode-0": decode}) as stack:
+        assert_greedy_like_transformers(stack, tiny(family), [random_prompt(33)])  # all other DP ranks idle
+        assert_greedy_like_transformers(stack, tiny(family), PROMPTS)
+        assert stack.total("prompt_tokens_computed", "decode") == 0
+        stack.wait_until_idle()
+
+
+def test_boundaries_of_blocks_and_chunks_and_a_long_prompt(tiny):
+    with local_stack(tiny("llama")) as stack:
+        for length in (1, 2, 15, 16, 17, 127, 128, 129, 256, 257, 1500):
+            assert_greedy_like_transformers(stack, tiny("llama"), [random_prompt(length)], max_tokens=18)
+
+
+def test_ranks_with_sharded_experts_keep_step_through_unequal_batches_and_an_odd_budget(tiny):
+    instances = {"colocated-0": dict(dp=2, max_num_batched_tokens=13, **EP)}
+    with local_stack(tiny("deepseek-v3"), instances) as stack:
+        assert_greedy_like_transformers(stack, tiny("deepseek-v3"), PROMPTS)
+        assert_greedy_like_transformers(stack, tiny("deepseek-v3"), PROMPTS[:4], route="colocated-0/1")
+
+
+def test_load_spreads_over_several_instances(tiny):
+    instances = {"prefill-0": {}, "prefill-1": {}, "decode-0": dict(block_size=48), "decode-1": dict(block_size=48)}
+    with local_stack(tiny("qwen2"), instances) as stack:
+        assert_greedy_like_transformers(stack, tiny("qwen2"), [random_prompt(200, seed) for seed in range(12)])
+        work = [each["prompt_tokens_computed"] + each["kv_tokens_received"] for each in stack.status()["instances"]]
+        assert sum(work) == 2 * 12 * 200 and min(work) >= 3 * 200
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "tolerance"),
+    [("float16", "float32", 0.01), ("float32", "bfloat16", 0.05), ("bfloat16", "fp8", 0.25), ("fp8", "float16", 0.25)],
+)
+def test_kv_changes_dtype_on_the_way(tiny, source, target, tolerance):
+    instances = {"prefill-0": dict(kv_cache_dtype=source, tp=2), "decode-0": dict(kv_cache_dtype=target)}
+    with local_stack(tiny("llama"), instances) as stack:
+        errors, _ = logprob_errors(stack, tiny("llama"), PROMPTS)
+        assert 0 < errors.mean() < tolerance / 4
+
+
+def test_fp8_kv_gives_the_colocated_answer(tiny):
+    with local_stack(tiny("deepseek-v3"), kv_cache_dtype="fp8", prefix_caching=False) as stack:
+        for prompt in PROMPTS:
+            assert stack.complete(prompt, logprobs=1) == stack.complete(prompt, "decode-0", logprobs=1)
+
+
+def test_preempted_sequences_resume_unchanged(tiny):
+    instances = {"prefill-0": {}, "decode-0": dict(kv_cache_bytes=12 * 16 * 768)}  # twelve blocks
+    with local_stack(tiny("llama"), instances) as stack:
+        prompts = [random_prompt(20, seed) for seed in range(8)]
+        assert_greedy_like_transformers(stack, tiny("llama"), prompts, max_tokens=100)
+        assert stack.total("tokens_recomputed") > 0 and stack.total("prompt_tokens_computed", "decode") == 0
+        stack.wait_until_idle()
+
+
+def test_a_seed_gives_the_same_text_on_any_topology(tiny):
+    instances = {"prefill-0": dict(tp=2), "decode-0": dict(block_size=5), "decode-1": dict(tp=2)}
+    with local_stack(tiny("llama"), instances) as stack:
+        routes = ["prefill-0,decode-0", "prefill-0,decode-1", "decode-0", "prefill-0"]
+        texts = together(lambda route: stack.complete("Hi", route, temperature=1, seed=3)["token_ids"], routes)
+        assert all(text == texts[0] for text in texts)
+        assert stack.complete("Hi", temperature=1, seed=4)["token_ids"] != texts[0]
+
+
+def test_a_rank_that_never_joins_is_an_error_and_not_a_hang():
+    store = host_rendezvous("127.0.0.1")
+    with pytest.raises(BrokenFabric, match="all-reduce"):
+        join_groups(replace(SETTINGS, tp=2), 0, "127.0.0.1", ("127.0.0.1", store.port), torch.device("cpu"), deadline=1)

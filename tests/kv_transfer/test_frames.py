@@ -1,0 +1,84 @@
+"""Both codecs: Triton's on the GPU if there is one, else in its interpreter."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from kv_transfer.cache import TORCH_DTYPES, KVTensor, slots_of
+from kv_transfer.codec import Passed, TorchCodec
+from kv_transfer.frame import Frame, StagedFrame
+from kv_transfer.layout import KVLayout, wire_dtype
+from kv_transfer.triton_codec import move_frame
+
+CUDA = torch.cuda.is_available()
+
+
+class Trip:
+    """One frame from a cache with blocks of 16 to one with blocks of 5."""
+
+    def __init__(self, codec, source_dtype="float16", target_dtype="float16"):
+        torch.manual_seed(0)
+        self.codec, self.device = codec, "cuda" if codec == "triton" and CUDA else "cpu"
+        self.layout = KVLayout("m", 3, 2, 4, 24, source_dtype, 1)
+        numbers = torch.randn(3, 2, 4, 64, 24, device=self.device)
+        self.source = KVTensor.of(numbers, TORCH_DTYPES[source_dtype])
+        self.target = KVTensor.of(numbers * 0, TORCH_DTYPES[target_dtype])
+        self.tables = [torch.randperm(blocks, device=self.device).int() for blocks in (4, 12)]
+        self.frame = Frame(
+            7, (1, 3), (1, 3), (3, 40), wire_dtype(self.layout, replace(self.layout, dtype=target_dtype))
+        )
+        self.slot = torch.zeros(1 << 16, dtype=torch.uint8, device=self.device)
+        self.staged = StagedFrame(self.frame, self.layout, self.slot)
+        if codec == "torch":
+            TorchCodec(self.source, 16, 0).pack(self.staged, self.tables[0], Passed())
+        else:
+            move_frame(self.source, 16, 0, self.staged, self.tables[0], None)
+
+    def arrives_corrupt(self, **changes):
+        staged = StagedFrame(replace(self.frame, **changes), self.layout, self.slot)
+        corrupt = torch.zeros(4, dtype=torch.int32, device=self.device)
+        if self.codec == "torch":
+            TorchCodec(self.target, 5, 0).unpack(staged, self.tables[1], corrupt)
+        else:
+            move_frame(self.target, 5, 0, staged, self.tables[1], corrupt)
+        return bool(corrupt[0])
+
+
+@pytest.mark.parametrize("codec", ["torch", "triton"])
+@pytest.mark.parametrize("source", TORCH_DTYPES)
+@pytest.mark.parametrize("target", TORCH_DTYPES)
+def test_a_frame_lands_in_its_place_and_nowhere_else(codec, source, target):
+    if codec == "triton" and not CUDA and {source, target} & {"bfloat16", "fp8"}:
+        pytest.skip("Triton's interpreter does not round these as a GPU does")
+    trip = Trip(codec, source, target)
+    assert not trip.arrives_corrupt()
+    region = (slice(1, 3), slice(None), slice(1, 3))
+    sent = trip.source[region].read(slots_of(trip.tables[0], 16, 3, 40)).numbers(torch.float32)
+    landed = trip.target[region].read(slots_of(trip.tables[1], 5, 3, 40)).numbers(torch.float32)
+    rounding = 0 if source == target else max(torch.finfo(TORCH_DTYPES[name]).eps for name in (source, target))
+    torch.testing.assert_close(landed, sent, rtol=rounding, atol=rounding / 100)
+    assert trip.target.numbers(torch.float32).count_nonzero() == landed.count_nonzero()
+
+
+DAMAGE = {
+    "one bit": lambda values: values.view(torch.int16)[1, 1, 1, 36, 23].bitwise_xor_(1),
+    "two signs": lambda values: values[0, 0, 0, 0, :2].neg_(),
+    "zeros": lambda values: values.zero_(),
+    "swapped heads": lambda values: values.copy_(values.flip(2)),
+    "swapped tokens": lambda values: values[:, :, :, :2].copy_(values[:, :, :, :2].flip(3)),
+    "swapped columns": lambda values: values[..., :2].copy_(values[..., :2].flip(4)),
+}
+
+
+@pytest.mark.parametrize("codec", ["torch", "triton"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_fails_the_checksum(codec, damage):
+    trip = Trip(codec)
+    DAMAGE[damage](trip.staged.kv.values)
+    assert trip.arrives_corrupt()
+
+
+@pytest.mark.parametrize("codec", ["torch", "triton"])
+@pytest.mark.parametrize("header", [{"handoff": 8}, {"layers": (0, 2)}, {"tokens": (4, 41)}, {"heads": (2, 4)}])
+def test_a_stale_or_misplaced_frame_fails_the_checksum(codec, header):
+    assert Trip(codec).arrives_corrupt(**header)
