@@ -93,7 +93,8 @@ def deploy(*arguments, env=None, dashboard=False, prefix=()):
             deployment = RunningDeployment(launcher, json.loads(welcome), env)
             yield deployment
         except BaseException:
-            print(disagg("logs", "--port", deployment.port if deployment else 0, env=env).stdout[-20000:])
+            lines = disagg("logs", "--port", deployment.port if deployment else 0, env=env).stdout.splitlines()
+            print(*[line for line in lines if " INFO request " not in line][-200:], sep="\n")
             raise
         finally:
             launcher.terminate()

@@ -6,8 +6,6 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import ray
-
 from launcher.actors.network import choose_network
 from launcher.processes.identity import ProcessId
 
@@ -29,7 +27,6 @@ class Seat:
 class Whereabouts:
     process: ProcessId
     log_path: str
-    ray_gpus: tuple[str, ...]  # what Ray has granted
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,6 @@ class Report:
 class SupervisedActor:
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
-        self._ray_gpus = tuple(map(str, ray.get_gpu_ids()))
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # one log, in order
         logging.basicConfig(format=LOG_FORMAT, force=True)
         for package in ("launcher", "disagg", "kv_transfer"):
@@ -59,7 +55,7 @@ class SupervisedActor:
         return self.seat.label
 
     def whereabouts(self) -> Whereabouts:
-        return Whereabouts(ProcessId.of(os.getpid()), os.readlink("/proc/self/fd/2"), self._ray_gpus)
+        return Whereabouts(ProcessId.of(os.getpid()), os.readlink("/proc/self/fd/2"))
 
     def join_network(self) -> str:
         """The address to listen on. Points UCX, NCCL and gloo at its interface, unless the user has chosen."""

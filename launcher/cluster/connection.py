@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
@@ -21,8 +20,13 @@ def connected(address: str, token: str | None = None) -> Iterator[str | None]:
     """Gives the dashboard's address, if there is one. Without `token`, Ray looks for the user's."""
     on_loopback = address != "auto" and _reach(address).startswith("127.")
     env = {"RAY_USAGE_STATS_ENABLED": "0"} | ({"RAY_AUTH_TOKEN": token} if token else {})
-    # With that constant set, Ray would swap a loopback address for the host's outward one.
-    with patch.dict(os.environ, env), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not on_loopback):
+    with (
+        patch.dict(os.environ, env),
+        # Or Ray would swap a loopback address for the host's outward one.
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", not on_loopback),
+        # Or it would report each actor's death on stdout, which may be for JSON.
+        patch("ray._private.worker._worker_logs_enabled", False),
+    ):
         AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier deployment's
         try:
             yield _join(address)
