@@ -3,7 +3,7 @@
 import json
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -43,7 +43,8 @@ def fake_server(complete=None, pages=None):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.append(SimpleNamespace(path=self.path, body=body, headers=self.headers))
-            self.reply(complete(body))
+            with suppress(ConnectionError):  # the client may have been interrupted
+                self.reply(complete(body))
 
         def reply(self, content):
             code, content = content if isinstance(content, tuple) else (200, content)

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import sqrt
 from statistics import fmean, median
+
+STEADY_MEDIAN = 8  # positions; the median of fewer is noisier, and gets more room
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,10 @@ def compare(handoff: Sequence[Step], alone: Sequence[Step], tolerance: Tolerance
     later = drifts[1:]  # the first token needs no transferred KV
     drift, jump = median(later or [0.0]), max(jumps)
     position = problem = None
-    if drift > tolerance.drift:
-        position = next(index for index, each in enumerate(later, 1) if each > tolerance.drift)
-        problem = f"logprobs drift by {drift:.3g} (at most {tolerance.drift:g} allowed)"
+    allowed = tolerance.drift * sqrt(STEADY_MEDIAN / min(STEADY_MEDIAN, len(later) or 1))
+    if drift > allowed:
+        position = next(index for index, each in enumerate(later, 1) if each > allowed)
+        problem = f"logprobs drift by {drift:.3g} (at most {allowed:.3g} allowed)"
     elif jump > tolerance.jump:
         position = next(index for index, each in enumerate(jumps) if each > tolerance.jump)
         problem = f"a chosen token's logprob differs by {jumps[position]:.3g} (at most {tolerance.jump:g} allowed)"

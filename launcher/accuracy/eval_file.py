@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from launcher.accuracy.options import Exam, Score
 from launcher.accuracy.serve_arguments import translate
 from launcher.config.parsing import Schema
 from launcher.config.values import Arguments, Count, Positive, Text, Variables
+
+
+def _plain_spaces(value: Any) -> Any:
+    """Arguments copied from a web page come with no-break spaces, at which a shell does not split."""
+    return value.replace("\N{NO-BREAK SPACE}", " ") if isinstance(value, str) else value
 
 
 class EvalFile(Schema):
@@ -21,7 +26,7 @@ class EvalFile(Schema):
     max_tokens: Annotated[int, Field(ge=2)] | None = None
     tolerance: Score | None = None
     max_model_len: Positive | None = None
-    server_args: Arguments = Field(default_factory=list)
+    server_args: Annotated[Arguments, BeforeValidator(_plain_spaces)] = Field(default_factory=list)
     env: Variables = Field(default_factory=dict)
     startup_max_wait_seconds: float | None = None  # not used: a launch waits for as long as its workers live
 

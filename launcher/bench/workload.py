@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from uuid import uuid4
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from launcher.bench.options import BenchOptions
 from launcher.config.values import Count, Positive
@@ -27,14 +27,14 @@ WORDS = (  # noqa: SIM905
 class Request(Row):
     """Also a row of a workload file."""
 
-    prompt: str | list[Count] | None = Field(default=None, min_length=1)
-    messages: list[dict[str, Any]] | None = Field(default=None, min_length=1)
+    prompt: str | list[Count] | None = None
+    messages: list[dict[str, Any]] | None = None
     max_tokens: Positive | None = None
 
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
-            raise ValueError("give either 'prompt' or 'messages'")
+        if bool(self.prompt) == bool(self.messages):
+            raise ValueError("give either 'prompt' or 'messages', and not an empty one")
         return self
 
 

@@ -30,11 +30,13 @@ class Target:
 
     @contextmanager
     def serving(self) -> Iterator[str]:
-        if self.url:
-            yield self.url
-            return
         from launcher.deployment import launched
+        from launcher.deployment.signals import signals_raise
 
+        if self.url:
+            with signals_raise():  # as during a launch, so that a cancelled job still saves its results
+                yield self.url
+            return
         # Nobody else uses this deployment, so it need not claim the usual port or start a dashboard.
         private = {"port": 0, "dashboard": False}
         unset = {name: value for name, value in private.items() if name not in self.config.model_fields_set}

@@ -57,8 +57,8 @@ def test_silent_recomputation_fails_though_the_tokens_agree(stack, disagg, monke
 
 def test_every_pair_and_rank_is_tried_and_only_the_bad_ones_are_named(tiny, disagg, monkeypatch):
     instances = {"prefill-0": {}, "prefill-1": {"block_size": 8}, "decode-0": {"dp": 2}}
-    kv_faults.spoil(monkeypatch, kv_faults.zero_one_block, when=lambda codec: codec._block_size == 8)
     with local_stack(tiny("llama"), instances, router={"max_model_len": 100}) as stack:
+        kv_faults.spoil(monkeypatch, kv_faults.zero_one_block, when=lambda codec: codec._block_size == 8)
         result = disagg("accuracy", "--parity", "--url", stack.url, "--json")
     assert len(result.json["runs"][0]["pairs"]) == 4
     assert list(failures(result)) == ["prefill-1 -> decode-0/0: parity", "prefill-1 -> decode-0/1: parity"]
@@ -76,9 +76,18 @@ def test_a_word_level_tokenizer_with_no_chat_template(tmp_path, disagg):
     assert (result.status, result.out[:6]) == (0, "PASSED")
 
 
-def test_it_launches_checks_and_tears_down(tiny, tmp_path):
-    flags = ["--model", tiny("llama"), "--max-model-len", 128, "--kv-cache-memory", "8M", "--device", "cpu"]
-    result = disagg_process("accuracy", "--parity", *flags, "--json", "--junit", tmp_path / "junit.xml")
+def test_the_script_with_its_defaults_launches_checks_and_tears_down(tiny, tmp_path):
+    flags = [
+        "--script-variables",
+        "--engine",
+        "native",
+        "--device",
+        "cpu",
+        "--parity",
+        "--junit",
+        tmp_path / "junit.xml",
+    ]
+    result = disagg_process("accuracy", *flags, "--json", env={"MODEL_NAMES": str(tiny("llama"))})
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["passed"]
     assert 'tests="2" failures="0"' in (tmp_path / "junit.xml").read_text()
