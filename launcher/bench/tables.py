@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from launcher.bench.verdict import Summary
-from launcher.measuring.output import table
+from launcher.text import table
 from topology.inventory import format_size
 
 LATENCIES = {"first_token": "first token", "second_token": "second token", "gap": "gap", "end_to_end": "end to end"}
-FIGURES = ("mean", "p50", "p90", "p99", "max")
 
 
 def details(summary: Summary) -> str:
@@ -20,9 +19,13 @@ def details(summary: Summary) -> str:
         return "\n".join(lines)
     spreads = {title: summary[f"{name}_ms"] for name, title in LATENCIES.items()}
     spreads |= {f"  {stage}": spread for stage, spread in summary["stages_ms"].items()}
-    rows = [[title, *(f"{spread[each]:.1f}" for each in FIGURES)] for title, spread in spreads.items() if spread]
+    rows = [
+        {"ms": title} | {name: f"{ms:.1f}" for name, ms in spread.items()}
+        for title, spread in spreads.items()
+        if spread
+    ]
     lines += [
-        table([["ms", *FIGURES], *rows]),
+        *table(rows),
         f"Throughput: {summary['requests_per_s']:.2f} requests/s, "
         f"{summary['output_tokens_per_s']:.1f} output tokens/s, {summary['prompt_tokens_per_s']:.0f} prompt tokens/s",
     ]
@@ -38,14 +41,17 @@ def details(summary: Summary) -> str:
 
 
 def comparison(summaries: Sequence[Summary]) -> str:
-    rows = [["", "tokens/s", "goodput/s", "first p50", "first p99", "gap p50", "gap p99", "failed"]]
-    for summary in summaries:
-        spreads = (summary["first_token_ms"], summary["gap_ms"])
-        latencies = [f"{spread[each]:.1f} ms" if spread else "-" for spread in spreads for each in ("p50", "p99")]
-        goodput = f"{summary['goodput']['requests_per_s']:.2f}" if summary["goodput"] else "-"
-        failed = "run" if summary["error"] else str(summary["failed"])
-        rows.append([summary["name"], f"{summary['output_tokens_per_s']:.1f}", goodput, *latencies, failed])
-    return "\n".join([table(rows), *(f"{each['name']}: {line}" for each in summaries for line in _failures(each))])
+    failures = [f"{summary['name']}: {line}" for summary in summaries for line in _failures(summary)]
+    return "\n".join([*table(list(map(_row, summaries))), *failures])
+
+
+def _row(summary: Summary) -> dict[str, str]:
+    row = {"deployment": summary["name"], "output tokens/s": f"{summary['output_tokens_per_s']:.1f}"}
+    if summary["goodput"]:
+        row["goodput/s"] = f"{summary['goodput']['requests_per_s']:.2f}"
+    for title, spread in (("first", summary["first_token_ms"]), ("gap", summary["gap_ms"])):
+        row |= {f"{title} {each}": f"{spread[each]:.1f} ms" if spread else "-" for each in ("p50", "p99")}
+    return row | {"failed": "run" if summary["error"] else str(summary["failed"])}
 
 
 def _failures(summary: Summary) -> Iterator[str]:

@@ -1,9 +1,9 @@
-"""Progress, tables and report files."""
+"""Progress, notes and report files."""
 
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,12 +26,6 @@ def printable(text: str) -> str:
 def progress(title: str, total: int) -> Iterator[Callable[[], object]]:
     with tqdm(desc=title, total=total, unit="req", mininterval=0.1 if sys.stderr.isatty() else 30) as bar:
         yield bar.update
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """A column of names, then columns of numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows)
 
 
 def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
