@@ -52,8 +52,9 @@ class StagedFrame:
 
 
 def slot_bytes_for(payload_bytes: int, layout: KVLayout) -> int:
-    """Room for a payload and its checksums. At worst each vector has one, and a vector has `dim` bytes."""
-    return _aligned(payload_bytes + 8 * math.ceil(payload_bytes / layout.dim) + 512)
+    """Room for a payload and its checksums. A vector has at least `dim` bytes, and each head may end in a part tile."""
+    tiles = payload_bytes // (layout.dim * TILE_TOKENS) + layout.layers * layout.parts * layout.heads
+    return _aligned(payload_bytes + 8 * tiles + 512)
 
 
 def _aligned(size: int) -> int:

@@ -1,7 +1,7 @@
 """A step plan as tensors. All of a step's integers travel to the device in one copy."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -21,9 +21,11 @@ class Shape:
     singles: int
     tiles: int
     draws: int
+    lone_prompt: bool = False  # all the rows are one prompt, for dense attention
 
     def holds(self, other: "Shape") -> bool:
-        return all(mine >= theirs for mine, theirs in zip(self.sections(), other.sections(), strict=True))
+        roomy = all(mine >= theirs for mine, theirs in zip(self.sections(), other.sections(), strict=True))
+        return roomy and self.lone_prompt == other.lone_prompt
 
     def sections(self) -> list[int]:
         """Tokens, positions, slots, single tiles, other tiles, drawing rows and their tiles; then the tables."""
@@ -59,7 +61,9 @@ class StepInputs:
             if chunk.draw:
                 self.draws.append(Span(row + count - 1, 1, chunk.start + count - 1, table))
             row, table = row + count, table + len(chunk.blocks) // 4
-        self.shape = Shape(max(row, 1), len(self._singles), len(self._tiles), len(self.draws))
+        lone = len(self._dense) == len(chunks) == 1
+        self.shape = Shape(max(row, 1), len(self._singles), len(self._tiles), len(self.draws), lone)
+        self.all_paged = not self._dense
 
     def pack(self, shape: Shape) -> NDArray[np.int32]:
         table = np.frombuffer(b"".join([bytes(4), *(chunk.blocks for chunk in self._chunks)]), np.int32)
@@ -67,7 +71,7 @@ class StepInputs:
         first_row, _, start, table_at = np.repeat(spans, spans[:, 1], axis=0).T
         positions = start + np.arange(len(start)) - first_row
         slots = table[table_at + positions // self._block_size] * self._block_size + positions % self._block_size
-        tokens = np.array([token for chunk in self._chunks for token in chunk.tokens], np.int32)
+        tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in self._chunks), np.int32, len(slots))
         rows = draws[:, 0].copy()
         draws[:, 0] = np.arange(len(draws))
         starts = shape.starts()
@@ -82,7 +86,8 @@ class StepInputs:
         tokens, positions, slots, singles, tiles, rows, last, table = (
             packed[at : at + size] for at, size in zip(shape.starts(), sizes, strict=True)
         )
-        queries = Queries(self.spans, singles.view(-1, 4), tiles.view(-1, 4), self._dense, table, self._block_size)
+        spans, dense = ([Span(0, shape.tokens, 0, 0)],) * 2 if shape.lone_prompt else (self.spans, self._dense)
+        queries = Queries(spans, singles.view(-1, 4), tiles.view(-1, 4), dense, table, self._block_size)
         drawing = [span._replace(row=row) for row, span in enumerate(self.draws)] if trim else []
         tail = Queries(drawing, last.view(-1, 4), tiles[:0].view(0, 4), [], table, self._block_size)
         return Batch(tokens, positions, slots, queries, rows, tail if trim else None, widest)

@@ -1,6 +1,7 @@
 """CUDA graphs for decode steps and short prefills, which would otherwise be bound by launching kernels."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import ceil
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 
 from disagg.engine.batch import Shape
 from disagg.models.batch import Batch
+from kv_transfer.sender import LAYER_GROUPS
 
-MOST_SEQUENCES = 512
-SHORT_PREFILLS = (32, 64, 128, 192, 256, 320, 384, 448, 512)
-PROMPTS_IN_A_SHORT_PREFILL = 8
+MOST_SEQUENCES = 512  # those beyond every graph run eagerly, as do longer prefills
+PAGED_PREFILLS = (16, 32, *range(64, 513, 64))
+LONE_PROMPTS = (*range(576, 1024, 64), *range(1024, 2049, 128))
+PROMPTS_IN_A_PAGED_PREFILL = 8
+AfterLayers = Callable[[int], None]
 
 
 def decode_shapes(max_num_seqs: int) -> list[Shape]:
@@ -20,39 +24,70 @@ def decode_shapes(max_num_seqs: int) -> list[Shape]:
     return [Shape(size, size, 0, size) for size in (*sizes, most)]
 
 
-def prefill_shapes(max_tokens: int, tile_tokens: int) -> list[Shape]:
-    prompts = PROMPTS_IN_A_SHORT_PREFILL
-    return [Shape(n, 0, ceil(n / tile_tokens) + prompts, prompts) for n in SHORT_PREFILLS if n <= max_tokens]
+def prefill_shapes(most_tokens: int, tile_tokens: int, dense: range) -> list[Shape]:
+    prompts = PROMPTS_IN_A_PAGED_PREFILL
+    paged = [Shape(n, 0, ceil(n / tile_tokens) + prompts, prompts) for n in PAGED_PREFILLS if n <= most_tokens]
+    return paged + [Shape(n, 0, 0, 1, lone_prompt=True) for n in LONE_PROMPTS if n in dense]
+
+
+@dataclass(frozen=True)
+class _Recording:
+    pieces: list[tuple[torch.cuda.CUDAGraph, int]]  # each with the layers whose KV is written by its end
+    batch: Batch
+    hidden: Tensor
 
 
 class Graphs:
     """All graphs read one input buffer and share one memory pool."""
 
     def __init__(self, shapes: list[Shape], most_blocks: int) -> None:
-        self.shapes = shapes
+        self._shapes = shapes
         size = max(shape.starts()[-1] for shape in shapes) + most_blocks + 1
-        self.inputs = torch.zeros(size, dtype=torch.int32, device="cuda")
-        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}
+        self._inputs = torch.zeros(size, dtype=torch.int32, device="cuda")
+        self._pool = torch.cuda.graph_pool_handle()
+        self._recordings: dict[Shape, _Recording] = {}
 
-    def capture(self, batch_of: Callable[[Tensor, Shape], Batch], forward: Callable[[Batch], Tensor]) -> None:
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def capture(
+        self, batch_of: Callable[[Tensor, Shape], Batch], forward: Callable[[Batch, AfterLayers], Tensor], layers: int
+    ) -> None:
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for shape in sorted(self.shapes, key=lambda shape: -shape.tokens):  # the rest fit in the first's memory
-                batch, graph = batch_of(self.inputs, shape), torch.cuda.CUDAGraph()
-                forward(batch)  # compiles, which a capture must not
-                stream.synchronize()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                hidden = forward(batch)
-                graph.capture_end()
-                self._captured[shape] = graph, batch, hidden
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for shape in sorted(self._shapes, key=lambda shape: -shape.tokens):  # the rest fit in the first's memory
+                batch, step = batch_of(self._inputs, shape), ceil(layers / LAYER_GROUPS)
+                forward(batch, lambda _: None)  # compiles, which a capture must not
+                torch.cuda.current_stream().synchronize()
+                # A prompt's graph is cut into pieces, so that its KV can leave between them.
+                cuts = [*range(step, layers, step), layers] if shape.lone_prompt else []
+                self._recordings[shape] = self._record(batch, forward, cuts, layers)
         torch.cuda.synchronize()
 
     def fitting(self, needed: Shape) -> Shape | None:
-        return next((shape for shape in self.shapes if shape.holds(needed)), None)
+        return next((shape for shape in self._shapes if shape.tokens >= needed.tokens and shape.holds(needed)), None)
 
-    def replay(self, shape: Shape, packed: Tensor) -> tuple[Batch, Tensor]:
-        graph, batch, hidden = self._captured[shape]
-        self.inputs[: len(packed)].copy_(packed.pin_memory(), non_blocking=True)
-        graph.replay()
-        return batch, hidden
+    def replay(self, shape: Shape, packed: Tensor, after_layers: AfterLayers) -> tuple[Batch, Tensor]:
+        recording, written = self._recordings[shape], 0
+        self._inputs[: len(packed)].copy_(packed.pin_memory(), non_blocking=True)
+        for graph, layers in recording.pieces:
+            graph.replay()
+            if layers > written:
+                after_layers(written := layers)
+        return recording.batch, recording.hidden
+
+    def _record(
+        self, batch: Batch, forward: Callable[[Batch, AfterLayers], Tensor], cuts: list[int], layers: int
+    ) -> _Recording:
+        graphs: list[torch.cuda.CUDAGraph] = []
+
+        def begin_piece() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
+        def cut(layers_done: int) -> None:
+            if layers_done in cuts:
+                graphs[-1].capture_end()
+                begin_piece()
+
+        begin_piece()
+        hidden = forward(batch, cut)
+        graphs[-1].capture_end()
+        return _Recording(list(zip(graphs, [*cuts, layers], strict=True)), batch, hidden)

@@ -2,7 +2,7 @@
 
 import torch
 
-from disagg.engine.runner import ModelRunner
+from disagg.engine.runner import ModelRunner, release_cached_memory
 from disagg.models.transformer import Transformer
 from disagg.settings import EngineSettings
 from kv_transfer.cache import KVTensor
@@ -28,16 +28,11 @@ def count_blocks(model: Transformer, layout: KVLayout, settings: EngineSettings,
 def _left_after_a_full_step(
     model: Transformer, layout: KVLayout, settings: EngineSettings, device: torch.device
 ) -> int:
-    _release_cached_memory()
+    release_cached_memory()
     torch.cuda.reset_peak_memory_stats()
     sequences = min(settings.max_num_seqs, settings.max_num_batched_tokens)
     tokens = min(settings.max_num_batched_tokens, settings.max_model_len + sequences - 1)
     ModelRunner(model, KVTensor.allocate(layout, settings.block_size, device), settings).rehearse(tokens, sequences)
-    _release_cached_memory()
+    release_cached_memory()
     allowed = int(torch.cuda.mem_get_info()[1] * settings.memory_fraction)
     return allowed - torch.cuda.max_memory_reserved() - OUTSIDE_TORCH
-
-
-def _release_cached_memory() -> None:
-    torch.cuda.synchronize()  # memory that queued work still uses would not be released
-    torch.cuda.empty_cache()

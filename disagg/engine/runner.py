@@ -36,10 +36,9 @@ class ModelRunner:
         """`after_layers(n)` is called once the KV of the first n layers has been launched."""
         inputs = self._inputs(plan.chunks)
         scored = any(chunk.targets for chunk in plan.chunks)
-        shape, widest = self._graph_for(inputs.shape, plan.widest)
-        if self._graphs and shape:
-            batch, hidden = self._graphs.replay(shape, torch.from_numpy(inputs.pack(shape)))
-            after_layers(self._model.spec.layers)
+        shape, widest = self._graph_for(inputs, plan.widest)
+        if self._graphs and shape and not scored:
+            batch, hidden = self._graphs.replay(shape, torch.from_numpy(inputs.pack(shape)), after_layers)
         else:
             packed = to_device(torch.from_numpy(inputs.pack(inputs.shape)), self._device)
             trim = not (scored or widest) and inputs.shape.draws < inputs.shape.tokens
@@ -65,38 +64,42 @@ class ModelRunner:
         self.launch(StepPlan(chunks, tokens if self._model.in_lockstep else 0))
 
     def warm_up(self) -> None:
-        settings, model = self._settings, self._model
+        settings, model, on_gpu = self._settings, self._model, self._device.type == "cuda"
         most = min(settings.max_num_batched_tokens, settings.max_model_len)
         self._dense = model.kernels.prepare_dense(model.query_shape, self._cache[0], model.spec.attention_scale, most)
-        if self._device.type == "cuda" and not settings.enforce_eager and model.capturable:
-            shapes = decode_shapes(settings.max_num_seqs)
-            if not model.in_lockstep:
-                shapes += prefill_shapes(most, self._tile_tokens)
-            self._graphs = Graphs(shapes, settings.max_num_seqs * ceil(settings.max_model_len / settings.block_size))
-            padding = self._inputs(())
-            self._graphs.capture(
-                lambda packed, shape: padding.batch(packed, shape, False, shape.tokens * model.in_lockstep),
-                self._forward,
-            )
+        if on_gpu and not settings.enforce_eager and model.capturable:
+            self._graphs = self._capture(most)
         self.launch(StepPlan((Chunk(0, [0], 0, bytes(4), Draw(Sampling(1), 0)),), int(model.in_lockstep)))
-        self.rehearse(most if self._device.type == "cuda" else min(most, 2))
+        if on_gpu:
+            release_cached_memory()  # the allocator then keeps just what the largest step needs
+            self.rehearse(most)
+
+    def _capture(self, most_tokens: int) -> Graphs:
+        settings, lockstep, padding = self._settings, self._model.in_lockstep, self._inputs(())
+        shapes = decode_shapes(settings.max_num_seqs)
+        if not lockstep:
+            shapes += prefill_shapes(most_tokens, self._tile_tokens, self._dense)
+        graphs = Graphs(shapes, settings.max_num_seqs * ceil(settings.max_model_len / settings.block_size))
+        graphs.capture(
+            lambda packed, shape: padding.batch(packed, shape, not shape.singles, shape.tokens * lockstep),
+            self._forward,
+            self._model.spec.layers,
+        )
+        return graphs
 
     def _inputs(self, chunks: tuple[Chunk, ...]) -> StepInputs:
-        inputs = StepInputs(chunks, self._settings.block_size, self._tile_tokens, range(0))
-        if self._dense and not (self._graphs and self._graphs.fitting(inputs.shape)):
-            return StepInputs(chunks, self._settings.block_size, self._tile_tokens, self._dense)
-        return inputs
+        return StepInputs(chunks, self._settings.block_size, self._tile_tokens, self._dense)
 
-    def _graph_for(self, needed: Shape, widest: int) -> tuple[Shape | None, int]:
+    def _graph_for(self, inputs: StepInputs, widest: int) -> tuple[Shape | None, int]:
         """Ranks in lockstep all pad to one width, whether or not each can replay the graph of that width."""
         if self._graphs is None:
             return None, widest
         if not widest:
-            return self._graphs.fitting(needed), 0
+            return self._graphs.fitting(inputs.shape) if inputs.all_paged or inputs.shape.lone_prompt else None, 0
         shape = self._graphs.fitting(Shape(widest, 0, 0, 0))
-        return (shape if shape.holds(needed) else None, shape.tokens) if shape else (None, widest)
+        return (shape if shape.holds(inputs.shape) else None, shape.tokens) if shape else (None, widest)
 
-    def _forward(self, batch: Batch, after_layers: Callable[[int], None] = lambda _: None) -> Tensor:
+    def _forward(self, batch: Batch, after_layers: Callable[[int], None]) -> Tensor:
         return self._model(replace(batch, tokens=resolve(batch.tokens, self._previous)), self._cache, after_layers)
 
     def _draw(self, plan: StepPlan, logits: Tensor, result: PendingResult) -> None:
@@ -116,3 +119,8 @@ class ModelRunner:
             logits = self._model.logits(hidden[at : at + len(targets)])
             scores.append(Scores(logits, targets, [(chunk.id, chunk.alternatives)] * len(targets)))
         return scores
+
+
+def release_cached_memory() -> None:
+    torch.cuda.synchronize()  # memory that queued work still uses would not be released
+    torch.cuda.empty_cache()

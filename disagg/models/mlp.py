@@ -7,6 +7,8 @@ from disagg.models.batch import Batch
 from disagg.models.shard import ALL, Shard
 from disagg.models.weights import Weights
 
+ROWS_AT_ONCE = 8192  # as fast as more, and this block's activations are a step's largest
+
 
 class Mlp:
     def __init__(
@@ -24,4 +26,6 @@ class Mlp:
         self.down = weights.take(down, (hidden, width), ALL, mine)
 
     def add_to(self, residual: Tensor, x: Tensor, batch: Batch) -> None:
-        self._shard.add_partial(residual, self._shard.kernels.gated_linear(x, self.gate_up), self.down)
+        parts = -(-len(x) // ROWS_AT_ONCE)
+        for out, rows in zip(residual.chunk(parts), x.chunk(parts), strict=True) if parts > 1 else [(residual, x)]:
+            self._shard.add_partial(out, self._shard.kernels.gated_linear(rows, self.gate_up), self.down)

@@ -58,6 +58,7 @@ class Transformer:
                 if not len(hidden):
                     break
             layer.attention.add_to(hidden, (q, k, v), queries, kv)
+            del q, k, v  # the MLP needs their memory
             self._tp.sum(hidden)
             layer.mlp.add_to(hidden, norm(hidden, layer.mlp_norm, eps), batch)
             self._tp.sum(hidden)

@@ -14,6 +14,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from disagg.kernels.gpu.dense_attention import attend_dense
+from disagg.kernels.gpu.device import EARLY_LAUNCH, ROOMY, take_turn
 from disagg.kernels.interface import Queries, QueryShape
 from kv_transfer.cache import KVTensor
 
@@ -28,19 +29,20 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(shape: QueryShape, group: int, single: bool) -> Tiling:
+def _tiling(shape: QueryShape, cache: KVTensor, single: bool) -> Tiling:
     """The wider a head, the fewer rows and keys fit in registers and shared memory."""
-    head_bytes = shape.dim * shape.dtype.itemsize
     if shape.dtype == torch.float32:
         return Tiling(16, 16, 4, 1)
-    if head_bytes > 256:
+    if shape.dim > 128 or len(cache.values) == 1:  # a latent
         return Tiling(16 if single else 32, 32, 4 if single else 8, 2)
-    return Tiling(max(16, min(64, next_power_of_2(group))), 64, 4, 3) if single else Tiling(128, 64, 8, 3)
+    if single:
+        return Tiling(16, 128 if cache.scales is None else 64, 4, 3)
+    return Tiling(128, 64, 8, 5 if ROOMY else 3)
 
 
 def tile_tokens(shape: QueryShape, cache: KVTensor) -> int:
     group = shape.heads // cache.values.shape[1]
-    return max(1, _tiling(shape, group, single=False).rows // group)
+    return max(1, _tiling(shape, cache, single=False).rows // group)
 
 
 def attend(
@@ -63,7 +65,7 @@ def _attend_paged(
 ) -> None:
     (_, heads, dim), value_dim, (parts, kv_heads, slots, _) = q.shape, out.shape[2], cache.values.shape
     group = heads // kv_heads
-    tiling = _tiling(QueryShape(heads, dim, q.dtype), group, single)
+    tiling = _tiling(QueryShape(heads, dim, q.dtype), cache, single)
     together = min(group, tiling.rows)
     strips = kv_heads * cdiv(group, together)
     splits = max(1, min(MOST_SPLITS, PROGRAMS // (len(spans) * strips))) if single else 1
@@ -74,9 +76,10 @@ def _attend_paged(
         q.stride(0), slots, scale * math.log2(math.e),
         heads, kv_heads, together, dim, value_dim, padded, max(16, next_power_of_2(dim - value_dim)), parts == 1,
         queries.block_size, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        **EARLY_LAUNCH,
     )  # fmt: skip
     if partial is not None:
-        _merge[(len(spans) * heads,)](partial, out, splits, value_dim, padded, MOST_SPLITS)
+        _merge[(len(spans) * heads,)](partial, out, splits, value_dim, padded, MOST_SPLITS, **EARLY_LAUNCH)
 
 
 @triton.jit(do_not_specialize=["cache_slots"])
@@ -87,6 +90,7 @@ def _attend(
     PADDED_DIM: tl.constexpr, PADDED_REST: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PIECES: tl.constexpr = (GROUP + TOGETHER - 1) // TOGETHER
     span, strip = spans + tl.program_id(0) // (KV_HEADS * PIECES) * 4, tl.program_id(0) % (KV_HEADS * PIECES)
@@ -148,6 +152,7 @@ def _merge(
     partial: tl.tensor, out: tl.tensor, splits: tl.tensor,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PADDED_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     head, split, column = tl.program_id(0), tl.arange(0, PADDED_SPLITS), tl.arange(0, PADDED_DIM)
     at = partial + (head * splits + split) * (DIM + 4)
     mixed = tl.load(at[:, None] + column[None, :], (split < splits)[:, None] & (column < DIM)[None, :], 0.0)

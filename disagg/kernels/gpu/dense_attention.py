@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from disagg.kernels.interface import Queries, QueryShape, Span
 from kv_transfer.cache import KVTensor
 
-SHORTEST = 512  # below this, paged attention is about as fast
+SHORTEST = 513  # below this, paged attention is about as fast
 
 
 def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, most_tokens: int) -> range:
@@ -21,7 +21,7 @@ def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, most_tokens:
         return range(0)
     qkv = cache.values.new_zeros(_bucket(most_tokens), shape.heads + 2 * kv_heads, shape.dim, dtype=shape.dtype)
     q, k, v = qkv.split([shape.heads, kv_heads, kv_heads], 1)
-    views = [_padded(x, Span(0, SHORTEST, 0, 0)) for x in (q, k, v)]
+    views = [_padded(x, Span(0, most_tokens, 0, 0)) for x in (q, k, v)]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         if not torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(*views, None, 0, True, True)):
             return range(0)
@@ -43,7 +43,7 @@ def attend_dense(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float) -> T
 
 
 def _bucket(length: int) -> int:
-    step = 256 if length <= 4096 else 512
+    step = 64 if length <= 1024 else 128 if length <= 2048 else 256 if length <= 4096 else 512
     return -(-length // step) * step
 
 

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels import reference
+from disagg.kernels.gpu.device import EARLY_LAUNCH, ROOMY, take_turn
 
 FEW_ROWS = 16
-COLUMNS, STEP, STAGES, WARPS = 32, 256, 4, 4
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
@@ -36,7 +36,7 @@ def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
     out = x.new_empty(len(x), width)
     if _is_thin(x):
         return _thin_product(x, gate_up, out)
-    _silu_mul[(len(x), triton.cdiv(width, 2048))](linear(x, gate_up), out, width, 2048, num_warps=8)
+    _silu_mul[(len(x), triton.cdiv(width, 2048))](linear(x, gate_up), out, width, 2048, num_warps=8, **EARLY_LAUNCH)
     return out
 
 
@@ -47,9 +47,11 @@ def _is_thin(x: Tensor) -> bool:
 def _thin_product(x: Tensor, weight: Tensor, out: Tensor, addend: Tensor | None = None, scale: float = 1.0) -> Tensor:
     (rows, width), gated = out.shape, len(weight) > out.shape[1]
     addend_stride = width if addend is out else 0
-    _thin[(triton.cdiv(width, COLUMNS),)](
+    columns = 64 if width >= 4096 else 32 if width >= 2048 else 16  # it takes 64 programs to fill the memory bus
+    stages, warps = (4, 4) if columns == 64 else (5, 2)
+    _thin[(triton.cdiv(width, columns),)](
         x.contiguous(), weight, out, addend, addend_stride, float(scale), rows, width, weight.shape[1], gated,
-        FEW_ROWS, COLUMNS, STEP // (1 + gated), num_stages=STAGES, num_warps=WARPS,
+        FEW_ROWS, columns, 128 if gated else 256, num_stages=stages if ROOMY else 3, num_warps=warps, **EARLY_LAUNCH,
     )  # fmt: skip
     return out
 
@@ -64,6 +66,7 @@ def _thin(
     step = tl.arange(0, STEP)
     x_at, weight_at = x + row * depth + step[:, None], weight + column.to(tl.int64) * depth + step[None, :]
     product, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
+    take_turn()
     for at in range(0, depth, STEP):
         inputs = tl.load(x_at + at, (row < rows) & (step[:, None] < depth - at), 0.0)
         inside = (column < width) & (step[None, :] < depth - at)
@@ -81,6 +84,7 @@ def _thin(
 def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
+    take_turn()
     gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
     tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)

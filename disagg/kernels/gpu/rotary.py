@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from disagg.kernels.gpu.device import EARLY_LAUNCH, take_turn
 from disagg.kernels.interface import HeadNorms, Rotary
 from kv_transfer.cache import KVTensor
 
@@ -17,7 +18,7 @@ def rotate_and_store(
         q, k, v, *(norms or (None, None, 0.0)), rotary.positions, rotary.cos_sin, slots, cache.values, cache.scales,
         q.stride(0), k.stride(0), cache.values.shape[2],
         heads, next_power_of_2(heads), kv_heads, next_power_of_2(kv_heads),
-        dim, next_power_of_2(dim), half, next_power_of_2(half),
+        dim, next_power_of_2(dim), half, next_power_of_2(half), **EARLY_LAUNCH,
     )  # fmt: skip
 
 
@@ -29,6 +30,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     angles = cos_sin + tl.load(positions + token) * 2 * HALF
     rows = ((part - 1) * KV_HEADS + tl.arange(0, PADDED_KV_HEADS)).to(tl.int64) * cache_slots + tl.load(slots + token)
