@@ -1,0 +1,130 @@
+"""However a launch ends, it says why and leaves nothing behind."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import requests
+
+from tests.chaos.load import stream
+from tests.deployments import command, deploy, disagg, environment, eventually, survivors
+
+SMALL = ["--device", "cpu", "--kv-cache-memory", "16MiB"]
+
+
+def watched_launch(*arguments, env=None, interrupt=None):
+    """Status, stderr, and every process seen below it. `interrupt` is sent once a rank's process exists."""
+    launch = command("launch", "--port", 0, "--no-dashboard", *SMALL, *arguments)
+    seen = set()
+    with psutil.Popen(launch, env=environment(env), stderr=subprocess.PIPE, text=True) as launcher:
+
+        def ended():
+            nonlocal interrupt
+            with suppress(psutil.NoSuchProcess):
+                seen.update(launcher.children(recursive=True))
+                if interrupt and any("RankActor" in each.name() for each in survivors(seen)):
+                    launcher.send_signal(interrupt)
+                    interrupt = None
+            return launcher.poll() is not None
+
+        try:
+            eventually(ended, 300)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                launcher.kill()
+        said = launcher.stderr.read()
+    assert "Traceback" not in said and not survivors(seen)
+    return launcher.returncode, said, seen
+
+
+def test_what_can_be_refused_is_refused_before_ray_starts(tiny, tmp_path):
+    shutil.copy(tiny("llama") / "config.json", tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        cases = {
+            "is in use": ["--port", taken.getsockname()[1]],
+            "Check --host": ["--host", "192.0.2.1"],
+            "lacks *.safetensors": ["--model", tmp_path],
+            "There is no folder": ["--model", tmp_path / "missing"],
+            "No Ray cluster answers": ["--address", f"127.0.0.1:{deaf.getsockname()[1]}"],
+            "is not HOST:PORT": ["--address", "ray://somewhere"],
+        }
+        for message, options in cases.items():
+            status, said, _ = watched_launch("--model", tiny("llama"), *options)
+            assert status == 2 and message in said and "Starting Ray" not in said, said
+
+
+def test_a_dry_run_prints_the_plan():
+    options = ["--num-gpus", 8, "--prefill-tp", 4, "--decode-tp", 4, "--json"]
+    plan = json.loads(disagg("launch", "--dry-run", *options).stdout)
+    assert [each["gpus"] for each in plan["instances"]] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize(("name", "status"), [("status", 1), ("logs", 1), ("down", 0)])
+def test_commands_say_when_nothing_is_running(name, status):
+    done = disagg(name, "--port", 1)
+    assert done.returncode == status and "No deployment is running on port 1" in done.stderr
+
+
+def test_a_worker_that_cannot_start_shows_its_error_and_keeps_its_log(tiny, tmp_path):
+    config, env = tmp_path / "config.json", {"XDG_STATE_HOME": str(tmp_path)}
+    config.write_text(json.dumps({"decode": {"env": {"UCX_TLS": "${no}_such_$HOME"}}}))
+    status, said, seen = watched_launch(config, "--model", tiny("llama"), "--detach", env=env)
+    assert status == 1 and seen and "decode-0 failed to start" in said and "NIXL_ERR_BACKEND" in said
+    hint = said.splitlines()[-1].partition("disagg ")[2].split()
+    assert "'${no}_such_$HOME' is not available" in disagg(*hint, env=env).stdout  # UCX's own words
+
+
+def test_ctrl_c_during_the_start(tiny):
+    status, _, seen = watched_launch("--model", tiny("llama"), interrupt=signal.SIGINT)
+    assert status == 130 and seen
+
+
+def test_a_role_changes_in_place_and_a_stop_lets_a_stream_finish(tiny):
+    model = str(tiny("llama"))
+    body = {"model": model, "prompt": "a", "max_tokens": 1000, "stream": True, "ignore_eos": True}
+    with deploy("--model", model, *SMALL, "--prefill-instances", 2, "--drain-timeout", 300) as deployment:
+        pids = deployment.instance("prefill-1")["pids"]
+        assert deployment.disagg("scale", "--prefill-instances", 1, "--decode-instances", 2).returncode == 0
+        assert deployment.instance("decode-1")["pids"] == pids
+
+        processes, tokens = deployment.processes(), stream(deployment.url, body | {"return_token_ids": True})
+        next(tokens)
+        decoders = [psutil.Process(deployment.instance(f"decode-{number}")["pids"][0]) for number in range(2)]
+        for process in decoders:  # so that the stream is still open when the drain begins
+            process.suspend()
+        deployment.launcher.send_signal(signal.SIGINT)
+        eventually(lambda: not deployment.status()["ready"])
+        assert requests.post(f"{deployment.url}/v1/completions", json=body, timeout=30).status_code == 503
+        for process in decoders:
+            process.resume()
+        assert len(list(tokens)) == 999
+        assert deployment.launcher.wait(120) == 0 and not survivors(processes)
+
+
+def test_down_kills_a_launcher_that_is_stuck(tmp_path):
+    code = """
+import os, signal
+from launcher.control.client import TEARDOWN_SECONDS
+from launcher.control.record import Record
+from launcher.processes.kept import KeptProcess
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+record = Record.create(1, drain_timeout=-TEARDOWN_SECONDS)  # no patience at all
+kept = KeptProcess(["sleep", "1000"], os.environ)
+record.keepers.append(kept.keeper)
+record.save()
+print(kept.keeper.pid, flush=True)
+input()
+"""
+    env = {"XDG_STATE_HOME": str(tmp_path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment(env), **pipes) as launcher:
+        keeper = psutil.Process(int(launcher.stdout.readline()))
+        assert disagg("down", "--port", 1, env=env).returncode == 0
+        assert launcher.poll() == -signal.SIGKILL and not survivors([keeper])
