@@ -40,3 +40,4 @@ class RouterSettings:
     trust_remote_code: bool = False
     local_prefill_tokens: int = 0
     max_queued_requests: int = 1024
+    vllm_dtype: Dtype | None = None  # for /status, as vLLM does not tell; None if vLLM chooses

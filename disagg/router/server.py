@@ -17,6 +17,7 @@ from disagg.router.gate import MAX_BODY_BYTES, Gate
 from disagg.router.member import Member
 from disagg.router.metrics import Metrics
 from disagg.router.native.backend import NativeBackend
+from disagg.router.vllm.backend import VllmBackend
 from disagg.settings import RouterSettings
 from topology.errors import Refused
 
@@ -59,7 +60,8 @@ class RouterServer:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _make_backend(self) -> Backend:
-        assert self._folder and self._vocab_size
+        if not (self._folder and self._vocab_size):
+            return VllmBackend(self._settings, self._gate, self._metrics)
         return NativeBackend(self._settings, self._gate, self._metrics, self._folder, self._vocab_size)
 
     async def _listen(self) -> int:

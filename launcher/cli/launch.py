@@ -9,6 +9,8 @@ from launcher.cli.detach import detach
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.cli.plan import dry_run, print_plan
 from launcher.config.loading import Overrides, load_config
+from launcher.planning import Blueprint
+from launcher.vllm.preview import preview_commands
 
 
 @deployment_options
@@ -16,13 +18,15 @@ def launch(
     overrides: Overrides,
     config: ConfigFile = None,
     detached: Annotated[bool, typer.Option("--detach", help="Return once ready, and serve on.")] = False,
-    dry: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
+    dry: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and any vLLM commands; start nothing.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Serve a model until Ctrl-C."""
     settings = load_config(config, overrides)
     if dry:
-        print_plan(dry_run(settings), as_json=as_json)
+        _print_dry_run(dry_run(settings), as_json)
         return
     let_go = detach() if detached else None  # a fork, so before anything starts a thread
 
@@ -42,3 +46,12 @@ def launch(
     except Stopped:  # after `ready`, a second signal that cut the drain short
         if not ready:
             raise
+
+
+def _print_dry_run(blueprint: Blueprint, as_json: bool) -> None:
+    commands = preview_commands(blueprint)
+    listed = [{"name": name, "command": each.words, "env": each.env} for name, each in commands.items()]
+    print_plan(blueprint, as_json=as_json, more={"commands": listed} if listed else None)
+    if not as_json:
+        for name, command in commands.items():
+            print(f"\n{name}:\n{command}")

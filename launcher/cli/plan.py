@@ -25,11 +25,11 @@ def dry_run(config: DeploymentConfig) -> Blueprint:
     return resolve(config, trust_hardware=True, inventory=cluster_inventory(config.address))
 
 
-def print_plan(blueprint: Blueprint, *, as_json: bool = False) -> None:
-    """The plan on stdout, and its notes on stderr."""
+def print_plan(blueprint: Blueprint, *, as_json: bool = False, more: dict[str, object] | None = None) -> None:
+    """The plan on stdout, and its notes on stderr. `more` is added to the JSON."""
     for note in blueprint.notes:
         print(f"note: {note}", file=sys.stderr)
-    print(json.dumps(plan_json(blueprint)) if as_json else plan_table(blueprint))
+    print(json.dumps(plan_json(blueprint) | (more or {})) if as_json else plan_table(blueprint))
 
 
 def plan_json(blueprint: Blueprint) -> dict[str, object]:

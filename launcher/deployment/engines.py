@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from disagg.wire import Address
 from launcher.deployment.native import start_native
 from launcher.deployment.team import Team
+from launcher.deployment.vllm import start_vllm
 from launcher.planning.engine_choice import Engine
 from topology.plan import InstancePlan
 
@@ -12,4 +13,4 @@ from topology.plan import InstancePlan
 # Their reports then say when the instance is ready, and when it has failed.
 Starter = Callable[[Team, InstancePlan], Awaitable[tuple[Address, ...]]]
 
-STARTERS: dict[Engine, Starter] = {"native": start_native}
+STARTERS: dict[Engine, Starter] = {"native": start_native, "vllm": start_vllm}

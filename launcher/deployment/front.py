@@ -73,4 +73,5 @@ class Front(Service):
             trust_remote_code=config.trust_remote_code,
             local_prefill_tokens=config.local_prefill_tokens,
             max_queued_requests=config.max_queued_requests,
+            vllm_dtype=None if config.dtype == "auto" else config.dtype,
         )

@@ -21,12 +21,6 @@ class Site:
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
 
     @property
-    def model(self) -> str:
-        """As any node can find it."""
-        model = self.blueprint.config.model or ""
-        return str(folder.absolute()) if (folder := Path(model).expanduser()).is_dir() else model
-
-    @property
     def user_env(self) -> dict[str, str]:
         """What a worker needs of the user's environment and does not inherit."""
         if self.blueprint.config.address is None:

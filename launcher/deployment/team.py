@@ -92,10 +92,10 @@ class Team:
     async def model_folder(self, node: str, *, weights: bool) -> Path:
         """Downloads the model to that node, unless it is there. However long that takes."""
         site, agent = self.site, self.site.nodes[node].agent
-        call = asyncio.ensure_future(agent.download.remote(site.model, weights, site.user_env))
+        call = asyncio.ensure_future(agent.download.remote(site.blueprint.model_location, weights, site.user_env))
         while not (await asyncio.wait([call], timeout=0.5))[0]:
             done, total = await self.answer(agent.download_progress.remote())
-            if total:
+            if total and weights:
                 self.stage = f"downloading ({done / total:.0%} of {format_size(total)})"
         return Path(await self.answer(call))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from disagg.checkpoint.spec import ModelSpec
 from disagg.settings import Dtype, EngineSettings
 from launcher.config.schema import DeploymentConfig, RoleConfig
 from launcher.planning.defaults import Device, section_settings
 from launcher.planning.engine_choice import Engine
+from launcher.vllm.refusals import check_placement
 from topology.inventory import Inventory
 from topology.plan import DeploymentPlan, InstancePlan
 from topology.planner import plan_deployment
@@ -31,6 +33,12 @@ class Blueprint:
     @property
     def served_model_name(self) -> str:
         return self.config.served_model_name or self.config.model or ""
+
+    @property
+    def model_location(self) -> str:
+        """As any node can find it."""
+        model = self.config.model or ""
+        return str(folder.absolute()) if model and (folder := Path(model).expanduser()).is_dir() else model
 
     def role_config(self, instance: InstancePlan) -> RoleConfig:
         return self.config.role(instance.section)
@@ -57,4 +65,7 @@ class Blueprint:
             prefill=replace(self.wishes.prefill, instances=prefill),
             decode=replace(self.wishes.decode, instances=decode),
         )
-        return plan_deployment(inventory or self.inventory, wishes, running, names)
+        plan = plan_deployment(inventory or self.inventory, wishes, running, names)
+        if self.engine == "vllm":
+            check_placement(plan.instances)
+        return plan

@@ -50,23 +50,6 @@ def _beyond_native(config: DeploymentConfig, model: ModelFacts, device: str) -> 
             yield f"has no --kv-cache-dtype {role.kv_cache_dtype}"
 
 
-def check_nixl_connector(config: DeploymentConfig, dtype: str) -> None:
-    """vLLM would find these out only at the first request."""
-    if config.colocated or config.kv_connector != "NixlConnector":
-        return
-    prefill, decode = config.role("prefill"), config.role("decode")
-    dtypes = [dtype if role.kv_cache_dtype == "auto" else role.kv_cache_dtype for role in (prefill, decode)]
-    if prefill.tp % decode.tp and decode.tp % prefill.tp:
-        rule = f"one TP size to divide the other, not {prefill.tp} and {decode.tp}"
-    elif prefill.block_size and decode.block_size and decode.block_size % prefill.block_size:
-        rule = f"decode's block size ({decode.block_size}) to be a multiple of prefill's ({prefill.block_size})"
-    elif dtypes[0] != dtypes[1]:
-        rule = f"one KV dtype on both sides, not {dtypes[0]} and {dtypes[1]}"
-    else:
-        return
-    raise Refused(f"vLLM's NixlConnector needs {rule}. Change that, or use --engine native, which has no such limit.")
-
-
 def find_vllm(command: str) -> list[str] | None:
     """The command's words, with the program's full path. Also looks in this Python's venv, active or not."""
     program, *arguments = shlex.split(command)

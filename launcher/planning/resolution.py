@@ -3,11 +3,11 @@
 from launcher.config.schema import SECTIONS, DeploymentConfig
 from launcher.planning.blueprint import Blueprint
 from launcher.planning.defaults import Device, choose_dtype, section_settings
-from launcher.planning.engine_choice import Engine, check_installed, check_nixl_connector, choose_engine
+from launcher.planning.engine_choice import Engine, check_installed, choose_engine
 from launcher.planning.hardware import find_hardware
 from launcher.planning.model import ModelFacts, check_model, inspect_model
 from launcher.planning.sizing import SHORTEST_DEFAULT, fit_max_model_len, native_need, vllm_need
-from topology.errors import Refused
+from launcher.vllm.refusals import check_options, check_placement
 from topology.inventory import Inventory
 from topology.planner import plan_deployment
 from topology.wishes import Wish, Wishes
@@ -26,7 +26,7 @@ def resolve(config: DeploymentConfig, *, trust_hardware: bool, inventory: Invent
     dtype = choose_dtype(config, model, device)
     check_model(config, model)
     if engine == "vllm":
-        check_nixl_connector(config, dtype)
+        check_options(config, dtype)
     if not trust_hardware and inventory is None:  # a cluster's nodes may have other software than this host
         check_installed(config, engine, reason, device)
 
@@ -37,10 +37,8 @@ def resolve(config: DeploymentConfig, *, trust_hardware: bool, inventory: Invent
     if engine == "native" and model.spec:
         settings = {section: section_settings(config, section, device, dtype, length) for section in SECTIONS}
         length, length_notes = fit_max_model_len(model.spec, settings, plan, config.max_model_len)
-    if engine == "vllm" and (crowded := [instance.name for instance in plan.instances if instance.repeats_a_gpu]):
-        raise Refused(
-            f"vLLM cannot run two ranks of {crowded[0]} on one GPU. Lower its TP or DP, or provide more GPUs."
-        )
+    if engine == "vllm":
+        check_placement(plan.instances)
 
     wishes = _wishes(config, model, engine, device, length)  # instances added later must hold the chosen length
     notes = (*hardware_notes, *model_notes, *plan.notes, *length_notes)

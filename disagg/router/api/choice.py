@@ -1,6 +1,5 @@
-"""One choice of a reply: its tokens become pieces of text, and several choices' pieces become one stream."""
+"""One choice of a reply: its tokens become pieces of text."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -77,28 +76,3 @@ class Choice:
             scored.append(Scored(token, logprobs, offset))
             offset += len(words.push(token))
         return scored
-
-
-def merge(streams: list[AsyncGenerator[Piece, None]]) -> AsyncGenerator[Piece, None]:
-    return streams[0] if len(streams) == 1 else _interleave(streams)
-
-
-async def _interleave(streams: list[AsyncGenerator[Piece, None]]) -> AsyncGenerator[Piece, None]:
-    arrivals: asyncio.Queue[Piece | asyncio.Task[None]] = asyncio.Queue()
-
-    async def pump(stream: AsyncGenerator[Piece, None]) -> None:
-        async with aclosing(stream):
-            async for piece in stream:
-                arrivals.put_nowait(piece)
-
-    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
-    for task in pumps:
-        task.add_done_callback(arrivals.put_nowait)
-    try:
-        for _ in pumps:
-            while isinstance(arrival := await arrivals.get(), Piece):
-                yield arrival
-            arrival.result()
-    finally:
-        for task in pumps:
-            task.cancel()

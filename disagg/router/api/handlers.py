@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from disagg.router import pins
-from disagg.router.api.choice import Choice, Piece, merge
+from disagg.router.api.choice import Choice, Piece
 from disagg.router.api.replies import ChatReply, CompletionReply, Json, usage
 from disagg.router.api.requests import Body, Chat, Completion, Conversation, Detokenize, Generation, Tokenize
 from disagg.router.api.sampling import answer_length, sampling_for
@@ -21,6 +21,7 @@ from disagg.router.gate import ID, Gate, read_body
 from disagg.router.native.dispatcher import Dispatcher
 from disagg.router.native.fleet import Fleet
 from disagg.router.native.job import Job
+from disagg.router.streams import merge
 from disagg.settings import RouterSettings
 
 B = TypeVar("B", bound=Body)

@@ -1,0 +1,21 @@
+"""The commands that a launch would run, for --dry-run."""
+
+import os
+
+from launcher.actors.network import choose_network
+from launcher.planning import Blueprint
+from launcher.vllm.invocation import MASK, Command
+from launcher.vllm.ports import FIRSTS, Ports
+from launcher.vllm.translation import invocation_for
+
+
+def preview_commands(blueprint: Blueprint) -> dict[str, Command]:
+    """By instance, with secrets masked. A launch takes other ports if these are in use."""
+    commands = {}
+    for number, instance in enumerate(blueprint.plan.instances if blueprint.engine == "vllm" else ()):
+        invocation = invocation_for(blueprint, instance)
+        host, network = choose_network(None, os.environ | invocation.env)
+        if len(blueprint.inventory.nodes) > 1:
+            host, network = instance.node, {}  # stands for its address, which the node itself looks up
+        commands[instance.name] = invocation.command(host, network, Ports(FIRSTS[number % len(FIRSTS)]), MASK).masked()
+    return commands

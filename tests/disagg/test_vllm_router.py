@@ -1,0 +1,241 @@
+"""The real router in front of doubles of vLLM."""
+
+import os
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import requests
+
+from disagg.router.member import Member
+from disagg.router.server import RouterServer
+from disagg.router.vllm.readings import read_metrics
+from disagg.settings import RouterSettings
+from tests import vllm_double
+from tests.local_stack import SECRET, Client, events, until
+
+
+class Doubles(Client):
+    """Plays the supervisor."""
+
+    def __init__(self, *names, **settings):
+        self.router = RouterServer(RouterSettings("m", 0, SECRET, port=0, **settings), None, None)
+        super().__init__(f"http://127.0.0.1:{self.router.start()}")
+        self.members, self.processes = {}, {}
+        self.start(*names)
+
+    def start(self, *names):
+        command, env = [sys.executable, vllm_double.__file__, "serve", "m"], os.environ | {"VLLM_API_KEY": SECRET}
+        self.processes |= {name: subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for name in names}
+        for name in names:
+            with self.processes[name].stdout as output:
+                address = ("127.0.0.1", int(output.readline()))
+            self.members[name] = Member(name, name.partition("-")[0], "ready", uuid.uuid4().hex, (address, address))
+        self.router.update(list(self.members.values()))
+        until(lambda: all(self.instance(name)["state"] == "ready" for name in names))
+
+    def mark(self, name, state):
+        self.members[name] = replace(self.members[name], state=state)
+        self.router.update(list(self.members.values()))
+
+    def kill(self, name):
+        self.processes[name].kill()
+        self.processes[name].wait()
+
+    def instance(self, name):
+        return next(each for each in self.status()["instances"] if each["name"] == name)
+
+    def ask(self, name, path):
+        url = f"http://127.0.0.1:{self.members[name].addresses[0][1]}{path}"
+        return requests.get(url, headers={"Authorization": f"Bearer {SECRET}"}, timeout=30).json()
+
+    def close(self):
+        for name in self.processes:
+            self.kill(name)
+        self.router.close()
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with closing(Doubles("prefill-0", "prefill-1", "decode-0", "decode-1", max_queued_requests=8)) as doubles:
+        yield doubles
+
+
+@pytest.fixture
+def pair():
+    with closing(Doubles("prefill-0", "decode-0")) as doubles:
+        yield doubles
+
+
+def legs(doubles, request_id):
+    """What each instance got of that request."""
+    seen = {name: doubles.ask(name, "/seen") for name in doubles.members}
+    return [(name, each) for name in seen for each in seen[name] if request_id in each["id"]]
+
+
+def answer(reply):
+    """Its ids, each choice's text, and its usage, whether streamed or not."""
+    assert reply.status_code == 200, reply.text
+    parts = list(events(reply)) if "event-stream" in reply.headers["Content-Type"] else [reply.json()]
+    texts = {}
+    for choice in (choice for part in parts for choice in part["choices"]):
+        texts[choice["index"]] = texts.get(choice["index"], "") + choice["text"]
+    return {part["id"] for part in parts}, texts, [part["usage"] for part in parts if "usage" in part]
+
+
+def test_the_two_legs(shared):
+    body = {"messages": [{"content": "a b"}], "max_completion_tokens": 5, "min_tokens": 3, "novel_option": [1]}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    headers = {"X-Request-Id": "legs", "X-Disagg-Route": "prefill-1,decode-0/1"}
+    reply = shared.post("/v1/chat/completions", headers, **body)
+    assert len(answer(reply)[1][0]) == 5 and reply.headers["X-Request-Id"] == "legs"
+    (prefill, first), (decode, second) = legs(shared, "legs")
+    assert (prefill, decode, second["rank"]) == ("prefill-1", "decode-0", "1")
+    assert first["body"].pop("kv_transfer_params") == {"do_remote_decode": True, "do_remote_prefill": False}
+    assert first["body"] == {"messages": body["messages"], "novel_option": [1], "stream": False, "max_tokens": 1}
+    assert second["body"].pop("kv_transfer_params")["do_remote_prefill"] and second["body"] == body
+
+
+@pytest.mark.parametrize("stream", [{}, {"stream": True}, {"stream": True, "stream_options": {"include_usage": True}}])
+@pytest.mark.parametrize(
+    ("options", "roles"),
+    [
+        ({"prompt": [1, 2, 3]}, "pd"),
+        ({"prompt": ["a", "b c", "d e f"]}, "pppddd"),
+        ({"prompt": [[1], [2, 3]], "n": 2, "seed": 7}, "ppppdddd"),
+        ({"messages": [{"content": "a"}], "n": 3, "seed": 0}, "pppddd"),
+        ({"prompt": ["a", "b"], "max_tokens": 1}, "p"),
+        ({"prompt": "a", "echo": True, "logprobs": 0}, "d"),
+        ({"prompt": "a", "prompt_logprobs": 0}, "d"),
+        ({"prompt": "a", "truncate_prompt_tokens": -1}, "d"),
+        ({"prompt": "a", "use_beam_search": True, "n": 2}, "d"),
+    ],
+)
+def test_the_reply_is_that_of_one_server(shared, options, roles, stream):
+    path = "/v1/chat/completions" if "messages" in options else "/v1/completions"
+    headers = {"X-Request-Id": uuid.uuid4().hex}
+    ours = answer(shared.post(path, headers, **options, **stream))
+    assert "".join(name[0] for name, _ in legs(shared, headers["X-Request-Id"])) == roles
+    assert ours == answer(shared.post(path, headers | {"X-Disagg-Route": "decode-0"}, **options, **stream))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"prompt": [1] * 200}, "do not fit"),
+        ({"prompt": ["a", "b " * 200], "max_tokens": 200}, "do not fit"),
+        ({"kv_transfer_params": {"do_remote_prefill": True}}, "kv_transfer_params is refused"),
+        ({"vllm_xargs": {"kv_transfer_params": "x"}}, "kv_transfer_params is refused"),
+        ({"ec_transfer_params": {}}, "ec_transfer_params is refused"),
+        ({"n": 10**9}, "the limit is"),
+        ({"stream": "false"}, "true or false"),
+    ],
+)
+def test_a_refusal_has_its_own_status(shared, options, words, stream):
+    reply = shared.post(**{"prompt": "a", "stream": stream} | options)
+    assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_other_routes_are_forwarded(shared):
+    assert requests.get(f"{shared.url}/v1/models", timeout=30).json() == {"data": [{"id": "m"}]}
+    for path in ("/tokenize", "/detokenize"):
+        assert shared.post(path, tokens=[1]).json() == {"path": path, "body": '{"tokens":[1]}'}
+    health = requests.get(f"{shared.url}/healthcheck", timeout=30).json()
+    assert health == {"status": "ok", "prefill_instances": 2, "decode_instances": 2}
+
+
+def test_load_is_spread_then_refused_and_a_disconnect_stops_the_work(shared):
+    replies = [shared.post(prompt="wait", stream=True) for _ in range(8)]
+    until(lambda: [shared.instance(name)["running"] for name in shared.members] == [0, 0, 4, 4])
+    refused = shared.post(prompt="a")
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    for reply in replies:
+        reply.close()
+    with pytest.raises(requests.Timeout):  # this one leaves during prefill
+        requests.post(f"{shared.url}/v1/completions", json={"prompt": "stuck"}, timeout=1)
+    until(lambda: not shared.total("running") and not shared.total("active_requests"))
+    assert shared.post(prompt="a").ok
+
+
+@pytest.mark.parametrize(("decode", "stream"), [("decode-0", False), ("decode-1", True)])
+def test_a_failed_transfer_is_tried_again(shared, decode, stream):
+    headers = {"X-Request-Id": uuid.uuid4().hex, "X-Disagg-Route": f"prefill-0,{decode}"}
+    assert len(answer(shared.post(headers=headers, prompt="flaky", stream=stream))[1][0]) == 4
+    assert [name for name, _ in legs(shared, headers["X-Request-Id"])] == ["prefill-0"] * 2 + [decode] * 2
+    assert 'disagg_retries_total{cause="transfer"}' in requests.get(f"{shared.url}/metrics", timeout=30).text
+
+
+def test_a_death_costs_only_the_streams_that_have_begun(pair):
+    begun = events(pair.post(prompt="wait", stream=True))
+    assert next(begun)["choices"]
+    with ThreadPoolExecutor() as pool:
+        unanswered = pool.submit(pair.post, prompt="wait")
+        until(lambda: pair.instance("decode-0")["prompt_tokens_computed"] == 2)
+        pair.kill("decode-0")
+        assert "decode-0 is gone" in next(begun)["error"]["message"]
+        until(lambda: requests.get(f"{pair.url}/health", timeout=30).status_code == 503)
+        pair.start("decode-0")
+        pair.ask("decode-0", "/release")
+        assert len(answer(unanswered.result())[1][0]) == 4
+    until(lambda: pair.instance("decode-0")["prompt_tokens_computed"] == 3)  # both lives
+
+
+def test_a_server_that_is_given_up_releases_its_requests(pair):
+    """As when it is frozen, or its node is lost: no connection is reset."""
+    begun = events(pair.post(prompt="wait", stream=True))
+    next(begun)
+    with ThreadPoolExecutor() as pool:
+        unanswered = pool.submit(pair.post, prompt="wait")
+        until(lambda: pair.instance("decode-0")["running"] == 2)
+        pair.mark("decode-0", "failed")
+        assert "decode-0 is gone" in next(begun)["error"]["message"]
+        assert unanswered.result().status_code == 503
+
+
+def test_counters_and_draining(pair):
+    pair.complete("a b c d e")
+    until(lambda: pair.instance("prefill-0")["kv_bytes_sent"] and pair.instance("prefill-0")["prompt_tokens_computed"])
+    names = ("prompt_tokens_computed", "kv_tokens_received", "kv_bytes_sent", "kv_bytes_received", "total_blocks")
+    rows = [[each[name] for name in names] for each in pair.status()["instances"]]
+    assert rows == [[5, 0, 5000, 0, 40], [1, 4, 0, 5000, 40]]
+    pair.wait_until_idle()
+
+    begun = pair.post(prompt="wait", stream=True)
+    pair.start("decode-1")
+    pair.mark("decode-0", "draining")
+    assert all(pair.post(prompt="a").ok for _ in range(3)) and len(pair.ask("decode-1", "/seen")) == 3
+    assert pair.instance("decode-0")["active_requests"] == 1
+    pair.ask("decode-0", "/release")
+    assert len(answer(begun)[1][0]) == 4
+    until(lambda: not pair.instance("decode-0")["active_requests"])
+
+
+def test_colocated_bodies_go_whole_and_a_poisonous_one_spares_an_instance():
+    with closing(Doubles(*(f"colocated-{number}" for number in range(4)))) as doubles:
+        assert doubles.post(headers={"X-Request-Id": "whole"}, prompt=["a", "b"], n=2).ok
+        assert [each["body"] for _, each in legs(doubles, "whole")] == [{"prompt": ["a", "b"], "n": 2}]
+        reply = doubles.post(prompt="poison")
+        assert reply.status_code == 503 and "failed 3 times" in reply.text
+        assert doubles.post(prompt="a").ok
+
+
+def test_data_parallel_ranks_add_up():
+    lines = [
+        line
+        for engine, usage in enumerate((0.5, 0.0))
+        for line in (
+            f'vllm:cache_config_info{{block_size="64",cache_dtype="fp8",engine="{engine}",num_gpu_blocks="200"}} 1.0',
+            f'vllm:kv_cache_usage_perc{{engine="{engine}"}} {usage}',
+            f'vllm:num_requests_waiting{{engine="{engine}"}} 2.0',
+            f'vllm:num_requests_waiting_by_reason{{engine="{engine}",reason="capacity"}} 2.0',
+            f'vllm:prompt_tokens_by_source_total{{engine="{engine}",source="local_cache_hit"}} 1e+06',
+        )
+    ]
+    reading = read_metrics("\n".join(lines))
+    assert (reading.total_blocks, reading.free_blocks, reading.kv_cache_dtype) == (200, 150, "fp8")
+    assert (reading.gauges, reading.totals) == ({"waiting": 4}, {"prompt_tokens_cached": 2_000_000})

@@ -1,0 +1,177 @@
+"""A script that stands in for `vllm serve`: the same two legs, errors and metrics, with no model.
+
+A token is a word. The answer depends on the prompt and the seed, and held KV can be read once. These prompts misbehave:
+"wait" goes no further than its first token until POST /release, "stuck" waits in prefill too, "poison" ends the
+process, and "flaky" fails to load its KV the first time.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import uuid
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+CONTEXT, BLOCKS, TOKEN_BYTES = 100, 40, 1000
+
+
+def failure(status, message):
+    return {"error": {"message": message, "type": "Error", "param": None, "code": status}}
+
+
+class Double:
+    def __init__(self, model):
+        self.model, self.side_port = model, None
+        self.held, self.seen, self.tokens = {}, [], Counter()
+        self.running, self.failed_once, self.released = 0, False, asyncio.Event()
+
+    @web.middleware
+    async def guard(self, request, handler):
+        if request.headers.get("Authorization") != f"Bearer {os.environ['VLLM_API_KEY']}":
+            raise web.HTTPUnauthorized
+        return await handler(request)
+
+    async def generate(self, request):
+        body = await request.json()
+        label, rank = request.headers["X-Request-Id"], request.headers.get("X-data-parallel-rank")
+        self.seen.append({"body": body, "id": label, "rank": rank})
+        prompts = [body["messages"][-1]["content"]] if "messages" in body else body["prompt"]
+        prompts = prompts if isinstance(prompts, list) and not isinstance(prompts[0], int) else [prompts]
+        prompts = [each.split() if isinstance(each, str) else each for each in prompts]
+        length = body.get("max_completion_tokens") or body.get("max_tokens", 4)
+        if max(map(len, prompts)) + length > CONTEXT or body.get("min_tokens", 0) > length:
+            return web.json_response(failure(400, "The lengths do not fit."), status=400)
+        if prompts == [["poison"]]:
+            os._exit(1)
+        self.running += 1
+        try:
+            return await self.answer(request, body, prompts, length)
+        finally:
+            self.running -= 1
+
+    async def answer(self, request, body, prompts, length):
+        transfer, n, chat = body.get("kv_transfer_params") or {}, body.get("n") or 1, "messages" in body
+        head = {"id": f"{'chatcmpl' if chat else 'cmpl'}-{request.headers['X-Request-Id']}", "created": 1}
+        answers = [
+            random.Random(f"{prompt}/{body.get('seed', 0) + choice}").choices("abcdefgh", k=length)
+            for prompt in prompts
+            for choice in range(n)
+        ]
+        size = sum(map(len, prompts))
+        usage = {"prompt_tokens": size, "completion_tokens": length * len(answers)}
+        usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": 0}}
+        loaded = await self.load(transfer, [prompt for prompt in prompts for _ in range(n)])
+        if prompts == [["stuck"]]:
+            await self.released.wait()
+        if body.get("stream"):
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await response.prepare(request)
+            events = [
+                head | {"choices": [{"index": index, "text": word}]}
+                for index, words in enumerate(answers)
+                for word in words
+            ]
+            events += [head | {"choices": [], "usage": usage}] * ("stream_options" in body)
+            for event in events if loaded else [failure(500, "No KV.")]:
+                await response.write(f"data: {json.dumps(event)}\n\n".encode())
+                if prompts == [["wait"]]:
+                    await self.released.wait()
+            await response.write_eof(b"data: [DONE]\n\n")
+            return response
+        if not loaded:
+            return web.json_response(failure(500, "No KV."), status=500)
+        if prompts == [["wait"]] and length > 1:
+            await self.released.wait()
+        reply = head | {"choices": [{"index": i, "text": "".join(each)} for i, each in enumerate(answers)]}
+        if transfer.get("do_remote_decode"):
+            self.held[key := uuid.uuid4().hex] = prompts[0]
+            reply["kv_transfer_params"] = {"do_remote_prefill": True, "remote_port": self.side_port, "key": key}
+        return web.json_response(reply | {"usage": usage})
+
+    async def load(self, transfer, prompts):
+        for prompt in prompts:
+            if not transfer.get("do_remote_prefill"):
+                self.tokens["local_compute"] += len(prompt)
+                continue
+            held, url = None, f"http://127.0.0.1:{transfer['remote_port']}/{transfer['key']}"
+            with suppress(aiohttp.ClientError):
+                async with aiohttp.request("GET", url) as reply:
+                    held = await reply.json()
+            if prompt == ["flaky"] and not self.failed_once:
+                held, self.failed_once = None, True
+            if held != prompt:
+                return False
+            self.tokens.update(external_kv_transfer=len(prompt) - 1, local_compute=1, bytes=len(prompt) * TOKEN_BYTES)
+        return True
+
+    async def other(self, request):
+        if request.path == "/release":
+            self.released.set()
+        replies = {
+            "/v1/models": {"data": [{"id": self.model}]},
+            "/seen": self.seen,
+            "/self": {"arguments": sys.argv[1:], "env": dict(os.environ)},
+        }
+        return web.json_response(replies.get(request.path, {"path": request.path, "body": await request.text()}))
+
+    async def metrics(self, _):
+        lines = [
+            f'vllm:cache_config_info{{block_size="16",cache_dtype="auto",engine="0",num_gpu_blocks="{BLOCKS}"}} 1.0',
+            f'vllm:kv_cache_usage_perc{{engine="0"}} {(self.running + len(self.held)) / BLOCKS}',
+            f'vllm:num_requests_running{{engine="0"}} {self.running}',
+            f'vllm:nixl_bytes_transferred_sum{{engine="0"}} {self.tokens["bytes"]}',
+            *(f'vllm:prompt_tokens_by_source_total{{source="{name}"}} {count}' for name, count in self.tokens.items()),
+        ]
+        return web.Response(text="\n".join(lines))
+
+    async def read_kv(self, request):
+        return web.json_response(self.held.pop(request.match_info["key"], None))
+
+
+async def listen(app, port):
+    runner = web.AppRunner(app, handler_cancellation=True)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    return runner.addresses[0][1]
+
+
+async def serve(options):
+    double, side_port = Double(options.model), int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 0))
+    api, side = web.Application(middlewares=[double.guard]), web.Application()
+    api.add_routes([web.post("/v1/{kind:.*completions}", double.generate), web.get("/metrics", double.metrics)])
+    api.router.add_route("*", "/{path:.*}", double.other)
+    side.router.add_get("/{key}", double.read_kv)
+    if options.stranger_once and not options.stranger_once.exists():
+        options.stranger_once.write_text(str(side_port))
+        double.stranger = socket.create_server(("127.0.0.1", side_port))
+    if options.child:
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+    try:
+        double.side_port = await listen(side, side_port)
+        print(await listen(api, options.port), flush=True)
+    except OSError as error:  # like vLLM, it says so and goes on waiting
+        print(error, flush=True)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("serve")
+    parser.add_argument("model")
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--stranger-once", type=Path, help="Its side channel's port is taken, unless this file exists.")
+    parser.add_argument("--child", action="store_true", help="Leave a process in a session of its own.")
+    parser.add_argument("--crash", action="store_true")
+    given = parser.parse_known_args()[0]
+    if given.crash:
+        sys.exit("ValueError: No memory for the cache.\nRuntimeError: Engine core initialization failed.")
+    asyncio.run(serve(given))
