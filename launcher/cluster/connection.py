@@ -19,7 +19,8 @@ from topology.errors import Refused
 def connected(address: str, token: str | None = None) -> Iterator[str | None]:
     """Gives the dashboard's address, if there is one. Without `token`, Ray looks for the user's."""
     on_loopback = address != "auto" and _reach(address).startswith("127.")
-    env = {"RAY_USAGE_STATS_ENABLED": "0"} | ({"RAY_AUTH_TOKEN": token} if token else {})
+    env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
+    env |= {"RAY_AUTH_TOKEN": token} if token else {}
     with (
         patch.dict(os.environ, env),
         # Or Ray would swap a loopback address for the host's outward one.

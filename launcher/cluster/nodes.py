@@ -25,7 +25,7 @@ class ClusterNode:
     @cached_property
     def agent(self) -> Any:
         """Started at first use."""
-        options = {"max_restarts": -1, "max_task_retries": 3, "max_concurrency": 16, "enable_task_events": False}
+        options = {"max_restarts": -1, "max_task_retries": 3, "enable_task_events": False}
         return ray.remote(NodeAgent).options(**self.placement, **options).remote()
 
 

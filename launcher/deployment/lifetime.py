@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from launcher.cli.plan import plan_table
 from launcher.cluster.connection import connected
 from launcher.cluster.inventory import survey
 from launcher.cluster.nodes import cluster_nodes
@@ -27,7 +28,7 @@ from launcher.deployment.supervisor import Supervisor
 from launcher.planning import Blueprint, resolve
 
 T = TypeVar("T")
-CLOSE_SECONDS = 15
+CLOSE_SECONDS = 8
 log = logging.getLogger(__name__)
 
 
@@ -69,16 +70,17 @@ def launched(config: DeploymentConfig) -> Iterator[Deployment]:
 
         loop = stack.enter_context(_background_loop())
         supervisor = _run(loop, _supervise(site, dashboard))
-        stack.callback(_close, loop, supervisor)
+        stack.callback(_wind_up, loop, supervisor.close)
+        stack.callback(log.info, "Stopping")
         scaler = Scaler(supervisor)
         endpoint = serve_operator(supervisor.status, scaler.scale, record.token)
         record.control_port = _run(loop, endpoint.__aenter__())
-        stack.callback(lambda: _run(loop, endpoint.__aexit__(None, None, None), CLOSE_SECONDS))
+        stack.callback(_wind_up, loop, lambda: endpoint.__aexit__(None, None, None))
         record.save()
 
         _run(loop, supervisor.until_serving(supervisor.instances))
         log.info("Ready")
-        stack.callback(lambda: _run(loop, supervisor.drain()))
+        stack.callback(_wind_up, loop, supervisor.drain, config.drain_timeout)
         token_file = record.write_private("dashboard-token", token.encode()) if token and dashboard else None
         checks = (supervisor.check, private.check) if private else (supervisor.check,)
         yield Deployment(supervisor.url, site.blueprint, dashboard, token_file, record, checks)
@@ -109,8 +111,6 @@ def _reserve(config: DeploymentConfig, blueprint: Blueprint | None, record: Reco
 
 
 def _describe(blueprint: Blueprint) -> None:
-    from launcher.cli.plan import plan_table
-
     log.info("The plan:\n%s", "\n".join([plan_table(blueprint), *(f"note: {note}" for note in blueprint.notes)]))
 
 
@@ -118,10 +118,11 @@ async def _supervise(site: Site, dashboard: str | None) -> Supervisor:
     return Supervisor(site, dashboard)
 
 
-def _close(loop: asyncio.AbstractEventLoop, supervisor: Supervisor) -> None:
-    log.info("Stopping")
+def _wind_up(
+    loop: asyncio.AbstractEventLoop, step: Callable[[], Coroutine[Any, Any, Any]], seconds: float = CLOSE_SECONDS
+) -> None:
     with suppress(TimeoutError):  # whatever is left ends with Ray, or with our job in it
-        _run(loop, supervisor.close(), CLOSE_SECONDS)
+        _run(loop, step(), seconds)
 
 
 @contextmanager

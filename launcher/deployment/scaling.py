@@ -67,7 +67,7 @@ class Scaler:
         instance.enter("draining")
         with suppress(TimeoutError):
             async with asyncio.timeout(self._site.blueprint.config.drain_timeout):
-                while instance.state == "draining" and not self._supervisor.front.is_idle(instance.name):
+                while instance.member().state == "draining" and not self._supervisor.front.is_idle(instance.name):
                     await asyncio.sleep(0.05)
 
     async def _remove(self, instance: Instance) -> None:

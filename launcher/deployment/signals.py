@@ -17,9 +17,9 @@ def signals_raise() -> Iterator[None]:
     def stop(number: int, _: object) -> None:
         raise Stopped(128 + number)
 
-    numbers = ENDING if threading.current_thread() is threading.main_thread() else ()
-    # Under nohup, a hang-up stays ignored.
-    numbers = tuple(each for each in numbers if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN))
+    numbers = list(ENDING) if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers.remove(signal.SIGHUP)
     before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield

@@ -94,8 +94,8 @@ class Supervisor:
         seconds = self.site.blueprint.config.drain_timeout
         if count := self.front.view.get("active_requests"):
             log.info("Waiting up to %g s for %d requests. Ctrl-C stops at once.", seconds, count)
-        with suppress(Failed, TimeoutError):
-            await asyncio.wait_for(self.front.drain(), seconds)
+        with suppress(Failed):
+            await self.front.drain()
 
     async def close(self) -> None:
         await asyncio.gather(*(service.close() for service in (self.front, *self.instances)))

@@ -29,7 +29,8 @@ def try_transfer(gpus: Sequence[Gpu]) -> Finding:
 
 def _hand_off(uuids: list[str]) -> tuple[int, float]:
     context = multiprocessing.get_context("spawn")
-    processes, waiting, results = [], [], []
+    processes, waiting = [], []
+    results: list[tuple[int, float]] = []
     try:
         for sending, peer in zip((True, False), context.Pipe(), strict=True):
             ours, theirs = context.Pipe()
