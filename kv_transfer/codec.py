@@ -30,7 +30,7 @@ class Codec(Protocol):
     def mark(self) -> Fence:
         """The model's work that has been launched so far."""
 
-    def pack(self, staged: StagedFrame, table: Tensor, after: Fence) -> Fence: ...
+    def pack(self, staged: StagedFrame, table: Tensor) -> Fence: ...
 
     def unpack(self, staged: StagedFrame, table: Tensor, corrupt: Tensor) -> Fence:
         """By the time the fence passes, `corrupt[0]` has been set if a checksum was wrong."""
@@ -49,7 +49,7 @@ class TorchCodec:
     def mark(self) -> Fence:
         return Passed()
 
-    def pack(self, staged: StagedFrame, table: Tensor, after: Fence) -> Fence:
+    def pack(self, staged: StagedFrame, table: Tensor) -> Fence:
         region, slots = self._locate(staged.frame, table)
         rows = region.read(slots).to(staged.kv.values.dtype)
         staged.kv.values.copy_(rows.values)

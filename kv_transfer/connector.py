@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kv_transfer.cache import KVTensor
-from kv_transfer.codec import Codec, TorchCodec
+from kv_transfer.codec import Codec, Fence, TorchCodec
 from kv_transfer.frame import Frame, Span, StagedFrame
 from kv_transfer.layout import KVLayout, routes, wire_dtype
 from kv_transfer.messages import Credit, Event, LinkReady, Notice, Offer, RankCard, TransferFailed, Written
@@ -135,13 +135,17 @@ class Connector:
     def _compile(self, dtype: str, sending: bool) -> None:
         """Moves one token of block 0, which holds no sequence, so that no request waits for a compiler."""
         frame = Frame(0, (0, 1), (self._heads.start, self._heads.start + 1), (0, 1), dtype)
-        scratch = self.ring.memory.new_zeros(64 * self._layout.dim + 1024)
+        scratch = self.ring.memory.new_empty(64 * self._layout.dim + 1024)
         staged, table = StagedFrame(frame, self._layout, scratch), self._codec.table(bytes(4))
-        done = self._codec.pack(staged, table, self._codec.mark())
+        _await(self._codec.mark())  # the scratch memory may have just been a running step's
+        _await(self._codec.pack(staged, table))
         if not sending:
-            done = self._codec.unpack(staged, table, self.ring.corrupt[0])  # just packed, so the flag stays
-        while not done.query():
-            pass
+            _await(self._codec.unpack(staged, table, self.ring.corrupt[0]))  # just packed, so the flag stays
+
+
+def _await(fence: Fence) -> None:
+    while not fence.query():
+        pass
 
 
 def _codec_for(device: torch.device) -> Callable[[KVTensor, int, int], Codec]:

@@ -12,15 +12,14 @@ from torch import Tensor
 from kv_transfer.codec import Fence
 from kv_transfer.frame import Frame
 from kv_transfer.messages import Credit, Offer, Written
-from kv_transfer.staging import SLOTS, StagingRing
+from kv_transfer.staging import StagingRing
 from kv_transfer.transport import Transport, TransportError, Write
-
-WINDOW = SLOTS // 2  # so that one stalled peer cannot hold a whole ring, on either side
 
 
 @dataclass(frozen=True)
 class Parcel:
     frame: Frame | None
+    computed: Fence  # it takes no slot before this, so slots are held only while bytes move
     pack: Callable[[Tensor], tuple[Fence, int]]  # fills a slot; gives when that is done, and the bytes to write
     sent: Callable[[int, float], None]  # bytes, seconds
     failed: Callable[[str], None]
@@ -41,6 +40,7 @@ class _Flight:
 class Outbox:
     def __init__(self, transport: Transport, ring: StagingRing, timeout: float) -> None:
         self._transport, self._ring, self._timeout = transport, ring, timeout
+        self._window = len(ring.slots) // 2  # so that one stalled peer cannot hold a whole ring, on either side
         self._queues: dict[str, deque[Parcel]] = defaultdict(deque)
         self._flights: dict[int, _Flight] = {}
         self._serials = itertools.count()
@@ -88,8 +88,10 @@ class Outbox:
                 self._land(serial).parcel.sent(flight.size, self._progress[peer] - flight.since)
             elif time.monotonic() > max(flight.since, self._progress[peer]) + self._timeout:
                 raise TransportError(f"the peer took no frame for {self._timeout:g} s")
-        queue, room = self._queues[peer], WINDOW - sum(serial in self._flights for serial in flights)
+        queue, room = self._queues[peer], self._window - sum(serial in self._flights for serial in flights)
         for _ in range(min(len(queue), room, len(self._ring.free))):
+            if not queue[0].computed.query():
+                break
             parcel, slot, serial = queue.popleft(), self._ring.free.pop(), next(self._serials)
             packed, size = parcel.pack(self._ring.slots[slot])
             self._flights[serial] = _Flight(parcel, peer, slot, packed, size, time.monotonic())

@@ -8,7 +8,7 @@ from kv_transfer.messages import Event, LinkReady
 from kv_transfer.outbox import Outbox, Parcel
 from kv_transfer.sender import Lane
 
-ROUNDS = 4
+ROUNDS = 3
 
 
 class LinkProbe:
@@ -17,18 +17,18 @@ class LinkProbe:
     def __init__(self, peer: str, lanes: list[Lane], outbox: Outbox, emit: Callable[[Event], None]) -> None:
         self._peer, self._outbox, self._emit = peer, outbox, emit
         self._todo = lanes * ROUNDS
-        self._best = dict.fromkeys(lanes, 0.0)
+        self._lanes = lanes
 
     def send_next(self) -> None:
         if not self._todo:
-            self._emit(LinkReady(self._peer, min(self._best.values(), default=None)))
+            self._emit(LinkReady(self._peer, min((lane.bytes_per_second for lane in self._lanes), default=None)))
             return
         lane = self._todo.pop()
-        parcel = Parcel(None, lambda _: (Passed(), lane.frame_bytes), partial(self._sent, lane), self._failed)
+        parcel = Parcel(None, Passed(), lambda _: (Passed(), lane.frame_bytes), partial(self._sent, lane), self._failed)
         self._outbox.post(lane.peer, parcel)
 
     def _sent(self, lane: Lane, size: int, seconds: float) -> None:
-        self._best[lane] = max(self._best[lane], size / seconds)
+        lane.bytes_per_second = max(lane.bytes_per_second, size / seconds)
         self.send_next()
 
     def _failed(self, reason: str) -> None:

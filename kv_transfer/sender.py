@@ -13,10 +13,13 @@ from kv_transfer.layout import KVLayout
 from kv_transfer.messages import Event, TransferDone, TransferFailed
 from kv_transfer.outbox import Outbox, Parcel
 
-LAYER_GROUPS = 8  # only the last group is left to send when the forward pass ends
+# Only the last frame is left to send when the forward pass ends, but each frame interrupts that pass. So a frame
+# has an eighth of the layers, or more if the link can move more in a millisecond.
+LAYER_GROUPS = 8
+BRIEF_SECONDS = 1e-3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lane:
     """The heads that this rank owes one rank of a peer."""
 
@@ -24,6 +27,7 @@ class Lane:
     heads: Span
     dtype: str
     frame_bytes: int
+    bytes_per_second: float = 0.0
 
 
 @dataclass
@@ -73,13 +77,14 @@ class Sender:
                 self._fail(handoff, reason)
 
     def _group(self, record: _Handoff, tokens: int) -> int:
-        """Layers to a frame: an eighth of them, but enough to be worth a write, and few enough to fit."""
-        fit = min((self._rows(lane) // tokens for lane in record.lanes), default=self._layout.layers)
-        return min(fit, max(fit // 4, math.ceil(self._layout.layers / LAYER_GROUPS)))
+        """Layers to a frame."""
+        fit = min((self._rows(lane, lane.frame_bytes) for lane in record.lanes), default=0)
+        brief = min((self._rows(lane, int(lane.bytes_per_second * BRIEF_SECONDS)) for lane in record.lanes), default=0)
+        return min(fit // tokens, max(brief // tokens, math.ceil(self._layout.layers / LAYER_GROUPS)))
 
-    def _rows(self, lane: Lane) -> int:
-        """Tokens times layers that fill a frame."""
-        return lane.frame_bytes // ((lane.heads[1] - lane.heads[0]) * self._layout.row_bytes(lane.dtype))
+    def _rows(self, lane: Lane, size: int) -> int:
+        """Tokens times layers that come to this many bytes."""
+        return size // ((lane.heads[1] - lane.heads[0]) * self._layout.row_bytes(lane.dtype))
 
     def _post(self, handoff: int, record: _Handoff) -> None:
         if record.wanted_from is None:
@@ -87,18 +92,18 @@ class Sender:
         sent, failed = partial(self._sent, handoff), partial(self._fail, handoff)
         for layers, (start, end), ready in record.regions:
             for lane in record.lanes:
-                step = self._rows(lane) // (layers[1] - layers[0])
+                step = self._rows(lane, lane.frame_bytes) // (layers[1] - layers[0])
                 for first in range(max(start, record.wanted_from), end, step):
                     frame = Frame(handoff, layers, lane.heads, (first, min(end, first + step)), lane.dtype)
-                    pack = partial(self._pack, frame, record.table, ready)
-                    self._outbox.post(lane.peer, Parcel(frame, pack, sent, failed))
+                    pack = partial(self._pack, frame, record.table)
+                    self._outbox.post(lane.peer, Parcel(frame, ready, pack, sent, failed))
                     record.unsent += 1
         record.regions.clear()
         self._finish_if_sent(handoff, record)
 
-    def _pack(self, frame: Frame, table: Tensor, ready: Fence, slot: Tensor) -> tuple[Fence, int]:
+    def _pack(self, frame: Frame, table: Tensor, slot: Tensor) -> tuple[Fence, int]:
         staged = StagedFrame(frame, self._layout, slot)
-        return self._codec.pack(staged, table, ready), staged.size
+        return self._codec.pack(staged, table), staged.size
 
     def _sent(self, handoff: int, size: int, _seconds: float) -> None:
         if record := self._handoffs.get(handoff):

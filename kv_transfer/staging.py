@@ -8,20 +8,25 @@ import torch
 from kv_transfer.frame import slot_bytes_for
 from kv_transfer.layout import KVLayout
 
-SLOTS = 16
-FRAME_BYTES = {"cuda": 32 << 20, "cpu": 2 << 20}
+SLOTS = {"cuda": 6, "cpu": 16}
+FRAME_BYTES = {"cuda": 128 << 20, "cpu": 2 << 20}
 
 
 class StagingRing:
     def __init__(self, layout: KVLayout, device: torch.device) -> None:
         self.frame_bytes = max(FRAME_BYTES[device.type], layout.layers * layout.heads * layout.row_bytes("float32"))
         self.slot_bytes = slot_bytes_for(self.frame_bytes, layout)
-        size, on_gpu = SLOTS * self.slot_bytes, device.type == "cuda"
+        count, on_gpu = SLOTS[device.type], device.type == "cuda"
+        size = count * self.slot_bytes
         self.memory = torch.as_tensor(_PlainCudaMemory(size)) if on_gpu else torch.zeros(size, dtype=torch.uint8)
-        self.slots = self.memory.view(SLOTS, -1).unbind()
+        self.slots = self.memory.view(count, -1).unbind()
         # The GPU raises these flags in host memory, so that reading one takes no copy and no synchronization.
-        self.corrupt = torch.zeros(SLOTS, 4, dtype=torch.int32, pin_memory=on_gpu).unbind()
-        self.free = list(range(SLOTS))
+        self.corrupt = torch.zeros(count, 4, dtype=torch.int32, pin_memory=on_gpu).unbind()
+        self.free = list(range(count))
+
+    @property
+    def in_use(self) -> int:
+        return len(self.slots) - len(self.free)
 
 
 class _PlainCudaMemory:

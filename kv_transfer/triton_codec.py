@@ -24,8 +24,7 @@ class TritonCodec:
     def mark(self) -> Fence:
         return cast(Fence, torch.cuda.current_stream().record_event())
 
-    def pack(self, staged: StagedFrame, table: Tensor, after: Fence) -> Fence:
-        self._stream.wait_event(cast(torch.cuda.Event, after))
+    def pack(self, staged: StagedFrame, table: Tensor) -> Fence:
         return self._move(staged, table, None)
 
     def unpack(self, staged: StagedFrame, table: Tensor, corrupt: Tensor) -> Fence:

@@ -10,15 +10,15 @@ def spoil(monkeypatch, fault, when=lambda codec: True):
     """`fault` changes a copy of the KV, [layer, K or V, head, block, token, dim], which is what gets sent."""
     pack = TorchCodec.pack
 
-    def spoiled_pack(codec, staged, table, after):
+    def spoiled_pack(codec, staged, table):
         if not when(codec):
-            return pack(codec, staged, table, after)
+            return pack(codec, staged, table)
         size = codec._block_size
         copy = codec._cache.read(slots_of(table, size, 0, len(table) * size))
         blocks = copy.numbers(torch.float32).nan_to_num(0, 0, 0).unflatten(-2, (-1, size))
         fault(blocks)
         cache = KVTensor.of(blocks.flatten(-3, -2), copy.values.dtype)
-        return pack(TorchCodec(cache, size, codec._first_head), staged, torch.arange(len(table)), after)
+        return pack(TorchCodec(cache, size, codec._first_head), staged, torch.arange(len(table)))
 
     monkeypatch.setattr(TorchCodec, "pack", spoiled_pack)
 

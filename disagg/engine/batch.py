@@ -86,7 +86,9 @@ class StepInputs:
         tokens, positions, slots, singles, tiles, rows, last, table = (
             packed[at : at + size] for at, size in zip(shape.starts(), sizes, strict=True)
         )
-        spans, dense = ([Span(0, shape.tokens, 0, 0)],) * 2 if shape.lone_prompt else (self.spans, self._dense)
+        spans, dense = self.spans, self._dense
+        if shape.lone_prompt and not spans:  # padding, for a graph's capture
+            spans = dense = [Span(0, shape.tokens, 0, 0)]
         queries = Queries(spans, singles.view(-1, 4), tiles.view(-1, 4), dense, table, self._block_size)
         drawing = [span._replace(row=row) for row, span in enumerate(self.draws)] if trim else []
         tail = Queries(drawing, last.view(-1, 4), tiles[:0].view(0, 4), [], table, self._block_size)

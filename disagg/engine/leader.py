@@ -19,7 +19,6 @@ from disagg.engine.step import Release, StepPlan
 from disagg.protocol import Abort, Hello, Link, Order, Resume, Stats, Submit, Unlink, Want
 from disagg.wire import Channel, Listener, wait
 from kv_transfer.messages import Event, LinkReady, TransferDone, TransferFailed
-from kv_transfer.staging import SLOTS
 
 log = logging.getLogger(__name__)
 STEPS_IN_FLIGHT = 2  # the next step is planned and queued while the GPU runs this one
@@ -148,7 +147,7 @@ class Leader:
                 if isinstance(command, Release):
                     self._sizes.pop(command.id, None)
         reports, scheduler.reports = scheduler.reports, []
-        staging = SLOTS - len(self._rank.connector.ring.free)
+        staging = self._rank.connector.ring.in_use
         stats = Stats(scheduler.pool.free, len(scheduler.running), len(scheduler.waiting), staging, scheduler.totals)
         if stats != self._stats:
             self._stats = replace(stats, totals=copy(scheduler.totals))

@@ -48,7 +48,7 @@ def attend(
         keys, values, rows = kv[:1], kv[-1:], q[row : row + length]
         if length == 1:
             grouped = rows.view(1, kv_heads, -1, dim)
-            mixed = F.scaled_dot_product_attention(grouped, keys, values, scale=scale).view(1, -1, dim)
+            mixed = F.scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(1, -1, dim)
         else:
             mask = q.new_ones(length, start + length, dtype=torch.bool).tril(start) if start else None
             mixed = F.scaled_dot_product_attention(

@@ -7,7 +7,7 @@ from disagg.models.batch import Batch
 from disagg.models.shard import ALL, Shard
 from disagg.models.weights import Weights
 
-ROWS_AT_ONCE = 8192  # as fast as more, and this block's activations are a step's largest
+ROWS_AT_ONCE = 4096  # as fast as more, and this block's activations are a step's largest
 
 
 class Mlp:

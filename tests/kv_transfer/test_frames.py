@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from kv_transfer.cache import TORCH_DTYPES, KVTensor, slots_of
-from kv_transfer.codec import Passed, TorchCodec
+from kv_transfer.codec import TorchCodec
 from kv_transfer.frame import Frame, StagedFrame
 from kv_transfer.layout import KVLayout, wire_dtype
 from kv_transfer.triton_codec import move_frame
@@ -30,7 +30,7 @@ class Trip:
         self.slot = torch.zeros(1 << 16, dtype=torch.uint8, device=self.device)
         self.staged = StagedFrame(self.frame, self.layout, self.slot)
         if codec == "torch":
-            TorchCodec(self.source, 16, 0).pack(self.staged, self.tables[0], Passed())
+            TorchCodec(self.source, 16, 0).pack(self.staged, self.tables[0])
         else:
             move_frame(self.source, 16, 0, self.staged, self.tables[0], None)
 

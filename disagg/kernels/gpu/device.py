@@ -18,3 +18,10 @@ def take_turn() -> None:
     if _EARLY:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts constants on their way to the L2 cache, while the kernel before is still running."""
+    if _EARLY:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

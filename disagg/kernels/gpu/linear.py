@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels import reference
-from disagg.kernels.gpu.device import EARLY_LAUNCH, ROOMY, take_turn
+from disagg.kernels.gpu.device import EARLY_LAUNCH, ROOMY, prefetch, take_turn
 
 FEW_ROWS = 16
 
@@ -66,6 +66,8 @@ def _thin(
     step = tl.arange(0, STEP)
     x_at, weight_at = x + row * depth + step[:, None], weight + column.to(tl.int64) * depth + step[None, :]
     product, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
+    lines = tl.minimum(tl.arange(0, 16) * 64, depth - 1)[None, :]
+    prefetch(weight + tl.minimum(column, width - 1).to(tl.int64) * depth + lines)
     take_turn()
     for at in range(0, depth, STEP):
         inputs = tl.load(x_at + at, (row < rows) & (step[:, None] < depth - at), 0.0)

@@ -1,0 +1,201 @@
+import random
+from array import array
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from kv_transfer import staging
+from kv_transfer.cache import TORCH_DTYPES, KVTensor, slots_of
+from kv_transfer.connector import Connector
+from kv_transfer.layout import KVLayout
+from kv_transfer.messages import LinkReady, TransferDone, TransferFailed
+from kv_transfer.nixl_transport import NixlTransport
+from tests.kv_transfer.test_layout import layout_pairs
+from tests.local_stack import until
+
+LAYOUT = KVLayout("model", 8, 2, 2, 64, "float32", 1)
+
+
+class MemoryTransport:
+    """A network in a dict, for tests that need hundreds of ranks or a fault at an exact place."""
+
+    def __init__(self, network, ring):
+        self.name, self.network, self.ring, self.mail = str(len(network)), network, ring, []
+        network[self.name] = self
+
+    def card(self):
+        return b""
+
+    def connect(self, peer, card):
+        pass
+
+    def disconnect(self, peer):
+        pass
+
+    def notify(self, peer, notice):
+        self.network[peer].mail.append((self.name, notice))
+
+    def write(self, peer, offset, peer_offset, size, notice):
+        self.network[peer].ring[peer_offset : peer_offset + size] = self.ring[offset : offset + size]
+        self.notify(peer, notice)
+        return self
+
+    def done(self):
+        return True
+
+    def close(self):
+        pass
+
+    def notices(self):
+        mail, self.mail = self.mail, []
+        return mail
+
+
+class Side:
+    def __init__(self, layout, block_size, tokens, open_transport, timeout):
+        self.layout, self.block_size = layout, block_size
+        blocks = -(-tokens // block_size)
+        self.blocks = array("i", random.Random(block_size).sample(range(1, blocks + 3), blocks))
+        self.caches = [KVTensor.allocate(layout, (blocks + 3) * block_size, "cpu") for _ in range(layout.tp)]
+        for cache in self.caches:
+            cache.values.view(torch.uint8).zero_()
+        self.ranks = [Connector(layout, n, c, block_size, open_transport, timeout) for n, c in enumerate(self.caches)]
+
+    def slots(self, start, end):
+        return slots_of(torch.tensor(self.blocks), self.block_size, start, end)
+
+    def part(self, whole, rank):
+        heads = self.layout.heads_of(rank)
+        return whole[slice(None), slice(None), slice(heads.start, heads.stop)]
+
+
+class Pair:
+    def __init__(self, source=LAYOUT, target=LAYOUT, tokens=100, block_sizes=(16, 16), transport=None, timeout=20):
+        self.network, self.tokens, self.events = {}, tokens, defaultdict(list)
+        transport = transport or partial(MemoryTransport, self.network)
+        self.source = Side(source, block_sizes[0], tokens, transport, timeout)
+        self.target = Side(target, block_sizes[1], tokens, transport, timeout)
+        self.ranks = self.source.ranks + self.target.ranks
+        numbers = torch.randn(source.layers, source.parts, source.heads, tokens, source.dim)
+        self.kv = KVTensor.of(numbers, TORCH_DTYPES[source.dtype])
+        for rank, cache in enumerate(self.source.caches):
+            cache.write(self.source.slots(0, tokens), self.source.part(self.kv, rank))
+        for side, other in ((self.target, self.source), (self.source, self.target)):
+            for rank in side.ranks:
+                rank.link("peer", tuple(each.card for each in other.ranks), side is self.source)
+        self.wait_for(LinkReady, len(self.ranks))
+
+    def poll(self, rounds=20):
+        for rank in self.ranks * rounds:
+            for event in rank.poll():
+                self.events[type(event)].append(event)
+
+    def wait_for(self, kind, count=1):
+        until(lambda: self.poll() or len(self.events[kind]) >= count)
+        return self.events[kind]
+
+    def open(self, start=0, handoff=1):
+        for rank in self.target.ranks:
+            rank.receive(handoff, "peer", self.target.blocks.tobytes(), (start, self.tokens))
+        for rank in self.source.ranks:
+            rank.send(handoff, "peer", self.source.blocks.tobytes(), self.tokens)
+            rank.want(handoff, start)
+
+    def compute(self, tokens=None, layers=None, handoff=1):
+        for layer in layers or range(1, self.source.layout.layers + 1):
+            for rank in self.source.ranks:
+                rank.computed(handoff, tokens or self.tokens, layer)
+
+    def assert_arrived(self, start=0):
+        self.wait_for(TransferDone, len(self.ranks))
+        for rank, cache in enumerate(self.target.caches):
+            got = cache.read(self.target.slots(start, self.tokens))
+            sent = self.target.part(self.kv, rank).read(torch.arange(start, self.tokens))
+            assert torch.equal(got.values.view(torch.uint8), sent.values.view(torch.uint8))
+            assert got.scales is None or torch.equal(got.scales, sent.scales)
+            assert cache.values.view(torch.uint8).count_nonzero() == got.values.view(torch.uint8).count_nonzero()
+        assert not any(rank.ring.in_use or rank.busy for rank in self.ranks)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_frames():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(staging.FRAME_BYTES, "cpu", 1 << 14)
+        yield
+
+
+@settings(max_examples=40)
+@given(layout_pairs(list(TORCH_DTYPES)), st.tuples(st.integers(1, 50), st.integers(1, 50)), st.data())
+def test_resharding_is_exact_for_any_layouts_blocks_chunks_and_cached_prefix(layouts, block_sizes, data):
+    tokens = data.draw(st.integers(1, 120))
+    start, ends = data.draw(st.integers(0, tokens - 1)), data.draw(st.sets(st.integers(1, tokens), max_size=3))
+    pair = Pair(*layouts, tokens, block_sizes)
+    pair.open(start)
+    for end in sorted(ends | {tokens}):
+        pair.compute(end)
+    pair.assert_arrived(start)
+
+
+def test_real_nixl_moves_kv_byte_for_byte():
+    pair = Pair(replace(LAYOUT, tp=2), LAYOUT, block_sizes=(16, 48), transport=NixlTransport)
+    assert max(event.bytes_per_second or 0 for event in pair.events[LinkReady]) > 0
+    pair.open()
+    pair.compute()
+    pair.assert_arrived()
+
+
+def test_early_layers_arrive_while_later_ones_are_still_to_be_computed():
+    pair = Pair()
+    pair.open()
+    pair.compute(layers=range(1, 8))
+    pair.poll(100)
+    assert [bool(layer.any()) for layer in pair.target.caches[0].values] == [True] * 7 + [False]
+    assert not pair.events[TransferDone]
+
+
+@pytest.mark.parametrize("change", [{"model": "a fine-tune"}, {"layers": 7}, {"dim": 32}])
+def test_peers_with_other_models_do_not_link(change):
+    errors = [event.error for event in Pair(LAYOUT, replace(LAYOUT, **change)).events[LinkReady]]
+    assert len(errors) == 2 and all(next(iter(change)) in error for error in errors)
+
+
+@pytest.mark.parametrize("lost", [b"Offer", b"Credit", b"Written"])
+def test_a_lost_notice_ends_at_a_deadline(lost):
+    pair = Pair(timeout=0.5)
+    for transport in pair.network.values():
+        transport.notify = lambda peer, notice, send=transport.notify: lost in notice or send(peer, notice)
+    pair.open()
+    pair.compute()
+    pair.target.ranks[0].expect(1)
+    assert "0.5 s" in pair.wait_for(TransferFailed)[0].reason
+    until(lambda: pair.poll() or not any(rank.ring.in_use or rank.busy for rank in pair.ranks))
+
+
+def test_frames_that_land_after_an_abort_touch_no_block():
+    pair = Pair()
+    pair.open()
+    pair.compute()
+    pair.poll(1)  # offered, and slots are lent
+    assert pair.target.ranks[0].ring.in_use
+    for rank in pair.ranks * 2:
+        rank.release(1)
+    pair.poll()
+    assert not pair.target.caches[0].values.any() and not any(rank.ring.in_use for rank in pair.ranks)
+    pair.open(handoff=2)
+    pair.compute(handoff=2)
+    pair.assert_arrived()
+
+
+def test_unlinking_a_dead_peer_fails_its_handoffs_and_frees_its_slots():
+    pair = Pair()
+    pair.open()
+    pair.compute()
+    pair.poll(1)
+    for rank in pair.ranks:
+        rank.unlink("peer")
+    assert len(pair.wait_for(TransferFailed, 2)) == 2 and not any(rank.ring.in_use for rank in pair.ranks)
