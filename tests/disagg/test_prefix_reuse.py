@@ -1,0 +1,69 @@
+"""Prefix caching on both sides, and routing by it."""
+
+from tests.answers import assert_greedy_like_transformers
+from tests.local_stack import events, local_stack, random_prompt
+
+FOUR = {"prefill-0": {}, "prefill-1": {}, "decode-0": {}, "decode-1": {}}
+
+
+def cached(choice):
+    return choice["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_a_chats_next_turn_finds_its_instances_and_moves_only_its_new_tokens(tiny):
+    with local_stack(tiny("llama"), FOUR) as stack:
+        chats = [random_prompt(320, seed) for seed in range(3)]
+        firsts = [stack.complete(chat, max_tokens=33) for chat in chats]
+        assert [cached(choice) for choice in firsts] == [0, 0, 0]  # transferred is not cached
+        for chat, first in zip(chats, firsts, strict=True):
+            received = stack.total("kv_tokens_received")
+            assert cached(stack.complete(chat + first["token_ids"] + [7] * 9)) == 320
+            assert stack.total("kv_tokens_received") - received == 10  # decode kept the answer's KV too
+
+
+def test_a_salt_keeps_tenants_apart_and_caching_can_be_turned_off(tiny):
+    prompt = random_prompt(100)
+    with local_stack(tiny("llama")) as stack:
+        assert [cached(stack.complete(prompt, cache_salt=salt)) for salt in "aba"] == [0, 0, 96]
+        assert stack.total("kv_tokens_received") == 204
+    with local_stack(tiny("llama"), prefix_caching=False) as stack:
+        assert [cached(stack.complete(prompt)) for _ in range(2)] == [0, 0]
+        assert stack.total("kv_tokens_received") == 200
+
+
+def test_answers_survive_eviction_and_preemption_at_unequal_tp_and_block_sizes(tiny):
+    instances = {
+        "prefill-0": dict(tp=2, block_size=8, kv_cache_bytes=200 * 384),
+        "decode-0": dict(block_size=24, kv_cache_bytes=240 * 768),
+    }
+    with local_stack(tiny("llama"), instances) as stack:
+        for turn in range(3):
+            prompts = [random_prompt(60, n // 3) + random_prompt(5 + n, turn) for n in range(9)]
+            assert_greedy_like_transformers(stack, tiny("llama"), prompts, max_tokens=60)
+        assert stack.total("tokens_recomputed") and stack.total("prompt_tokens_cached")
+        stack.wait_until_idle()
+
+
+def test_a_hot_prefix_spills_over_to_other_instances(tiny):
+    with local_stack(tiny("llama"), FOUR) as stack:
+        prefix = random_prompt(400)
+        stack.complete(prefix)
+        stack.post(prompt=[prefix + random_prompt(100, seed) for seed in range(16)], max_tokens=4)
+        assert all(
+            each["prompt_tokens_computed"] + each["kv_tokens_received"] > 800 for each in stack.status()["instances"]
+        )
+
+
+def test_prompts_with_few_uncached_tokens_stay_on_decode_unless_the_handoff_is_forced(tiny):
+    with local_stack(tiny("llama"), router=dict(local_prefill_tokens=20)) as stack:
+        assert stack.status()["local_prefill_tokens"] == 20
+
+        def computed_by_decode(prompt, route=None):
+            before = stack.total("prompt_tokens_computed", "decode")
+            list(events(stack.post(headers={"X-Disagg-Route": route}, prompt=prompt, ignore_eos=True, stream=True)))
+            return stack.total("prompt_tokens_computed", "decode") - before
+
+        assert computed_by_decode(random_prompt(20)) == 20
+        assert computed_by_decode(random_prompt(19), "handoff") == 0
+        assert computed_by_decode(random_prompt(160)) == 0
+        assert computed_by_decode(random_prompt(160) + [3] * 10) == 10

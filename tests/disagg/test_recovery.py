@@ -1,0 +1,174 @@
+"""Faults, overload and strangers, with a real router, engines and NIXL."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+import requests
+
+from disagg.engine.runner import ModelRunner
+from disagg.wire import dial
+from kv_transfer.nixl_transport import NixlTransport
+from tests.answers import together
+from tests.local_stack import Stack, events, local_stack, random_prompt, until
+
+PROMPT = random_prompt(300)
+LONG = dict(max_tokens=400, ignore_eos=True, return_token_ids=True, temperature=0.8, seed=1, frequency_penalty=0.2)
+
+
+def faulty(fault, times):
+    """A transport whose first writes of frames are corrupt, or land with no notice."""
+    left = [fault] * times
+
+    class Faulty(NixlTransport):
+        def write(self, peer, offset, peer_offset, size, notice):
+            if size < 1 << 20 and left:  # not the link's probe
+                if left.pop() == "corrupt":
+                    self._ring[offset + 5] ^= 1
+                else:
+                    notice = b""
+            return super().write(peer, offset, peer_offset, size, notice)
+
+    return {"prefill-0": dict(run=dict(open_transport=Faulty)), "decode-0": dict(run=dict(transfer_timeout=2))}
+
+
+def metric(stack, name):
+    return requests.get(f"{stack.url}/metrics", timeout=30).text.split(f"\n{name} ")[1].split()[0]
+
+
+def streamed(chunks):
+    return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+
+@pytest.mark.parametrize("fault", ["corrupt", "lost"])
+def test_a_bad_frame_costs_a_retry_and_no_token(tiny, fault):
+    with local_stack(tiny("llama"), faulty(fault, 1)) as stack:
+        assert stack.complete(PROMPT)["token_ids"] == stack.complete(PROMPT, "prefill-0")["token_ids"]
+        assert metric(stack, 'disagg_retries_total{cause="transfer"}') == "1.0"
+        assert stack.total("prompt_tokens_computed", "decode") == 0
+        stack.wait_until_idle()
+
+
+def test_wrong_kv_is_an_error_and_never_text(tiny):
+    with local_stack(tiny("llama"), faulty("corrupt", 10_000)) as stack:
+        reply = stack.post(prompt=PROMPT, ignore_eos=True)
+        assert reply.status_code == 503 and "checksum" in reply.json()["error"]["message"]
+        stack.wait_until_idle()
+
+
+def test_instances_with_different_weights_never_link(tiny):
+    with local_stack(tiny("llama"), {"colocated-0": {}}) as stack:
+        stack.set("colocated-0", role="prefill")
+        stack.start("decode-0", folder=tiny("llama", seed=1))
+        assert (
+            "different models" in until(lambda: [link["error"] for link in stack.status()["links"] if link["error"]])[0]
+        )
+        assert requests.get(f"{stack.url}/health", timeout=30).status_code == 503
+
+
+def test_a_stream_moves_to_a_spare_then_waits_for_a_restart_unchanged(tiny):
+    with local_stack(tiny("llama"), {"prefill-0": {}, "decode-0": dict(tp=2), "decode-1": {}}) as stack:
+        expected = stack.complete(PROMPT, **LONG)["token_ids"]
+        stream, tokens = events(stack.post(prompt=PROMPT, stream=True, **LONG)), []
+        for _ in range(2):
+            tokens += streamed(islice(stream, 3))
+            busy = until(lambda: [e["name"] for e in stack.status()["instances"][1:] if e["running"]])[0]
+            stack.stop(busy)
+            stack.set(busy, state="restarting")
+        assert requests.get(f"{stack.url}/health", timeout=30).status_code == 503
+        stack.start("decode-0")
+        assert tokens + streamed(stream) == expected
+        assert metric(stack, 'disagg_retries_total{cause="crash"}') == "2.0"
+        stack.wait_until_idle()
+
+
+def test_with_nothing_left_a_stream_ends_in_an_error_event_and_a_new_request_gets_a_503(tiny):
+    with local_stack(tiny("llama")) as stack:
+        stream = events(stack.post(prompt=PROMPT, stream=True, **LONG | dict(max_tokens=1500)))
+        next(stream)
+        stack.stop("decode-0")
+        stack.set("decode-0", state="failed")
+        assert list(stream)[-1]["error"]["type"] == "server_error"
+        assert stack.post(prompt="Hi", stream=True).status_code == 503
+        stack.wait_until_idle()
+
+
+def test_a_poisonous_request_does_not_take_down_every_instance(tiny, monkeypatch):
+    def launch(runner, plan, *hook, real=ModelRunner.launch):
+        assert all(chunk.tokens != [66] * 6 for chunk in plan.chunks), "poison"
+        return real(runner, plan, *hook)
+
+    monkeypatch.setattr(ModelRunner, "launch", launch)
+    instances = {f"prefill-{n}": {} for n in range(3)} | {"decode-0": {}}
+    with local_stack(tiny("llama"), instances) as stack, ThreadPoolExecutor() as pool:
+        reply = pool.submit(stack.post, prompt=[66] * 6)
+
+        def dead():
+            return [name for name, ranks in stack.ranks.items() if not all(t.is_alive() for t in ranks.values())]
+
+        until(lambda: len(dead()) == 2)
+        stack.complete("The third serves on")
+        stack.start(dead()[0])
+        assert reply.result().status_code == 503
+        assert len(dead()) == 2
+        stack.complete("And on")
+
+
+def test_clients_that_leave_at_any_stage_leak_nothing_and_stop_their_work(tiny):
+    with local_stack(tiny("llama"), max_num_batched_tokens=32) as stack:
+
+        def leave(patience):
+            body = dict(prompt=random_prompt(900, patience), max_tokens=1100, ignore_eos=True, n=2)
+            with pytest.raises(requests.Timeout):
+                requests.post(f"{stack.url}/v1/completions", json=body, timeout=(30, patience))
+
+        for patience in (0.002, 0.01, 0.05, 0.15, 0.4):
+            leave(patience)
+        with stack.post(prompt="Hi", max_tokens=2000, ignore_eos=True, stream=True) as reply:
+            next(events(reply))
+        stack.wait_until_idle()
+        until(lambda: stack.status()["active_requests"] == 0)
+        assert float(metric(stack, "disagg_token_gap_seconds_count")) < 1100
+
+
+def test_ten_times_more_than_the_pools_hold_all_finish_or_get_a_429(tiny):
+    with local_stack(tiny("llama"), router=dict(max_queued_requests=30), kv_cache_bytes=256 * 768) as stack:
+        body = dict(max_tokens=30, ignore_eos=True)
+        replies = together(lambda seed: stack.post(prompt=random_prompt(70, seed), **body), range(60))
+        served = [reply for reply in replies if reply.ok]
+        assert 30 <= len(served) < 60 and all(reply.json()["usage"]["completion_tokens"] == 30 for reply in served)
+        assert all(reply.ok or (reply.status_code, reply.headers["Retry-After"]) == (429, "1") for reply in replies)
+        stack.wait_until_idle()
+
+
+def test_a_client_that_does_not_read_holds_up_nobody(tiny):
+    with local_stack(tiny("llama")) as stack:
+        body = dict(prompt="Hi", n=16, max_tokens=400, logprobs=20, ignore_eos=True, return_tokens_as_token_ids=True)
+        with stack.post(**body, stream=True) as unread:  # megabytes, more than the sockets hold
+            assert stack.complete("Hello")["finish_reason"] == "length"
+            stack.wait_until_idle()
+            assert len(list(events(unread))) == 16 * 400
+
+
+def test_instances_swap_roles_without_a_restart(tiny):
+    with local_stack(tiny("llama")) as stack:
+        expected = stack.complete(PROMPT)["token_ids"]
+        stack.set("prefill-0", role="decode")
+        stack.set("decode-0", role="prefill")
+        assert stack.complete(PROMPT, cache_salt="new")["token_ids"] == expected
+        assert [each["kv_tokens_received"] for each in stack.status()["instances"]] == [300, 300]
+
+
+def test_the_key_guards_the_api_and_the_secret_guards_the_engines(tiny):
+    with local_stack(tiny("llama"), {"colocated-0": {}}) as stack:
+        address = stack.members["colocated-0"].addresses[0]
+        with socket.create_connection(address), dial(address, "a guess", "router") as stranger:
+            assert stranger.recv(1) == b""
+            stack.complete("The router is still connected")
+
+    guarded = Stack(tiny("llama"), dict(api_key="sesame"))
+    for path, key, status in [("/v1/models", "", 401), ("/status", "no", 401), ("/metrics", "", 401), ("/health", "", 503),
+                              ("/status", "sesame", 200)]:  # fmt: skip
+        assert requests.get(guarded.url + path, headers={"Authorization": f"Bearer {key}"}).status_code == status
+    guarded.router.close()
