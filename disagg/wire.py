@@ -6,7 +6,6 @@ import secrets
 import select
 import socket
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -97,9 +96,6 @@ class Channel(Generic[T]):
 
 def wait(channels: Sequence[Channel[Any]], seconds: float) -> None:
     """Until a channel has something to read, at most."""
-    if seconds < 1e-3:  # below the resolution of poll
-        time.sleep(seconds)
-        return
     poller = select.poll()
     for channel in channels:
         poller.register(channel.socket, select.POLLIN)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from threading import Thread
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from disagg.models.groups import PATIENCE, Group
 from disagg.settings import EngineSettings
@@ -18,11 +18,11 @@ class BrokenFabric(Exception):
     pass
 
 
-def host_rendezvous(host: str) -> dist.TCPStore:
+def host_rendezvous(host: str) -> TCPStore:
     """On a socket of our own, as torch's would listen on every interface."""
     server = socket.create_server((host, 0))
     port = server.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
 
 
 def join_groups(
@@ -41,9 +41,7 @@ def join_groups(
     def checked(name: str, member: int, size: int) -> Group:
         if size == 1:
             return Group()
-        group = Group.join(
-            dist.PrefixStore(name, dist.TCPStore(*rendezvous, timeout=PATIENCE)), member, size, host, nccl
-        )
+        group = Group.join(PrefixStore(name, TCPStore(*rendezvous, timeout=PATIENCE)), member, size, host, nccl)
         if (total := group.sum(torch.tensor([member + 1.0], device=device)).item()) != size * (size + 1) / 2:
             raise BrokenFabric(f"an all-reduce over {size} ranks gave the wrong sum, {total}")
         return group

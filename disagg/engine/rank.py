@@ -14,8 +14,9 @@ IDLE_WAIT = 0.05
 class Rank:
     def __init__(self, runner: ModelRunner, connector: Connector, total_blocks: int) -> None:
         self._runner, self.connector, self.total_blocks = runner, connector, total_blocks
-        # A GPU's host has cores to spare; on the CPU, polling would take time from the neighbours.
-        self._busy_wait = 20e-6 if connector.ring.memory.is_cuda else 1e-3
+        # A GPU's host has cores to spare, and even the shortest sleep delays each stage of a hand-off. On the CPU,
+        # polling would take time from the neighbours.
+        self._busy_wait = 0.0 if connector.ring.memory.is_cuda else 1e-3
 
     def patience(self, stepping: bool) -> float:
         """How long to wait for a message before looking at the device and the links again."""

@@ -19,7 +19,7 @@ class Group:
         self.capturable = backend is None or nccl
 
     @staticmethod
-    def join(store: dist.Store, rank: int, size: int, host: str, nccl: bool) -> "Group":
+    def join(store: Any, rank: int, size: int, host: str, nccl: bool) -> "Group":
         c10d: Any = dist
         if nccl:
             options = c10d.ProcessGroupNCCL.Options()

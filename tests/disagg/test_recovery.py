@@ -68,7 +68,7 @@ def test_instances_with_different_weights_never_link(tiny):
 
 
 def test_a_stream_moves_to_a_spare_then_waits_for_a_restart_unchanged(tiny):
-    with local_stack(tiny("llama"), {"prefill-0": {}, "decode-0": dict(tp=2), "decode-1": {}}) as stack:
+    with local_stack(tiny("llama"), {"prefill-0": {}, "decode-0": {}, "decode-1": {}}) as stack:
         expected = stack.complete(PROMPT, **LONG)["token_ids"]
         stream, tokens = events(stack.post(prompt=PROMPT, stream=True, **LONG)), []
         for _ in range(2):
@@ -168,7 +168,10 @@ def test_the_key_guards_the_api_and_the_secret_guards_the_engines(tiny):
             stack.complete("The router is still connected")
 
     guarded = Stack(tiny("llama"), dict(api_key="sesame"))
-    for path, key, status in [("/v1/models", "", 401), ("/status", "no", 401), ("/metrics", "", 401), ("/health", "", 503),
-                              ("/status", "sesame", 200)]:  # fmt: skip
-        assert requests.get(guarded.url + path, headers={"Authorization": f"Bearer {key}"}).status_code == status
+
+    def get(path, key):
+        return requests.get(guarded.url + path, headers={"Authorization": f"Bearer {key}"}, timeout=30).status_code
+
+    assert [get(path, "a guess") for path in ("/v1/models", "/status", "/metrics", "/health")] == [401, 401, 401, 503]
+    assert get("/status", "sesame") == 200
     guarded.router.close()

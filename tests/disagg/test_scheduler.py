@@ -139,7 +139,8 @@ def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak
     moves += [move for engine in engines for move in (engine.launch, engine.launch, engine.finish)]
     aborted, turn = set(), 0
     while world.unsent or world.open or any(engine.queued for engine in engines):
-        assert (turn := turn + 1) < 100_000, "deadlock"
+        turn += 1
+        assert turn < 100_000, "deadlock"
         world.random.choice(moves)()
         for id in [id for id in world.open if requests[id][3] == turn]:
             aborted.add(id)

@@ -22,8 +22,9 @@ def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, most_tokens:
     qkv = cache.values.new_zeros(_bucket(most_tokens), shape.heads + 2 * kv_heads, shape.dim, dtype=shape.dtype)
     q, k, v = qkv.split([shape.heads, kv_heads, kv_heads], 1)
     views = [_padded(x, Span(0, most_tokens, 0, 0)) for x in (q, k, v)]
+    call = torch.backends.cuda.SDPAParams(*views, None, 0, True, True)  # type: ignore[call-arg, arg-type]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        if not torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(*views, None, 0, True, True)):
+        if not torch.backends.cuda.can_use_cudnn_attention(call):
             return range(0)
     for length in {_bucket(length) for length in lengths}:
         attend_dense(q, k, v, Span(0, length, 0, 0), scale)

@@ -20,7 +20,8 @@ class Text:
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             files = [folder / "config.json", folder / "generation_config.json"]
-            config, self.defaults = (json.loads(file.read_bytes()) if file.exists() else {} for file in files)
+            read: list[dict[str, Any]] = [json.loads(file.read_bytes()) if file.exists() else {} for file in files]
+            config, self.defaults = read
             self._decoder = self._tokenizer.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise every kind
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None

@@ -27,7 +27,7 @@ class Attempt:
         self._awaited = {Token, Received}  # until both have come, prefill is still needed
         self.outcomes: asyncio.Queue[Token | Setback] = asyncio.Queue()
         prefill, decode = placement
-        self._submit(prefill, send_to=decode and decode.key)
+        self._submit(prefill, send_to=decode.key if decode else None)
         if decode:
             self._submit(decode, receive_from=prefill.key)
         for engine in filter(None, placement):  # after the orders have left, as hashing takes time

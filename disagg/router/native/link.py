@@ -44,6 +44,6 @@ class Link:
 
 
 async def _ask(engine: EngineClient, peer: EngineClient, sending: bool) -> LinkReady:
-    engine.link_answers[peer.key] = answer = asyncio.get_running_loop().create_future()
+    engine.link_answers[peer.key] = asyncio.get_running_loop().create_future()
     engine.send(protocol.Link(peer.key, peer.hello.cards, sending))
-    return await answer
+    return await engine.link_answers[peer.key]

@@ -39,18 +39,18 @@ def place(fleet: Fleet, job: Job, local_prefill_tokens: int) -> Placement | None
 
     if pins.alone or any(member.role == "colocated" for member in fleet.members):
         alone = _cheapest(engines(None if pins.alone else "colocated", pins.alone), lack_of_room)
-        return alone and Placement(alone, None)
+        return Placement(alone, None) if alone else None
     sources, targets = engines("prefill", pins.prefill), engines("decode", pins.decode)
     if job.tokens_left == 1:  # nothing would be left for decode
         alone = _cheapest(sources, wait_to_compute)
-        return alone and Placement(alone, None)
+        return Placement(alone, None) if alone else None
     if local_prefill_tokens and not pins.handoff and job.sampling.prompt_logprobs is None:
         alone = _cheapest(targets, lack_of_room)
         if alone and uncached(alone) <= local_prefill_tokens:
             return Placement(alone, None)
     decode = _cheapest([each for each in targets if any(fleet.linked(s, each) for s in sources)], lack_of_room)
-    prefill = decode and _cheapest([each for each in sources if fleet.linked(each, decode)], wait_to_compute)
-    return prefill and Placement(prefill, decode)
+    prefill = _cheapest([each for each in sources if decode and fleet.linked(each, decode)], wait_to_compute)
+    return Placement(prefill, decode) if prefill else None
 
 
 def _cheapest(engines: list[EngineClient], cost: Callable[[EngineClient], int]) -> EngineClient | None:

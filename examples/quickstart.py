@@ -1,0 +1,50 @@
+"""Launches a small model, streams an answer through the OpenAI API, and shows how much KV moved."""
+
+import json
+import subprocess
+import sys
+
+import requests
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "In two sentences, why is the sky blue?"
+# One GPU is enough with --share-gpus. Port 0 takes any free port.
+LAUNCH = ["launch", "--model", MODEL, "--share-gpus", "--kv-cache-memory", "1GiB", "--port", "0", "--json"]
+
+
+def ask(url):
+    print(f"\n> {QUESTION}")
+    body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 96, "temperature": 0, "stream": True}
+    with requests.post(f"{url}/v1/chat/completions", json=body, stream=True, timeout=600) as reply:
+        reply.raise_for_status()
+        for line in reply.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                print(json.loads(line[6:])["choices"][0]["delta"]["content"], end="", flush=True)
+
+
+def show_transfer(url):
+    print("\n")
+    for each in requests.get(f"{url}/status", timeout=30).json()["instances"]:
+        print(
+            f"{each['name']}: computed {each['prompt_tokens_computed']} prompt tokens, "
+            f"sent {each['kv_bytes_sent'] / 2**20:.2f} MiB of KV, received KV for {each['kv_tokens_received']} tokens"
+        )
+    print(f"\nTo keep it serving: .venv/bin/disagg launch --model {MODEL} --share-gpus\n", flush=True)
+
+
+def main():
+    with subprocess.Popen([sys.executable, "-m", "launcher", *LAUNCH, *sys.argv[1:]], stdout=subprocess.PIPE) as launch:
+        try:
+            if not (ready := launch.stdout.readline()):
+                sys.exit(launch.wait())
+            url = json.loads(ready)["url"]
+            ask(url)
+            show_transfer(url)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        finally:
+            launch.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Real Ray, real NIXL between GPU buffers, and real models. The `multi_gpu` tests need two to eight GPUs."""
+
+import os
+import signal
+from itertools import islice
+
+import pytest
+import torch
+
+from disagg.checkpoint.hub import download
+from tests.answers import assert_greedy_like_transformers, logprob_errors
+from tests.deployments import deploy, disagg, eventually
+from tests.local_stack import Client, events, random_prompt
+from tests.prose import SMOL, prose
+
+SMALL = ["--kv-cache-memory", "1GiB", "--max-num-seqs", 16, "--max-num-batched-tokens", 2048, "--max-model-len", 2048]
+
+
+@pytest.mark.gpu
+def test_a_real_model_in_bfloat16_stays_close_to_transformers_and_survives_a_kill():
+    expandable = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # memory that CUDA IPC cannot share
+    with deploy("--model", SMOL, "--num-gpus", 1, "--share-gpus", *SMALL, env=expandable) as deployment:
+        client, folder = Client(deployment.url), download(SMOL, weights=True)
+        assert client.status()["dtype"] == "bfloat16" and client.status()["links"][0]["bytes_per_second"]
+        for prompts in ([prose(folder, 700)], [prose(folder, n) for n in (1, 16, 17, 200, 600, 1100)]):
+            errors, regrets = logprob_errors(client, folder, prompts, max_tokens=32)
+            print(f"logprob error: mean {errors.mean():.4f}, most {errors.max():.4f}; regret {regrets.max():.4f}")
+            assert errors.mean() < 0.05 and errors.max() < 0.5 and regrets.max() < 0.5
+        assert client.total("prompt_tokens_computed", "decode") == 0
+        parity = disagg("accuracy", "--parity", "--url", deployment.url)
+        print(parity.stdout)
+        assert parity.returncode == 0, parity.stderr
+
+        counting = dict(prompt=" ".join(map(str, range(1, 40))), max_tokens=400, temperature=0, ignore_eos=True)
+        expected, pid = client.complete(**counting)["text"], deployment.instance("decode-0")["pids"][0]
+        stream = events(client.post(**counting, stream=True))
+        chunks = list(islice(stream, 3))
+        os.kill(pid, signal.SIGKILL)
+        assert "".join(chunk["choices"][0]["text"] for chunk in [*chunks, *stream]) == expected
+        eventually(lambda: deployment.instance("decode-0")["restarts"] == 1)
+        client.wait_until_idle()
+
+
+def assert_right(folder, *options):
+    with deploy("--model", folder, "--dtype", "float32", *SMALL, *options) as deployment:
+        client = Client(deployment.url)
+        assert_greedy_like_transformers(client, folder, [random_prompt(40)])
+        assert_greedy_like_transformers(client, folder, [random_prompt(n) for n in range(1, 700, 33)], max_tokens=20)
+        client.wait_until_idle()
+
+
+@pytest.mark.gpu
+def test_tp_2_into_1_on_a_shared_gpu(tiny):
+    assert_right(tiny("llama"), "--num-gpus", 1, "--share-gpus", "--prefill-tp", 2)
+
+
+@pytest.mark.multi_gpu
+@pytest.mark.parametrize(
+    ("gpus", "family", "options"),
+    [
+        (2, "llama", ""),
+        (3, "llama", "--prefill-tp 2"),
+        (3, "qwen3", "--decode-tp 2"),
+        (3, "mixtral", "--decode-dp 2 --expert-parallel"),
+        (8, "deepseek-v3", "--prefill-tp 4 --decode-dp 4 --expert-parallel --block-size 256"),
+    ],
+)
+def test_separate_gpus_with_nccl(tiny, gpus, family, options):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    assert_right(tiny(family), *options.split())
