@@ -7,7 +7,8 @@ import xxhash
 from torch import Tensor
 
 from kv_transfer.cache import KVTensor, slots_of
-from kv_transfer.frame import Frame, StagedFrame
+from kv_transfer.frame import Frame
+from kv_transfer.staged_frame import StagedFrame
 
 
 class Fence(Protocol):

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from kv_transfer.cache import KVTensor
 from kv_transfer.codec import Codec, Fence, TorchCodec
-from kv_transfer.frame import Frame, Span, StagedFrame
+from kv_transfer.frame import Frame, Span
 from kv_transfer.layout import KVLayout, routes, wire_dtype
 from kv_transfer.messages import Credit, Event, LinkReady, Notice, Offer, RankCard, TransferFailed, Written
 from kv_transfer.outbox import Outbox
 from kv_transfer.probe import LinkProbe
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Lane, Sender
+from kv_transfer.staged_frame import StagedFrame
 from kv_transfer.staging import StagingRing
 from kv_transfer.transport import Transport, TransportError
 

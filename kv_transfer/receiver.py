@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kv_transfer.codec import Codec, Fence
-from kv_transfer.frame import Frame, Span, StagedFrame
+from kv_transfer.frame import Frame, Span
 from kv_transfer.inbox import Inbox
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import Event, TransferDone, TransferFailed
+from kv_transfer.staged_frame import StagedFrame
 from kv_transfer.staging import StagingRing
 from kv_transfer.transport import Transport
 

@@ -8,10 +8,11 @@ from functools import partial
 from torch import Tensor
 
 from kv_transfer.codec import Codec, Fence
-from kv_transfer.frame import Frame, Span, StagedFrame
+from kv_transfer.frame import Frame, Span
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import Event, TransferDone, TransferFailed
 from kv_transfer.outbox import Outbox, Parcel
+from kv_transfer.staged_frame import StagedFrame
 
 # Only the last frame is left to send when the forward pass ends, but each frame interrupts that pass. So a frame
 # has an eighth of the layers, or more if the link can move more in a millisecond.

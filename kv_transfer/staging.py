@@ -5,8 +5,8 @@ import weakref
 
 import torch
 
-from kv_transfer.frame import slot_bytes_for
 from kv_transfer.layout import KVLayout
+from kv_transfer.staged_frame import slot_bytes_for
 
 SLOTS = {"cuda": 6, "cpu": 16}
 FRAME_BYTES = {"cuda": 128 << 20, "cpu": 2 << 20}

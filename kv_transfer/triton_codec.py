@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kv_transfer.cache import KVTensor
 from kv_transfer.codec import Fence
-from kv_transfer.frame import TILE_TOKENS, StagedFrame
+from kv_transfer.staged_frame import TILE_TOKENS, StagedFrame
 
 
 class TritonCodec:

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from kv_transfer.cache import TORCH_DTYPES, KVTensor, slots_of
 from kv_transfer.codec import TorchCodec
-from kv_transfer.frame import Frame, StagedFrame
+from kv_transfer.frame import Frame
 from kv_transfer.layout import KVLayout, wire_dtype
+from kv_transfer.staged_frame import StagedFrame
 from kv_transfer.triton_codec import move_frame
 
 CUDA = torch.cuda.is_available()
