@@ -35,7 +35,7 @@ class Method(Schema):
     url: Text | None = option(None, "URL", "Check this running deployment, and launch none.")
     data: Path | None = option(None, "DIR", "A folder with GSM8K's train.jsonl and test.jsonl; otherwise downloaded.")
     concurrency: Positive = option(100, "N", "GSM8K requests at once.")
-    timeout: Amount = option(1800, "SECONDS", "How long a request may take.")
+    timeout: Amount = option(3600, "SECONDS", "How long a request may take.")
     output: Path | None = option(None, "FILE", "Write the report, with every answer, as JSON.")
     junit: Path | None = option(None, "FILE", "Write the checks as JUnit XML.")
     dry_run: bool = option(False, "", "Print each run's plan, and start nothing.")
