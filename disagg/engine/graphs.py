@@ -12,9 +12,9 @@ from disagg.models.batch import Batch
 from kv_transfer.sender import LAYER_GROUPS
 
 MOST_SEQUENCES = 512  # those beyond every graph run eagerly, as do longer prefills
-PAGED_PREFILLS = (16, 32, *range(64, 513, 64))
-LONE_PROMPTS = (*range(576, 1024, 64), *range(1024, 2049, 128))
+PREFILLS = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
 PROMPTS_IN_A_PAGED_PREFILL = 8
+STREAMED_BEYOND = 512  # tokens
 AfterLayers = Callable[[int], None]
 
 
@@ -26,8 +26,11 @@ def decode_shapes(max_num_seqs: int) -> list[Shape]:
 
 def prefill_shapes(most_tokens: int, tile_tokens: int, dense: range) -> list[Shape]:
     prompts = PROMPTS_IN_A_PAGED_PREFILL
-    paged = [Shape(n, 0, ceil(n / tile_tokens) + prompts, prompts) for n in PAGED_PREFILLS if n <= most_tokens]
-    return paged + [Shape(n, 0, 0, 1, lone_prompt=True) for n in LONE_PROMPTS if n in dense]
+    return [
+        Shape(n, 0, 0, 1, lone_prompt=True) if n in dense else Shape(n, 0, ceil(n / tile_tokens) + prompts, prompts)
+        for n in PREFILLS
+        if n <= most_tokens
+    ]
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,8 @@ class Graphs:
                 batch, step = batch_of(self._inputs, shape), ceil(layers / LAYER_GROUPS)
                 forward(batch, lambda _: None)  # compiles, which a capture must not
                 torch.cuda.current_stream().synchronize()
-                # A prompt's graph is cut into pieces, so that its KV can leave between them.
-                cuts = [*range(step, layers, step), layers] if shape.lone_prompt else []
+                # A longer prompt's graph is cut into pieces, so that its KV can leave between them.
+                cuts = [*range(step, layers, step), layers] if shape.tokens > STREAMED_BEYOND else []
                 self._recordings[shape] = self._record(batch, forward, cuts, layers)
         torch.cuda.synchronize()
 

@@ -154,11 +154,23 @@ class Scheduler:
         growing = sum(not other.send_to for other in self.running)
         if self.pool.cost(shared, fresh) + growing > self.pool.free or length - cached > (most_tokens or length):
             return False
+        if sequence.receive_from and self._settings.prefix_caching and self._twin_is_arriving(sequence, len(shared)):
+            return False
         sequence.blocks.extend(self.pool.take(shared, fresh))
         sequence.computed, sequence.published = cached, len(shared)
         self.running.append(self.waiting.popleft())
         self._announce(sequence)
         return True
+
+    def _twin_is_arriving(self, sequence: Sequence, first_block: int) -> bool:
+        """Whether an older hand-off is bringing most of what this one lacks, so that waiting saves a copy."""
+        lacking = list(sequence.keys.between(first_block, sequence.submitted - 1))
+        middle = first_block + len(lacking) // 2
+        return bool(lacking) and any(
+            lacking[middle - first_block] in other.keys.between(middle, (middle + 1) * self._block_size)
+            for other in self.running
+            if other.receive_from and other.transferring
+        )
 
     def _announce(self, sequence: Sequence) -> None:
         id, blocks, cached = sequence.id, sequence.blocks.tobytes(), sequence.computed

@@ -18,6 +18,7 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps every listener on loopback
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill our ranks for the memory that other programs use
+    "RAY_worker_niceness": "0",  # by default, any other process would come before the ranks
     "RAY_enable_worker_prestart": "0",  # these three: no idle worker for each core
     "RAY_prestart_worker_first_driver": "0",
     "RAY_num_workers_soft_limit": "0",

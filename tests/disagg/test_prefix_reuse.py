@@ -21,6 +21,13 @@ def test_a_chats_next_turn_finds_its_instances_and_moves_only_its_new_tokens(tin
             assert stack.total("kv_tokens_received") - received == 10  # decode kept the answer's KV too
 
 
+def test_requests_that_arrive_together_move_their_common_prefix_once(tiny):
+    with local_stack(tiny("llama")) as stack:
+        prompts = [random_prompt(320) + random_prompt(10, seed) for seed in range(6)]
+        assert_greedy_like_transformers(stack, tiny("llama"), prompts)
+        assert stack.total("kv_tokens_received") == stack.total("prompt_tokens_computed") == 320 + 6 * 10
+
+
 def test_a_salt_keeps_tenants_apart_and_caching_can_be_turned_off(tiny):
     prompt = random_prompt(100)
     with local_stack(tiny("llama")) as stack:

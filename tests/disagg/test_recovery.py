@@ -57,6 +57,12 @@ def test_wrong_kv_is_an_error_and_never_text(tiny):
         stack.wait_until_idle()
 
 
+def test_a_request_leaves_an_instance_whose_frames_are_always_bad(tiny):
+    with local_stack(tiny("llama"), faulty("corrupt", 10_000) | {"prefill-1": {}}) as stack:
+        assert stack.complete(PROMPT)["token_ids"] == stack.complete(PROMPT, "prefill-1")["token_ids"]
+        assert metric(stack, 'disagg_retries_total{cause="transfer"}') == "1.0"
+
+
 def test_instances_with_different_weights_never_link(tiny):
     with local_stack(tiny("llama"), {"colocated-0": {}}) as stack:
         stack.set("colocated-0", role="prefill")

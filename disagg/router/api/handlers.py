@@ -1,5 +1,6 @@
 """The routes of the OpenAI API."""
 
+import asyncio
 import time
 from array import array
 from collections.abc import AsyncGenerator, Callable
@@ -53,6 +54,8 @@ class Handlers:
         with self._gate.admit(len(body.prompt) * body.n):
             choices: list[Choice] = []
             for prompt in body.prompt:
+                if choices:
+                    await asyncio.sleep(0)  # other streams flow between the prompts of a long list
                 special = body.add_special_tokens
                 tokens = await text.encode(prompt, special, self._context) if isinstance(prompt, str) else prompt
                 text.check(tokens, "prompt")

@@ -23,6 +23,7 @@ HARMLESS: dict[str, list[Any]] = {  # the values at which these options change n
     "priority": [0],
 }
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]  # or a million wrong ones would each get a message
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -36,7 +37,7 @@ class Body(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as invalid:
-            error = invalid.errors()[0]
+            error = max(invalid.errors(), key=lambda each: len(each["loc"]))  # of a union, the branch that got furthest
             name = ".".join(map(str, error["loc"]))
             if error["type"] == "extra_forbidden":
                 raise ApiError(400, f"The built-in engine does not support {name}.", name) from None
@@ -64,8 +65,8 @@ class Generation(Body):
     logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=1024
     )
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=32)
-    stop_token_ids: list[int] = Field([], max_length=256)
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=32, fail_fast=True)
+    stop_token_ids: TokenIds = Field([], max_length=256)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -80,7 +81,7 @@ class Generation(Body):
 
 
 class Completion(Generation):
-    prompt: list[str | list[int]] = Field(min_length=1, max_length=1024)
+    prompt: list[str | TokenIds] = Field(min_length=1, max_length=1024, fail_fast=True)
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
@@ -100,7 +101,7 @@ class TextPart(BaseModel):
 class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")  # names and tool calls are the template's business
     role: str
-    content: list[TextPart] = []
+    content: list[TextPart] = Field([], fail_fast=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -112,7 +113,7 @@ class ChatMessage(BaseModel):
 
 
 class Conversation(Body):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=8192, fail_fast=True)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -131,4 +132,4 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: list[int]
+    tokens: TokenIds

@@ -57,6 +57,7 @@ class Attempt:
                 job.mark("received")
                 self._tick_off(Received)
             case TransferFailed(_, reason):
+                job.failed_on += [each.key for each in (self._prefill, self._decode) if each]
                 self._fail(Setback(f"the KV transfer failed on {engine.name}: {reason}"))
 
     def lost(self, engine: EngineClient) -> None:

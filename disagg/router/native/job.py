@@ -19,6 +19,7 @@ class Job:
     pins: Pins = field(default_factory=Pins)
     cached_tokens: int = 0
     crashed: list[str] = field(default_factory=list)  # the instances that died while they had it
+    failed_on: list[str] = field(default_factory=list)  # the engines of its failed transfers
     moments: dict[str, float] = field(default_factory=lambda: {"arrived": time.monotonic()})
     _keys: dict[int, PrefixKeys] = field(default_factory=dict)
 

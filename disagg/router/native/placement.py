@@ -37,21 +37,20 @@ def place(fleet: Fleet, job: Job, local_prefill_tokens: int) -> Placement | None
         free = engine.stats.free_blocks * engine.hello.block_size
         return wait_to_compute(engine) + SEAT_TOKENS * len(engine.listeners) - free
 
+    def cheapest(among: list[EngineClient], cost: Callable[[EngineClient], int]) -> EngineClient | None:
+        return min(among, key=lambda each: (job.failed_on.count(each.key), cost(each), each.chosen_at), default=None)
+
     if pins.alone or any(member.role == "colocated" for member in fleet.members):
-        alone = _cheapest(engines(None if pins.alone else "colocated", pins.alone), lack_of_room)
+        alone = cheapest(engines(None if pins.alone else "colocated", pins.alone), lack_of_room)
         return Placement(alone, None) if alone else None
     sources, targets = engines("prefill", pins.prefill), engines("decode", pins.decode)
     if job.tokens_left == 1:  # nothing would be left for decode
-        alone = _cheapest(sources, wait_to_compute)
+        alone = cheapest(sources, wait_to_compute)
         return Placement(alone, None) if alone else None
     if local_prefill_tokens and not pins.handoff and job.sampling.prompt_logprobs is None:
-        alone = _cheapest(targets, lack_of_room)
+        alone = cheapest(targets, lack_of_room)
         if alone and uncached(alone) <= local_prefill_tokens:
             return Placement(alone, None)
-    decode = _cheapest([each for each in targets if any(fleet.linked(s, each) for s in sources)], lack_of_room)
-    prefill = _cheapest([each for each in sources if decode and fleet.linked(each, decode)], wait_to_compute)
+    decode = cheapest([each for each in targets if any(fleet.linked(s, each) for s in sources)], lack_of_room)
+    prefill = cheapest([each for each in sources if decode and fleet.linked(each, decode)], wait_to_compute)
     return Placement(prefill, decode) if prefill else None
-
-
-def _cheapest(engines: list[EngineClient], cost: Callable[[EngineClient], int]) -> EngineClient | None:
-    return min(engines, key=lambda engine: (cost(engine), engine.chosen_at), default=None)
