@@ -1,5 +1,6 @@
 """A real router, real engines and real NIXL in one process: a deployment without Ray, quick to start."""
 
+import gc
 import json
 import random
 import threading
@@ -128,3 +129,6 @@ def local_stack(folder, instances=None, router=None, **common):
         stack.router.close()
         for name in list(stack.ranks):
             stack.stop(name)
+        if torch.cuda.is_available():  # workers freeze the collector, which would keep their memory for good
+            gc.unfreeze()
+            gc.collect()

@@ -85,11 +85,10 @@ async def _prompts(client: Client, status: Status) -> list[list[int]]:
 
 
 def _routes(status: Status, role: str) -> list[str]:
-    """Each data-parallel rank has its own KV and its own links. vLLM's cannot be addressed."""
+    """Each data-parallel rank has its own KV and its own links."""
     routes = []
     for instance in status.of_role(role):
-        by_rank = instance.dp > 1 and status.engine == "native"
-        routes += [f"{instance.name}/{rank}" for rank in range(instance.dp)] if by_rank else [instance.name]
+        routes += [f"{instance.name}/{rank}" for rank in range(instance.dp)] if instance.dp > 1 else [instance.name]
     return routes
 
 

@@ -1,0 +1,37 @@
+"""Draws docs/images/h100.png from the first table of docs/performance.md: python -m benchmarks.plot"""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+COLOURS = ["#c9a227", "#999999", "#1f6fb2", "#9cc3e4"]
+
+
+def read_table():
+    table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
+    head, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in table.splitlines())
+    return head[1:], {row[0]: [re.findall(r"[\d.]+", cell) for cell in row[1:]] for row in rows}
+
+
+def main():
+    servers, rows = read_table()
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    latency, *loads = figure.subplots(1, 3, width_ratios=[1.4, 1, 1])
+    seconds = next(cells for name, cells in rows.items() if name.startswith("second token"))
+    for place, (server, colour) in enumerate(zip(servers, COLOURS, strict=True)):
+        ratios = [float(ms) / float(base) for ms, base in zip(seconds[place], seconds[1], strict=True)]
+        latency.bar([n + 0.2 * place - 0.3 for n in range(3)], ratios, 0.2, color=colour, label=server)
+        for axes, workload in zip(loads, ("chat", "long"), strict=True):
+            rate, gap = map(float, next(cells for name, cells in rows.items() if workload in name)[place])
+            axes.scatter(gap, rate, 90, colour)
+            axes.set(title=f"{workload}: up and left is better", xlabel="p99 gap, ms", ylabel="tokens/s", xlim=(0, 240))
+    latency.set(title="second token, relative to vLLM colocated", xticks=range(3), xticklabels=["1k", "4k", "16k"])
+    latency.set_xlabel("prompt tokens")
+    latency.legend(fontsize=8)
+    figure.savefig(DOCS / "images" / "h100.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main()
