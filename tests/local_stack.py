@@ -4,7 +4,6 @@ import gc
 import json
 import random
 import threading
-import time
 import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,20 +16,13 @@ from disagg.engine.worker import Worker
 from disagg.router.member import Member
 from disagg.router.server import RouterServer
 from disagg.settings import EngineSettings, RouterSettings
+from tests.deployments import eventually
 
 SECRET = "test"
 SETTINGS = EngineSettings(
     device="cpu", dtype="float32", kv_cache_dtype="float32", max_model_len=2048, block_size=16, max_num_seqs=16,
     max_num_batched_tokens=128, kv_cache_bytes=8 << 20,
 )  # fmt: skip
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
 
 
 def random_prompt(length, seed=0, vocab=256):
@@ -59,7 +51,7 @@ class Client:
 
     def wait_until_idle(self):
         """Every block and every staging slot is back."""
-        until(lambda: self.total("free_blocks") == self.total("total_blocks") and not self.total("staging_in_use"))
+        eventually(lambda: self.total("free_blocks") == self.total("total_blocks") and not self.total("staging_in_use"))
 
 
 def events(reply):
@@ -92,7 +84,7 @@ class Stack(Client):
         self.ranks[name] = {worker: threading.Thread(target=serve, args=(worker,), daemon=True) for worker in workers}
         for thread in self.ranks[name].values():
             thread.start()
-        until(lambda: self.errors or all(worker.stage == "ready" for worker in workers), 300)
+        eventually(lambda: self.errors or all(worker.stage == "ready" for worker in workers), 300)
         if self.errors:
             raise self.errors[0]
         addresses = tuple(worker.doors.control for worker in workers[:: settings.tp])
@@ -112,7 +104,7 @@ class Stack(Client):
             thread.join(10)
 
     def wait_until_linked(self):
-        until(lambda: (s := self.status())["ready"] and all(link["bytes_per_second"] for link in s["links"]))
+        eventually(lambda: (s := self.status())["ready"] and all(link["bytes_per_second"] for link in s["links"]))
 
 
 @contextmanager
@@ -122,7 +114,7 @@ def local_stack(folder, instances=None, router=None, **common):
     try:
         for name, settings in (instances or {"prefill-0": {}, "decode-0": {}}).items():
             stack.start(name, **common | settings)
-        until(lambda: all(instance["state"] == "ready" for instance in stack.status()["instances"]))
+        eventually(lambda: all(instance["state"] == "ready" for instance in stack.status()["instances"]))
         stack.wait_until_linked()
         yield stack
     finally:

@@ -67,7 +67,7 @@ def check_installed(config: DeploymentConfig, engine: Engine, reason: str, devic
     if engine == "native" and device == "cuda" and not _torch_has_cuda():
         raise Refused(
             "This host has GPUs, but the installed torch is a CPU-only build. Install a CUDA build "
-            "(pip install --force-reinstall torch --index-url https://pypi.org/simple), or use --device cpu."
+            "(pip install --force-reinstall torch), or use --device cpu."
         )
 
 

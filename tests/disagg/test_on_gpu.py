@@ -1,13 +1,26 @@
 """The engine on a GPU: Triton kernels, CUDA graphs, overlapped steps and NIXL between GPU buffers."""
 
+from array import array
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from disagg.checkpoint.families import read_spec
+from disagg.checkpoint.hub import read_config
+from disagg.engine.runner import ModelRunner
+from disagg.engine.step import Chunk, Draw, StepPlan
+from disagg.kernels import kernels_for
 from disagg.models.groups import Group
+from disagg.models.shard import Shard
+from disagg.models.transformer import Transformer
+from disagg.models.weights import CheckpointWeights
+from disagg.protocol import Sampling
+from kv_transfer.cache import KVTensor
+from kv_transfer.layout import KVLayout
 from tests.answers import assert_greedy_like_transformers, logprob_errors
-from tests.local_stack import local_stack, random_prompt
-from tests.tiny_models import FAMILIES
+from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
+from tests.tiny_models import FAMILIES, reference_logprobs
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [random_prompt(length) for length in (1, 16, 17, 90, 600, 1300)]
@@ -56,17 +69,22 @@ def test_sampling_options_and_preemption_with_overlapped_steps(tiny):
         assert stack.total("tokens_recomputed") > 0
 
 
-def test_nccl_collectives_replay_inside_a_cuda_graph():
-    group = Group.join(dist.HashStore(), 0, 1, "127.0.0.1", nccl=True)
-    x, graph = torch.zeros(4, 8, device="cuda"), torch.cuda.CUDAGraph()
-
-    def collectives():
-        return group.sum_and_split(group.gather(group.sum(x * 2)))
-
-    collectives()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        out = collectives()
-    for value in (1, 5):
-        x.fill_(value)
-        graph.replay()
-        assert out.tolist() == [[2 * value] * 8] * 4
+@torch.inference_mode()
+def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny):
+    """Groups of one rank, which are told that other ranks have more tokens."""
+    folder, device = tiny("deepseek-v3"), torch.device("cuda")
+    spec = read_spec(read_config(str(folder)))
+    tp, ep = (Group.join(dist.HashStore(), 0, 1, "127.0.0.1", nccl=True) for _ in range(2))
+    weights = CheckpointWeights(folder, torch.float32, device, lambda _: None)
+    model = Transformer(Shard(spec, kernels_for(device), tp, ep), weights, 2048)
+    model.in_lockstep = True
+    cache = KVTensor.allocate(KVLayout("", spec.layers, 1, 1, spec.kv_row[1], "float32", 1), 64, device)
+    runner = ModelRunner(model, cache, replace(SETTINGS, device="cuda", max_num_seqs=8, max_num_batched_tokens=37))
+    runner.warm_up()
+    tokens, start, blocks = random_prompt(20), 0, array("i", [3, 1]).tobytes()
+    for widest in (37, 1, 3, 8, 9, 37, 2):
+        runner.launch(StepPlan((), widest))  # as an idle rank would
+        result = runner.launch(StepPlan((Chunk(0, tokens[start:], start, blocks, Draw(Sampling(9), 0)),), widest))
+        torch.cuda.synchronize()
+        start, tokens = len(tokens), tokens + result.read().tokens
+    assert tokens[20:] == reference_logprobs(folder, tokens[:20], tokens[20:]).argmax(1).tolist()

@@ -11,7 +11,8 @@ from disagg.engine.runner import ModelRunner
 from disagg.wire import dial
 from kv_transfer.nixl_transport import NixlTransport
 from tests.answers import together
-from tests.local_stack import Stack, events, local_stack, random_prompt, until
+from tests.deployments import eventually
+from tests.local_stack import Stack, events, local_stack, random_prompt
 
 PROMPT = random_prompt(300)
 LONG = dict(max_tokens=400, ignore_eos=True, return_token_ids=True, temperature=0.8, seed=1, frequency_penalty=0.2)
@@ -68,7 +69,8 @@ def test_instances_with_different_weights_never_link(tiny):
         stack.set("colocated-0", role="prefill")
         stack.start("decode-0", folder=tiny("llama", seed=1))
         assert (
-            "different models" in until(lambda: [link["error"] for link in stack.status()["links"] if link["error"]])[0]
+            "different models"
+            in eventually(lambda: [link["error"] for link in stack.status()["links"] if link["error"]])[0]
         )
         assert requests.get(f"{stack.url}/health", timeout=30).status_code == 503
 
@@ -79,7 +81,7 @@ def test_a_stream_moves_to_a_spare_then_waits_for_a_restart_unchanged(tiny):
         stream, tokens = events(stack.post(prompt=PROMPT, stream=True, **LONG)), []
         for _ in range(2):
             tokens += streamed(islice(stream, 3))
-            busy = until(lambda: [e["name"] for e in stack.status()["instances"][1:] if e["running"]])[0]
+            busy = eventually(lambda: [e["name"] for e in stack.status()["instances"][1:] if e["running"]])[0]
             stack.stop(busy)
             stack.set(busy, state="restarting")
         assert requests.get(f"{stack.url}/health", timeout=30).status_code == 503
@@ -113,7 +115,7 @@ def test_a_poisonous_request_does_not_take_down_every_instance(tiny, monkeypatch
         def dead():
             return [name for name, ranks in stack.ranks.items() if not all(t.is_alive() for t in ranks.values())]
 
-        until(lambda: len(dead()) == 2)
+        eventually(lambda: len(dead()) == 2)
         stack.complete("The third serves on")
         stack.start(dead()[0])
         assert reply.result().status_code == 503
@@ -134,7 +136,7 @@ def test_clients_that_leave_at_any_stage_leak_nothing_and_stop_their_work(tiny):
         with stack.post(prompt="Hi", max_tokens=2000, ignore_eos=True, stream=True) as reply:
             next(events(reply))
         stack.wait_until_idle()
-        until(lambda: stack.status()["active_requests"] == 0)
+        eventually(lambda: stack.status()["active_requests"] == 0)
         assert float(metric(stack, "disagg_token_gap_seconds_count")) < 1100
 
 

@@ -16,7 +16,8 @@ from disagg.router.server import RouterServer
 from disagg.router.vllm.readings import read_metrics
 from disagg.settings import RouterSettings
 from tests import vllm_double
-from tests.local_stack import SECRET, Client, events, until
+from tests.deployments import eventually
+from tests.local_stack import SECRET, Client, events
 
 
 class Doubles(Client):
@@ -36,7 +37,7 @@ class Doubles(Client):
                 address = ("127.0.0.1", int(output.readline()))
             self.members[name] = Member(name, name.partition("-")[0], "ready", uuid.uuid4().hex, (address, address))
         self.router.update(list(self.members.values()))
-        until(lambda: all(self.instance(name)["state"] == "ready" for name in names))
+        eventually(lambda: all(self.instance(name)["state"] == "ready" for name in names))
 
     def mark(self, name, state):
         self.members[name] = replace(self.members[name], state=state)
@@ -151,14 +152,14 @@ def test_other_routes_are_forwarded(shared):
 
 def test_load_is_spread_then_refused_and_a_disconnect_stops_the_work(shared):
     replies = [shared.post(prompt="wait", stream=True) for _ in range(8)]
-    until(lambda: [shared.instance(name)["running"] for name in shared.members] == [0, 0, 4, 4])
+    eventually(lambda: [shared.instance(name)["running"] for name in shared.members] == [0, 0, 4, 4])
     refused = shared.post(prompt="a")
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     for reply in replies:
         reply.close()
     with pytest.raises(requests.Timeout):  # this one leaves during prefill
         requests.post(f"{shared.url}/v1/completions", json={"prompt": "stuck"}, timeout=1)
-    until(lambda: not shared.total("running") and not shared.total("active_requests"))
+    eventually(lambda: not shared.total("running") and not shared.total("active_requests"))
     assert shared.post(prompt="a").ok
 
 
@@ -175,14 +176,14 @@ def test_a_death_costs_only_the_streams_that_have_begun(pair):
     assert next(begun)["choices"]
     with ThreadPoolExecutor() as pool:
         unanswered = pool.submit(pair.post, prompt="wait")
-        until(lambda: pair.instance("decode-0")["prompt_tokens_computed"] == 2)
+        eventually(lambda: pair.instance("decode-0")["prompt_tokens_computed"] == 2)
         pair.kill("decode-0")
         assert "decode-0 is gone" in next(begun)["error"]["message"]
-        until(lambda: requests.get(f"{pair.url}/health", timeout=30).status_code == 503)
+        eventually(lambda: requests.get(f"{pair.url}/health", timeout=30).status_code == 503)
         pair.start("decode-0")
         pair.ask("decode-0", "/release")
         assert len(answer(unanswered.result())[1][0]) == 4
-    until(lambda: pair.instance("decode-0")["prompt_tokens_computed"] == 3)  # both lives
+    eventually(lambda: pair.instance("decode-0")["prompt_tokens_computed"] == 3)  # both lives
 
 
 def test_a_server_that_is_given_up_releases_its_requests(pair):
@@ -191,7 +192,7 @@ def test_a_server_that_is_given_up_releases_its_requests(pair):
     next(begun)
     with ThreadPoolExecutor() as pool:
         unanswered = pool.submit(pair.post, prompt="wait")
-        until(lambda: pair.instance("decode-0")["running"] == 2)
+        eventually(lambda: pair.instance("decode-0")["running"] == 2)
         pair.mark("decode-0", "failed")
         assert "decode-0 is gone" in next(begun)["error"]["message"]
         assert unanswered.result().status_code == 503
@@ -199,7 +200,9 @@ def test_a_server_that_is_given_up_releases_its_requests(pair):
 
 def test_counters_and_draining(pair):
     pair.complete("a b c d e")
-    until(lambda: pair.instance("prefill-0")["kv_bytes_sent"] and pair.instance("prefill-0")["prompt_tokens_computed"])
+    eventually(
+        lambda: pair.instance("prefill-0")["kv_bytes_sent"] and pair.instance("prefill-0")["prompt_tokens_computed"]
+    )
     names = ("prompt_tokens_computed", "kv_tokens_received", "kv_bytes_sent", "kv_bytes_received", "total_blocks")
     rows = [[each[name] for name in names] for each in pair.status()["instances"]]
     assert rows == [[5, 0, 5000, 0, 40], [1, 4, 0, 5000, 40]]
@@ -212,7 +215,7 @@ def test_counters_and_draining(pair):
     assert pair.instance("decode-0")["active_requests"] == 1
     pair.ask("decode-0", "/release")
     assert len(answer(begun)[1][0]) == 4
-    until(lambda: not pair.instance("decode-0")["active_requests"])
+    eventually(lambda: not pair.instance("decode-0")["active_requests"])
 
 
 def test_colocated_bodies_go_whole_and_a_poisonous_one_spares_an_instance():

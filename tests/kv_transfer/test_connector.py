@@ -15,8 +15,8 @@ from kv_transfer.connector import Connector
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import LinkReady, TransferDone, TransferFailed
 from kv_transfer.nixl_transport import NixlTransport
+from tests.deployments import eventually
 from tests.kv_transfer.test_layout import layout_pairs
-from tests.local_stack import until
 
 LAYOUT = KVLayout("model", 8, 2, 2, 64, "float32", 1)
 
@@ -96,7 +96,7 @@ class Pair:
                 self.events[type(event)].append(event)
 
     def wait_for(self, kind, count=1):
-        until(lambda: self.poll() or len(self.events[kind]) >= count)
+        eventually(lambda: self.poll() or len(self.events[kind]) >= count)
         return self.events[kind]
 
     def open(self, start=0, handoff=1):
@@ -173,7 +173,7 @@ def test_a_lost_notice_ends_at_a_deadline(lost):
     pair.compute()
     pair.target.ranks[0].expect(1)
     assert "0.5 s" in pair.wait_for(TransferFailed)[0].reason
-    until(lambda: pair.poll() or not any(rank.ring.in_use or rank.busy for rank in pair.ranks))
+    eventually(lambda: pair.poll() or not any(rank.ring.in_use or rank.busy for rank in pair.ranks))
 
 
 def test_frames_that_land_after_an_abort_touch_no_block():
