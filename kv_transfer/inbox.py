@@ -50,7 +50,10 @@ class Inbox:
         loan = self._loans.get((peer, written.serial))
         if loan is None or loan.unpacked is not None:
             return
-        self.progress[peer] = time.monotonic()
+        self.progress[peer] = now = time.monotonic()
+        for (sender, serial), later in self._loans.items():
+            if sender == peer and serial > written.serial:
+                later.since = now  # a frame may wait behind earlier ones, but no others
         if loan.frame:
             corrupt = self._ring.corrupt[loan.slot].zero_()
             loan.unpacked = self._unpack(loan.frame, self._ring.slots[loan.slot], corrupt)
@@ -67,7 +70,7 @@ class Inbox:
         now = time.monotonic()
         for key, loan in list(self._loans.items()):
             if loan.unpacked is None:
-                if now > max(loan.since, self.progress[key[0]]) + self._timeout:
+                if now > loan.since + self._timeout:
                     self._end(key, f"a frame was announced and did not come in {self._timeout:g} s")
             elif loan.unpacked.query():
                 self._end(key, "a frame failed its checksum" if self._ring.corrupt[loan.slot][0] else None)

@@ -32,7 +32,8 @@ class _Flight:
     slot: int
     packed: Fence
     size: int
-    since: float
+    deadline: float
+    since: float = 0.0  # when its write began
     peer_offset: int | None = None
     write: Write | None = None
 
@@ -44,7 +45,6 @@ class Outbox:
         self._queues: dict[str, deque[Parcel]] = defaultdict(deque)
         self._flights: dict[int, _Flight] = {}
         self._serials = itertools.count()
-        self._progress: dict[str, float] = defaultdict(float)
 
     @property
     def busy(self) -> bool:
@@ -61,7 +61,6 @@ class Outbox:
 
     def drop(self, peer: str, reason: str) -> None:
         lost = [self._land(serial) for serial, flight in list(self._flights.items()) if flight.peer == peer]
-        self._progress.pop(peer, None)
         for parcel in [flight.parcel for flight in lost] + list(self._queues.pop(peer, ())):
             parcel.failed(reason)
 
@@ -84,9 +83,11 @@ class Outbox:
                 offset, notice = flight.slot * self._ring.slot_bytes, encode(Written(serial))
                 flight.write = self._transport.write(peer, offset, flight.peer_offset, flight.size, notice)
             if flight.write and flight.write.done():
-                self._progress[peer] = time.monotonic()
-                self._land(serial).parcel.sent(flight.size, self._progress[peer] - flight.since)
-            elif time.monotonic() > max(flight.since, self._progress[peer]) + self._timeout:
+                now = time.monotonic()
+                self._land(serial).parcel.sent(flight.size, now - flight.since)
+                for later in (each for number, each in flights.items() if number > serial):
+                    later.deadline = now + self._timeout  # a frame may wait behind earlier ones, but no others
+            elif time.monotonic() > flight.deadline:
                 raise TransportError(f"the peer took no frame for {self._timeout:g} s")
         queue, room = self._queues[peer], self._window - sum(serial in self._flights for serial in flights)
         for _ in range(min(len(queue), room, len(self._ring.free))):
@@ -94,7 +95,7 @@ class Outbox:
                 break
             parcel, slot, serial = queue.popleft(), self._ring.free.pop(), next(self._serials)
             packed, size = parcel.pack(self._ring.slots[slot])
-            self._flights[serial] = _Flight(parcel, peer, slot, packed, size, time.monotonic())
+            self._flights[serial] = _Flight(parcel, peer, slot, packed, size, time.monotonic() + self._timeout)
             self._transport.notify(peer, encode(Offer(serial, parcel.frame)))
 
     def _land(self, serial: int) -> _Flight:

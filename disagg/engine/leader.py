@@ -67,9 +67,8 @@ class Leader:
         if self._lockstep is None:
             return self._scheduler.schedule()
         self._planned = self._planned or self._scheduler.schedule() or (StepPlan(()) if self._lockstep.called else None)
-        if self._planned is None or (widest := self._lockstep.agree(self._planned.size)) is None:
-            return None
-        plan, self._planned = replace(self._planned, widest=widest), None
+        if plan := self._planned and self._lockstep.agree(self._planned):
+            self._planned = None
         return plan
 
     def _serve(self) -> None:

@@ -6,14 +6,19 @@ answers zero and runs a step of padding. When none has work, nobody speaks and a
 
 from collections import deque
 
+from msgspec.structs import replace
+
+from disagg.engine.step import StepPlan
 from disagg.wire import Channel
+
+Vote = tuple[int, bool]  # a rank's tokens, and whether it only decodes
 
 
 class Lockstep:
-    def __init__(self, peers: list[Channel[int]]) -> None:
+    def __init__(self, peers: list[Channel[Vote]]) -> None:
         self.peers = peers
-        self._votes: list[deque[int]] = [deque() for _ in peers]
-        self._own: int | None = None
+        self._votes: list[deque[Vote]] = [deque() for _ in peers]
+        self._spoken = False
 
     @property
     def called(self) -> bool:
@@ -22,13 +27,15 @@ class Lockstep:
             votes.extend(peer.receive())
         return any(self._votes)
 
-    def agree(self, tokens: int) -> int | None:
-        """The most tokens that any rank has, once all have spoken. Call it again until then."""
-        if self._own is None:
-            self._own = tokens
+    def agree(self, plan: StepPlan) -> StepPlan | None:
+        """The plan with what the other ranks do, once all have spoken. Call it again until then."""
+        own = (plan.size, plan.only_decodes)
+        if not self._spoken:
+            self._spoken = True
             for peer in self.peers:
-                peer.send([tokens])
+                peer.send([own])
         if not (self.called and all(self._votes)):
             return None
-        self._own = None
-        return max(tokens, *(votes.popleft() for votes in self._votes))
+        self._spoken = False
+        sizes, decoding = zip(own, *(votes.popleft() for votes in self._votes), strict=True)
+        return replace(plan, widest=max(sizes), all_replay=all(decoding))

@@ -3,6 +3,7 @@
 import torch
 
 from disagg.engine.runner import ModelRunner, release_cached_memory
+from disagg.engine.scheduler import SATURATING_TOKENS
 from disagg.models.transformer import Transformer
 from disagg.settings import EngineSettings
 from kv_transfer.cache import KVTensor
@@ -31,7 +32,8 @@ def _left_after_a_full_step(
     release_cached_memory()
     torch.cuda.reset_peak_memory_stats()
     sequences = min(settings.max_num_seqs, settings.max_num_batched_tokens)
-    tokens = min(settings.max_num_batched_tokens, settings.max_model_len + sequences - 1)
+    longest = settings.max_model_len
+    tokens = min(settings.max_num_batched_tokens, SATURATING_TOKENS + longest + sequences, sequences * longest)
     ModelRunner(model, KVTensor.allocate(layout, settings.block_size, device), settings).rehearse(tokens, sequences)
     release_cached_memory()
     allowed = int(torch.cuda.mem_get_info()[1] * settings.memory_fraction)

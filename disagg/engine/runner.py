@@ -36,13 +36,12 @@ class ModelRunner:
         """`after_layers(n)` is called once the KV of the first n layers has been launched."""
         inputs = self._inputs(plan.chunks)
         scored = any(chunk.targets for chunk in plan.chunks)
-        shape, widest = self._graph_for(inputs, plan.widest)
-        if self._graphs and shape and not scored:
+        if self._graphs and not scored and (shape := self._graph_for(plan, inputs)):
             batch, hidden = self._graphs.replay(shape, torch.from_numpy(inputs.pack(shape)), after_layers)
         else:
             packed = to_device(torch.from_numpy(inputs.pack(inputs.shape)), self._device)
-            trim = not (scored or widest) and inputs.shape.draws < inputs.shape.tokens
-            batch = inputs.batch(packed, inputs.shape, trim, widest)
+            trim = not (scored or plan.widest) and inputs.shape.draws < inputs.shape.tokens
+            batch = inputs.batch(packed, inputs.shape, trim, plan.widest)
             hidden = self._forward(batch, after_layers)
         result = PendingResult()
         for chunk, span in zip(plan.chunks, inputs.spans, strict=True) if scored else ():
@@ -58,9 +57,9 @@ class ModelRunner:
     def rehearse(self, tokens: int, sequences: int = 1) -> None:
         """A step on block 0 that uses every sampling feature: it compiles kernels and shows the memory needed."""
         wish = Sampling(1, temperature=1, top_p=0.5, min_tokens=1, stop_tokens=(0,), repetition_penalty=2, logprobs=1)
-        lengths = [1] * (sequences - 1) + [tokens - sequences + 1]
-        blocks = bytes(4 * ceil(tokens / self._settings.block_size))
-        chunks = tuple(Chunk(0, [0] * length, 0, blocks, Draw(wish, 0, [0])) for length in lengths)
+        lengths = [(tokens + place) // sequences for place in range(sequences)]
+        blocks = bytes(4 * ceil(lengths[-1] / self._settings.block_size))
+        chunks = tuple(Chunk(0, [0] * length, 0, blocks, Draw(wish, 0, bytes(4))) for length in lengths)
         self.launch(StepPlan(chunks, tokens if self._model.in_lockstep else 0))
 
     def warm_up(self) -> None:
@@ -90,14 +89,12 @@ class ModelRunner:
     def _inputs(self, chunks: tuple[Chunk, ...]) -> StepInputs:
         return StepInputs(chunks, self._settings.block_size, self._tile_tokens, self._dense)
 
-    def _graph_for(self, inputs: StepInputs, widest: int) -> tuple[Shape | None, int]:
-        """Ranks in lockstep all pad to one width, whether or not each can replay the graph of that width."""
+    def _graph_for(self, plan: StepPlan, inputs: StepInputs) -> Shape | None:
         if self._graphs is None:
-            return None, widest
-        if not widest:
-            return self._graphs.fitting(inputs.shape) if inputs.all_paged or inputs.shape.lone_prompt else None, 0
-        shape = self._graphs.fitting(Shape(widest, 0, 0, 0))
-        return (shape if shape.holds(inputs.shape) else None, shape.tokens) if shape else (None, widest)
+            return None
+        if plan.widest:  # ranks in lockstep all take the same one
+            return self._graphs.fitting(Shape(plan.widest, 0, 0, 0)) if plan.all_replay else None
+        return self._graphs.fitting(inputs.shape) if inputs.all_paged or inputs.shape.lone_prompt else None
 
     def _forward(self, batch: Batch, after_layers: Callable[[int], None]) -> Tensor:
         return self._model(replace(batch, tokens=resolve(batch.tokens, self._previous)), self._cache, after_layers)

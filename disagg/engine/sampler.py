@@ -16,12 +16,16 @@ from disagg.kernels.interface import Kernels
 
 def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], previous: Tensor) -> Tensor:
     """`previous` holds the last step's tokens, which histories may refer to."""
-    adjusted = [(row, draw) for row, draw in enumerate(draws) if _adjusts(draw)]
+    biases = [(row, token, amount) for row, draw in enumerate(draws) for token, amount in _biases(draw)]
+    penalized = any(draw.history for draw in draws)
     narrowed = [row for row, draw in enumerate(draws) if _narrows(draw)]
-    if adjusted or narrowed:
-        logits = logits.to(torch.float32, copy=True)
-    for row, draw in adjusted:
-        _adjust(logits[row], draw, previous)
+    if biases or penalized or narrowed:
+        logits = logits.to(torch.float32, copy=True).contiguous()
+    if biases:
+        rows, tokens, amounts = (to_device(torch.tensor(column), logits.device) for column in zip(*biases, strict=True))
+        logits.view(-1).index_add_(0, rows * logits.shape[1] + tokens, amounts.float())
+    if penalized:
+        _penalize(logits, draws, previous)
     if narrowed:
         rows = to_device(torch.tensor(narrowed), logits.device)
         logits[rows] = _narrow(logits[rows], [draws[row] for row in narrowed])
@@ -42,30 +46,31 @@ def _keys(draw: Draw) -> tuple[int, int]:
     return xxh32_intdigest(name, 0) >> 8, xxh32_intdigest(name, 1) >> 8
 
 
-def _adjusts(draw: Draw) -> bool:
-    return bool(draw.history or draw.sampling.logit_bias or draw.generated < draw.sampling.min_tokens)
-
-
 def _narrows(draw: Draw) -> bool:
     wish = draw.sampling
     return wish.temperature > 0 and (wish.top_k > 0 or wish.top_p < 1 or wish.min_p > 0)
 
 
-def _adjust(logits: Tensor, draw: Draw, previous: Tensor) -> None:
-    wish, device = draw.sampling, logits.device
-    biases = list(wish.logit_bias)
-    if draw.generated < wish.min_tokens:
-        biases += [(token, -math.inf) for token in wish.stop_tokens]
-    if biases:
-        tokens, amounts = (to_device(torch.tensor(column), device) for column in zip(*biases, strict=True))
-        logits.index_add_(0, tokens, amounts.float())
-    if draw.history:
-        history = resolve(to_device(torch.tensor(draw.history), device), previous)
-        seen = logits[history]
-        logits[history] = torch.where(seen > 0, seen / wish.repetition_penalty, seen * wish.repetition_penalty)
-        generated = history[len(history) - draw.generated :]
-        counts = torch.zeros_like(logits).index_add_(0, generated, logits.new_ones(len(generated)))
-        logits -= wish.frequency_penalty * counts + wish.presence_penalty * counts.clamp(max=1)
+def _biases(draw: Draw) -> list[tuple[int, float]]:
+    wish = draw.sampling
+    return [*wish.logit_bias, *((token, -math.inf) for token in wish.stop_tokens if draw.generated < wish.min_tokens)]
+
+
+def _penalize(logits: Tensor, draws: list[Draw], previous: Tensor) -> None:
+    """All rows at once, as some models ask for a repetition penalty by default."""
+    wishes = [(d.sampling.repetition_penalty, d.sampling.frequency_penalty, d.sampling.presence_penalty) for d in draws]
+    lengths = [(len(draw.history) // 4, draw.generated) for draw in draws]
+    history = torch.frombuffer(bytearray().join(draw.history for draw in draws), dtype=torch.int32)
+    history, sizes, penalties = (
+        to_device(each, logits.device) for each in (history, torch.tensor(lengths), torch.tensor(wishes).float())
+    )
+    rows = torch.repeat_interleave(sizes[:, 0].contiguous(), output_size=len(history))
+    places, flat = rows * logits.shape[1] + resolve(history, previous), logits.view(-1)
+    from_the_end = sizes[:, 0].cumsum(0)[rows] - torch.arange(len(history), device=logits.device)
+    counts = torch.zeros_like(flat).index_add_(0, places, (from_the_end <= sizes[rows, 1]).float())[places]
+    (repetition, frequency, presence), seen = penalties[rows].T, flat[places]
+    repeated = torch.where(seen > 0, seen / repetition, seen * repetition)
+    flat[places] = repeated - frequency * counts - presence * counts.clamp(max=1)
 
 
 def _narrow(logits: Tensor, draws: list[Draw]) -> Tensor:

@@ -13,6 +13,7 @@ from disagg.engine.sequence import Sequence
 from disagg.engine.step import Chunk, Expect, Receive, Release, Send, StepPlan, StepResult, TransferCommand
 from disagg.protocol import Received, Report, Reserved, Started, Submit, Token, Totals, Want
 from disagg.settings import EngineSettings
+from kv_transfer.messages import TransferFailed
 
 log = logging.getLogger(__name__)
 SATURATING_TOKENS = 4096  # more prompts in a step would compute no faster, and would all finish later
@@ -33,6 +34,10 @@ class Scheduler:
         self.commands: list[TransferCommand] = []
 
     def submit(self, order: Submit) -> None:
+        needed = len(order.tokens) // 4 if order.send_to else order.prompt_len + order.sampling.max_tokens
+        if needed > (held := self.pool.total * self._block_size):  # it would block the queue for ever
+            self.reports.append(TransferFailed(order.id, f"it needs KV for {needed} tokens, and the pool holds {held}"))
+            return
         self.sequences[order.id] = sequence = Sequence(order, self._block_size)
         self.waiting.append(sequence)
 
@@ -163,14 +168,15 @@ class Scheduler:
         return True
 
     def _twin_is_arriving(self, sequence: Sequence, first_block: int) -> bool:
-        """Whether an older hand-off is bringing most of what this one lacks, so that waiting saves a copy."""
+        """Whether an older hand-off brings most of what the whole queue lacks, so that waiting saves copies."""
         lacking = list(sequence.keys.between(first_block, sequence.submitted - 1))
         middle = first_block + len(lacking) // 2
-        return bool(lacking) and any(
-            lacking[middle - first_block] in other.keys.between(middle, (middle + 1) * self._block_size)
-            for other in self.running
-            if other.receive_from and other.transferring
-        )
+
+        def is_twin(other: Sequence) -> bool:
+            return lacking[middle - first_block] in other.keys.between(middle, (middle + 1) * self._block_size)
+
+        arriving = (other for other in self.running if other.receive_from and other.transferring)
+        return bool(lacking) and any(map(is_twin, arriving)) and all(map(is_twin, self.waiting))
 
     def _announce(self, sequence: Sequence) -> None:
         id, blocks, cached = sequence.id, sequence.blocks.tobytes(), sequence.computed

@@ -50,7 +50,7 @@ class Sequence:
         pending = [-1 - self.last_draw] * self.undelivered
         draw = None
         if end == len(self.tokens) + self.undelivered:
-            history = self.tokens.tolist() + pending if self.sampling.penalizes else []
+            history = (self.tokens + array("i", pending)).tobytes() if self.sampling.penalizes else b""
             draw = Draw(self.sampling, end - self.prompt_len, history)
             self.undelivered += 1
             self.last_draw = draws_before

@@ -10,7 +10,7 @@ class Draw(Struct, frozen=True, array_like=True):
 
     sampling: Sampling
     generated: int  # tokens before this one
-    history: list[int] = []  # every token so far, only if penalties need them
+    history: bytes = b""  # int32: every token so far, only if penalties need them
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -31,10 +31,15 @@ class Chunk(Struct, frozen=True, array_like=True):
 class StepPlan(Message, frozen=True):
     chunks: tuple[Chunk, ...]  # those of one token come first
     widest: int = 0  # with sharded experts, the most tokens that any data-parallel rank has in this step
+    all_replay: bool = False  # and whether all can replay a graph: NCCL needs all to, or none
 
     @property
     def size(self) -> int:
         return sum(len(chunk.tokens) for chunk in self.chunks)
+
+    @property
+    def only_decodes(self) -> bool:
+        return all(len(chunk.tokens) == 1 and not chunk.targets for chunk in self.chunks)
 
 
 class StepResult(Struct):

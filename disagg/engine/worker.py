@@ -16,7 +16,7 @@ from disagg.checkpoint.spec import ModelSpec
 from disagg.engine.fabric import host_rendezvous, join_groups
 from disagg.engine.follower import Follower
 from disagg.engine.leader import Leader
-from disagg.engine.lockstep import Lockstep
+from disagg.engine.lockstep import Lockstep, Vote
 from disagg.engine.memory import count_blocks
 from disagg.engine.rank import Rank
 from disagg.engine.runner import ModelRunner
@@ -130,10 +130,10 @@ class Worker:
     def _lead(self, rank: Rank, everyone: list[Doors]) -> Leader:
         settings, me = self._settings, self._index
         leaders = range(0, len(everyone), settings.tp) if settings.expert_parallel else range(0)
-        peers = [self._call(everyone, other, int) for other in leaders if other < me]
+        peers = [self._call(everyone, other, Vote) for other in leaders if other < me]
         later, members = [other for other in leaders if other > me], range(me + 1, me + settings.tp)
         callers = dict(self._listener.callers.get() for _ in range(len(later) + len(members)))
-        peers += [self._keep(Channel(callers[str(other)], int, f"rank {other}")) for other in later]
+        peers += [self._keep(Channel(callers[str(other)], Vote, f"rank {other}")) for other in later]
         followers = [self._keep(Channel(callers[str(other)], Event | RankCard, f"rank {other}")) for other in members]
         cards = [rank.connector.card]
         for follower in followers:

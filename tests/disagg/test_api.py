@@ -10,6 +10,7 @@ import requests
 import torch
 from transformers import AutoTokenizer
 
+from tests.answers import together
 from tests.local_stack import events, local_stack, random_prompt
 from tests.tiny_models import VOCAB, reference_logprobs, reference_model
 
@@ -95,6 +96,15 @@ def test_repetition_penalty_is_transformers(stack):
     assert stack.complete(PROMPT, max_tokens=25, repetition_penalty=1.5)["token_ids"] == expected[0, 40:].tolist()
 
 
+def test_penalties_of_one_request_leave_its_neighbours_alone(stack):
+    wishes = [dict(repetition_penalty=1.5), {}, dict(frequency_penalty=-1), dict(presence_penalty=2, min_tokens=9)]
+
+    def answer(wish):
+        return stack.complete(random_prompt(10 + len(wish)), "decode-1", max_tokens=40, **wish)["token_ids"]
+
+    assert together(answer, wishes) == [answer(wish) for wish in wishes]
+
+
 def test_presence_and_frequency_penalties_count_generated_tokens(stack):
     tokens = stack.complete(PROMPT, max_tokens=30, presence_penalty=-1.5, frequency_penalty=0.4)["token_ids"]
     assert len(set(tokens)) < 25
@@ -143,6 +153,15 @@ def test_text_is_the_tokenizers_although_characters_span_tokens(stack):
     assert any(ord(character) > 127 and character != "\ufffd" for character in choice["text"])
 
 
+def test_logprobs_give_each_tokens_own_bytes_and_its_place_in_the_text(stack):
+    choice = stack.post(CHAT, messages=HELLO, max_tokens=60, temperature=2, seed=1, logprobs=True).json()["choices"][0]
+    pieces = [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"] if len(entry["bytes"]) == 1]
+    assert b"".join(pieces).decode(errors="replace") == choice["message"]["content"] and max(pieces) > b"\x7f"
+    logprobs = stack.complete("a é<turn>b", echo=True, logprobs=0, max_tokens=1)["logprobs"]
+    assert logprobs["tokens"][:6] == ["a", " ", "\\xc3", "\\xa9", "<turn>", "b"]
+    assert logprobs["text_offset"] == [0, 1, 2, 2, 3, 9, 10]
+
+
 def test_tokenize_and_detokenize(stack):
     tokens = stack.post("/tokenize", prompt="naïve 🙂").json()["tokens"]
     assert stack.post("/detokenize", tokens=tokens).json() == {"prompt": "naïve 🙂"}
@@ -180,6 +199,7 @@ def test_the_official_client(stack):
         (dict(prompt=["a"] * 1025), "1024"),
         (dict(prompt=["a"] * 9, n=128), "1024"),
         (dict(n=129), "n:"),
+        (dict(prompt=[5] * 2000, n=100, echo=True, logprobs=20), "prompt logprobs"),
         (dict(stop=["a"] * 33), "stop"),
         (dict(stop="a" * 257), "stop"),
         (dict(temperature=-1), "temperature"),

@@ -83,8 +83,10 @@ def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny):
     runner.warm_up()
     tokens, start, blocks = random_prompt(20), 0, array("i", [3, 1]).tobytes()
     for widest in (37, 1, 3, 8, 9, 37, 2):
-        runner.launch(StepPlan((), widest))  # as an idle rank would
-        result = runner.launch(StepPlan((Chunk(0, tokens[start:], start, blocks, Draw(Sampling(9), 0)),), widest))
+        runner.launch(StepPlan((), widest, all_replay=True))  # as an idle rank would
+        result = runner.launch(
+            StepPlan((Chunk(0, tokens[start:], start, blocks, Draw(Sampling(9), 0)),), widest, start > 0)
+        )
         torch.cuda.synchronize()
         start, tokens = len(tokens), tokens + result.read().tokens
     assert tokens[20:] == reference_logprobs(folder, tokens[:20], tokens[20:]).argmax(1).tolist()

@@ -151,6 +151,14 @@ def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak
     assert all(engine.scheduler.pool.free == engine.scheduler.pool.total for engine in engines)
 
 
+def test_a_sequence_larger_than_the_pool_fails_and_blocks_nobody():
+    scheduler = Scheduler(SETTINGS, total_blocks=2)
+    for id, max_tokens in enumerate((100, 5)):
+        scheduler.submit(Submit(id, "", bytes(40), 10, Sampling(max_tokens)))
+    assert "the pool holds 32" in scheduler.reports[0].reason
+    assert [chunk.id for chunk in scheduler.schedule().chunks] == [1]
+
+
 def test_the_pool_evicts_the_end_of_the_least_recently_used_prefix_first():
     pool = BlockPool(4)
     for name in "ab":

@@ -1,3 +1,4 @@
+import itertools
 import random
 from array import array
 from collections import defaultdict
@@ -174,6 +175,20 @@ def test_a_lost_notice_ends_at_a_deadline(lost):
     pair.target.ranks[0].expect(1)
     assert "0.5 s" in pair.wait_for(TransferFailed)[0].reason
     eventually(lambda: pair.poll() or not any(rank.ring.in_use or rank.busy for rank in pair.ranks))
+
+
+def test_other_traffic_does_not_keep_a_lost_frame_alive():
+    pair, sender = Pair(timeout=0.5), "0"
+    send, lose, handoffs = pair.network[sender].notify, [b"Written"], itertools.count(1)
+    pair.network[sender].notify = lambda peer, notice: lose.pop() if lose and lose[0] in notice else send(peer, notice)
+
+    def traffic_until_a_failure():
+        pair.open(handoff=(handoff := next(handoffs)))
+        pair.compute(handoff=handoff)
+        pair.poll()
+        return pair.events[TransferFailed]
+
+    assert [event.handoff for event in eventually(traffic_until_a_failure)] == [1]
 
 
 def test_frames_that_land_after_an_abort_touch_no_block():

@@ -74,5 +74,6 @@ class Choice:
         words, scored, offset = Detokenizer(text.decode), [], 0
         for token, logprobs in zip(self.job.tokens, [None, *first.prompt_logprobs], strict=False):
             scored.append(Scored(token, logprobs, offset))
-            offset += len(words.push(token))
+            added = token in text.special and not (self.echo or "").startswith(text.decode([token]), offset)
+            offset += 0 if added else len(words.push(token))  # a BOS that the tokenizer added is not in the text
         return scored

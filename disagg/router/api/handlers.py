@@ -26,6 +26,8 @@ from disagg.router.streams import merge
 from disagg.settings import RouterSettings
 
 B = TypeVar("B", bound=Body)
+MOST_PROMPT_LOGPROBS = 2_000_000
+QUICK_LOGPROBS = 256  # tokens; replies with more are written on another thread, so that streams keep flowing
 
 
 class Handlers:
@@ -61,6 +63,8 @@ class Handlers:
                 text.check(tokens, "prompt")
                 echo = (prompt if isinstance(prompt, str) else text.decode(tokens)) if body.echo else None
                 choices += self._choices(request, body, tokens, len(choices), echo)
+            if body.echo and body.logprobs is not None:
+                _check_prompt_logprobs(sum(choice.job.prompt_len for choice in choices) * (body.logprobs + 1))
             return await self._answer(request, body, choices, CompletionReply)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
@@ -127,7 +131,7 @@ class Handlers:
             wholes = [Piece(choice.index) for choice in choices]
             async for piece in pieces:
                 wholes[piece.index].extend(piece)
-        return _json(reply.of(wholes) | footer())
+        return _json(await _written(reply, wholes) | footer())
 
 
 async def _stream(
@@ -142,13 +146,24 @@ async def _stream(
     try:
         while piece:
             if piece.text or piece.scored or piece.finish_reason or body.return_token_ids:
-                await response.write(event(reply.of([piece])))
+                await response.write(event(await _written(reply, [piece])))
             piece = await anext(pieces, None)
         ending = event(reply.of([]) | extra) if (extra := footer()) else b""
     except ApiError as error:
         ending = event(error.body())
     await response.write_eof(ending + DONE)
     return response
+
+
+async def _written(reply: CompletionReply, pieces: list[Piece]) -> Json:
+    quick = sum(len(piece.scored) for piece in pieces) <= QUICK_LOGPROBS
+    return reply.of(pieces) if quick else await asyncio.to_thread(reply.of, pieces)
+
+
+def _check_prompt_logprobs(count: int) -> None:
+    if count > MOST_PROMPT_LOGPROBS:
+        message = f"That is {count} prompt logprobs; the limit is {MOST_PROMPT_LOGPROBS}. Send fewer prompts at once."
+        raise ApiError(400, message, "logprobs")
 
 
 def _json(payload: Json) -> web.Response:

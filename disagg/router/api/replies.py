@@ -47,13 +47,13 @@ class CompletionReply:
     def _top(self, scored: Scored) -> dict[str, float] | None:
         if scored.logprobs is None:
             return None
-        top: dict[str, float] = {}
-        for token, logprob in (*scored.logprobs.top, (scored.token, scored.logprobs.chosen)):
-            top.setdefault(self._name(token), logprob)  # parts of characters all read alike: the likeliest stays
-        return top
+        both = (*scored.logprobs.top, (scored.token, scored.logprobs.chosen))
+        return {self._name(token): logprob for token, logprob in both}
 
     def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._text.decode([token])
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._text.token_bytes(token).decode(errors="backslashreplace")
 
 
 class ChatReply(CompletionReply):
@@ -80,7 +80,7 @@ class ChatReply(CompletionReply):
         }
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._text.decode([token]).encode())}
+        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._text.token_bytes(token))}
 
 
 def usage(choices: list[Choice], n: int) -> Json:

@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import json
+import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ from disagg.router.errors import ApiError
 from topology.errors import Refused
 
 QUICK_CHARACTERS = 4096  # longer texts are tokenized on another thread, so that streams keep flowing
+# Byte-level vocabularies spell printable bytes as themselves, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(b): b for b in _PRINTABLE} | {chr(n): b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)}
 
 
 class Text:
@@ -26,7 +31,10 @@ class Text:
         except Exception as error:  # transformers and tokenizers raise every kind
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None
         self.vocab_size = vocab_size
-        self.special = {id for id, token in self._decoder.get_added_tokens_decoder().items() if token.special}
+        self._added = self._decoder.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(self._decoder.decoder)
+        self.token_bytes = cache(self._token_bytes)
+        self.special = {id for id, token in self._added.items() if token.special}
         if len(self._tokenizer) <= len(self.special):
             raise Refused(f"{folder} has no tokenizer. Copy the model's tokenizer.json there.")
         ends = [self._tokenizer.eos_token_id, self.defaults.get("eos_token_id", config.get("eos_token_id"))]
@@ -65,6 +73,16 @@ class Text:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._decoder.decode(tokens, skip_special_tokens=False))
+
+    def _token_bytes(self, token: int) -> bytes:
+        """Decoding a token alone would lose a leading space, or a part of a character."""
+        piece: str = self._decoder.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level and _BYTES.keys() >= set(piece):
+            return bytes(_BYTES[character] for character in piece)
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
 
     def check(self, tokens: list[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
