@@ -1,6 +1,7 @@
 """The router under supervision: it is told who serves, and tells how they do."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from launcher.deployment.service import Service
 from launcher.deployment.site import Site
 from launcher.deployment.team import FROZEN_SECONDS, together
 from topology.plan import RankPlan
+
+log = logging.getLogger(__name__)
 
 
 class Front(Service):
@@ -58,8 +61,15 @@ class Front(Service):
     async def drain(self) -> None:
         """Turns new requests away, and returns when the others have finished."""
         await self.team.answer(self._actor.drain.remote(), FROZEN_SECONDS)
-        while (await self.team.answer(self._actor.exchange.remote(self._members()), FROZEN_SECONDS))["active_requests"]:
+        if count := await self._active_requests():
+            seconds = self.site.blueprint.config.drain_timeout
+            log.info("Waiting up to %g s for %d requests. Ctrl-C stops at once.", seconds, count)
+        while await self._active_requests():
             await asyncio.sleep(0.1)
+
+    async def _active_requests(self) -> int:
+        view = await self.team.answer(self._actor.exchange.remote(self._members()), FROZEN_SECONDS)
+        return int(view["active_requests"])
 
     def _settings(self) -> RouterSettings:
         blueprint, config = self.site.blueprint, self.site.blueprint.config

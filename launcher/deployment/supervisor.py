@@ -91,9 +91,6 @@ class Supervisor:
     async def drain(self) -> None:
         if self.front.state != "ready":
             return
-        seconds = self.site.blueprint.config.drain_timeout
-        if count := self.front.view.get("active_requests"):
-            log.info("Waiting up to %g s for %d requests. Ctrl-C stops at once.", seconds, count)
         with suppress(Failed):
             await self.front.drain()
 
