@@ -7,11 +7,7 @@ Resume. Abort ends a sequence on either side at any stage.
 
 from msgspec import Struct
 
-from kv_transfer.messages import LinkReady, RankCard, TransferFailed
-
-
-class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+from kv_transfer.messages import LinkReady, Message, RankCard, TransferFailed
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

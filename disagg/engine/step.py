@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from disagg.protocol import Link, Logprobs, Message, Sampling, Unlink, Want
+from disagg.protocol import Link, Logprobs, Sampling, Unlink, Want
+from kv_transfer.messages import Message
 
 
 class Draw(Struct, frozen=True, array_like=True):
