@@ -1,9 +1,8 @@
 """One rank's end of every link and hand-off. Nothing here blocks or runs by itself: the engine polls it."""
 
-import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -11,16 +10,17 @@ from kv_transfer import messages
 from kv_transfer.codec import Codec, DeviceEvent, TorchCodec
 from kv_transfer.flow_control import SendQueue
 from kv_transfer.host_store import HostStore
-from kv_transfer.layout import KVLayout, routes, wire_dtype
+from kv_transfer.layout import KVLayout, Route, routes, wire_dtype
+from kv_transfer.paths import Connection, Paths
+from kv_transfer.probe import LinkProbe
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Destination, Sender
-from kv_transfer.staging import StagedFrame, StagingRing
+from kv_transfer.staging import StagedFrame
 from kv_transfer.tensor import KVTensor
 from kv_transfer.transport import Transport, TransportError
 
-log = logging.getLogger(__name__)
 TIMEOUT = 20.0  # seconds without progress on a frame that is due
-_NOTIFICATIONS = msgspec.msgpack.Decoder(messages.Notification)
+_OutgoingRoutes = list[list[tuple[Route, Connection, str]]]  # by cache group: each route, its connection and its dtype
 
 
 class Connector:
@@ -41,21 +41,14 @@ class Connector:
         self._layouts = layouts
         self._rank = rank
         self._codec = _codec_for(device)(caches, block_sizes, first_heads)
-        self.ring = StagingRing(layouts, device)
-        self._transport = open_transport(self.ring.memory)
-        self.metadata = messages.RankMetadata(
-            name=self._transport.name,
-            transport=self._transport.metadata(),
-            model=model,
-            layouts=tuple(layouts),
-            frame_bytes=self.ring.frame_bytes,
-            slot_bytes=self.ring.slot_bytes,
-        )
-        self._remotes: dict[str, messages.RankMetadata] = {}
+        self._timeout = timeout
+        self.paths = Paths(layouts, device, open_transport)
+        self.metadata = messages.RankMetadata(self.paths.open("direct").metadata(), model, tuple(layouts))
+        self._probes: dict[str, tuple[LinkProbe, _OutgoingRoutes]] = {}  # by peer
         self._events: list[messages.ConnectorEvent] = []
-        self._send_queue = SendQueue(self._transport, self.ring, timeout)
+        self._send_queue = SendQueue(timeout)
         self.sender = Sender(layouts, self._codec, self._send_queue, self._events.append)
-        self._receiver = Receiver(layouts, rank, self._codec, self._transport, self.ring, timeout, self._events.append)
+        self._receiver = Receiver(layouts, rank, self._codec, timeout, self._events.append)
         self._host_store = None
         if host_pool_sizes:
             codec = _codec_for(device)(caches, block_sizes, first_heads)  # its own stream, so no frame waits for it
@@ -69,16 +62,14 @@ class Connector:
     def busy(self) -> bool:
         """Whether something is under way that frequent polling would speed up."""
         is_copying = self._host_store is not None and self._host_store.busy
-        return bool(self._events) or self._send_queue.busy or self._receiver.busy or is_copying
+        return bool(self._events or self._probes) or self._send_queue.busy or self._receiver.busy or is_copying
 
     def apply(self, command: messages.ConnectorCommand) -> None:
         match command:
             case messages.Link():
                 self._link(command)
             case messages.Unlink(peer):
-                for remote in self.sender.unlink(peer) | self._receiver.unlink(peer):
-                    self._transport.disconnect(remote)
-                    self._remotes.pop(remote, None)
+                self._unlink(peer)
             case messages.Send():
                 self.sender.open(command)
             case messages.SendFrom():
@@ -96,23 +87,23 @@ class Connector:
 
     def poll(self) -> list[messages.ConnectorEvent]:
         """Moves every frame along as far as it can go now, and returns what has happened."""
-        for remote, data in self._transport.notifications():
-            if remote not in self._remotes:
-                continue
-            try:
-                notification = _NOTIFICATIONS.decode(data)
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                log.warning("a malformed notification is ignored: %s", error)  # its frame's deadline will pass
-                continue
+        for remote, notification in self.paths.notifications():
             match notification:
-                case messages.Offer() as offer:
-                    self._receiver.queue.on_offer(remote, offer)
-                case messages.Credit() as credit:
-                    self._send_queue.on_credit(remote, credit, self._remotes[remote].slot_bytes)
-                case messages.Written() as written:
-                    self._receiver.queue.on_written(remote, written)
+                case messages.Offer():
+                    self._receiver.queue.on_offer(remote, notification)
+                case messages.Credit():
+                    self._send_queue.on_credit(remote, notification)
+                case messages.Written():
+                    self._receiver.queue.on_written(remote, notification)
+                case messages.OpenHostPath():
+                    self._open_host_path(remote, notification.ring)
+                case messages.HostPathOpened() if remote.peer in self._probes:
+                    probe, _ = self._probes[remote.peer]
+                    probe.on_host_path_opened(remote, notification)
         self._receiver.advance()
         self._send_queue.advance()
+        for peer in list(self._probes):
+            self._advance_probe(peer)
         if self._host_store:
             self._host_store.advance()
         events = self._events.copy()
@@ -125,11 +116,20 @@ class Connector:
             return
         try:
             if link.sending:
-                self.sender.link(link.peer, self._connect_to_receivers(link.ranks))
+                self._connect_to_receivers(link.peer, link.ranks)
             else:
-                self._receiver.link(link.peer, self._connect_to_senders(link.ranks))
+                self._connect_to_senders(link.peer, link.ranks)
         except TransportError as error:
             self._events.append(messages.LinkReady(link.peer, error=str(error)))
+
+    def _unlink(self, peer: str) -> None:
+        self._probes.pop(peer, None)
+        self.sender.unlink(peer)
+        self._receiver.unlink(peer)
+        for remote in self.paths.connections_to(peer):
+            self._send_queue.drop_remote(remote, "the peer is gone")
+            self._receiver.queue.drop_remote(remote, "the peer is gone")
+            self.paths.disconnect(remote)
 
     def _mismatch(self, other: messages.RankMetadata) -> str | None:
         if other.model != self.metadata.model:
@@ -139,34 +139,49 @@ class Connector:
         reasons = (ours.mismatch(theirs) for ours, theirs in zip(self._layouts, other.layouts, strict=True))
         return next(filter(None, reasons), None)
 
-    def _connect_to_receivers(self, ranks: Sequence[messages.RankMetadata]) -> list[list[Destination]]:
-        frame_bytes = min(self.ring.frame_bytes, ranks[0].frame_bytes)
-        by_group = []
+    def _connect_to_receivers(self, peer: str, ranks: Sequence[messages.RankMetadata]) -> None:
+        by_group: _OutgoingRoutes = []
         for group, (source, target) in enumerate(zip(self._layouts, ranks[0].layouts, strict=True)):
             dtype = wire_dtype(source, target)
-            destinations = []
-            for route in routes(source, target):
-                if route.source == self._rank:
-                    remote = self._connect(ranks[route.target])
-                    heads = (route.heads.start, route.heads.stop)
-                    destinations.append(Destination(remote, heads, route.share, dtype, frame_bytes))
+            own = [route for route in routes(source, target) if route.source == self._rank]
+            by_group.append(
+                [(each, self.paths.connect(peer, "direct", ranks[each.target].ring), dtype) for each in own]
+            )
             self._compile_codec(group, dtype, unpack=False)
-            by_group.append(destinations)
-        return by_group
+        remotes = dict.fromkeys(remote for own_routes in by_group for _, remote, _ in own_routes)
+        self._probes[peer] = LinkProbe(remotes, self.paths, self._send_queue, self._timeout), by_group
 
-    def _connect_to_senders(self, ranks: Sequence[messages.RankMetadata]) -> set[str]:
-        remotes = set()
+    def _connect_to_senders(self, peer: str, ranks: Sequence[messages.RankMetadata]) -> None:
         for group, (source, target) in enumerate(zip(ranks[0].layouts, self._layouts, strict=True)):
             for route in routes(source, target):
                 if route.target == self._rank:
-                    remotes.add(self._connect(ranks[route.source]))
+                    self.paths.connect(peer, "direct", ranks[route.source].ring)
             self._compile_codec(group, wire_dtype(source, target), unpack=True)
-        return remotes
+        self._receiver.link(peer)
 
-    def _connect(self, remote: messages.RankMetadata) -> str:
-        self._transport.connect(remote.name, remote.transport)
-        self._remotes[remote.name] = remote
-        return remote.name
+    def _advance_probe(self, peer: str) -> None:
+        probe, by_group = self._probes[peer]
+        try:
+            if not probe.advance():
+                return
+        except TransportError as error:
+            answer = messages.LinkReady(peer, error=str(error))
+        else:
+            self.sender.link(peer, [[_destination(probe, *each) for each in own_routes] for own_routes in by_group])
+            answer = messages.LinkReady(peer)
+            if probe.chosen:
+                slowest = min(probe.chosen.values(), key=lambda timed: timed.bytes_per_second)
+                answer = messages.LinkReady(peer, slowest.bytes_per_second, path=slowest.connection.path.name)
+        del self._probes[peer]
+        self._events.append(answer)
+
+    def _open_host_path(self, direct: Connection, ring: messages.RingMetadata) -> None:
+        try:
+            answer = messages.HostPathOpened(self.paths.connect(direct.peer, "host", ring).path.metadata())
+        except (TransportError, MemoryError) as error:
+            answer = messages.HostPathOpened(None, str(error))
+        with suppress(TransportError):  # the sender's own deadline ends its wait
+            direct.notify(answer)
 
     def _compile_codec(self, group: int, dtype: str, unpack: bool) -> None:
         """Copies one token of block 0, which holds no sequence, so that no request waits for a compiler."""
@@ -175,12 +190,18 @@ class Connector:
         frame = messages.Frame(
             handoff=0, group=group, layers=(0, 1), heads=(head, head + 1), tokens=(0, 1), dtype=dtype
         )
-        staged = StagedFrame(frame, layout, self.ring.memory.new_empty(64 * layout.dim + 1024))
+        ring = self.paths.open("direct").ring
+        staged = StagedFrame(frame, layout, ring.memory.new_empty(64 * layout.dim + 1024))
         block_table = self._codec.upload_table(bytes(4))
         launched = self._codec.record_event()  # a running step may still be using the memory just allocated
         _wait(self._codec.pack(staged, block_table, launched))
         if unpack:
-            _wait(self._codec.unpack(staged, block_table, self.ring.corrupt[0]))  # just packed, so no flag is set
+            _wait(self._codec.unpack(staged, block_table, ring.corrupt[0]))  # just packed, so no flag is set
+
+
+def _destination(probe: LinkProbe, route: Route, direct: Connection, dtype: str) -> Destination:
+    remote, bytes_per_second = probe.chosen[direct]
+    return Destination(remote, bytes_per_second, (route.heads.start, route.heads.stop), route.share, dtype)
 
 
 def _wait(event: DeviceEvent) -> None:

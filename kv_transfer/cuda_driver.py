@@ -1,4 +1,4 @@
-"""The two things that staging needs from the CUDA driver itself: plain memory, and control over IPC mappings."""
+"""What staging needs from the CUDA driver itself: plain memory, pinning, and control over IPC mappings."""
 
 import ctypes
 import weakref
@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 
 _LAZY_ENABLE_PEER_ACCESS = 1
+_PORTABLE_AND_MAPPED = 3
 
 
 @cache
@@ -32,6 +33,20 @@ class DriverMemory:
             "data": (pointer.value, False),
             "version": 3,
         }
+
+
+def pin(memory: torch.Tensor, owner: object) -> None:
+    """Lets kernels read and write host memory, while `owner` lives. torch would round its size up to a power of two."""
+    torch.cuda.synchronize()  # makes the device's context current on this thread
+    pointer = ctypes.c_void_p(memory.data_ptr())
+    status = _driver().cuMemHostRegister_v2(pointer, ctypes.c_size_t(memory.nbytes), _PORTABLE_AND_MAPPED)
+    if status:
+        raise MemoryError(f"cannot pin {memory.nbytes >> 20} MiB of host memory (CUDA error {status})")
+    weakref.finalize(owner, _unpin, memory)
+
+
+def _unpin(memory: torch.Tensor) -> None:
+    _driver().cuMemHostUnregister(ctypes.c_void_p(memory.data_ptr()))
 
 
 class _RawIpcHandle(ctypes.Structure):

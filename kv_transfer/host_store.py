@@ -1,6 +1,5 @@
 """Blocks of KV in host memory. Each is a frame, packed and checked by the same codec as those of a hand-off."""
 
-import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kv_transfer.codec import Codec, DeviceEvent
+from kv_transfer.cuda_driver import pin
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import BlockCopy, BlocksCopied, CopyBlocks, Frame
 from kv_transfer.staging import StagedFrame, align, frame_offsets
@@ -65,7 +65,7 @@ class HostStore:
         ]
         if on_gpu:
             for memory in self._memory:
-                _pin(memory, owner=self)
+                pin(memory, owner=self)
         self._loads: deque[_Job] = deque()
         self._stores: deque[_Job] = deque()
         self._in_flight: deque[_Batch] = deque()
@@ -112,10 +112,3 @@ def _frame(key: int, group: int, layout: KVLayout, rank: int, block_size: int) -
     """The checksum depends on the key, so a block that holds other tokens fails it."""
     heads = layout.heads_of(rank)
     return Frame(key, group, (0, layout.layers), (heads.start, heads.stop), (0, block_size), layout.dtype)
-
-
-def _pin(memory: Tensor, owner: object) -> None:
-    """Kernels can then read and write it. torch's own pinned memory would be rounded up to a power of two."""
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr()))

@@ -4,6 +4,7 @@ A `peer` is the other side's whole TP group. A `handoff` is the id that both sid
 """
 
 import math
+from typing import Literal
 
 import msgspec
 import xxhash
@@ -12,21 +13,28 @@ from msgspec import Struct
 from kv_transfer.layout import KVLayout
 
 Span = tuple[int, int]  # start, end
+PathName = Literal["direct", "host"]  # where frames are staged: on the cache's device, or in host memory
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
     """Travels with its class's name, so that a union of messages can be decoded."""
 
 
+class RingMetadata(Struct, frozen=True, array_like=True):
+    """How to reach one staging ring."""
+
+    name: str  # of its transport
+    transport: bytes
+    frame_bytes: int
+    slot_bytes: int
+
+
 class RankMetadata(Message, frozen=True):
     """All that a peer needs to exchange frames with one rank."""
 
-    name: str
-    transport: bytes
+    ring: RingMetadata  # of the direct path
     model: str  # a fingerprint: KV means nothing to other weights
     layouts: tuple[KVLayout, ...]  # one for each cache group
-    frame_bytes: int
-    slot_bytes: int
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -121,7 +129,7 @@ class CopyBlocks(Message, frozen=True):
 ConnectorCommand = Link | Unlink | Send | SendFrom | Receive | StartDeadline | Release | CopyBlocks
 
 
-# Notifications: credit-based flow control, with three for each frame
+# Notifications: credit-based flow control, with three for each frame, and the opening of a host path
 
 
 class Offer(Message, frozen=True):
@@ -144,7 +152,20 @@ class Written(Message, frozen=True):
     serial: int
 
 
-Notification = Offer | Credit | Written
+class OpenHostPath(Message, frozen=True):
+    """Sender to receiver, on a direct path that is slow: connect to this ring in host memory, from one of yours."""
+
+    ring: RingMetadata
+
+
+class HostPathOpened(Message, frozen=True):
+    """Receiver to sender: its own ring in host memory, or why it has none."""
+
+    ring: RingMetadata | None
+    error: str | None = None
+
+
+Notification = Offer | Credit | Written | OpenHostPath | HostPathOpened
 
 
 # Events
@@ -166,6 +187,7 @@ class LinkReady(Message, frozen=True):
     peer: str
     bytes_per_second: float | None = None  # None if this rank timed nothing
     error: str | None = None
+    path: PathName | None = None  # the one that was timed
 
 
 class BlocksCopied(Message, frozen=True):

@@ -10,14 +10,12 @@ from kv_transfer.codec import Codec, DeviceEvent
 from kv_transfer.flow_control import ReceiveQueue
 from kv_transfer.layout import ITEM_BYTES, KVLayout
 from kv_transfer.messages import ConnectorEvent, Frame, LinkReady, Receive, TransferDone, TransferFailed
-from kv_transfer.staging import StagedFrame, StagingRing
-from kv_transfer.transport import Transport
+from kv_transfer.staging import StagedFrame, frame_offsets
 
 
 @dataclass
 class _IncomingHandoff:
     command: Receive
-    remotes: set[str]
     block_tables: list[Tensor]  # for each cache group
     missing_rows: int
     due_since: float | None = None  # None while the sender may still be queueing or computing
@@ -30,41 +28,35 @@ class Receiver:
         layouts: Sequence[KVLayout],
         rank: int,
         codec: Codec,
-        transport: Transport,
-        ring: StagingRing,
         timeout: float,
         emit: Callable[[ConnectorEvent], None],
     ) -> None:
         self._layouts = layouts
         self._rank = rank
         self._codec = codec
-        self._frame_bytes = ring.frame_bytes
         self._timeout = timeout
         self._emit = emit
-        self._remotes: dict[str, set[str]] = {}  # by peer: the ranks that send to this one
+        self._peers: set[str] = set()
         self._handoffs: dict[int, _IncomingHandoff] = {}
-        self.queue = ReceiveQueue(transport, ring, timeout, self._unpack, self._on_frame_done)
+        self.queue = ReceiveQueue(timeout, self._unpack, self._on_frame_done)
 
     @property
     def busy(self) -> bool:
         return bool(self._handoffs) or self.queue.busy
 
-    def link(self, peer: str, remotes: set[str]) -> None:
-        self._remotes[peer] = remotes
+    def link(self, peer: str) -> None:
+        self._peers.add(peer)
         self._emit(LinkReady(peer))
 
-    def unlink(self, peer: str) -> set[str]:
-        """Fails the hand-offs from a peer. Returns the names of the remote ranks."""
-        remotes = self._remotes.pop(peer, set())
-        for remote in remotes:
-            self.queue.drop_remote(remote, "the peer is gone")
+    def unlink(self, peer: str) -> None:
+        """Fails the hand-offs from a peer."""
+        self._peers.discard(peer)
         for handoff_id, handoff in list(self._handoffs.items()):
             if handoff.command.peer == peer:
                 self._fail(handoff_id, "the peer is gone")
-        return remotes
 
     def open(self, command: Receive) -> None:
-        if command.peer not in self._remotes:
+        if command.peer not in self._peers:
             self._emit(TransferFailed(command.handoff, "the peer is not linked"))
             return
         num_rows = sum(
@@ -72,7 +64,7 @@ class Receiver:
             for layout, start, end in zip(self._layouts, command.starts, command.ends, strict=True)
         )
         block_tables = [self._codec.upload_table(block_table) for block_table in command.block_tables]
-        self._handoffs[command.handoff] = _IncomingHandoff(command, self._remotes[command.peer], block_tables, num_rows)
+        self._handoffs[command.handoff] = _IncomingHandoff(command, block_tables, num_rows)
 
     def start_deadline(self, handoff_id: int) -> None:
         if handoff := self._handoffs.get(handoff_id):
@@ -88,7 +80,7 @@ class Receiver:
         for handoff_id, handoff in list(self._handoffs.items()):
             if handoff.due_since is None:
                 continue
-            last_progress = max(handoff.due_since, *(self.queue.last_arrival[remote] for remote in handoff.remotes))
+            last_progress = max(handoff.due_since, self.queue.last_arrival[handoff.command.peer])
             if now - last_progress > self._timeout:
                 self._fail(handoff_id, f"no frame came for {self._timeout:g} s")
 
@@ -96,14 +88,14 @@ class Receiver:
         handoff = self._handoffs.get(frame.handoff)
         if handoff is None:
             return None
-        if not self._is_reserved(frame, handoff.command):
+        if not self._is_reserved(frame, handoff.command, len(slot)):
             self._fail(frame.handoff, "a frame lies outside the reserved blocks")
             return None
         staged = StagedFrame(frame, self._layouts[frame.group], slot)
         handoff.num_bytes += staged.num_bytes
         return self._codec.unpack(staged, handoff.block_tables[frame.group], corrupt)
 
-    def _is_reserved(self, frame: Frame, command: Receive) -> bool:
+    def _is_reserved(self, frame: Frame, command: Receive, slot_bytes: int) -> bool:
         if not 0 <= frame.group < len(self._layouts) or frame.dtype not in ITEM_BYTES:
             return False
         layout = self._layouts[frame.group]
@@ -112,7 +104,7 @@ class Receiver:
             0 <= frame.layers[0] < frame.layers[1] <= layout.layers
             and heads.start <= frame.heads[0] < frame.heads[1] <= heads.stop
             and command.starts[frame.group] <= frame.tokens[0] < frame.tokens[1] <= command.ends[frame.group]
-            and frame.rows * layout.row_bytes(frame.dtype) <= self._frame_bytes
+            and frame_offsets(frame, layout)[-1] <= slot_bytes
         )
 
     def _on_frame_done(self, frame: Frame, error: str | None) -> None:

@@ -1,4 +1,4 @@
-"""The sending side: times each link, and cuts KV into frames as the forward pass produces it."""
+"""The sending side: cuts KV into frames as the forward pass produces it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,10 +7,11 @@ from functools import cache, partial
 
 from torch import Tensor
 
-from kv_transfer.codec import Codec, CompletedEvent, DeviceEvent
+from kv_transfer.codec import Codec, DeviceEvent
 from kv_transfer.flow_control import OutgoingFrame, SendQueue
 from kv_transfer.layout import KVLayout
-from kv_transfer.messages import ConnectorEvent, Frame, LinkReady, Send, SendFrom, Span, TransferDone, TransferFailed
+from kv_transfer.messages import ConnectorEvent, Frame, Send, SendFrom, Span, TransferDone, TransferFailed
+from kv_transfer.paths import Connection
 from kv_transfer.staging import StagedFrame
 
 # With small frames, little is left to send when the forward pass ends. But each frame slows that pass a little. So a
@@ -18,19 +19,16 @@ from kv_transfer.staging import StagedFrame
 FRAMES_PER_PASS = 8
 MIN_FRAME_SECONDS = 1e-3
 
-PROBE_MEBIBYTES = (2, 2, 8, 32, 128, 128)  # a fast link shows its rate only on large frames
-PROBE_ENOUGH_SECONDS = 0.1  # a frame that takes this long has shown the rate, so the larger ones are skipped
-
 
 @dataclass(frozen=True)
 class Destination:
     """The heads of one cache group that this rank sends to one remote rank."""
 
-    remote: str
+    remote: Connection
+    bytes_per_second: float
     heads: Span
     share: tuple[int, int]  # as in Route
     dtype: str
-    frame_bytes: int  # the most that fits both sides' staging slots
 
 
 @dataclass
@@ -46,6 +44,7 @@ class _GroupProgress:
 
 @dataclass
 class _OutgoingHandoff:
+    peer: str
     groups: list[_GroupProgress]
     ends: tuple[int, ...]
     starts: tuple[int, ...] | None = None  # unknown until the receiver has reserved blocks
@@ -62,24 +61,17 @@ class Sender:
         self._queue = queue
         self._emit = emit
         self._destinations: dict[str, list[list[Destination]]] = {}  # by peer, then by cache group
-        self._bytes_per_second: dict[str, float] = {}  # by remote
         self._handoffs: dict[int, _OutgoingHandoff] = {}
 
     def link(self, peer: str, destinations: list[list[Destination]]) -> None:
         self._destinations[peer] = destinations
-        frame_bytes = {each.remote: each.frame_bytes for group in destinations for each in group}
-        _LinkProbe(peer, frame_bytes, self._bytes_per_second, self._queue, self._emit).send_next()
 
-    def unlink(self, peer: str) -> set[str]:
-        """Fails the hand-offs to a peer. Returns the names of the remote ranks."""
-        remotes = {each.remote for group in self._destinations.pop(peer, ()) for each in group}
-        for remote in remotes:
-            self._queue.drop_remote(remote, "the peer is gone")
-            self._bytes_per_second.pop(remote, None)
+    def unlink(self, peer: str) -> None:
+        """Fails the hand-offs to a peer."""
+        self._destinations.pop(peer, None)
         for handoff_id, handoff in list(self._handoffs.items()):
-            if any(each.remote in remotes for group in handoff.groups for each in group.destinations):
+            if handoff.peer == peer:
                 self._fail(handoff_id, "the peer is gone")
-        return remotes
 
     def open(self, command: Send) -> None:
         if command.peer not in self._destinations:
@@ -89,7 +81,7 @@ class Sender:
             _GroupProgress(destinations, cache(partial(self._codec.upload_table, block_table)))
             for destinations, block_table in zip(self._destinations[command.peer], command.block_tables, strict=True)
         ]
-        self._handoffs[command.handoff] = _OutgoingHandoff(groups, command.ends)
+        self._handoffs[command.handoff] = _OutgoingHandoff(command.peer, groups, command.ends)
 
     def is_open(self, handoff_id: int) -> bool:
         return handoff_id in self._handoffs
@@ -132,9 +124,9 @@ class Sender:
         wanted = []
         for destination in destinations:
             layer_bytes = num_tokens * _token_bytes(layout, destination)
-            quick_bytes = int(self._bytes_per_second[destination.remote] * MIN_FRAME_SECONDS)
+            quick_bytes = int(destination.bytes_per_second * MIN_FRAME_SECONDS)
             worthwhile = max(quick_bytes // layer_bytes, math.ceil(layout.layers / FRAMES_PER_PASS))
-            wanted.append(min(worthwhile, destination.frame_bytes // layer_bytes))
+            wanted.append(min(worthwhile, destination.remote.frame_bytes // layer_bytes))
         return min(wanted, default=layout.layers)
 
     def _queue_frames(self, handoff_id: int, handoff: _OutgoingHandoff) -> None:
@@ -159,7 +151,7 @@ class Sender:
         part, num_parts = destination.share
         tokens = tokens[len(tokens) * part // num_parts : len(tokens) * (part + 1) // num_parts]
         token_bytes = (layers[1] - layers[0]) * _token_bytes(self._layouts[group], destination)
-        step = destination.frame_bytes // token_bytes
+        step = destination.remote.frame_bytes // token_bytes
         spans = [(first, min(first + step, tokens.stop)) for first in tokens[::step]]
         return [Frame(handoff_id, group, layers, destination.heads, span, destination.dtype) for span in spans]
 
@@ -188,52 +180,3 @@ def _token_bytes(layout: KVLayout, destination: Destination) -> int:
     """What one token of one layer adds to a frame."""
     first_head, end_head = destination.heads
     return (end_head - first_head) * layout.row_bytes(destination.dtype)
-
-
-class _LinkProbe:
-    """Times a link, one frame at a time. This also pays for the first contact before any request does."""
-
-    def __init__(
-        self,
-        peer: str,
-        frame_bytes: dict[str, int],
-        bytes_per_second: dict[str, float],
-        queue: SendQueue,
-        emit: Callable[[ConnectorEvent], None],
-    ) -> None:
-        """Both dicts are by remote rank. The probe fills in each one's best rate."""
-        self._peer = peer
-        self._remotes = list(frame_bytes)
-        self._bytes_per_second = bytes_per_second
-        self._queue = queue
-        self._emit = emit
-        self._to_send = [
-            (remote, min(mebibytes << 20, largest))
-            for remote, largest in frame_bytes.items()
-            for mebibytes in PROBE_MEBIBYTES
-        ]
-        bytes_per_second.update(dict.fromkeys(frame_bytes, 0.0))
-
-    def send_next(self) -> None:
-        if not self._to_send:
-            slowest = min((self._bytes_per_second[remote] for remote in self._remotes), default=None)
-            self._emit(LinkReady(self._peer, slowest))
-            return
-        remote, size = self._to_send.pop(0)
-
-        def pack(_slot: Tensor) -> tuple[DeviceEvent, int]:
-            return CompletedEvent(), size  # whatever the slot holds will do
-
-        on_sent = partial(self._on_sent, remote)
-        self._queue.put(remote, OutgoingFrame(None, CompletedEvent(), pack, on_sent, self._on_failed))
-
-    def _on_sent(self, remote: str, size: int, seconds: float) -> None:
-        best = self._bytes_per_second[remote]
-        is_first_contact = not best
-        if seconds > PROBE_ENOUGH_SECONDS and not is_first_contact:
-            self._to_send = [entry for entry in self._to_send if entry[0] != remote]
-        self._bytes_per_second[remote] = max(best, size / seconds)
-        self.send_next()
-
-    def _on_failed(self, reason: str) -> None:
-        self._emit(LinkReady(self._peer, error=reason))

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kv_transfer.cuda_driver import DriverMemory
+from kv_transfer.cuda_driver import DriverMemory, pin
 from kv_transfer.layout import ITEM_BYTES, SCALE_BYTES, KVLayout
-from kv_transfer.messages import Frame
+from kv_transfer.messages import Frame, PathName
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
-NUM_SLOTS = {"cuda": 6, "cpu": 16}
-FRAME_BYTES = {"cuda": 128 << 20, "cpu": 2 << 20}
+# By the kind of memory. On a slow link, small frames let packing, writing and unpacking overlap.
+NUM_SLOTS = {"cuda": 6, "cpu": 16, "host": 16}
+FRAME_BYTES = {"cuda": 128 << 20, "cpu": 2 << 20, "host": 8 << 20}
 TILE_TOKENS = 16  # on a GPU, this many tokens of one head share a checksum
 CHECKSUM_BYTES = 8
 ALIGNMENT = 256
@@ -21,15 +22,19 @@ ALIGNMENT = 256
 class StagingRing:
     """One buffer, registered with the transport once and divided into slots that each hold a frame."""
 
-    def __init__(self, layouts: Sequence[KVLayout], device: torch.device) -> None:
+    def __init__(self, layouts: Sequence[KVLayout], device: torch.device, path: PathName) -> None:
+        """`device` is the cache's."""
         on_gpu = device.type == "cuda"
-        num_slots = NUM_SLOTS[device.type]
+        kind = device.type if path == "direct" else "host"
+        num_slots = NUM_SLOTS[kind]
         largest_token = max(layout.layers * layout.heads * layout.row_bytes("float32") for layout in layouts)
-        self.frame_bytes = max(FRAME_BYTES[device.type], largest_token)
+        self.frame_bytes = max(FRAME_BYTES[kind], largest_token)
         self.slot_bytes = max(_slot_bytes(self.frame_bytes, layout) for layout in layouts)
 
         size = num_slots * self.slot_bytes
-        self.memory = torch.as_tensor(DriverMemory(size)) if on_gpu else torch.zeros(size, dtype=torch.uint8)
+        self.memory = torch.as_tensor(DriverMemory(size)) if kind == "cuda" else torch.zeros(size, dtype=torch.uint8)
+        if on_gpu and kind == "host":
+            pin(self.memory, owner=self)
         self.slots = self.memory.view(num_slots, -1).unbind()
         self.free = list(range(num_slots))
         # The GPU sets these flags in host memory, so that reading one takes no copy and no synchronization.

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import pynvml
 
 from launcher.network import choose_network, link_warning, rdma_ports
-from launcher.text import format_rate
+from launcher.text import format_link
 from topology.discovery import apply_visible_devices, local_node
 from topology.errors import Refused
 from topology.inventory import GIB, Gpu, format_gpu_ids, format_size
@@ -42,6 +42,7 @@ class Finding:
 class TransferTiming:
     size: int
     bytes_per_second: float  # 0 for the receiver: only the sender times the link
+    path: str | None
 
 
 def run_checks(device: str) -> Iterator[Finding]:
@@ -126,7 +127,7 @@ def check_transfer(gpus: Sequence[Gpu]) -> Finding:
     except RuntimeError as error:
         return Finding("transfer", "fail", f"{path}: {error}. Run again with UCX_LOG_LEVEL=info, or without UCX_TLS.")
     rate = timing.bytes_per_second
-    detail = f"{format_size(timing.size)} of KV arrived intact, {path}; the link moves {format_rate(rate)}"
+    detail = f"{format_size(timing.size)} of KV arrived intact, {path}; the link moves {format_link(rate, timing.path)}"
     if warning := link_warning(ends, rate):
         return Finding("transfer", "warn", f"{detail}, {warning}")
     return Finding("transfer", "ok", detail)
@@ -217,7 +218,7 @@ def _transfer(sending: bool, device: str, peer: Connection) -> TransferTiming:
         kv.copy_(expected)
         peer.send(connector.metadata)
         connector.apply(Link("peer", (peer.recv(),), sending))
-        rate = next_event().bytes_per_second
+        link = next_event()
         connector.apply(Send(1, "peer", (blocks,), (TOKENS,)))
         connector.apply(SendFrom(1, (0,)))
         connector.sender.on_layers_launched(1, [TOKENS], [layout.layers])
@@ -227,10 +228,10 @@ def _transfer(sending: bool, device: str, peer: Connection) -> TransferTiming:
     else:
         connector.apply(Link("peer", (peer.recv(),), sending))
         peer.send(connector.metadata)
-        rate = next_event().bytes_per_second
+        link = next_event()
         connector.apply(Receive(1, "peer", (blocks,), (0,), (TOKENS,)))
         size = next_event().num_bytes
         peer.send("received")
     if not torch.equal(kv, expected):
         raise ValueError("the KV that arrived differs from what was sent")
-    return TransferTiming(size, rate or 0.0)
+    return TransferTiming(size, link.bytes_per_second or 0.0, link.path)

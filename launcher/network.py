@@ -82,9 +82,7 @@ def link_warning(ranks: Sequence[RankPlan], bytes_per_second: float | None) -> s
     else:
         threshold = 5 * GB
         path = "GPUs on one host"
-        cause = (
-            "UCX is probably copying through host memory: let UCX_TLS include cuda_ipc, and check `nvidia-smi topo -m`."
-        )
+        cause = "KV probably passes through host memory: let UCX_TLS include cuda_ipc, and check `nvidia-smi topo -m`."
     if bytes_per_second and bytes_per_second < threshold:
         return f"which is slow for {path}. {cause}"
     return None

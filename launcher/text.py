@@ -1,6 +1,10 @@
 """Plain-text figures and tables."""
 
 
+def format_link(bytes_per_second: float, path: str | None) -> str:
+    return format_rate(bytes_per_second) + (", staged in host memory" if path == "host" else "")
+
+
 def format_rate(bytes_per_second: float) -> str:
     if bytes_per_second >= 1e9:
         return f"{bytes_per_second / 1e9:.1f} GB/s"

@@ -20,7 +20,7 @@ class Executor:
         self._message_arrived = asyncio.Event()
         # Even the shortest sleep delays each stage of a hand-off, and a GPU's host has cores to spare for spinning.
         # On the CPU, spinning would take time from the other ranks.
-        self._busy_poll_seconds = 0.0 if connector.ring.memory.is_cuda else 1e-3
+        self._busy_poll_seconds = 0.0 if connector.paths.device.type == "cuda" else 1e-3
 
     async def run_layers(self, step: Step) -> AsyncIterator[None]:
         """Launches a step's forward pass a piece at a time. After each piece, the caller gets a turn to poll."""

@@ -198,7 +198,7 @@ class Leader:
             free_blocks=self._scheduler.cache.num_free_blocks,
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
-            staging_in_use=self._executor.connector.ring.in_use,
+            staging_in_use=self._executor.connector.paths.slots_in_use,
             counters=self._scheduler.counters,
         )
 

@@ -23,7 +23,7 @@ from launcher.supervisor.record import (
     not_running_message,
     stop_launcher,
 )
-from launcher.text import first_sentence, format_rate, table
+from launcher.text import first_sentence, format_link, table
 from topology.errors import Refused
 from topology.inventory import format_gpu_ids, format_size
 from topology.planner import MAX_RANKS
@@ -104,7 +104,8 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
         "",
     ]
     for link in report["links"]:
-        rate = format_rate(link["bytes_per_second"]) if link["bytes_per_second"] else "not timed"
+        path = link.get("path")  # an older launcher reports none
+        rate = format_link(link["bytes_per_second"], path) if link["bytes_per_second"] else "not timed"
         lines.append(f"{link['source']} -> {link['target']}: {link['error'] or rate}")
     lines += [f"warning: {link['warning']}" for link in report["links"] if link["warning"]]
     for service in [{"name": "router"} | router, *report["instances"]]:

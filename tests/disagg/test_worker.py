@@ -84,7 +84,7 @@ class FakeRank:
     def __init__(self):
         self.log, self.events, self.sending = [], [], set()
         self.device_is_stuck, self.heartbeats, self.busy = False, 0, True
-        self.ring, self.sender = SimpleNamespace(memory=torch.empty(0), in_use=0), self
+        self.paths, self.sender = SimpleNamespace(device=torch.device("cpu"), slots_in_use=0), self
         self.executor = Executor(self, self, GROUPS)
 
     def logged(self, kind):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kv_transfer import staging
+from kv_transfer import probe, staging
 from kv_transfer.connector import Connector
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import (
@@ -111,6 +111,9 @@ class Pair:
         self.kv = KVTensor.quantize(numbers, TORCH_DTYPES[source.dtype])
         for rank, cache in enumerate(self.source.caches):
             cache.write(self.source.slots(0, tokens), self.source.part(self.kv, rank))
+        self.link()
+
+    def link(self):
         for side, other in ((self.target, self.source), (self.source, self.target)):
             for rank in side.ranks:
                 rank.apply(Link("peer", tuple(each.metadata for each in other.ranks), side is self.source))
@@ -145,13 +148,14 @@ class Pair:
             assert torch.equal(got.values.view(torch.uint8), sent.values.view(torch.uint8))
             assert got.scales is None or torch.equal(got.scales, sent.scales)
             assert cache.values.view(torch.uint8).count_nonzero() == got.values.view(torch.uint8).count_nonzero()
-        assert not any(rank.ring.in_use or rank.busy for rank in self.ranks)
+        assert not any(rank.paths.slots_in_use or rank.busy for rank in self.ranks)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def small_frames():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(staging.FRAME_BYTES, "cpu", 1 << 14)
+        patch.setitem(staging.FRAME_BYTES, "host", 1 << 13)
         yield
 
 
@@ -175,6 +179,94 @@ def test_real_nixl_moves_kv_byte_for_byte():
     pair.assert_arrived()
 
 
+def is_host_ring(ring):
+    return len(ring) < staging.NUM_SLOTS["cpu"] * staging.FRAME_BYTES["cpu"]
+
+
+@pytest.fixture
+def throttled(monkeypatch):
+    """throttled(transport, ...) makes a write take as long as `direct()` or `host()` says, by the ring it leaves."""
+    monkeypatch.setitem(probe.SLOW_BYTES_PER_SECOND, "cpu", 1e6)  # a frame in 16 ms
+    monkeypatch.setattr(probe, "PROBE_MEBIBYTES", (2, 2, 2))
+
+    def wrap(open_transport=None, direct=lambda: 0.03, host=lambda: 0):
+        open_transport = open_transport or partial(MemoryTransport, {})
+
+        def open_throttled(ring):
+            transport = open_transport(ring)
+            write, seconds = transport.write, host if is_host_ring(ring) else direct
+            transport.write = lambda *arguments: time.sleep(seconds()) or write(*arguments)
+            return transport
+
+        return open_throttled
+
+    return wrap
+
+
+def paths_taken(pair):
+    return {event.path for event in pair.events[LinkReady] if event.bytes_per_second}
+
+
+@pytest.mark.parametrize("transport", [None, NixlTransport])
+def test_a_slow_link_is_staged_in_host_memory(throttled, transport):
+    direct_writes = []
+    slow = throttled(transport, direct=lambda: direct_writes.append(1) or 0.03)
+    pair = Pair(LAYOUT, replace(LAYOUT, tp=2), block_sizes=(16, 48), transport=slow)
+    assert paths_taken(pair) == {"host"}
+    direct_writes.clear()
+    pair.open()
+    pair.compute()
+    pair.assert_arrived()
+    assert not direct_writes
+
+
+def test_a_fast_link_takes_no_host_memory_even_if_it_stalls_at_first(throttled):
+    network, stalls = {}, [0.03] * 3
+    pair = Pair(transport=throttled(partial(MemoryTransport, network), direct=lambda: stalls.pop() if stalls else 0))
+    assert paths_taken(pair) == {"direct"} and not any(is_host_ring(each.ring) for each in network.values())
+
+
+@pytest.mark.parametrize("problem", ["slower", "sender", "receiver", "silence"])
+def test_a_slow_link_stays_direct_if_host_memory_is_no_help(throttled, problem):
+    network = {}
+
+    def open_transport(ring):
+        if len(network) == {"sender": 2, "receiver": 3}.get(problem):  # after the two direct rings
+            raise MemoryError("cannot pin")
+        transport = MemoryTransport(network, ring)
+        if problem == "silence":
+            send = transport.notify
+            transport.notify = lambda peer, notification: b"HostPathOpened" in notification or send(peer, notification)
+        return transport
+
+    slow = throttled(open_transport, host=lambda: 0.11 * (problem == "slower"))
+    pair = Pair(tokens=4, transport=slow, timeout=1 if problem == "silence" else 20)
+    assert paths_taken(pair) == {"direct"}
+    pair.open()
+    pair.compute()
+    pair.assert_arrived()
+
+
+def test_the_host_path_checks_its_frames_and_is_reused_after_an_unlink(throttled):
+    network = {}
+    pair = Pair(transport=throttled(partial(MemoryTransport, network)))
+    pair.open()
+    pair.compute()
+    pair.poll(1)
+    network["2"].ring ^= 1  # the sender's host ring, with frames packed and not yet written
+    assert "checksum" in pair.wait_for(TransferFailed)[0].reason
+    for rank in pair.ranks:
+        rank.apply(Unlink("peer"))
+    pair.poll()
+    assert not any(rank.paths.slots_in_use or rank.paths.connections_to("peer") for rank in pair.ranks)
+    pair.events.clear()
+    pair.link()
+    assert paths_taken(pair) == {"host"} and len(network) == 4
+    pair.open(handoff=2)
+    pair.compute(handoff=2)
+    pair.assert_arrived()
+
+
 def test_early_layers_arrive_while_later_ones_are_still_to_be_computed():
     pair = Pair()
     pair.open()
@@ -191,7 +283,7 @@ def test_a_frame_still_being_computed_takes_one_slot_of_the_sender_and_none_of_t
     pair.compute()
     for _ in range(2):  # no deadline runs meanwhile
         pair.poll()
-        assert [rank.ring.in_use for rank in pair.ranks] == [1, 0] and not pair.events[TransferFailed]
+        assert [rank.paths.slots_in_use for rank in pair.ranks] == [1, 0] and not pair.events[TransferFailed]
         time.sleep(0.1)
     pair.ranks[0]._send_queue._timeout = pair.ranks[1]._receiver.queue._timeout = 20
     device.query = lambda: True
@@ -216,7 +308,7 @@ def test_a_lost_notification_ends_at_a_deadline(lost):
     pair.compute()
     pair.target.ranks[0].apply(StartDeadline(1))
     assert "0.5 s" in pair.wait_for(TransferFailed)[0].reason
-    eventually(lambda: pair.poll() or not any(rank.ring.in_use or rank.busy for rank in pair.ranks))
+    eventually(lambda: pair.poll() or not any(rank.paths.slots_in_use or rank.busy for rank in pair.ranks))
 
 
 def test_other_traffic_does_not_keep_a_lost_frame_alive():
@@ -240,11 +332,11 @@ def test_frames_that_land_after_an_abort_touch_no_block():
     pair.open()
     pair.compute()
     pair.poll(1)  # offered, and slots are lent
-    assert pair.target.ranks[0].ring.in_use
+    assert pair.target.ranks[0].paths.slots_in_use
     for rank in pair.ranks * 2:
         rank.apply(Release(1))
     pair.poll()
-    assert not pair.target.caches[0].values.any() and not any(rank.ring.in_use for rank in pair.ranks)
+    assert not pair.target.caches[0].values.any() and not any(rank.paths.slots_in_use for rank in pair.ranks)
     pair.open(handoff=2)
     pair.compute(handoff=2)
     pair.assert_arrived()
@@ -257,4 +349,4 @@ def test_unlinking_a_dead_peer_fails_its_handoffs_and_frees_its_slots():
     pair.poll(1)
     for rank in pair.ranks:
         rank.apply(Unlink("peer"))
-    assert len(pair.wait_for(TransferFailed, 2)) == 2 and not any(rank.ring.in_use for rank in pair.ranks)
+    assert len(pair.wait_for(TransferFailed, 2)) == 2 and not any(rank.paths.slots_in_use for rank in pair.ranks)

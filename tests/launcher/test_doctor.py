@@ -1,6 +1,8 @@
 import json
 
-from launcher.doctor import check_ucx
+import pytest
+
+from launcher.doctor import _time_transfer, check_ucx
 from tests.deployments import disagg
 
 
@@ -12,6 +14,15 @@ def test_a_real_transfer_passes():
     done = disagg("doctor", "--json")
     assert done.returncode == 0, done.stdout
     assert verdicts(done)["transfer"] != "fail" and "arrived intact" in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("transports", "path", "least"), [("^cuda_ipc", "host", 1e9), ("all", "direct", 2e10)])
+def test_kv_crosses_between_gpu_processes_by_the_faster_path(monkeypatch, transports, path, least):
+    monkeypatch.setenv("UCX_TLS", transports)
+    timing = _time_transfer(["0"])  # raises unless every byte arrives
+    print(f"UCX_TLS={transports}: the {timing.path} path moves {timing.bytes_per_second / 1e9:.2f} GB/s")
+    assert timing.path == path and timing.bytes_per_second > least
 
 
 def test_a_broken_ucx_fails_the_transfer():

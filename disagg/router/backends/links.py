@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from disagg import protocol
 from disagg.router.backends.engine_client import EngineClient
 from disagg.router.pool import LinkState, retry_delay
-from kv_transfer.messages import LinkReady, TransferFailed, Unlink
+from kv_transfer.messages import LinkReady, PathName, TransferFailed, Unlink
 
 log = logging.getLogger(__name__)
 LINK_TIMEOUT_SECONDS = 60.0  # an engine may compile its codec, and then takes 20 s to give up on a silent peer
@@ -34,6 +34,7 @@ class EngineLink:
         self.state = LinkState.DOWN
         self.error: str | None = None
         self.bytes_per_second: float | None = None
+        self.path: PathName | None = None
         self.has_connected = False
         self._on_change = on_change
         self._num_failures = 0  # since it last carried a client's request
@@ -66,6 +67,7 @@ class EngineLink:
             "source": self.prefill.name,
             "target": self.decode.name,
             "bytes_per_second": self.bytes_per_second,
+            "path": self.path,
             "error": self.error,
         }
 
@@ -105,6 +107,7 @@ class EngineLink:
                 result = await _ask_to_link(self.prefill, self.decode, sending=True)
         if not result.error:
             self.bytes_per_second = result.bytes_per_second
+            self.path = result.path
         return result.error
 
     def _unlink(self) -> None:

@@ -313,7 +313,7 @@ class VllmPool(InstancePool[VllmClient]):
     def link_status(self) -> list[dict[str, Any]]:
         """Only the links that are being avoided, as vLLM tells nothing about the others."""
         return [
-            {"source": prefill.name, "target": decode.name, "bytes_per_second": None, "error": failed.error}
+            dict(source=prefill.name, target=decode.name, bytes_per_second=None, path=None, error=failed.error)
             for decode in self.endpoints.values()
             for prefill, failed in decode.failed_links.items()
             if self.link_state(prefill, decode) is LinkState.SUSPECT
