@@ -44,6 +44,10 @@ class RotaryEmbedding(Module):
         self._dim = config.dim
         self._max_positions = max_positions
 
+    @property
+    def table_bytes(self) -> int:
+        return self._max_positions * self._dim * 4  # float32
+
     def load_own_weights(self, loader: WeightLoader) -> None:
         import torch  # only loading needs it
 

@@ -160,7 +160,6 @@ class SharedKVAttention(GroupedQueryAttention):
 class ExpertsBesideMLP(Module):
     def __init__(self, context: BuildContext, name: str, config: Gemma4Config, moe: MoEConfig) -> None:
         self._moe = Gemma4MoE(context, name, config, moe)
-        self.exchange_width = self._moe.exchange_width
         self._after_mlp = config.build_norm(context, f"{name}.post_feedforward_layernorm_1")
         self._after_experts = config.build_norm(context, f"{name}.post_feedforward_layernorm_2")
 

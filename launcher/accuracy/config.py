@@ -91,7 +91,7 @@ class VllmParallelSizes(Schema):
     pipeline_parallel_size: Positive = 1
 
     def role_options(self) -> dict[str, Any]:
-        """Each role gets as many GPUs as the one server had. Prefill has no DP and decode no PP, so TP grows."""
+        """Each role gets as many GPUs as the one server had. Prefill takes no DP and decode no PP, so TP grows."""
         return {
             "prefill": {"tp": self.tensor_parallel_size * self.data_parallel_size, "pp": self.pipeline_parallel_size},
             "decode": {"tp": self.tensor_parallel_size * self.pipeline_parallel_size, "dp": self.data_parallel_size},
@@ -204,10 +204,12 @@ class ScriptVariables(Schema):
         vllm_only = [*self._vllm_only_variables(), *vllm_args]
         engine, reason = _choose_script_engine(override(config, flags), vllm_only, options.dry_run)
         if engine == "vllm":
+            # The built-in engine always has hybrid cache groups.
+            hybrid = ["--no-disable-hybrid-kv-cache-manager"] if self.enable_hma_flag else []
             vllm_options = {
                 "prefill": {"kv_layout": self.prefiller_kv_layout},
                 "decode": {"kv_layout": self.decoder_kv_layout},
-                "vllm_args": [word for arguments in vllm_args.values() for word in arguments],
+                "vllm_args": hybrid + [word for arguments in vllm_args.values() for word in arguments],
             }
             config = override(config, vllm_options)
         return override(config, {**flags, "engine": engine}), reason
@@ -230,8 +232,6 @@ class ScriptVariables(Schema):
             arguments["--attention-backend"] = ["--attention-backend", options.attention_backend]
         if options.enable_cross_layers:
             arguments["--enable-cross-layers"] = ["--kv-transfer-config", CROSS_LAYERS_CONFIG]
-        if self.enable_hma_flag:
-            arguments["ENABLE_HMA_FLAG"] = ["--no-disable-hybrid-kv-cache-manager"]
         if untranslated:
             first_flag = untranslated[0].partition("=")[0]
             arguments[f"{first_flag} in VLLM_SERVE_EXTRA_ARGS"] = untranslated

@@ -92,7 +92,8 @@ def _disaggregated_splits(
         choices.append([role.tp] if (section, "tp") in fixed else tps)
         choices.append([role.instances] if (section, "instances") in fixed else range(1, ranks))
     for prefill_tp, prefills, decode_tp, decodes in product(*choices):
-        world_size = {"prefill": prefill_tp * config.prefill.pp, "decode": decode_tp * config.decode.dp}
+        prefill_ranks = prefill_tp * config.prefill.dp * config.prefill.pp
+        world_size = {"prefill": prefill_ranks, "decode": decode_tp * config.decode.dp}
         spare = ranks - prefills * world_size["prefill"] - decodes * world_size["decode"]
         room_for_more = any(spare >= world_size[section] for section in SECTIONS if (section, "instances") not in fixed)
         if spare >= 0 and not room_for_more:

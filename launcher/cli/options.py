@@ -25,7 +25,7 @@ Fields = dict[tuple[str, ...], FieldInfo]  # by their keys in the file, such as 
 # The keys of each section that also have a flag, such as --prefill-tp.
 SHARED_ROLE_FLAGS = ("gpus", "block_size", "kv_cache_memory", "kv_layout", "min_instances", "max_instances")
 ROLE_FLAGS = {
-    "prefill": ("instances", "tp", "pp", *SHARED_ROLE_FLAGS),
+    "prefill": ("instances", "tp", "dp", "pp", *SHARED_ROLE_FLAGS),
     "decode": ("instances", "tp", "dp", *SHARED_ROLE_FLAGS),
 }
 

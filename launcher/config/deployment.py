@@ -122,7 +122,7 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
 
     prefill: RoleConfig = Field(default_factory=lambda: RoleConfig())
     decode: RoleConfig = Field(default_factory=lambda: RoleConfig())
-    expert_parallel: bool = option(False, "", "Split the experts over decode's data-parallel ranks.")
+    expert_parallel: bool = option(False, "", "Split the experts over an instance's data-parallel ranks.")
     colocated: bool = option(False, "", "The same instances, each doing both jobs: the baseline.")
     autoscale: bool = option(False, "", "Let each role's number of instances follow the load.")
     autoscale_queued_tokens: Positive | None = option(
@@ -283,8 +283,6 @@ def _check_combination(config: DeploymentConfig) -> None:
     enough_instances = any(counts) if config.colocated else all(counts)
     if not enough_instances:
         raise Refused("--prefill-instances and --decode-instances must be at least 1; with --colocated, one may be 0.")
-    if config.prefill.dp > 1:
-        raise Refused("Only decode has data parallelism (dp); for prefill, raise --prefill-instances.")
     if config.decode.pp > 1:
         raise Refused("Only prefill has pipeline parallelism (pp); for decode, raise --decode-tp.")
     if config.inventory and config.address:

@@ -148,6 +148,8 @@ def check_vllm_options(config: DeploymentConfig, dtype: str) -> None:
                 f"{flag} needs the built-in engine, as the router does not count vLLM's tokens. "
                 "Leave it out, or use --engine native."
             )
+    if config.prefill.dp > 1:
+        raise Refused("--prefill-dp needs the built-in engine. Raise --prefill-instances, or use --engine native.")
     for role in map(config.role, SECTIONS):
         if role.target_gap_ms and not config.autoscale:
             raise Refused(

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 from disagg.cache.groups import CacheGroups
 from disagg.layers.context import Communicator
+from disagg.layers.feed_forward import FeedForward
+from disagg.layers.rope import RotaryEmbedding
 from disagg.models.base import Decoder, ModelConfig
 from disagg.scheduler.chunking import SATURATING_TOKENS
 from disagg.settings import EngineSettings
@@ -74,7 +76,9 @@ def cache_groups(model: ModelConfig, settings: EngineSettings) -> CacheGroups:
 
 def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     """An estimate of everything but weights and KV. Activations peak in the widest MLP, or in sharded experts."""
-    mlps = [layer.mlp for layer in _fullest_shard(model, settings).layers]
+    modules = _fullest_shard(model, settings).modules()
+    rope_bytes = sum(module.table_bytes for module in modules if isinstance(module, RotaryEmbedding))
+    mlps = [module for module in modules if isinstance(module, FeedForward)]
     width = max(mlp.local_width for mlp in mlps)
     num_tokens = settings.max_num_batched_tokens
     longest_step = min(num_tokens, SATURATING_TOKENS + settings.max_model_len + settings.max_num_seqs)
@@ -85,7 +89,7 @@ def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     if model.quantization or settings.quantization:  # a long prompt's product expands one dense matrix at a time
         qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_dim // settings.tp
         expanded_bytes = max(2 * width, qkv_rows) * model.hidden_size * ITEM_BYTES[settings.dtype]
-    return process_bytes + expanded_bytes + step_bytes + model.extra_working_bytes(settings)
+    return process_bytes + rope_bytes + expanded_bytes + step_bytes + model.extra_working_bytes(settings)
 
 
 def native_footprint(model: ModelConfig, settings: EngineSettings) -> RankFootprint:

@@ -152,10 +152,10 @@ def check_parallelism(config: DeploymentConfig, model: ModelInfo) -> None:
         if not model.spec.num_experts:
             raise Refused(
                 f"--expert-parallel needs a mixture of experts, and {config.model} is dense. "
-                "Leave it out: --decode-dp alone runs independent replicas."
+                "Leave it out: --prefill-dp or --decode-dp alone runs independent replicas."
             )
         num_experts = model.spec.num_experts
-        if config.decode.dp > num_experts:
-            raise Refused(
-                f"--decode-dp {config.decode.dp} exceeds the {num_experts} experts; use at most {num_experts}."
-            )
+        for section in SECTIONS:
+            dp = config.role(section).dp
+            if dp > num_experts:
+                raise Refused(f"--{section}-dp {dp} exceeds the {num_experts} experts; use at most {num_experts}.")

@@ -34,6 +34,9 @@ def section_settings(
     """The built-in engine's settings with their defaults filled in, except those that depend on placement."""
     role = config.role(section)
     on_gpu = device == "cuda"
+    expert_parallel = config.expert_parallel and role.dp > 1
+    # Ranks that share experts keep the gap in every step, for each other's streams. A prefill instance has none.
+    keeps_gap = not expert_parallel or section == "decode" or config.colocated
     return EngineSettings(
         device=device,
         dtype=dtype,
@@ -45,14 +48,14 @@ def section_settings(
         kv_cache_bytes=role.kv_cache_memory or (None if on_gpu else GIB),
         tp=role.tp,
         dp=role.dp,
-        expert_parallel=config.expert_parallel and role.dp > 1,
+        expert_parallel=expert_parallel,
         dummy_weights=config.load_format == "dummy",
         quantization=config.quantization,
         speculate=role.speculate,
         host_cache_bytes=role.host_cache_memory or 0,
         enforce_eager=role.enforce_eager,
         prefix_caching=role.prefix_caching,
-        target_gap_ms=_target_gap_ms(role, device),
+        target_gap_ms=_target_gap_ms(role, device) if keeps_gap else None,
     )
 
 

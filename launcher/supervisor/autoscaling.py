@@ -78,7 +78,7 @@ class AutoscaleLimits:
         roles = {section: config.role(section) for section in SECTIONS}
         return cls(
             bounds={name: (role.min_instances, role.max_instances or role.instances) for name, role in roles.items()},
-            queued_tokens=config.autoscale_queued_tokens or QUEUED_STEPS * prefill.max_num_batched_tokens,
+            queued_tokens=config.autoscale_queued_tokens or QUEUED_STEPS * prefill.dp * prefill.max_num_batched_tokens,
             target_gap_ms=decode.target_gap_ms,
             max_num_seqs=decode.max_num_seqs,
             decode_dp=decode.dp,

@@ -134,7 +134,7 @@ def instance_options(resolved: ResolvedConfig, section: Section) -> dict[str, An
     role = config.role(section)
     options = role.model_dump(exclude=COUNT_OPTIONS)
     options["gpu_memory_utilization"] = config.gpu_memory_utilization
-    options["expert_parallel"] = config.expert_parallel and section == "decode"
+    options["expert_parallel"] = config.expert_parallel and (section == "decode" or role.dp > 1)
     if resolved.engine == "vllm":
         del options["target_gap_ms"]  # only the autoscaler reads it
     return options

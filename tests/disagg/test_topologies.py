@@ -26,6 +26,7 @@ EP = dict(expert_parallel=True)
         ("qwen2-moe", dict(tp=2), dict(dp=2, tp=2, **EP)),
         ("granite-moe", dict(tp=2), dict(dp=3, **EP)),  # five experts on three ranks
         ("mixtral", {}, dict(dp=2)),
+        ("deepseek-v3", dict(dp=2, **EP), dict(dp=2, **EP)),
         ("deepseek-v2", dict(tp=2), dict(tp=4)),
     ],
 )

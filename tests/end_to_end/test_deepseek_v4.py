@@ -14,7 +14,7 @@ from tests.launcher.test_script import DEEPSEEK, variables
 
 @pytest.mark.slow
 def test_the_script_runs_it_as_eight_actors_and_proves_the_transfer(tiny):
-    env = variables(DEEPSEEK) | {"MODEL_NAMES": str(tiny("deepseek-v4")), "ENABLE_HMA_FLAG": ""}
+    env = variables(DEEPSEEK) | {"MODEL_NAMES": str(tiny("deepseek-v4"))}
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     script = [ROOT / "scripts/run_accuracy_test.sh", "--engine", "native", "--device", "cpu", "--parity", "--json"]
     script += ["--max-model-len", "300"]  # it bounds the prompts, which eight ranks on a few cores compute slowly

@@ -60,7 +60,7 @@ def test_an_empty_file_means_the_defaults(write):
         ("prefill: {tp: 0}", "prefill.tp: should be greater than or equal to 1"),
         ("prefill: {tp: true}", "prefill.tp: should be a valid integer"),
         ("prefill: 2", "prefill: should hold `key: value` lines"),
-        ("prefill: {dp: 2}", "Only decode"),
+        ("decode: {pp: 2}", "Only prefill"),
         ("decode: {instances: 0}", "at least 1"),
         ("gpus: 0,1,0-2", "GPU 0,1 is repeated"),
         ("gpus: 3-1", "backwards"),

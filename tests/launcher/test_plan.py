@@ -109,6 +109,7 @@ def test_the_table(plan):
         ("--engine vllm --prefill-tp 2 --decode-tp 3", "one TP size to divide the other"),
         ("--engine vllm --prefill-block-size 32 --decode-block-size 16", "multiple of prefill's"),
         ("--engine vllm --num-gpus 1 --share-gpus --decode-tp 2", "two ranks of decode-0 on one GPU"),
+        ("--engine vllm --prefill-dp 2", "--prefill-dp needs the built-in engine"),
         ("--prefill-instances 1000000000", "at most"),
     ],
 )

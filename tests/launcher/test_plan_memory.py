@@ -262,3 +262,8 @@ def test_a_launch_goes_by_the_real_gpus(resolved, host):
     host(2, 24 * GIB)
     with pytest.raises(Refused, match=r"of its 24\.0 GiB"):
         resolved(MIXTRAL, trust=False, engine="vllm", vllm_command="sh", gpu_memory="200GiB")
+
+
+def test_the_rope_table_takes_its_memory_from_the_cache(resolved):
+    short, long = (ranks(resolved(LLAMA_8B, gpu_memory="80GiB", max_model_len=n))[1] for n in (65536, 131072))
+    assert short["kv_cache_bytes"] - long["kv_cache_bytes"] == pytest.approx(65536 * 128 * 4, abs=8)

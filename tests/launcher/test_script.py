@@ -48,7 +48,7 @@ def test_the_script_plans_deepseek_on_a_laptop(tmp_path):
         ("prefill", [0, 1, 2, 3], 4, 1),
         ("decode", [4, 5, 6, 7], 1, 4),
     ]
-    assert plan["engine"] == "vllm"
+    assert plan["engine"] == "native"
 
 
 def test_every_variable_and_flag_reaches_vllms_config(given):
@@ -76,8 +76,8 @@ def test_every_variable_and_flag_reaches_vllms_config(given):
     assert (config.expert_parallel, config.trust_remote_code, config.enforce_eager) == (True, True, False)
     assert config.gpu_memory_utilization == 0.85
     assert config.vllm_args == [
-        "--attention-backend", "FLASHINFER", "--kv-transfer-config", accuracy_config.CROSS_LAYERS_CONFIG,
-        "--no-disable-hybrid-kv-cache-manager", "--seed", "3",
+        "--no-disable-hybrid-kv-cache-manager", "--attention-backend", "FLASHINFER",
+        "--kv-transfer-config", accuracy_config.CROSS_LAYERS_CONFIG, "--seed", "3",
     ]  # fmt: skip
 
 
@@ -91,7 +91,7 @@ def test_every_variable_and_flag_reaches_vllms_config(given):
     ],
 )
 def test_it_tests_vllm_where_installed_and_says_which(given, disagg, tiny, vllm, flags, engine):
-    given(f"MODEL_NAMES={tiny('llama')} DP_EP= PREFILLER_KV_LAYOUT=HND", vllm)
+    given(f"MODEL_NAMES={tiny('llama')} DP_EP= PREFILLER_KV_LAYOUT=HND ENABLE_HMA_FLAG=1", vllm)
     result = disagg("accuracy", "--script-variables", "--dry-run", "--device", "cpu", *flags)
     assert f"Engine: {engine} on cpu, because" in result.out
 
@@ -117,7 +117,6 @@ def test_the_defaults_and_several_models(given, monkeypatch):
         ("DECODER_KV_LAYOUT=NHD", "", "cannot honour DECODER_KV_LAYOUT=NHD"),
         ("PREFILLER_PP_SIZE=2", "", "cannot honour PREFILLER_PP_SIZE=2"),
         ("KV_CONNECTOR=Other", "", "cannot honour KV_CONNECTOR=Other"),
-        ("ENABLE_HMA_FLAG=1", "", "cannot honour ENABLE_HMA_FLAG"),
         ("VLLM_SERVE_EXTRA_ARGS=--enable-dbo", "", "cannot honour --enable-dbo in VLLM_SERVE_EXTRA_ARGS"),
         ("", "--attention-backend FLASH_ATTN", "cannot honour --attention-backend"),
         ("", "--enable-cross-layers", "cannot honour --enable-cross-layers"),
