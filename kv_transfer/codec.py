@@ -7,7 +7,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kv_transfer.messages import Frame
 from kv_transfer.staging import StagedFrame
 from kv_transfer.tensor import KVTensor, slots_of
 
@@ -57,7 +56,7 @@ class TorchCodec:
         return CompletedEvent()
 
     def pack(self, staged: StagedFrame, block_table: Tensor, computed: DeviceEvent) -> DeviceEvent:
-        region, slots = self._locate(staged.frame, block_table)
+        region, slots = self._locate(staged, block_table)
         rows = region.read(slots).to(staged.kv.values.dtype)
         staged.kv.values.copy_(rows.values)
         if staged.kv.scales is not None and rows.scales is not None:
@@ -66,7 +65,7 @@ class TorchCodec:
         return CompletedEvent()
 
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
-        region, slots = self._locate(staged.frame, block_table)
+        region, slots = self._locate(staged, block_table)
         region.write(slots, staged.kv)
         # Checked after the copy, so that a late write during the copy is caught too.
         corrupt[0] = (staged.checksums != _checksum(staged)).any()
@@ -75,11 +74,13 @@ class TorchCodec:
     def wait_for_unpacking(self) -> None:
         pass
 
-    def _locate(self, frame: Frame, block_table: Tensor) -> tuple[KVTensor, Tensor]:
+    def _locate(self, staged: StagedFrame, block_table: Tensor) -> tuple[KVTensor, Tensor]:
         """The frame's layers and heads of the cache, and the slots of its tokens."""
+        frame = staged.frame
+        layers = slice(staged.first_cache_layer, staged.first_cache_layer + len(staged.kv.values))
         first_head = self._first_heads[frame.group]
         heads = slice(frame.heads[0] - first_head, frame.heads[1] - first_head)
-        region = self._caches[frame.group][slice(*frame.layers), slice(None), heads]
+        region = self._caches[frame.group][layers, slice(None), heads]
         return region, slots_of(block_table, self._block_sizes[frame.group], *frame.tokens)
 
 

@@ -47,7 +47,7 @@ class Connector:
         self._probes: dict[str, tuple[LinkProbe, _OutgoingRoutes]] = {}  # by peer
         self._events: list[messages.ConnectorEvent] = []
         self._send_queue = SendQueue(timeout)
-        self.sender = Sender(layouts, self._codec, self._send_queue, self._events.append)
+        self.sender = Sender(layouts, rank, self._codec, self._send_queue, self._events.append)
         self._receiver = Receiver(layouts, rank, self._codec, timeout, self._events.append)
         self._host_store = None
         if host_pool_sizes:

@@ -111,4 +111,4 @@ class HostStore:
 def _frame(key: int, group: int, layout: KVLayout, rank: int, block_size: int) -> Frame:
     """The checksum depends on the key, so a block that holds other tokens fails it."""
     heads = layout.heads_of(rank)
-    return Frame(key, group, (0, layout.layers), (heads.start, heads.stop), (0, block_size), layout.dtype)
+    return Frame(key, group, (0, layout.rank_layers), (heads.start, heads.stop), (0, block_size), layout.dtype)

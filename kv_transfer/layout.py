@@ -1,5 +1,6 @@
-"""How a KV cache is shaped and divided among tensor-parallel ranks, and which rank sends which heads."""
+"""How a KV cache is shaped and divided among an engine's ranks, and which rank sends which heads."""
 
+from bisect import bisect_right
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,9 +19,28 @@ class KVLayout(Struct, frozen=True):
     dim: int
     dtype: str
     tp: int
+    stage_starts: tuple[int, ...] = (0,)  # the first layer of each pipeline stage, which has `tp` consecutive ranks
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tp * len(self.stage_starts)
 
     def heads_of(self, rank: int) -> range:
-        return heads_of_rank(self.heads, rank, self.tp)
+        return heads_of_rank(self.heads, rank % self.tp, self.tp)
+
+    def layers_of(self, rank: int) -> range:
+        """Empty if the rank's stage has no layer of this group."""
+        stage = rank // self.tp
+        return range(*(*self.stage_starts, self.layers)[stage : stage + 2])
+
+    @property
+    def rank_layers(self) -> int:
+        """How many layers a rank's cache has room for: those of the fullest stage."""
+        return max(len(self.layers_of(rank)) for rank in range(0, self.num_ranks, self.tp))
+
+    def index_in_cache(self, layer: int) -> int:
+        """A layer's place in the cache of the ranks that hold it."""
+        return layer - self.stage_starts[bisect_right(self.stage_starts, layer) - 1]
 
     def row_bytes(self, dtype: str) -> int:
         """The size of a row: one token of one head in one layer."""
@@ -30,10 +50,10 @@ class KVLayout(Struct, frozen=True):
     @property
     def token_bytes(self) -> int:
         """The size of one token on one rank."""
-        return self.layers * len(self.heads_of(0)) * self.row_bytes(self.dtype)
+        return self.rank_layers * len(self.heads_of(0)) * self.row_bytes(self.dtype)
 
     def mismatch(self, other: "KVLayout") -> str | None:
-        """Why KV of the other layout is of no use here. Dtype and TP size may differ freely."""
+        """Why KV of the other layout is of no use here. Dtype, TP size and stages may differ freely."""
         for field in ("layers", "parts", "heads", "dim"):
             if getattr(self, field) != getattr(other, field):
                 return f"{field} is {getattr(self, field)} here and {getattr(other, field)} there"
@@ -56,7 +76,14 @@ class Route(NamedTuple):
 
 
 def routes(source: KVLayout, target: KVLayout) -> list[Route]:
-    """Gives every target rank each of its heads exactly once. Ranks that hold copies share the sending."""
+    """Gives every target rank each of its heads exactly once from each stage. The target has one stage."""
+    first_ranks = [rank for rank in range(0, source.num_ranks, source.tp) if source.layers_of(rank)]
+    from_one_stage = _routes_from_one_stage(source, target)
+    return [route._replace(source=first + route.source) for first in first_ranks for route in from_one_stage]
+
+
+def _routes_from_one_stage(source: KVLayout, target: KVLayout) -> list[Route]:
+    """Ranks that hold copies share the sending."""
     holders = [[rank for rank in range(source.tp) if head in source.heads_of(rank)] for head in range(source.heads)]
     copies_needed = max(1, target.tp // target.heads)
     found = []

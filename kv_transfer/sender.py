@@ -37,8 +37,9 @@ class _GroupProgress:
 
     destinations: list[Destination]
     block_table: Callable[[], Tensor]  # uploads it at first use, so that the forward pass starts sooner
-    tokens_cut: int = 0  # these tokens are cut in every layer
-    layers_cut: int = 0  # and the chunk after them is cut in these layers
+    layers: range  # this rank's
+    tokens_cut: int  # these tokens are cut in all of them
+    layers_cut: int  # and the chunk after them is cut up to this layer
     regions: list[tuple[Span, Span, DeviceEvent]] = field(default_factory=list)  # not yet queued: layers, tokens, ready
 
 
@@ -54,9 +55,15 @@ class _OutgoingHandoff:
 
 class Sender:
     def __init__(
-        self, layouts: Sequence[KVLayout], codec: Codec, queue: SendQueue, emit: Callable[[ConnectorEvent], None]
+        self,
+        layouts: Sequence[KVLayout],
+        rank: int,
+        codec: Codec,
+        queue: SendQueue,
+        emit: Callable[[ConnectorEvent], None],
     ) -> None:
         self._layouts = layouts
+        self._own_layers = [layout.layers_of(rank) for layout in layouts]
         self._codec = codec
         self._queue = queue
         self._emit = emit
@@ -77,10 +84,12 @@ class Sender:
         if command.peer not in self._destinations:
             self._emit(TransferFailed(command.handoff, "the peer is not linked"))
             return
-        groups = [
-            _GroupProgress(destinations, cache(partial(self._codec.upload_table, block_table)))
-            for destinations, block_table in zip(self._destinations[command.peer], command.block_tables, strict=True)
-        ]
+        groups = []
+        for destinations, block_table, layers, end in zip(
+            self._destinations[command.peer], command.block_tables, self._own_layers, command.ends, strict=True
+        ):
+            upload = cache(partial(self._codec.upload_table, block_table))
+            groups.append(_GroupProgress(destinations, upload, layers, 0 if layers else end, layers.start))
         self._handoffs[command.handoff] = _OutgoingHandoff(command.peer, groups, command.ends)
 
     def is_open(self, handoff_id: int) -> bool:
@@ -104,7 +113,7 @@ class Sender:
             new_layers = layers_done - group.layers_cut
             if not (new_tokens and new_layers):
                 continue
-            is_last_layer = layers_done == layout.layers
+            is_last_layer = layers_done == group.layers.stop
             if not is_last_layer and new_layers < self._layers_per_frame(layout, group.destinations, new_tokens):
                 continue
             layers = (group.layers_cut, layers_done)
@@ -113,7 +122,7 @@ class Sender:
             group.layers_cut = layers_done
             if is_last_layer:
                 group.tokens_cut = num_tokens
-                group.layers_cut = 0
+                group.layers_cut = group.layers.start
         self._queue_frames(handoff_id, handoff)
 
     def release(self, handoff_id: int) -> None:

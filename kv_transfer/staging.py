@@ -57,6 +57,7 @@ class StagedFrame:
         if frame.dtype == "fp8":
             scales = slot[scales_offset:][: math.prod(shape) * SCALE_BYTES].view(torch.float32).view(shape)
         self.frame = frame
+        self.first_cache_layer = layout.index_in_cache(frame.layers[0])
         self.kv = KVTensor(values, scales)  # [layers, parts, heads, tokens, dim]
         self.payload = slot[:checksums_offset]
         self.checksums = slot[checksums_offset : self.num_bytes].view(torch.int64)

@@ -25,7 +25,7 @@ class KVTensor:
 
     @staticmethod
     def allocate(layout: KVLayout, num_slots: int, device: torch.device) -> "KVTensor":
-        shape = (layout.layers, layout.parts, len(layout.heads_of(0)), num_slots)
+        shape = (layout.rank_layers, layout.parts, len(layout.heads_of(0)), num_slots)
         values = torch.empty(*shape, layout.dim, dtype=TORCH_DTYPES[layout.dtype], device=device)
         scales = torch.empty(shape, device=device) if layout.dtype == "fp8" else None
         return KVTensor(values, scales)

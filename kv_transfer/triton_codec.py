@@ -57,8 +57,8 @@ def copy_frame(
     seed = frame.seed | 1 << 62  # always an int64, or a small seed would compile a second kernel
     _copy_frame[(triton.cdiv(tokens, TILE_TOKENS), layers * parts * heads)](
         cache.values, cache.scales, staged.kv.values, staged.kv.scales, staged.checksums, block_table, corrupt, seed,
-        frame.layers[0] * parts, frame.heads[0] - first_head, heads, frame.tokens[0], tokens, cache_heads, cache_slots,
-        BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=triton.next_power_of_2(dim), TILE=TILE_TOKENS,
+        staged.first_cache_layer * parts, frame.heads[0] - first_head, heads, frame.tokens[0], tokens, cache_heads,
+        cache_slots, BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=triton.next_power_of_2(dim), TILE=TILE_TOKENS,
         num_warps=4 if dim <= 256 else 8,
     )  # fmt: skip
 

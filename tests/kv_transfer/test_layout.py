@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from kv_transfer.layout import KVLayout, routes
 
@@ -30,3 +31,23 @@ def test_each_head_goes_once_to_each_rank_that_needs_it_from_a_rank_that_has_it(
 def test_ranks_with_copies_of_a_latent_share_the_sending(target_tp):
     source, target = (KVLayout(1, 1, 1, 576, "fp8", tp) for tp in (4, target_tp))
     assert sorted(route.source for route in routes(source, target)) == [0, 1, 2, 3]
+
+
+@given(layout_pairs(), st.data())
+def test_stages_send_each_layer_once(pair, data):
+    whole, target = pair
+    cuts = data.draw(st.lists(st.integers(0, whole.layers), max_size=3))  # a stage may have none of these layers
+    staged = replace(whole, stage_starts=(0, *sorted(cuts)))
+
+    def rows(source):
+        return sorted(
+            (route.target, layer, head, route.share)
+            for route in routes(source, target)
+            for layer in source.layers_of(route.source)
+            for head in route.heads
+        )
+
+    assert rows(staged) == rows(whole)
+    for route in routes(staged, target):
+        places = [staged.index_in_cache(layer) for layer in staged.layers_of(route.source)]
+        assert places == list(range(len(places))) and 0 < len(places) <= staged.rank_layers

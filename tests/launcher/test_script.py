@@ -41,7 +41,7 @@ def configs(flags=None, **options):
 
 def test_the_script_plans_deepseek_on_a_laptop(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
-    env = {"PATH": path, "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", **variables(DEEPSEEK)}
+    env = {"PATH": path, "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT), **variables(DEEPSEEK)}
     script = [ROOT / "scripts/run_accuracy_test.sh", "--dry-run", "--json", "--num-gpus", "8"]
     plan = json.loads(subprocess.run(script, env=env, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
     assert [(each["role"], each["gpus"], each["tp"], each["dp"]) for each in plan["instances"]] == [
