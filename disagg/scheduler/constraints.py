@@ -10,12 +10,12 @@ import time
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import ceil, inf
 from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from disagg.grammar import load_grammar_tokenizer
 from disagg.protocol import SamplingParams
@@ -29,8 +29,43 @@ CACHED_GRAMMARS = 128
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would put the answer's text in the log
 
 
+class Bitmask:
+    """A set of tokens: t is in it if bit t % 8 of byte t // 8 is set.
+
+    It is filled in place, as making a new one for each token would cost more than the grammar's own work.
+    """
+
+    def __init__(self, vocab_size: int, grammar_vocab_size: int = 0) -> None:
+        """llguidance writes words of 32 bits, for a vocabulary that may be larger than the model's."""
+        self._buffer = bytearray(4 * ceil(max(vocab_size, grammar_vocab_size) / 32))
+        self.bits = memoryview(self._buffer)[: ceil(vocab_size / 8)]
+        self.array = np.frombuffer(self.bits, np.uint8)
+        self._address = self.array.ctypes.data
+
+    def __contains__(self, token: int) -> bool:
+        return bool(self._buffer[token // 8] & 1 << token % 8)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._buffer.startswith(_zeros(len(self.bits)))
+
+    def add(self, token: int) -> None:
+        self._buffer[token // 8] |= 1 << token % 8
+
+    def discard(self, token: int) -> None:
+        self._buffer[token // 8] &= ~(1 << token % 8)
+
+    def fill_from(self, matcher: LLMatcher) -> None:
+        matcher.unsafe_compute_mask_ptr(self._address, len(self._buffer))
+
+
+@cache
+def _zeros(length: int) -> bytes:
+    return bytes(length)
+
+
 class TokenConstraint:
-    """One sequence's. In a mask, token t is allowed if bit t % 8 of byte t // 8 is set."""
+    """One sequence's."""
 
     def __init__(
         self, params: SamplingParams, token_ids: "array[int]", num_prompt_tokens: int, vocab_size: int
@@ -40,21 +75,24 @@ class TokenConstraint:
         self._token_ids = token_ids
         self._num_prompt_tokens = num_prompt_tokens
         self._num_tokens_seen = num_prompt_tokens
-        self._mask_bytes = ceil(vocab_size / 8)
+        self._vocab_size = vocab_size
         self._matcher: LLMatcher | None = None
+        self._grammar_vocab_size = 0
         self._end_of_grammar = 0
 
-        is_allowed = np.full(vocab_size, not params.allowed_token_ids)
-        is_allowed[list(params.allowed_token_ids)] = True
-        is_allowed[[word[0] for word in params.bad_words if len(word) == 1]] = False
-        self._always_allowed = np.packbits(is_allowed, bitorder="little")
+        self._always_allowed: np.ndarray | None = None
+        if params.allowed_token_ids or params.bad_words:
+            is_allowed = np.full(vocab_size, not params.allowed_token_ids)
+            is_allowed[list(params.allowed_token_ids)] = True
+            is_allowed[[word[0] for word in params.bad_words if len(word) == 1]] = False
+            self._always_allowed = np.packbits(is_allowed, bitorder="little")
         self._bad_endings: dict[tuple[int, ...], list[int]] = {}  # by the tokens before them
         for word in params.bad_words:
             if len(word) > 1:
                 self._bad_endings.setdefault(word[:-1], []).append(word[-1])
         self._bad_prefix_lengths = {len(prefix) for prefix in self._bad_endings}
 
-        self.mask = b""
+        self._mask: Bitmask | None = None
         self.error: str | None = None  # once no token can follow
         self.seconds = 0.0  # that the last mask took
         self.job: Future[None] | None = None  # while it runs, nothing else may touch this object
@@ -65,60 +103,64 @@ class TokenConstraint:
 
     @property
     def is_current(self) -> bool:
-        return bool(self.error or (self.mask and self._num_tokens_seen == len(self._token_ids)))
+        return bool(self.error or (self._mask and self._num_tokens_seen == len(self._token_ids)))
 
     @property
     def is_quick(self) -> bool:
         return self.seconds < QUICK_MASK_SECONDS
 
-    def follow_grammar(self, matcher: LLMatcher, end_of_grammar: int) -> None:
+    def follow_grammar(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
         self._matcher = matcher
-        self._end_of_grammar = end_of_grammar
+        self._grammar_vocab_size = tokenizer.vocab_size
+        self._end_of_grammar = tokenizer.eos_token
 
     def compute_mask(self) -> None:
         started = time.perf_counter()
         new_tokens = self._token_ids[self._num_tokens_seen :].tolist()
         self._num_tokens_seen += len(new_tokens)
-        self.mask = self._next_mask(self._matcher, new_tokens, draft=[])
+        self._mask = self._mask or Bitmask(self._vocab_size, self._grammar_vocab_size)
+        self._fill_mask(self._mask, self._matcher, new_tokens, draft=[])
         if self._matcher and self._matcher.is_error():
             self.error = f"its grammar failed ({self._matcher.stop_reason()})"
-        elif self.mask == bytes(self._mask_bytes):
+        elif self._mask.is_empty:
             self.error = "no token is allowed"
         self.seconds = time.perf_counter() - started
 
-    def draft_masks(self, draft: list[int]) -> list[bytes]:
-        """The current mask, and the one after each token of the draft, for as long as some token can follow."""
+    def draft_masks(self, draft: list[int]) -> list[memoryview]:
+        """The current mask, and the one after each token of the draft, for as long as some token can follow.
+
+        The next `compute_mask` overwrites the first.
+        """
+        assert self._mask
         matcher = self._matcher.deep_copy() if self._matcher and draft else None
-        masks = [self.mask]
+        masks = [self._mask]
         for length, token in enumerate(draft, 1):
-            if not masks[-1][token // 8] & 1 << token % 8 or token in self._params.stop_tokens:
+            if token not in masks[-1] or token in self._params.stop_tokens:
                 break
-            mask = self._next_mask(matcher, [token], draft[:length])
-            if mask == bytes(self._mask_bytes) or (matcher and matcher.is_error()):
+            mask = Bitmask(self._vocab_size, self._grammar_vocab_size)
+            self._fill_mask(mask, matcher, [token], draft[:length])
+            if mask.is_empty or (matcher and matcher.is_error()):
                 break
             masks.append(mask)
-        return masks
+        return [mask.bits for mask in masks]
 
-    def _next_mask(self, matcher: LLMatcher | None, new_tokens: list[int], draft: list[int]) -> bytes:
-        mask = self._always_allowed.copy()
+    def _fill_mask(self, mask: Bitmask, matcher: LLMatcher | None, new_tokens: list[int], draft: list[int]) -> None:
         if matcher:
-            mask &= self._grammar_mask(matcher, new_tokens)
+            matcher.consume_tokens(new_tokens)
+            mask.fill_from(matcher)
+            if self._end_of_grammar in mask:
+                mask.discard(self._end_of_grammar)
+                for token in self._params.stop_tokens:
+                    mask.add(token)
+        else:
+            mask.array.fill(0xFF)
+        if self._always_allowed is not None:
+            mask.array &= self._always_allowed
         for length in self._bad_prefix_lengths:
             start = max(self._num_prompt_tokens, self._num_tokens_seen - length)
             prefix = (*self._token_ids[start : self._num_tokens_seen], *draft)[-length:]
             for token in self._bad_endings.get(prefix, ()):
-                mask[token // 8] &= 0xFF ^ (1 << token % 8)
-        return mask.tobytes()
-
-    def _grammar_mask(self, matcher: LLMatcher, new_tokens: list[int]) -> np.ndarray:
-        matcher.consume_tokens(new_tokens)
-        mask = bytearray(matcher.compute_bitmask())
-        end_byte, end_bit = divmod(self._end_of_grammar, 8)
-        if mask[end_byte] & 1 << end_bit:
-            mask[end_byte] ^= 1 << end_bit
-            for token in self._params.stop_tokens:
-                mask[token // 8] |= 1 << token % 8
-        return np.frombuffer(mask, np.uint8, self._mask_bytes)
+                mask.discard(token)
 
 
 class ConstraintManager:
@@ -175,7 +217,7 @@ class ConstraintManager:
 
     def _start_grammar(self, constraint: TokenConstraint, grammar: str) -> None:
         assert self._tokenizer, "this model has no tokenizer for grammars"
-        constraint.follow_grammar(self._compile(grammar).deep_copy(), self._tokenizer.eos_token)
+        constraint.follow_grammar(self._compile(grammar).deep_copy(), self._tokenizer)
         constraint.compute_mask()  # a resumed stream replays its answer here
         constraint.seconds = 0
 
