@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from operator import attrgetter
 
 from disagg.router import limits
 from disagg.router.errors import ApiError
@@ -26,7 +27,7 @@ class MemoryBudget:
 
     def make_room(self, growing: "Account") -> None:
         while self.used > limits.MAX_HELD_BYTES:
-            largest = max(self.accounts, key=lambda account: account.size)
+            largest = max(self.accounts, key=attrgetter("size"))
             if growing.size == largest.size:  # among equals, those that came first stay
                 largest = growing
             largest.evict()

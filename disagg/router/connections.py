@@ -8,7 +8,7 @@ import socket
 import sys
 import termios
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import cast
@@ -23,6 +23,9 @@ from disagg.router.errors import ApiError
 SWEEP_SECONDS = 1.0
 LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
 ACCEPTS_PER_PASS = 256
+READ_BYTES = 256 << 10
+READ_BYTES_PER_PASS = 16 << 20  # from all clients; beyond it, each gets a short read, and waits in line if it has more
+SHORT_READ_BYTES = 16 << 10
 SPARE_DESCRIPTORS = 1024  # for engines, logs, Ray, and connections that have just been accepted
 
 _LIBC = ctypes.CDLL(None)
@@ -50,6 +53,10 @@ class Connections:
         self.memory = admission.memory
         self.open: set[Connection] = set()
         self.waiting: OrderedDict[Connection, None] = OrderedDict()  # for a request or its body; the longest first
+        self.read_buffer = memoryview(bytearray(READ_BYTES))
+        self._bytes_in_pass = 0
+        self._readers_in_line: deque[Connection] = deque()
+        self._is_pass_open = False
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -88,6 +95,28 @@ class Connections:
         self.open.discard(connection)
         self.waiting.pop(connection, None)
 
+    @property
+    def read_size(self) -> int:
+        return READ_BYTES if self._bytes_in_pass < READ_BYTES_PER_PASS else SHORT_READ_BYTES
+
+    def count_read(self, connection: "Connection", num_bytes: int) -> None:
+        """The loop reads all that every socket has before it does anything else, which from a crowd is gigabytes."""
+        self._bytes_in_pass += num_bytes
+        if self._bytes_in_pass >= READ_BYTES_PER_PASS and num_bytes >= SHORT_READ_BYTES:
+            connection.pause_reading()
+            self._readers_in_line.append(connection)
+        if not self._is_pass_open:
+            self._is_pass_open = True
+            asyncio.get_running_loop().call_soon(self._end_pass)
+
+    def _end_pass(self) -> None:
+        self._bytes_in_pass = 0
+        for _ in range(min(len(self._readers_in_line), READ_BYTES_PER_PASS // READ_BYTES)):
+            self._readers_in_line.popleft().resume_reading()
+        self._is_pass_open = bool(self._readers_in_line)
+        if self._is_pass_open:
+            asyncio.get_running_loop().call_soon(self._end_pass)
+
     def _accept(self, listener: socket.socket) -> None:
         """uvloop's own server accepts one in each pass of the loop, so /health would queue behind a crowd."""
         for _ in range(ACCEPTS_PER_PASS):
@@ -115,7 +144,7 @@ class Connections:
             await asyncio.to_thread(_return_freed_memory)
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     """Stands between a socket and aiohttp's protocol, and accounts for the bytes that pass."""
 
     def __init__(self, connections: Connections) -> None:
@@ -124,6 +153,9 @@ class Connection(asyncio.Protocol):
         self._http: web.RequestHandler | None = None
         self._in_request = False
         self._discarding = False
+        self._read_paused = False  # by this class; aiohttp pauses for its own reasons too
+        self._header_room = limits.MAX_HEADER_BYTES  # what may still be read before the next request begins
+        self._had_no_header_room = False  # at the last check
         self._last_progress = time.monotonic()
         self._buffered = 0  # output in the transport's buffer, at the last check
         self._unread = 0  # the same, with what the kernel has
@@ -144,11 +176,20 @@ class Connection(asyncio.Protocol):
         self._connections.add(self)
         self.set_waiting(True)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        buffer = self._connections.read_buffer[: self._connections.read_size]
+        return buffer if self._in_request or self._discarding else buffer[: max(self._header_room, 1)]
+
+    def buffer_updated(self, nbytes: int) -> None:
         if not self._discarding:
-            self._account.add(len(data))
+            self._account.add(nbytes)
         if self._http and not self._discarding:  # adding may have evicted it
-            self._http.data_received(data)
+            self._http.data_received(bytes(self._connections.read_buffer[:nbytes]))
+            if not self._in_request:
+                self._header_room -= nbytes
+                if self._header_room <= 0:  # either a request is about to begin, or `check_progress` refuses it
+                    self.pause_reading()
+        self._connections.count_read(self, nbytes)
 
     def pause_writing(self) -> None:
         self.write_paused = True
@@ -168,10 +209,25 @@ class Connection(asyncio.Protocol):
             self._http.connection_lost(exc)
             self._http = None
 
+    # Taking turns
+
+    def pause_reading(self) -> None:
+        if self._transport.is_reading():
+            self._read_paused = True
+            self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        if self._read_paused and not self._transport.is_closing():
+            self._read_paused = False
+            self._transport.resume_reading()
+
     # From the request's handler
 
     def begin_request(self) -> None:
         self._in_request = True
+        self._header_room = limits.MAX_HEADER_BYTES
+        self._had_no_header_room = False
+        self.resume_reading()
         self.set_waiting(False)
 
     def set_waiting(self, waiting: bool) -> None:
@@ -227,6 +283,10 @@ class Connection(asyncio.Protocol):
         self._buffered = buffered
         if self not in self._connections.open:
             return
+        if self._had_no_header_room and not self._discarding:
+            self.refuse(ApiError(431, f"The request's headers are larger than {limits.MAX_HEADER_BYTES >> 10} KiB."))
+            return
+        self._had_no_header_room = self._header_room <= 0 and not buffered
 
         # The kernel takes more only once much of its buffer is free, so a slow reader shows only in its count.
         unread = buffered + _unacknowledged_bytes(self._transport) if buffered else 0

@@ -1,6 +1,7 @@
 """Every limit that the router puts on its clients. docs/api.md states them all."""
 
 # One request
+MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20
 MAX_JSON_NODES = 250_000  # strings, keys, lists and objects; numbers are cheap, and only the body's size bounds them
 MAX_CHOICES = 1024  # prompts times n

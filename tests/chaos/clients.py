@@ -230,6 +230,7 @@ request(
 crowd("stalled-uploads", STALLED, 150, stalled_upload)
 crowd("slow-headers", STALLED, 2000, lambda _: [b"POST /tokenize HTTP/1.1\r\n", *[b"A: b\r\n"] * 100], pause=1)
 crowd("long-headers", STALLED | {"431"}, 2000, lambda _: [b"GET / HTTP/1.1\r\n", *[b"A: %b\r\n" % (b"b" * 8000)] * 100])
+crowd("2000-large-uploads", STALLED, 2000, stalled_upload)
 crowd("silent-connections", STALLED, 5000, lambda _: [])
 crowd("many-wide-bodies", REFUSED | {"429", HUNG_UP}, 40, lambda _: [encode(COMPLETIONS, SHORT | wide(700_000))])
 crowd(

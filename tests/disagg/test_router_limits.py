@@ -223,10 +223,38 @@ def test_stalled_uploads_are_bounded_in_total_and_keep_no_small_request_out(stac
 
 
 def test_unfinished_headers_count_as_memory_too(stack, monkeypatch):
-    monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1 << 18)
-    headers = b"".join(b"X-%d: %s\r\n" % (number, b"x" * 8000) for number in range(100))
-    with closing(connect(stack, b"GET /health HTTP/1.1\r\n" + headers)) as client:
+    monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1 << 15)
+    with closing(connect(stack, b"GET /health HTTP/1.1\r\n" + long_headers(6))) as client:
         assert status_of(client) in (400, 429) and held_bytes(stack) == 0
+
+
+def long_headers(count):
+    return b"".join(b"X-%d: %s\r\n" % (number, b"x" * 8000) for number in range(count))
+
+
+def test_headers_are_limited_for_each_request_and_a_body_does_not_count(stack):
+    body = b'{"prompt": "Hi", "max_tokens": 1}'.ljust(200_000)
+
+    def request(num_headers):
+        return head(len(body))[:-2] + long_headers(num_headers) + b"\r\n" + body
+
+    with closing(connect(stack, request(8) * 3 + head(0)[:-2] + b"Connection: close\r\n\r\n")) as pipelining:
+        assert read_until_closed(pipelining).count(b"HTTP/1.1 200") == 3
+    with closing(connect(stack, request(9))) as client:
+        assert status_of(client) == 431
+
+
+def test_uploads_take_turns_so_that_a_pass_of_the_loop_reads_a_bounded_amount(stack, monkeypatch):
+    connections = stack.router._connections
+    monkeypatch.setattr("disagg.router.connections.SHORT_READ_BYTES", 128)
+    monkeypatch.setattr("disagg.router.connections.READ_BYTES", 1024)
+    monkeypatch.setattr("disagg.router.connections.READ_BYTES_PER_PASS", 2048)
+    passes, end_pass = [], connections._end_pass
+    monkeypatch.setattr(connections, "_end_pass", lambda: (passes.append(connections._bytes_in_pass), end_pass()))
+    with ExitStack() as clients:
+        uploads = [clients.enter_context(send(stack, prompt="Hi", user="x" * 100_000)) for _ in range(4)]
+        assert [status_of(upload) for upload in uploads] == [200] * 4
+    assert 2048 <= max(passes) <= 2048 + 1024 + 4 * 128
 
 
 def test_a_stalled_upload_and_a_silent_connection_are_timed_out(stack, monkeypatch):
