@@ -34,7 +34,9 @@ SMALL_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
-CUSTOM_TOKENIZER_FILES = ("*.tiktoken", "tokenization*.py", "configuration*.py")  # only a listing finds these
+CHAT_ENCODERS = "encoding/encoding_*.py"  # DeepSeek's, in place of a chat template
+# Only a listing finds these.
+CUSTOM_TOKENIZER_FILES = ("*.tiktoken", "tokenization*.py", "configuration*.py", CHAT_ENCODERS)
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of files that may lie beside the weights
@@ -190,7 +192,7 @@ def _fetch_weights(model: str, folder: Path, on_progress: ProgressCallback | Non
 
 
 def _list_files(model: str, folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    """The top-level files that match. Empty if the hub, or its mirror, gives no listing."""
+    """The files that match, with no * across folders. Empty if the hub, or its mirror, gives no listing."""
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -198,7 +200,9 @@ def _list_files(model: str, folder: Path, patterns: tuple[str, ...]) -> list[str
         names = hub.list_repo_files(model, revision=folder.name)
     except HfHubHTTPError:
         return []
-    return [name for name in names if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)]
+    return [
+        name for name in names if any(fnmatch(name, each) and name.count("/") == each.count("/") for each in patterns)
+    ]
 
 
 def _fetch(model: str, folder: Path, names: list[str], on_progress: ProgressCallback | None = None) -> None:

@@ -88,6 +88,7 @@ def test_a_damaged_call_is_either_valid_or_comes_back_whole_as_content(syntax, d
         ("llama3_json", '<|python_tag|>{"type": "function", "name": "get", "parameters": {"text": "a"}}'),
         ("mistral", '[TOOL_CALLS] [{"name": "get", "arguments": {"text": "a"}, "id": "abcdefghi"}]'),
         ("glm45", "<tool_call>get<arg_key>text</arg_key> <arg_value>a</arg_value></tool_call>"),
+        ("glm47", "<tool_call>get<arg_key>text</arg_key><arg_value>a</arg_value></tool_call>"),
         ("openai", ' to=functions.get<|channel|>commentary json<|message|>{"text": "a"}'),
         ("openai", '<|channel|>analysis to=functions.get<|message|>{"text": "a"}'),
         ("qwen3_coder", "<tool_call><function=get><parameter=text>a</parameter></function></tool_call>"),
@@ -158,9 +159,9 @@ def vocabulary(request, tiny, tmp_path_factory):
     tokenizer = Tokenizer.from_file(str(tiny("llama") / "tokenizer.json"))
     if request.param == "markers are tokens":
         literals = " ".join(text for syntax in TOOL_SYNTAXES for text in OutputFormat(THINK, False, syntax).literals)
-        pattern = r"</?(?:think|arg_\w+|[\w:]*tool_call\|?)>|<[|｜].*?>|\[[A-Z_]+\]"
+        pattern = r"</?(?:think|arg_\w+|[\w:]*tool_call\|?)>|<(?!｜DSML)[|｜].*?>|\[[A-Z_]+\]|｜DSML｜"
         markers = sorted(set(re.findall(pattern, literals + ANALYSIS)))
-        tokenizer.add_tokens([AddedToken(marker, special=marker.startswith("[")) for marker in markers])
+        tokenizer.add_tokens([AddedToken(marker, special=marker[0] in "[｜") for marker in markers])
     folder = tmp_path_factory.mktemp("vocabulary")
     tokenizer.save(str(folder / "tokenizer.json"))
     return tokenizer, load_grammar_tokenizer(folder, tokenizer.get_vocab_size())
@@ -176,13 +177,17 @@ def matcher_for(vocabulary, constraint, output_format):
 
 def accepts(vocabulary, matcher, text):
     matcher = matcher.deep_copy()
-    return matcher.consume_tokens(vocabulary[0].encode(text).ids) and matcher.is_accepting()
+    for token in vocabulary[0].encode(text).ids:
+        if not matcher.compute_logit_bias()[token] or not matcher.consume_token(token):
+            return False
+    return matcher.is_accepting()
 
 
 def random_answer(vocabulary, matcher, rng):
     """Free text would go on for ever, so every few tokens it tries to write an ending."""
     tokenizer, grammar_tokenizer = vocabulary
-    endings = [tokenizer.encode(text).ids for text in ("</think>", "\n</parameter>\n", "</arg_value>", '"')]
+    ends = ("</think>", "\n</parameter>\n", "</arg_value>", "</｜DSML｜parameter>", '"')
+    endings = [tokenizer.encode(text).ids for text in ends]
     tokens = []
     while True:
         ending = rng.choice(endings)
@@ -214,15 +219,19 @@ def test_whatever_a_required_calls_grammar_allows_is_a_valid_call(vocabulary, sy
 @EVERY_SYNTAX
 def test_with_strict_tools_a_model_may_answer_or_call_but_not_call_wrongly(vocabulary, syntax):
     def call(value):
-        return write_calls([{"id": "abcdefghi", "function": {"name": "get", "arguments": {"other": [value]}}}], syntax)
+        function = {"name": "get", "arguments": {"other": [value]}}
+        return write_calls([{"id": "abcdefghi", "function": function}], syntax)
 
     output_format = OutputFormat(THINK, False, syntax, TOOLS)
     free = matcher_for(vocabulary, Constraint(functions=FUNCTIONS), output_format)
     answer = StructuredOutputs(choice=["yes", "no"])
     either = matcher_for(vocabulary, Constraint(answer, "structured_outputs", FUNCTIONS), output_format)
-    texts = ["Hello.", "yes", call(9), call(10), "\n<think>Hm.</think>\n\nno", f"<think>Hm.</think>\n{call(9)}"]
+    texts = ["Hello.", "yes", call(9), call(10), "\n<think>Hm.</think>\n\nno"]
+    texts += [f"<think>Hm.</think>\n{call(9).lstrip()}"]
     assert [accepts(vocabulary, free, text) for text in texts] == [True, True, True, False, True, True]
     assert [accepts(vocabulary, either, text) for text in texts] == [False, True, True, False, True, True]
+    if syntax.triggers[0]:
+        assert [accepts(vocabulary, free, f"A <b.{call(value)}") for value in (9, 10)] == [True, False]
 
 
 def test_with_channels_a_schema_applies_to_the_final_one(vocabulary):

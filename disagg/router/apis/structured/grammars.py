@@ -135,12 +135,13 @@ class GrammarBuilder:
     def _arguments(self, syntax: ToolSyntax, function: Function) -> str:
         """A tool that is not strict gets as much of its schema as can be enforced."""
         if syntax.parameter:
-            return self._parameters(syntax.parameter, function)
+            return self._parameters(syntax.parameter, syntax.type_marks, function)
         return self._tool_json(function.parameters | ANY_OBJECT, function, fallback=ANY_OBJECT)
 
-    def _parameters(self, tags: tuple[str, str, str], function: Function) -> str:
+    def _parameters(self, tags: tuple[str, str, str], type_marks: tuple[str, str], function: Function) -> str:
         """Arguments as tags, in the order of the schema's properties."""
         before, between, after = tags
+        string_mark, json_mark = type_marks
         schema = function.parameters
         for keyword in OBJECT_KEYWORDS:
             _refuse_in_tags(keyword, schema, function)
@@ -150,12 +151,14 @@ class GrammarBuilder:
         parts = []
         for name, value_schema in properties.items() if isinstance(properties, dict) else ():
             if is_string_schema(value_schema):
+                mark = string_mark
                 value = self._raw_string(value_schema, function, after)
             else:
+                mark = json_mark
                 value_schema = value_schema if isinstance(value_schema, dict) else {}
                 value = f"{self._tool_json(definitions | value_schema, function, fallback={})} {self._literal(after)}"
             is_required = isinstance(required, list) and name in required
-            parts.append(f"({self._literal(before + name + between)} {value}){'' if is_required else '?'}")
+            parts.append(f"({self._literal(before + name + between + mark)} {value}){'' if is_required else '?'}")
         return " ".join(parts)
 
     def _raw_string(self, schema: Json, function: Function, end: str) -> str:
@@ -190,9 +193,14 @@ class GrammarBuilder:
         return f"@{name}"
 
     def _text_until(self, marker: str, text: str) -> str:
-        if marker.startswith(tuple(self._special_tokens)):
-            return f"{text} {self._literal(marker)}"
-        return self._rule(f"{text} {_quote(marker)}", "[lazy]")
+        starts = [marker.index(token) for token in self._special_tokens if token in marker]
+        if not starts:
+            return self._rule(f"{text} {_quote(marker)}", "[lazy]")
+        # No text matches a special token, so that ends it. What the marker has before that is one lexeme with the text.
+        before, rest = marker[: min(starts)], marker[min(starts) :]
+        if before:
+            text = self._rule(f"{text} {_quote(before)}", kind="LEXEME")
+        return f"{text} {self._literal(rest)}"
 
     def _literal(self, text: str) -> str:
         present = [token for token in self._special_tokens if token in text]
@@ -200,8 +208,8 @@ class GrammarBuilder:
         ids = self._special_tokens
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else _quote(piece) for piece in pieces if piece)
 
-    def _rule(self, expression: str, attributes: str = "") -> str:
-        name = f"rule{len(self._rules)}"
+    def _rule(self, expression: str, attributes: str = "", kind: str = "rule") -> str:
+        name = f"{kind}{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
         return name
 

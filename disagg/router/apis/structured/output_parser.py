@@ -161,7 +161,7 @@ class OutputParser:
                 if piece is Slot.OBJECT:
                     yield from self._read_object()
                 elif syntax.parameter:
-                    yield from self._read_parameters(*syntax.parameter)
+                    yield from self._read_parameters(syntax.parameter, syntax.type_marks)
                 elif syntax.string_quote:
                     yield from self._read_bare_json(syntax.string_quote)
                 else:
@@ -194,9 +194,11 @@ class OutputParser:
         if not self._arguments:
             self._add_arguments("{}")
 
-    def _read_parameters(self, before: str, between: str, after: str) -> Reading[None]:
+    def _read_parameters(self, tags: tuple[str, str, str], type_marks: tuple[str, str]) -> Reading[None]:
         """Reads arguments that are written as tags, and gives them out as JSON."""
         reader = self._reader
+        before, between, after = tags
+        string_mark, json_mark = type_marks
         string_parameters = self._format.tools[self._name or ""]
         ends = (after.rstrip(), after.strip())
         self._add_arguments("{")
@@ -206,10 +208,13 @@ class OutputParser:
             yield from reader.expect(between)
             if between.endswith("\n") and (yield from reader.peek("\n")):
                 yield from reader.read_character()
+            is_string = (yield from reader.accept(string_mark)) if string_mark else key in string_parameters
+            if not is_string:
+                yield from reader.expect(json_mark)
             self._add_arguments(f"{separator}{_quote(key)}: ")
             separator = ", "
             pieces: list[str] = []
-            if key in string_parameters:
+            if is_string:
                 self._add_arguments('"')
                 is_whole = yield from reader.read_until(ends, self._add_to_string, is_prose=False)
                 value = '"'

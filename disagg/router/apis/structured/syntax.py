@@ -48,6 +48,7 @@ class ToolSyntax(Syntax):
     arguments_key: str = "arguments"  # in Slot.OBJECT
     # If arguments are tags rather than JSON: what comes before a key, between it and its value, and after the value.
     parameter: tuple[str, str, str] | None = None
+    type_marks: tuple[str, str] = ("", "")  # if a tag says so just before its value: for a string, and for JSON
     string_quote: str = ""  # if arguments may be JSON with bare keys, and with this around each unescaped string
     header: str = ""  # the usual Slot.HEADER
     parallel: bool = True  # whether the chat template takes back a message with several calls
@@ -56,7 +57,7 @@ class ToolSyntax(Syntax):
     @property
     def literals(self) -> list[str]:
         in_call = [piece for piece in self.call if isinstance(piece, str)]
-        in_call += [self.header, self.string_quote, *(self.parameter or ())]
+        in_call += [self.header, self.string_quote, *(self.parameter or ()), *self.type_marks]
         return [*self.triggers, self.opening, *in_call, self.separator, self.closing]
 
     def spell_call(self, name: str) -> list[str | Slot]:
@@ -76,6 +77,20 @@ HERMES = ToolSyntax(  # also Qwen 2.5 and 3, SmolLM3 and Granite 4
     call=("\n", Slot.OBJECT, "\n</tool_call>"),
     separator="\n<tool_call>",
 )
+
+
+def _dsml(name: str, block: str) -> ToolSyntax:
+    return ToolSyntax(
+        names=(name,),
+        evidence=("｜DSML｜", f"{block}>"),
+        triggers=(f"\n\n<｜DSML｜{block}>", f"<｜DSML｜{block}>"),
+        opening="\n",
+        call=('<｜DSML｜invoke name="', Slot.NAME, '">\n', Slot.ARGUMENTS, "</｜DSML｜invoke>\n"),
+        closing=f"</｜DSML｜{block}>",
+        parameter=('<｜DSML｜parameter name="', '"', "</｜DSML｜parameter>\n"),
+        type_marks=(' string="true">', ' string="false">'),
+    )
+
 
 # The first that fits a chat template is used, so the more specific come first.
 TOOL_SYNTAXES = (
@@ -190,10 +205,12 @@ TOOL_SYNTAXES = (
         call=("<｜tool▁call▁begin｜>", Slot.NAME, "<｜tool▁sep｜>", Slot.ARGUMENTS, "<｜tool▁call▁end｜>"),
         closing="<｜tool▁calls▁end｜>",
     ),
+    _dsml("deepseek_v32", "function_calls"),
+    _dsml("deepseek_v4", "tool_calls"),
 )
 
 THINK = ReasoningSyntax(
-    names=("deepseek_r1", "deepseek_v3", "glm45", "minimax_m2", "qwen3"),
+    names=("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "minimax_m2", "qwen3"),
     evidence=("think>",),
     start="<think>",
     end="</think>",

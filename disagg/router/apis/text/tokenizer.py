@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from disagg.router.admission import Ticket
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
 from disagg.router.apis.text.chat_template import ChatTemplate
+from disagg.router.apis.text.deepseek import built_in_template
 from disagg.router.apis.text.detokenizer import REPLACEMENT_CHARACTER, IncrementalDetokenizer
 from disagg.router.errors import ApiError, Json
 from topology.errors import Refused
@@ -52,6 +53,8 @@ class ModelTokenizer:
             model_config = _read_json_if_present(folder / "config.json")
             self.generation_config = _read_json_if_present(folder / "generation_config.json")
             self._backend = self._tokenizer.backend_tokenizer
+            if not self._tokenizer.chat_template:
+                self._tokenizer.chat_template = built_in_template(model_config.get("model_type"), folder)
         except Exception as error:  # transformers and tokenizers raise every kind
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None
 

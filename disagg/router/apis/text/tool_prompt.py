@@ -27,7 +27,7 @@ You will then be given the result. If no function is needed, answer directly."""
 
 def adapt_messages(messages: list[Json], tools: list[Json], syntax: ToolSyntax, support: ToolSupport) -> list[Json]:
     adapted: list[Json] = []
-    for message in messages:
+    for message in _results_in_order(messages):
         if message.get("tool_calls"):
             message = _adapt_calls(message, syntax, support)
         elif isinstance(message.get("tool_call_id"), str):
@@ -53,6 +53,18 @@ def write_calls(calls: list[Json], syntax: ToolSyntax) -> str:
         }
         written.append("".join(slots.get(piece, str(piece)) for piece in syntax.spell_call(function["name"])))
     return syntax.triggers[0] + syntax.opening + syntax.separator.join(written) + syntax.closing
+
+
+def _results_in_order(messages: list[Json]) -> list[Json]:
+    """Few templates show a call's id, so a model goes by position. Clients may list results as they finished."""
+    ordered: list[Json] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        ordered += run
+    return ordered
 
 
 def _results_from_user(messages: list[Json]) -> list[Json]:
@@ -88,7 +100,15 @@ def _write_arguments(arguments: Json | str, syntax: ToolSyntax) -> str:
     if not syntax.parameter or isinstance(arguments, str):
         return _as_text(arguments)
     before, between, after = syntax.parameter
-    return "".join(before + key + between + _as_text(value) + after for key, value in arguments.items())
+    string_mark, json_mark = syntax.type_marks
+    return "".join(
+        before
+        + key
+        + between
+        + (string_mark + value if isinstance(value, str) else json_mark + _to_json(value))
+        + after
+        for key, value in arguments.items()
+    )
 
 
 def _as_object(arguments: Json | str) -> Json | str:
