@@ -14,6 +14,8 @@ from msgspec import Struct
 
 from kv_transfer.messages import Link, LinkReady, Message, RankMetadata, TransferFailed, Unlink
 
+TOKEN_BYTES = 4  # a list of token ids travels as int32
+
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
     max_tokens: int

@@ -3,10 +3,11 @@
 from array import array
 from typing import Protocol
 
+from disagg.protocol import TOKEN_BYTES
+
 MAX_DRAFT_TOKENS = 8
 MIN_CHANCE = 0.3  # that a draft token is accepted
 NGRAM_TOKENS = 3
-TOKEN_BYTES = 4
 MEMORY = 0.9  # the weight that a guess keeps in the hit rate when the next is made
 
 

@@ -19,7 +19,6 @@ from kv_transfer.messages import TransferFailed
 
 # What a running sequence costs the others on its engine, in tokens. It makes a popular prefix spread to other engines.
 RUNNING_SEQUENCE_COST = 256
-TOKEN_BYTES = 4
 
 
 class Prompt:
@@ -40,7 +39,7 @@ class Prompt:
 
     def block_hashes(self, block_size: int, generated: "array[int]") -> list[int]:
         """The short hash of each full block of the prompt and what follows it, as an engine would have it."""
-        block_bytes = block_size * TOKEN_BYTES
+        block_bytes = block_size * protocol.TOKEN_BYTES
         if block_size not in self._hashes:
             self._hashes[block_size] = _chain_hashes(self.data, block_bytes, hash_root(self.cache_salt))
         hashes, last = self._hashes[block_size]
