@@ -85,7 +85,6 @@ class ModelConfig(ABC):
     has_windows: ClassVar[bool] = False
     has_partial_rope: ClassVar[bool] = False
     zero_centered_norms: ClassVar[bool] = False
-    has_chat_encoder: ClassVar[bool] = False  # its chat format is published as a program, and not as a template
 
     def __init__(self, config: ConfigJson) -> None:
         self.num_layers = int(config["num_hidden_layers"])

@@ -16,7 +16,6 @@ from kv_transfer.layout import ITEM_BYTES
 class DeepseekV32Config(DeepseekV3Config):
     DEFAULTS: ClassVar[ConfigJson] = {"indexer_rope_interleave": False, "first_k_dense_replace": 3}
     LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # two names for one thing
-    has_chat_encoder = True
 
     def __init__(self, config: ConfigJson) -> None:
         if mlp_types := config.get("mlp_layer_types"):
@@ -58,7 +57,6 @@ class DeepseekV32Config(DeepseekV3Config):
 class GlmMoeDsaConfig(DeepseekV32Config):
     """A layer may have no indexer, and reuse the picks of the last layer that has."""
 
-    has_chat_encoder = False
     DEFAULTS: ClassVar[ConfigJson] = DeepseekV32Config.DEFAULTS | {
         "indexer_rope_interleave": True,
         "rms_norm_eps": 1e-5,

@@ -69,7 +69,6 @@ class DeepseekV4Decoder(Decoder):
 class DeepseekV4Config(ModelConfig):
     """It reads both the published config.json and the one that transformers saves."""
 
-    has_chat_encoder = True
     DEFAULTS: ClassVar[ConfigJson] = {
         "scoring_func": "sqrtsoftplus",
         "num_hash_layers": 3,

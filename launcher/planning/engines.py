@@ -56,10 +56,8 @@ def choose_engine(config: DeploymentConfig, model: ModelInfo, device: Device) ->
         return "native", "--engine native was given"
     if limits:
         return "vllm", f"the built-in engine {limits}"
-    if model.spec and (model.spec.has_vision_tower or model.spec.has_chat_encoder):
+    if model.spec and model.spec.has_vision_tower:
         if "vllm_command" in config.model_fields_set or find_vllm(config.vllm_command):
-            if model.spec.has_chat_encoder:
-                return "vllm", "the built-in engine lacks the model's chat format"
             return "vllm", "the model takes images, and the built-in engine only text"
         return "native", "vLLM is not installed"
     return "native", "it supports the model and the options" if model.spec else "it supports the options"
@@ -89,10 +87,6 @@ def _native_engine_limits(config: DeploymentConfig, model: ModelInfo, device: De
 def engine_notes(config: DeploymentConfig, model: ModelInfo, engine: EngineName) -> list[str]:
     if engine == "native" and model.spec and model.spec.has_vision_tower:
         return [f"The built-in engine serves {config.model} for text only. Images need --engine vllm."]
-    if engine == "native" and model.spec and model.spec.has_chat_encoder:
-        return [
-            f"The built-in engine lacks the chat format of {config.model}. Chats need a template, or --engine vllm."
-        ]
     return []
 
 
