@@ -13,6 +13,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from disagg.router.apis.structured.output_parser import HELD_CHARACTERS
 from tests.deployments import eventually
 from tests.local_stack import events
 from tests.schemas import schema_format
@@ -29,6 +30,7 @@ SECOND_TURN = (
 )
 RESPONSES_TOOL = {"type": "function", **WEATHER["function"]}
 MESSAGES_TOOL = {"name": "weather", "input_schema": CITY}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 
 
@@ -70,14 +72,23 @@ def test_a_tool_loop_in_chat_completions(stack, stream):
     assert stack.prompt() == "<turn>tools: weather<end>" + SECOND_TURN
 
 
-def test_arguments_are_streamed_as_they_are_written(stack):
-    stack.writes(call_text("Oslo"))
-    chunks = events(stack.post(CHAT, messages=QUESTION, tools=[WEATHER], stream=True))
+def streamed_arguments(stack, text, **options):
+    stack.writes(text)
+    chunks = events(stack.post(CHAT, messages=QUESTION, tools=[WEATHER], stream=True, **options))
     first, *rest = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
-    assert first["function"] == {"name": "weather", "arguments": "{"}
-    assert rest == [{"index": 0, "function": {"arguments": character}} for character in '"city": "Oslo"}']
+    assert first["function"]["name"] == "weather" and all(call.keys() == {"index", "function"} for call in rest)
+    return [call["function"]["arguments"] for call in (first, *rest)]
 
 
+def test_arguments_are_streamed_as_they_are_written_if_they_are_constrained_or_long(stack):
+    assert streamed_arguments(stack, call_text("Oslo"), tool_choice="required") == list('{"city": "Oslo"}')
+    assert streamed_arguments(stack, call_text("Oslo")) == ['{"city": "Oslo"}']
+    arguments = json.dumps({"city": "o" * HELD_CHARACTERS})
+    held, rest = arguments[: HELD_CHARACTERS + 1], arguments[HELD_CHARACTERS + 1 :]
+    assert streamed_arguments(stack, call_text("o" * HELD_CHARACTERS)) == [held, *rest]
+
+
+@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("text", "options", "reason"),
     [
@@ -86,9 +97,9 @@ def test_arguments_are_streamed_as_they_are_written(stack):
         (call_text("Oslo")[:50], {"max_tokens": 40}, "length"),
     ],
 )
-def test_a_malformed_call_comes_back_as_content(stack, text, options, reason):
+def test_a_malformed_call_comes_back_as_content(stack, text, options, reason, stream):
     stack.writes(text)
-    choice = chat(stack, tools=[WEATHER], **options).choices[0]
+    choice = chat(stack, stream, tools=[WEATHER], **options).choices[0]
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, reason)
 
 
@@ -161,6 +172,22 @@ def test_documents_and_tools_reach_the_template_in_tokenize_too(stack):
     assert stack.post("/tokenize", **body).json()["tokens"] == stack.tokenizer.encode(stack.prompt())
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", dict(prompt="Hi")),
+        (CHAT, dict(messages=QUESTION)),
+        ("/v1/responses", dict(input="Hi")),
+        ("/v1/messages", dict(messages=QUESTION, max_tokens=9)),
+    ],
+)
+def test_priority_reaches_the_engine(stack, path, body):
+    stack.writes("Yes.")
+    assert stack.post(path, **body, priority=-3).ok and stack.params().priority == -3
+    assert stack.post(path, **body).ok and stack.params().priority == 0
+    assert stack.post(path, **body, priority="high").status_code == 400
+
+
 def strict_tool(schema):
     return {"tools": [{"type": "function", "function": {"name": "f", "strict": True, "parameters": schema}}]}
 
@@ -189,6 +216,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools.0.function.name"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "names other"),
         ({"tool_choice": "required"}, "no tools"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "See."}, IMAGE]}]}, "--engine vllm"),
         ({"messages": [{"tool_calls": [0] * 16_385}]}, "the limit is 16384"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -59,7 +60,8 @@ def test_calls_are_read_back_however_the_text_is_cut(syntax, calls, stream, seed
     written = [{"id": "abcdefghi", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     preface = "One moment." if syntax.triggers[0] else ""
     text = f"<think>\nA <b\n</think>\n\n{preface}\n{write_calls(written, syntax)}"
-    reasoning, content, parsed = parse(cut(text, seed), OutputFormat(THINK, False, syntax, TOOLS), stream)
+    output_format = OutputFormat(THINK, False, syntax, TOOLS, constrained_calls=True)
+    reasoning, content, parsed = parse(cut(text, seed), output_format, stream)
     assert (reasoning, content) == ("A <b", preface)
     assert [(name, json.loads(arguments)) for name, arguments in parsed] == calls
 
@@ -75,7 +77,8 @@ def test_a_damaged_call_is_either_valid_or_comes_back_whole_as_content(syntax, d
     _, content, calls = parse(cut(text, seed), output_format)
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
     assert calls or content == text
-    streamed = parse(cut(text, seed), output_format, stream=True)
+    assert parse(cut(text, seed), output_format, stream=True)[1:] == (content, calls)
+    streamed = parse(cut(text, seed), replace(output_format, constrained_calls=True), stream=True)
     assert streamed[1:] == (content, calls) or len(streamed[2]) > len(calls)
 
 

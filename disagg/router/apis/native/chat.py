@@ -170,7 +170,8 @@ async def create_chat_completion(model: ServedModel, request: ApiRequest) -> Pay
 
     token_ids = await tokenize_chat(model, request, body, body.max_untruncated_tokens(model), show_tools)
     token_ids = body.truncate(model, token_ids)
-    await generation.constrain(constraint, _output_format(model, body, functions, token_ids))
+    output_format = _output_format(model, body, functions, token_ids, constrained=bool(constraint.functions))
+    await generation.constrain(constraint, output_format)
     await generation.add_prompt(token_ids, "messages")
     # The options outlive the prompt's text.
     body.messages, body.tools, body.documents, body.chat_template_kwargs = [], [], None, {}
@@ -218,7 +219,7 @@ def _tool_syntax(model: ServedModel) -> ToolSyntax:
 
 
 def _output_format(
-    model: ServedModel, body: ChatCompletionRequest, functions: list[Function], token_ids: list[int]
+    model: ServedModel, body: ChatCompletionRequest, functions: list[Function], token_ids: list[int], constrained: bool
 ) -> OutputFormat | None:
     """None if the whole answer is content."""
     reasoning = model.reasoning_syntax
@@ -234,7 +235,7 @@ def _output_format(
     syntax = _tool_syntax(model)
     tools = {function.name: function.string_parameters() for function in functions}
     parallel = syntax.parallel and body.parallel_tool_calls and not body.tool_choice.single_call
-    return OutputFormat(reasoning, starts_in_reasoning, syntax, tools, parallel)
+    return OutputFormat(reasoning, starts_in_reasoning, syntax, tools, parallel, constrained)
 
 
 class ChatFormatter(ResponseFormatter):

@@ -7,6 +7,7 @@ they cannot be streamed. It raises on a malformed call. And no grammar can be de
 import json
 import re
 from dataclasses import dataclass, field
+from math import inf
 
 from pydantic_core import from_json
 
@@ -19,6 +20,7 @@ TAG_KEY = re.compile(r'[^<>"\n]*')
 HEADER = re.compile(r"[^{\n]*")
 BARE_WORD = re.compile(r'[^{}\[\]:,<"]*')
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as chat templates print them
+HELD_CHARACTERS = 512  # of an unconstrained call's arguments: most calls fit, and a longer one is worth streaming
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class OutputFormat:
     tool_syntax: ToolSyntax | None = None
     tools: dict[str, frozenset[str]] = field(default_factory=dict)  # each tool's parameters that take a string
     parallel_calls: bool = True
+    constrained_calls: bool = False
 
     @property
     def channel_markers(self) -> tuple[str, ...]:
@@ -62,14 +65,15 @@ class MessageDelta:
 class OutputParser:
     """Parses one choice. A call that is malformed, or that names no tool of the request's, becomes content.
 
-    With `stream`, a call is given out from the start of its arguments, so it stays a call whatever follows.
+    What a stream has given out stays a call whatever follows. So a call that may yet turn out malformed is held back
+    until it is whole, or its arguments have grown long.
     """
 
     def __init__(self, output_format: OutputFormat, stream: bool) -> None:
         self.num_calls = 0
         self.num_reasoning_tokens = 0  # with its markers
         self._format = output_format
-        self._stream = stream
+        self._held_characters = inf if not stream else 0 if output_format.constrained_calls else HELD_CHARACTERS
         self._reader = TextReader()
         self._num_tokens = 0
         self._in_reasoning = output_format.starts_in_reasoning
@@ -80,6 +84,7 @@ class OutputParser:
         # The call that is being read
         self._name: str | None = None
         self._arguments: list[str] = []
+        self._arguments_length = 0
         self._is_announced = False
         self._steps = self._read_answer()
 
@@ -262,9 +267,10 @@ class OutputParser:
 
     def _add_arguments(self, text: str) -> None:
         self._arguments.append(text)
+        self._arguments_length += len(text)
         if self._is_announced:
             self._add_delta(None, text)
-        elif self._stream and self._name:
+        elif self._name and self._arguments_length > self._held_characters:
             self._announce()
 
     def _announce(self) -> None:
@@ -283,6 +289,7 @@ class OutputParser:
     def _forget_call(self) -> None:
         self._name = None
         self._arguments = []
+        self._arguments_length = 0
         self._is_announced = False
 
 
