@@ -125,15 +125,19 @@ def uses():
             scales = torch.empty(*count, rows // block_rows, columns // group_size, dtype=scale_dtype)
             values = torch.empty(*count, rows, columns if kind == "fp8" else columns // 2, dtype=torch.uint8)
             extra = (scales.byte(), torch.empty(*count, columns, dtype=torch.int32)) if is_scattered else ()
-            return PackedWeight(kind, block_rows, group_size, values, scales, *extra)
+            return PackedWeight(kind, columns, block_rows, group_size, values, scales, *extra)
 
-        x = empty(64, 256, dtype="bfloat16")
-        gpu.expand(weight(256, 256), x.dtype)
-        gpu.linear(x[:4], weight(256, 256))
-        gpu.gated_linear(x, weight(8192, 256), SILU)
-        gpu.experts(x, weight(2, 512, 256), weight(2, 256, 256), ints.repeat(4)[:, None], torch.ones(64, 1), SILU)
+        x = empty(256, 1024, dtype="bfloat16")
+        gpu.expand(weight(256, 1024), x.dtype)
+        gpu.linear(x[:4], weight(256, 1024))
+        gpu.gated_linear(x[:128], weight(8192, 1024), SILU)
+        for tokens in (256,) if CAPABILITY == 89 else (1, 64, 256):
+            choices = (ints.new_zeros(tokens, 1), torch.ones(tokens, 1))
+            gpu.experts(x[:tokens], weight(2, 512, 1024), weight(2, 1024, 256), *choices, SILU)
 
     def route():
+        for tokens in (4, 512):
+            gpu.float32_linear(empty(tokens, 4096, dtype="bfloat16"), torch.empty(256, 4096))
         gpu.route(torch.empty(4, 128), None, Routing(8, "softmax", True, 1.0, 1, 1))
         gpu.route(torch.empty(4, 256), torch.empty(256), Routing(8, "sigmoid", True, 2.5, 8, 4))
         gpu.route(torch.empty(4, 384), torch.empty(384), Routing(6, "sqrtsoftplus", True, 1.5, 1, 1))

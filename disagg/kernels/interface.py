@@ -116,6 +116,9 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
         """[tokens, in] @ [out, in].T + [out]. The result is followed in memory by `spare_rows` rows of zeros."""
 
+    def float32_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The same for a few outputs, such as a router's, whose weight, bias and result are float32."""
+
     def add_linear(self, residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
         """In place, on [tokens, out]: residual = keep_residual * residual + scale * linear(x, weight)."""
 

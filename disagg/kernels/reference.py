@@ -13,7 +13,14 @@ from disagg.kernels.reference_sparse import pick_entries as pick_entries
 from disagg.kernels.reference_sparse import rotate as rotate
 from disagg.kernels.reference_sparse import sparse_attention as sparse_attention
 from disagg.kernels.reference_sparse import store as store
-from disagg.kernels.specs import SWIGLU_OAI_ALPHA, Activation, AttentionOptions, PackedWeight, Routing, StreamMixing
+from disagg.kernels.specs import (
+    SWIGLU_OAI_ALPHA,
+    Activation,
+    AttentionOptions,
+    PackedWeight,
+    Routing,
+    StreamMixing,
+)
 from kv_transfer.tensor import KVTensor
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -38,7 +45,8 @@ def expand(weight: AnyWeight, dtype: torch.dtype) -> Tensor:
     if weight.kind == "fp8":
         values = weight.values.view(torch.float8_e4m3fn).float()
     else:
-        nibbles = torch.stack([weight.values & 15, weight.values >> 4], 2).flatten(1)
+        nibbles = torch.stack([weight.values & 15, weight.values >> 4], 2)
+        nibbles = nibbles.view(-1, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(num_rows, -1)[:, :num_columns]
         if weight.kind == "mxfp4":
             values, scales = scales.new_tensor(FP4_VALUES)[nibbles.int()], (scales - 127).exp2()
         else:
@@ -48,6 +56,10 @@ def expand(weight: AnyWeight, dtype: torch.dtype) -> Tensor:
 
 def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
     return F.linear(x, expand(weight, x.dtype), bias)
+
+
+def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x.float(), weight, bias)
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:

@@ -29,6 +29,14 @@ GELU = Activation("gelu")
 
 
 PackedKind = Literal["fp8", "int4", "mxfp4"]
+# A row of 4-bit values is padded to chunks of 128. Seen as [4 words, 4 shifts, 4 threads, 2 halves], a chunk's
+# columns are stored as [threads, words, halves, shifts], low bits first. A GPU thread then finds what it gives the
+# tensor cores in 16 consecutive bytes, and a shift and a mask put neighbouring columns in the halves of a register.
+NIBBLE_CHUNK = 128
+
+
+def packed_row_bytes(kind: PackedKind, num_columns: int) -> int:
+    return num_columns if kind == "fp8" else ceil(num_columns / NIBBLE_CHUNK) * NIBBLE_CHUNK // 2
 
 
 @dataclass(frozen=True)
@@ -36,17 +44,17 @@ class PackedWeight:
     """A quantized matrix, or one for each expert. A weight is (value - zero) * scale."""
 
     kind: PackedKind
+    num_columns: int
     block_rows: int  # the rows that share a scale
     group_size: int  # the columns that do; 0 for all
-    values: Tensor  # uint8 [..., rows, columns], or half as wide for 4 bits, with the even column in the low half
-    scales: Tensor  # [..., blocks of rows, groups]; MXFP4's are float32's exponents, as uint8
+    values: Tensor  # uint8 [..., rows, packed_row_bytes]
+    scales: Tensor  # [..., blocks of rows, groups]; MXFP4's are float32's exponents, as uint8, in whole chunks
     zeros: Tensor | None = None  # uint8, one for each scale. Without, an int4's zero is 8.
     group_index: Tensor | None = None  # int32 [..., columns], if a group's columns are not consecutive
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *leading, row_bytes = self.values.shape
-        return (*leading, row_bytes if self.kind == "fp8" else 2 * row_bytes)
+        return (*self.values.shape[:-1], self.num_columns)
 
     @property
     def num_groups(self) -> int:

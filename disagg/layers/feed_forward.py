@@ -87,7 +87,7 @@ class Router(Module, ABC):
 
     def _logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> float32 [tokens, experts]"""
-        return x.float() @ self._weight.data.T
+        return self.kernels.float32_linear(x, self._weight.data)
 
 
 class TopKRouter(Router):
@@ -166,7 +166,8 @@ class Experts(Module):
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """This rank's part of each token's weighted sum of experts: [tokens, hidden]."""
-        return self._method.apply(x, expert_ids - self._first_expert, weights, self.config.activation, self.biases)
+        local_ids = expert_ids - self._first_expert if self._first_expert else expert_ids
+        return self._method.apply(x, local_ids, weights, self.config.activation, self.biases)
 
 
 class SharedExperts(Module):

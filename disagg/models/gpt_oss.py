@@ -51,7 +51,7 @@ class BiasedRouter(TopKRouter):
         self._logits_bias = Weight([TensorSlice(f"{name}.bias", (config.num_experts,))], "float32")
 
     def _logits(self, x: Tensor) -> Tensor:
-        return super()._logits(x) + self._logits_bias.data
+        return self.kernels.float32_linear(x, self._weight.data, self._logits_bias.data)
 
 
 class BiasedExperts(Experts):

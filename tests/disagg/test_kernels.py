@@ -14,7 +14,13 @@ from hypothesis import strategies as st
 
 from disagg.kernels import gpu, reference
 from disagg.kernels.interface import DecodeSplit, Penalties, QueryShape, SamplingOptions
-from disagg.kernels.specs import GELU, SILU, Activation, AttentionOptions, DeltaNetShape, PackedWeight, Routing
+from disagg.kernels.specs import (
+    GELU,
+    SILU,
+    Activation,
+    AttentionOptions,
+    DeltaNetShape,
+)
 from disagg.protocol import SamplingParams
 from disagg.runner import batch as batch_module
 from disagg.runner.batch import BatchBuilder, BatchLayout
@@ -178,77 +184,6 @@ def test_dense_attention_at_lengths_between_buckets(spans):
     cache.write(batch.slot_mappings[0], KVTensor(torch.stack([k, v]).transpose(1, 2), None))
     rest = (cache, batch.attention[0], AttentionOptions(0.1, 128))
     assert_close(gpu.attention((q, k, v), *rest), reference.attention((q.float(), k, v), *rest))
-
-
-@pytest.mark.parametrize(("tokens", "activation"), [(1, SILU), (70, SILU), (5, ACTIVATIONS[2])])
-def test_experts_of_which_this_rank_has_some(tokens, activation):
-    x, gate_up, down = noise(tokens, 72), noise(3, 80, 72, scale=0.1), noise(3, 72, 40, scale=0.1)
-    weights, chosen = torch.rand(tokens, 5, device=DEVICE).topk(3)
-    rest = (
-        chosen - 1,
-        weights,
-        activation,
-        None if activation is SILU else (noise(3, 80).float(), noise(3, 72).float()),
-    )
-    assert_close(
-        gpu.experts(x, gate_up, down, *rest), reference.experts(x.float(), gate_up.float(), down.float(), *rest)
-    )
-
-
-def packed(kind, shape, block_rows=1, group_size=32, has_zeros=False, is_scattered=False):
-    *count, rows, columns = shape
-    values = torch.randint(256, (*count, rows, columns // 2), dtype=torch.uint8)
-    if kind == "fp8":
-        values = (4 * torch.randn(shape)).to(torch.float8_e4m3fn).view(torch.uint8)
-    groups = (*count, -(-rows // block_rows), -(-columns // (group_size or columns)))
-    scales = torch.randint(119, 123, groups, dtype=torch.uint8) if kind == "mxfp4" else (0.5 + torch.rand(groups)) / 40
-    zeros = torch.randint(16, groups, dtype=torch.uint8) if has_zeros else None
-    group_index = torch.randint(groups[-1], (*count, columns), dtype=torch.int32) if is_scattered else None
-    tensors = (each if each is None else each.to(DEVICE) for each in (values, scales, zeros, group_index))
-    return PackedWeight(kind, block_rows, group_size, *tensors)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("fp8", dict(group_size=0)),
-        ("fp8", dict(block_rows=16, group_size=128)),
-        ("int4", dict(group_size=48)),
-        ("int4", dict(has_zeros=True, is_scattered=True)),
-        ("mxfp4", {}),
-    ],
-)
-def test_products_with_packed_weights(kind, options):
-    weight = packed(kind, (40, 160), **options)
-    plain = reference.expand(weight, torch.float32)
-    assert torch.equal(gpu.expand(weight, torch.float32), plain)
-    for rows in (3, 70, 300):
-        x, residual = noise(rows, 160), noise(rows, 40)
-        assert_close(gpu.gated_linear(x, weight, SILU), reference.gated_linear(x.float(), plain, SILU))
-        gpu.add_linear(summed := residual.clone(), x, weight, 0.5, True)
-        assert_close(summed, residual.float() + 0.5 * x.float() @ plain.T)
-    x, matrices = noise(3, 96), (packed(kind, (2, 80, 96), **options), packed(kind, (2, 96, 40), **options))
-    choices = (torch.tensor([[1], [0], [1]], device=DEVICE), torch.ones(3, 1, device=DEVICE), SILU)
-    assert_close(gpu.experts(x, *matrices, *choices), reference.experts(x.float(), *matrices, *choices))
-
-
-@pytest.mark.parametrize(
-    "routing",
-    [
-        Routing(3, "softmax", True, 1.0, 1, 1),
-        Routing(5, "softmax", False, 1.5, 6, 2),
-        Routing(4, "sigmoid", True, 2.5, 3, 2),
-        Routing(6, "sqrtsoftplus", True, 1.5, 1, 1),
-    ],
-)
-def test_routing(routing):
-    logits = torch.randn(9, 30, device=DEVICE)
-    bias = torch.randn(30, device=DEVICE) / 4 if routing.scoring != "softmax" else None
-    (ids, weights), (expected_ids, expected_weights) = (each.route(logits, bias, routing) for each in (gpu, reference))
-    assert ids.tolist() == expected_ids.tolist()
-    torch.testing.assert_close(weights, expected_weights)
-    ids, _ = gpu.route(logits[:1] * math.nan, bias, routing)
-    assert 0 <= ids.min() <= ids.max() < 30
 
 
 def test_a_seed_picks_the_same_token_on_every_device():

@@ -4,12 +4,13 @@ from disagg.kernels.gpu.activation import activate
 from disagg.kernels.gpu.attention import attention, prepare_dense, spare_rows, target_splits, tile_tokens
 from disagg.kernels.gpu.compressor import compress
 from disagg.kernels.gpu.delta_net import gated_delta_rule
-from disagg.kernels.gpu.experts import experts, route
+from disagg.kernels.gpu.experts import experts
 from disagg.kernels.gpu.hyper_connections import collapse_streams, expand_streams
 from disagg.kernels.gpu.indexer import pick_entries
 from disagg.kernels.gpu.linear import add_linear, gated_linear, linear
 from disagg.kernels.gpu.norm_rope import rms_norm, rope_and_cache, rotate, store
 from disagg.kernels.gpu.packed import expand
+from disagg.kernels.gpu.routing import float32_linear, route
 from disagg.kernels.gpu.sampling import mask_logits, penalize, sample
 from disagg.kernels.gpu.sparse import sparse_attention
 
@@ -22,6 +23,7 @@ __all__ = [
     "expand",
     "expand_streams",
     "experts",
+    "float32_linear",
     "gated_delta_rule",
     "gated_linear",
     "linear",

@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 _CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 LARGE_SHARED_MEMORY = _CAPABILITY in ((8, 0), (9, 0)) or _CAPABILITY[0] == 10  # 160 KiB or more; others have 100
 HAS_FP8 = _CAPABILITY >= (8, 9)
+IS_HOPPER = _CAPABILITY == (9, 0)
 _HAS_PDL = tl.constexpr(_CAPABILITY >= (9, 0))
 PDL = {"launch_pdl": True} if _HAS_PDL.value else {}
 

@@ -1,7 +1,7 @@
 """Matrix products, with the residual sum or the gate fused in.
 
 A product of few rows is bound by reading the weights, which one Triton kernel does in a single pass. More rows go to
-cuBLAS. Quantized weights are expanded within the kernel, or for many rows, into a copy that lasts for one product.
+cuBLAS: in fp8 if the weights and the GPU allow it, and else with weights that are expanded for that one product.
 """
 
 import torch
@@ -10,25 +10,28 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels import reference
+from disagg.kernels.gpu import fp8
 from disagg.kernels.gpu.activation import activate, activate_tile
 from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, PDL, prefetch, wait_for_previous_kernel
-from disagg.kernels.gpu.packed import expand, load_tile, weight_arguments
+from disagg.kernels.gpu.packed import expand
+from disagg.kernels.gpu.packed_linear import packed_matmul
 from disagg.kernels.interface import AnyWeight
-from disagg.kernels.specs import SILU, Activation
+from disagg.kernels.specs import SILU, Activation, PackedWeight
 
 MAX_SKINNY_ROWS = 16
-MAX_PACKED_ROWS = 256  # fewer than any prompt that takes dense attention, so these never need spare rows
-PACKED_BLOCK_K = 128
+MAX_PACKED_ROWS = 512
 
 
 def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
     if _is_fused(x, weight):
-        return _fused_matmul(x, weight, x.new_empty(len(x), len(weight)), addend=bias)
+        return _fused_matmul(x, weight, _new_rows(x, len(weight), spare_rows), addend=bias)
+    if isinstance(weight, PackedWeight) and fp8.suits_scaled_mm(weight, x.dtype):
+        out = fp8.scaled_mm(x, weight, spare_rows)
+        return out if bias is None else out.add_(bias)
     matrix = _plain(weight, x)
     if not spare_rows:
         return reference.linear(x, matrix, bias)
-    out, spare = x.new_empty(len(x) + spare_rows, len(weight)).split([len(x), spare_rows])
-    spare.zero_()
+    out = _new_rows(x, len(weight), spare_rows)
     if bias is None:
         return torch.mm(x, matrix.T, out=out)
     return torch.addmm(bias, x, matrix.T, out=out)
@@ -37,8 +40,12 @@ def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows:
 def add_linear(residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
     if _is_fused(x, weight):
         _fused_matmul(x, weight, residual, addend=residual if keep_residual else None, scale=scale)
-    else:
+    elif isinstance(weight, Tensor) or not fp8.suits_scaled_mm(weight, x.dtype):
         reference.add_linear(residual, x, _plain(weight, x), scale, keep_residual)
+    elif keep_residual:
+        residual.add_(fp8.scaled_mm(x, weight), alpha=scale)
+    else:
+        torch.mul(fp8.scaled_mm(x, weight), scale, out=residual)
 
 
 def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:
@@ -48,11 +55,24 @@ def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tenso
 
 
 def _is_fused(x: Tensor, weight: AnyWeight) -> bool:
-    return len(x) <= (MAX_SKINNY_ROWS if isinstance(weight, Tensor) else MAX_PACKED_ROWS) and x.dtype != torch.float32
+    if isinstance(weight, Tensor):
+        return len(x) <= MAX_SKINNY_ROWS and x.dtype != torch.float32
+    if fp8.takes_fp8(weight, x.dtype) and not fp8.suits_scaled_mm(weight, x.dtype):
+        return True
+    return len(x) <= MAX_PACKED_ROWS and x.dtype != torch.float32
 
 
 def _plain(weight: AnyWeight, x: Tensor) -> Tensor:
     return weight if isinstance(weight, Tensor) else expand(weight, x.dtype)
+
+
+def _new_rows(x: Tensor, width: int, spare_rows: int) -> Tensor:
+    """[tokens, width], followed in memory by rows of zeros."""
+    if not spare_rows:
+        return x.new_empty(len(x), width)
+    out = x.new_empty(len(x) + spare_rows, width)
+    out[len(x) :].zero_()
+    return out[: len(x)]
 
 
 def _fused_matmul(
@@ -64,26 +84,21 @@ def _fused_matmul(
     activation: Activation | None = None,
 ) -> Tensor:
     """out [m, n] = scale * x @ weight.T + addend, where the addend is a bias [n] or `out` itself."""
+    if isinstance(weight, PackedWeight):
+        packed_matmul(x, weight, out, addend, scale, activation)
+        return out
     m, n = out.shape
     gated = activation is not None
-    epilogue = (addend, n if addend is out else 0, float(scale), gated, *(activation or SILU))
     # It takes 64 programs to fill the memory bus, so a narrow matrix gets narrow tiles.
     if n >= 4096:
         block_n, stages, warps = 64, 4, 4
     else:
         block_n, stages, warps = 32 if n >= 2048 else 16, 5, 2
-    stages = stages if LARGE_SHARED_MEMORY else 3
-    if isinstance(weight, Tensor):
-        _skinny_matmul_kernel[(triton.cdiv(n, block_n),)](
-            x.contiguous(), weight, out, *epilogue, m, n, weight.shape[1], MAX_SKINNY_ROWS, block_n,
-            128 if gated else 256, num_stages=stages, num_warps=warps, **PDL,
-        )  # fmt: skip
-    else:
-        block_m = MAX_SKINNY_ROWS if m <= MAX_SKINNY_ROWS else 64
-        _packed_matmul_kernel[(triton.cdiv(m, block_m), triton.cdiv(n, block_n))](
-            x.contiguous(), *weight_arguments(weight, PACKED_BLOCK_K), weight.num_groups, out, *epilogue, m, n,
-            weight.shape[1], block_m, block_n, PACKED_BLOCK_K, num_stages=min(stages, 4), num_warps=4, **PDL,
-        )  # fmt: skip
+    _skinny_matmul_kernel[(triton.cdiv(n, block_n),)](
+        x.contiguous(), weight, out, addend, n if addend is out else 0, float(scale), gated, *(activation or SILU),
+        m, n, weight.shape[1], MAX_SKINNY_ROWS, block_n, 128 if gated else 256,
+        num_stages=stages if LARGE_SHARED_MEMORY else 3, num_warps=warps, **PDL,
+    )  # fmt: skip
     return out
 
 
@@ -110,45 +125,6 @@ def _skinny_matmul_kernel(
         acc = tl.dot(tl.load(weight_ptrs + offset, mask, 0.0, eviction_policy="evict_first"), inputs, acc)
         if GATED:
             up = tl.dot(tl.load(weight_ptrs + n * k + offset, mask, 0.0, eviction_policy="evict_first"), inputs, up)
-    _finish(acc, up, out, addend, addend_stride, scale, GATED, ACTIVATION, LIMIT, row, column, m, n)
-
-
-@triton.jit(do_not_specialize=["m"])
-def _packed_matmul_kernel(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, group_index: tl.tensor, KIND: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, GROUP_SIZE: tl.constexpr, RUN: tl.constexpr, GROUPS: tl.constexpr, out: tl.tensor,
-    addend: tl.tensor, addend_stride: tl.tensor, scale: tl.tensor, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr, m: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    """The same product, which expands each tile of the weights as it reads it."""
-    ROWS: tl.constexpr = 2 * N if GATED else N
-    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[None, :]
-    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    inner = tl.arange(0, BLOCK_K)[:, None]
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    up = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    wait_for_previous_kernel()
-    for offset in range(0, K, BLOCK_K):
-        inputs = tl.load(x + row * K + offset + inner, (row < m) & (inner < K - offset), 0.0)
-        for half in tl.static_range(2 if GATED else 1):
-            tile = load_tile(
-                values, scales, zeros, group_index, KIND, BLOCK_ROWS, GROUP_SIZE, RUN, GROUPS, 0, half * N + column,
-                column < N, offset, ROWS, K, BLOCK_K,
-            ).to(inputs.dtype)  # fmt: skip
-            if half == 0:
-                acc = tl.dot(tile, inputs, acc)
-            else:
-                up = tl.dot(tile, inputs, up)
-    _finish(acc, up, out, addend, addend_stride, scale, GATED, ACTIVATION, LIMIT, row, column[:, None], m, N)
-
-
-@triton.jit
-def _finish(
-    acc: tl.tensor, up: tl.tensor, out: tl.tensor, addend: tl.tensor, addend_stride: tl.tensor, scale: tl.tensor,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, row: tl.tensor, column: tl.tensor, m: tl.tensor,
-    n: tl.tensor,
-) -> None:  # fmt: skip
     if GATED:
         acc = activate_tile(acc, up, ACTIVATION, LIMIT)
     else:

@@ -30,7 +30,7 @@ class CompressedTensorsInt4Scheme(QuantizationScheme):
                 ".weight_zero_point", (ceil(region.num_rows / 8), num_groups), covering(rows, 8), groups
             )
             zeros = _unpack(loader.read(words, "int32").T, rows).T
-        return QuantizedRows(_pack(values), scales, zeros, _read_group_index(self, loader, region, ".weight_g_idx"))
+        return QuantizedRows(values, scales, zeros, _read_group_index(self, loader, region, ".weight_g_idx"))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class GptqScheme(QuantizationScheme):
         values = _unpack(loader.read(words, "int32").T, columns)
         zeros = (_read_zeros(self, loader, region, IN_ORDER) + self.zero_offset) & 15 if self.has_zeros else None
         group_index = _read_group_index(self, loader, region, ".g_idx")
-        return QuantizedRows(_pack(values), _read_scales(self, loader, region), zeros, group_index)
+        return QuantizedRows(values, _read_scales(self, loader, region), zeros, group_index)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class AwqScheme(QuantizationScheme):
         words = region.tensor(".qweight", shape, region.columns, covering(region.rows, 8))
         values = _unpack(loader.read(words, "int32"), region.rows, AWQ_ORDER).T
         zeros = _read_zeros(self, loader, region, AWQ_ORDER)
-        return QuantizedRows(_pack(values), _read_scales(self, loader, region), zeros)
+        return QuantizedRows(values, _read_scales(self, loader, region), zeros)
 
 
 def _read_scales(scheme: QuantizationScheme, loader: WeightLoader, region: Region) -> Tensor:
@@ -86,8 +86,3 @@ def _unpack(words: Tensor, wanted: range, order: tuple[int, ...] = IN_ORDER) -> 
     for index, place in enumerate(order):
         nibbles[..., index] = (words >> 4 * place) & 15
     return nibbles.flatten(1)[:, wanted.start % 8 :][:, : len(wanted)]
-
-
-def _pack(values: Tensor) -> Tensor:
-    """uint8 [rows, columns] -> [rows, columns / 2]"""
-    return values[:, ::2] | values[:, 1::2] << 4

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from disagg.layers.module import WeightLoader
+from disagg.layers.module import Tensor, WeightLoader
 from disagg.layers.quant.packed import QuantizationScheme, QuantizedRows, Region, covering
 
 
@@ -16,7 +16,7 @@ class Mxfp4Scheme(QuantizationScheme):
         shape = (region.num_rows, self.num_groups(region))
         own = (region.rows, self.groups(region))
         values = loader.read(region.tensor("_blocks", (*shape, self.group_size // 2), *own), "uint8")
-        return QuantizedRows(values.flatten(1), loader.read(region.tensor("_scales", shape, *own), "uint8"))
+        return QuantizedRows(_unpack(values), loader.read(region.tensor("_scales", shape, *own), "uint8"))
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,11 @@ class RowMxfp4Scheme(Mxfp4Scheme):
         pairs = covering(region.columns, 2)
         values = region.tensor(".weight", (region.num_rows, region.num_columns // 2), region.rows, pairs)
         scales = region.tensor(".scale", (region.num_rows, self.num_groups(region)), region.rows, self.groups(region))
-        return QuantizedRows(loader.read(values, "uint8"), loader.read(scales, "uint8"))
+        return QuantizedRows(_unpack(loader.read(values, "uint8")), loader.read(scales, "uint8"))
+
+
+def _unpack(pairs: Tensor) -> Tensor:
+    """uint8 [rows, ...], with the even column in the low half -> [rows, columns]"""
+    values = pairs.new_empty(*pairs.shape, 2)
+    values[..., 0], values[..., 1] = pairs & 15, pairs >> 4
+    return values.flatten(1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar, NamedTuple
 
-from disagg.kernels.specs import PackedKind, PackedWeight
+from disagg.kernels.specs import PackedKind, PackedWeight, packed_row_bytes
 from disagg.layers.module import WEIGHT_BYTES, Tensor, TensorSlice, Weight, WeightLoader
 from disagg.layers.quant.interface import ExpertMatrices, ExpertsMethod, LinearMethod, Matrix
 from topology.errors import Refused
@@ -41,7 +41,7 @@ class Region(NamedTuple):
 
 
 class QuantizedRows(NamedTuple):
-    """A region as PackedWeight holds it, except that each row has scales of its own."""
+    """A region as PackedWeight holds it, except that each row has scales of its own, and each value a byte."""
 
     values: Tensor
     scales: Tensor
@@ -65,8 +65,7 @@ class QuantizationScheme(ABC):
 
     @property
     def column_multiple(self) -> int:
-        values_per_byte = 1 if self.kind == "fp8" else 2
-        return values_per_byte if self.has_group_index else self.group_size or values_per_byte
+        return 1 if self.has_group_index else self.group_size or 1
 
     def num_groups(self, region: Region) -> int:
         """In the whole matrix."""
@@ -84,13 +83,22 @@ def covering(items: range, size: int) -> range:
     return range(items.start // size, ceil(items.stop / size))
 
 
+def _pack_nibbles(values: Tensor) -> Tensor:
+    """uint8 [rows, columns] -> [rows, packed_row_bytes], in the order that NIBBLE_CHUNK describes."""
+    num_rows, num_columns = values.shape
+    padded = values.new_zeros(num_rows, 2 * packed_row_bytes("int4", num_columns))
+    padded[:, :num_columns] = values
+    ordered = padded.view(-1, 4, 4, 4, 2).permute(0, 3, 1, 4, 2).reshape(num_rows, -1)
+    return ordered[:, ::2] | ordered[:, 1::2] << 4
+
+
 class _Stack:
     """Matrices that are stacked by rows, for each of some experts or just once."""
 
     def __init__(self, scheme: QuantizationScheme, matrices: Sequence[Matrix], count: tuple[int, ...] = ()) -> None:
         regions = [Region.of(matrix) for matrix in matrices]
         columns = regions[0].columns
-        if columns.start % scheme.column_multiple or (scheme.kind != "fp8" and len(columns) % 2):
+        if columns.start % scheme.column_multiple:
             raise Refused(
                 f"This TP size would split a quantization group of {regions[0].name}: a rank would have "
                 f"{len(columns)} of its inputs, and they come in groups of {scheme.column_multiple}. Lower the TP size."
@@ -99,10 +107,13 @@ class _Stack:
         edges = [each.rows.start for each in regions] + [len(each.rows) for each in regions[:-1]]
         self._block_rows = math.gcd(scheme.block_rows, *edges) if regions[0].rows.step == 1 else 1
         self._scheme = scheme
+        self._num_columns = len(columns)
         num_rows = sum(len(each.rows) for each in regions)
-        scales = (*count, ceil(num_rows / self._block_rows), len(scheme.groups(regions[0])))
+        row_bytes = packed_row_bytes(scheme.kind, len(columns))
+        num_groups = 2 * row_bytes // scheme.group_size if scheme.kind == "mxfp4" else len(scheme.groups(regions[0]))
+        scales = (*count, ceil(num_rows / self._block_rows), num_groups)
         self._tensors = [
-            ((*count, num_rows, len(columns) if scheme.kind == "fp8" else len(columns) // 2), "uint8"),
+            ((*count, num_rows, row_bytes), "uint8"),
             (scales, scheme.scale_dtype),
             (scales, "uint8") if scheme.has_zeros else None,
             ((*count, len(columns)), "int32") if scheme.has_group_index else None,
@@ -115,8 +126,10 @@ class _Stack:
     def allocate(self, loader: WeightLoader) -> PackedWeight:
         values, scales, zeros, group_index = (loader.empty(*each) if each else None for each in self._tensors)
         assert values is not None and scales is not None
-        scheme = self._scheme
-        return PackedWeight(scheme.kind, self._block_rows, scheme.group_size, values, scales, zeros, group_index)
+        kind, group_size = self._scheme.kind, self._scheme.group_size
+        return PackedWeight(
+            kind, self._num_columns, self._block_rows, group_size, values, scales.zero_(), zeros, group_index
+        )
 
     def fill(self, loader: WeightLoader, target: PackedWeight, matrices: Sequence[Matrix]) -> None:
         """One matrix at a time, so that loading never holds much beside the result."""
@@ -125,8 +138,8 @@ class _Stack:
             read = self._scheme.read(loader, Region.of(matrix))
             end = start + len(read.values)
             blocks = slice(start // self._block_rows, ceil(end / self._block_rows))
-            target.values[start:end] = read.values
-            target.scales[blocks] = read.scales[:: self._block_rows]
+            target.values[start:end] = read.values if target.kind == "fp8" else _pack_nibbles(read.values)
+            target.scales[blocks, : read.scales.shape[1]] = read.scales[:: self._block_rows]
             if target.zeros is not None and read.zeros is not None:
                 target.zeros[blocks] = read.zeros
             if target.group_index is not None and read.group_index is not None:

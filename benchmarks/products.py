@@ -1,0 +1,107 @@
+"""The matrix products of one layer on one GPU, in each weight format: python -m benchmarks.products [FORMAT...]
+
+Dense layers have Llama-3.1-8B's shape, and experts Qwen3-30B-A3B's. Each product is timed inside a CUDA graph, taking
+turns among copies of its weights, so that none is in the L2 cache.
+"""
+
+import sys
+from math import ceil
+
+import torch
+
+from disagg.kernels import gpu
+from disagg.kernels.specs import SILU, PackedWeight, packed_row_bytes
+
+# By name: the kind, and the rows and the columns that share a scale.
+FORMATS = {
+    "bfloat16": None,
+    "fp8": ("fp8", 1, 0),
+    "fp8-block": ("fp8", 128, 128),
+    "int4": ("int4", 1, 128),
+    "mxfp4": ("mxfp4", 1, 32),
+}
+DENSE = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+EXPERTS = (128, 8, 2048, 768)  # how many, how many for a token, the hidden size and the width
+COPIES_BYTES = 200 << 20
+
+
+def random_weight(name, *shape):
+    if not FORMATS[name]:
+        return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(0, 0.02)
+    kind, block_rows, group_size = FORMATS[name]
+    *count, rows, columns = shape
+    row_bytes = packed_row_bytes(kind, columns)
+    values = torch.randint(256, (*count, rows, row_bytes), device="cuda", dtype=torch.uint8)
+    if kind == "fp8":
+        values &= 0xBF  # below 2, and so never NaN
+    groups = row_bytes // 16 if kind == "mxfp4" else ceil(columns / (group_size or columns))
+    scales = torch.empty(*count, ceil(rows / block_rows), groups, device="cuda")
+    scales = {"fp8": scales.uniform_(0.02, 0.04), "int4": (scales / 8).bfloat16(), "mxfp4": (scales + 120).byte()}[kind]
+    return PackedWeight(kind, columns, block_rows, group_size, values, scales)
+
+
+def copies(name, *shape):
+    first = random_weight(name, *shape)
+    size = (first.values if FORMATS[name] else first).nbytes
+    return [first] + [random_weight(name, *shape) for _ in range(COPIES_BYTES // size)]
+
+
+def microseconds(call, arguments):
+    """Of one call, which is made with each of the arguments in turn."""
+    call(arguments[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        for each in arguments * 2:
+            call(each)
+        graph.capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    for _ in range(3):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end) / (6 * len(arguments))
+
+
+def dense_product(layer, tokens):
+    """A function of the weight, which multiplies as that layer does."""
+    rows, columns = DENSE[layer]
+    x, residual = (torch.randn(tokens, size, device="cuda", dtype=torch.bfloat16) for size in (columns, rows))
+    if layer == "qkv":
+        return lambda weight: gpu.linear(x, weight)
+    if layer == "gate_up":
+        return lambda weight: gpu.gated_linear(x, weight, SILU)
+    return lambda weight: gpu.add_linear(residual, x, weight, 1.0, True)
+
+
+def random_experts(name, shape=EXPERTS):
+    count, _, hidden, width = shape
+    return random_weight(name, count, 2 * width, hidden), random_weight(name, count, hidden, width)
+
+
+def experts_product(matrices, tokens, shape=EXPERTS):
+    """A function of the choices, and several to give it."""
+    count, top_k, hidden, _ = shape
+    x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
+    best = [torch.rand(tokens, count, device="cuda").topk(top_k) for _ in range(ceil(8 / tokens))]
+    choices = [(each.indices.int(), each.values) for each in best]
+    return lambda chosen: gpu.experts(x, *matrices, *chosen, SILU), choices
+
+
+def main(*names):
+    print("microseconds")
+    for name in names or FORMATS:
+        weights = {layer: copies(name, *shape) for layer, shape in DENSE.items()}
+        matrices = random_experts(name)
+        for tokens in (1, 16, 64, 128, 512, 1024, 4096):
+            times = {layer: microseconds(dense_product(layer, tokens), weights[layer]) for layer in DENSE}
+            times["all four"] = sum(times.values())
+            times["experts"] = microseconds(*experts_product(matrices, tokens))
+            print(f"{name}, {tokens} tokens:", ", ".join(f"{key} {value:.1f}" for key, value in times.items()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""Activations in fp8, for the tensor cores that take it. Each token is scaled by its own largest number."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from disagg.kernels.gpu.device import HAS_FP8, IS_HOPPER, PDL, wait_for_previous_kernel
+from disagg.kernels.interface import AnyWeight
+from disagg.kernels.specs import PackedWeight
+from kv_transfer.tensor import FP8_MAX
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
+BLOCK = 128  # the one size of group that fp8 products take
+GROUPS_AT_ONCE = 16
+
+
+class Fp8Tokens(NamedTuple):
+    values: Tensor  # [tokens, size]
+    scales: Tensor  # float32 [groups, tokens]
+
+
+def takes_fp8(weight: AnyWeight, dtype: torch.dtype) -> bool:
+    """Whether activations of this dtype can be quantized for this weight."""
+    is_fp8 = isinstance(weight, PackedWeight) and weight.kind == "fp8" and weight.group_size in (0, BLOCK)
+    return HAS_FP8 and is_fp8 and dtype != torch.float32 and weight.shape[-1] % 16 == 0
+
+
+def suits_scaled_mm(weight: PackedWeight, dtype: torch.dtype) -> bool:
+    num_rows, num_columns = weight.shape
+    if weight.group_size:  # cuBLAS reads the scales of blocks four at a time
+        is_supported = IS_HOPPER and weight.block_rows == BLOCK and num_rows % BLOCK == num_columns % (4 * BLOCK) == 0
+    else:
+        is_supported = weight.block_rows == 1 and num_rows % 16 == 0
+    return is_supported and dtype == torch.bfloat16 and takes_fp8(weight, dtype)
+
+
+def quantize(x: Tensor, group_size: int = 0, row_multiple: int = 1) -> Fp8Tokens:
+    """x is [tokens, size], and a group size of 0 takes whole rows. Rows of zeros pad it to the multiple."""
+    num_tokens, size = x.shape
+    num_rows = cdiv(num_tokens, row_multiple) * row_multiple
+    groups_at_once, padded_group = (GROUPS_AT_ONCE, group_size) if group_size else (1, next_power_of_2(size))
+    values = x.new_empty(num_rows, size, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(cdiv(size, padded_group), num_rows, dtype=torch.float32)
+    _quantize_kernel[(num_rows, cdiv(len(scales), groups_at_once))](
+        x.contiguous(), values, scales, num_tokens, size, groups_at_once, padded_group,
+        num_warps=min(16, max(4, padded_group // 1024)), **PDL,
+    )  # fmt: skip
+    return Fp8Tokens(values, scales)
+
+
+def scaled_mm(x: Tensor, weight: PackedWeight, spare_rows: int = 0) -> Tensor:
+    """x @ weight.T by cuBLAS or CUTLASS, followed in memory by `spare_rows` rows of zeros."""
+    values, scales = quantize(x, weight.group_size, row_multiple=4)
+    out = x.new_empty(max(len(values), len(x) + spare_rows), len(weight))
+    if spare_rows:
+        out[len(x) :].zero_()
+    torch._scaled_mm(
+        values, weight.values.view(values.dtype).T, scales.T if weight.group_size else scales.view(-1, 1),
+        weight.scales.T if weight.group_size else weight.scales.view(1, -1), out_dtype=x.dtype,
+        use_fast_accum=not weight.group_size, out=out[: len(values)],
+    )  # fmt: skip
+    return out[: len(x)]
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _quantize_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_tokens: tl.tensor, SIZE: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    column = group[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    wait_for_previous_kernel()
+    numbers = tl.load(x + token * SIZE + column, (column < SIZE) & (token < num_tokens), 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(numbers), 1), 1e-12) / _FP8_MAX
+    tl.store(values + token * SIZE + column, (numbers * (1 / scale)[:, None]).to(tl.float8e4nv), column < SIZE)
+    tl.store(scales + group * tl.num_programs(0) + token, scale, group * GROUP_SIZE < SIZE)

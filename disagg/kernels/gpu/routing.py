@@ -1,0 +1,111 @@
+"""Choosing each token's experts: the router's logits in float32, and the best of them with no sort."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from disagg.kernels import reference
+from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
+from disagg.kernels.specs import Routing
+
+FEW_TOKENS = 256
+
+
+def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype == torch.float32:
+        return reference.float32_linear(x, weight, bias)
+    (m, k), n = x.shape, len(weight)
+    out = weight.new_empty(m, n)
+    block_m, block_n, block_k = (16, 16, 256) if m <= FEW_TOKENS else (64, min(64, max(16, next_power_of_2(n))), 64)
+    _float32_linear_kernel[(cdiv(n, block_n), cdiv(m, block_m))](
+        x.contiguous(), weight, bias, out, m, n, k, block_m, block_n, block_k, num_stages=4, **PDL
+    )
+    return out
+
+
+def route(logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    num_tokens, num_experts = logits.shape
+    expert_ids = logits.new_empty(num_tokens, routing.top_k, dtype=torch.int32)
+    weights = logits.new_empty(num_tokens, routing.top_k)
+    num_groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
+    group_size = num_experts // num_groups
+    _route_kernel[(num_tokens,)](
+        logits, choice_bias, expert_ids, weights, float(routing.scale), routing.scoring, routing.normalize,
+        num_groups, next_power_of_2(num_groups), group_size, next_power_of_2(group_size), routing.top_groups,
+        routing.top_k, next_power_of_2(routing.top_k), num_warps=1, **PDL,
+    )  # fmt: skip
+    return expert_ids, weights
+
+
+@triton.jit(do_not_specialize=["m"])
+def _float32_linear_kernel(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, m: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """The tensor cores take each weight as the sum of two 16-bit numbers."""
+    column = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
+    token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    inner = tl.arange(0, BLOCK_K)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    wait_for_previous_kernel()
+    for offset in range(0, K, BLOCK_K):
+        inputs = tl.load(x + token * K + offset + inner[:, None], (token < m) & (inner[:, None] < K - offset), 0.0)
+        tile = tl.load(weight + column * K + offset + inner[None, :], (column < N) & (inner[None, :] < K - offset), 0.0)
+        high = tile.to(inputs.dtype)
+        acc = tl.dot((tile - high.to(tl.float32)).to(inputs.dtype), inputs, tl.dot(high, inputs, acc))
+    if bias is not None:
+        acc += tl.load(bias + column, column < N, 0.0)
+    tl.store(out + token * N + column, acc, (token < m) & (column < N))
+
+
+@triton.jit
+def _route_kernel(
+    logits: tl.tensor, choice_bias: tl.tensor, expert_ids: tl.tensor, weights: tl.tensor, scale: tl.tensor,
+    SCORING: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, PADDED_GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one token's scores, as [groups, experts in a group], and picks the best one at a time."""
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, PADDED_GROUPS)
+    in_group = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
+    is_real = (group[:, None] < GROUPS) & (in_group < GROUP_SIZE)
+    expert = tl.where(is_real, group[:, None] * GROUP_SIZE + in_group, GROUPS * GROUP_SIZE)
+    wait_for_previous_kernel()
+    scores = tl.load(logits + token * GROUPS * GROUP_SIZE + expert, is_real, float("-inf"))
+    if SCORING == "sigmoid":
+        scores = tl.sigmoid(scores)
+    elif SCORING == "sqrtsoftplus":
+        small = tl.exp(-tl.abs(scores))  # adding 1 would round a tiny one away, so that takes the series
+        scores = tl.sqrt(tl.maximum(scores, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small)))
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    choice = scores if choice_bias is None else scores + tl.load(choice_bias + expert, is_real, 0.0)
+    choice = tl.where(is_real, choice, float("-inf"))
+
+    if GROUPS > 1:  # a group's score is its best expert's in DeepSeek-V2, and the sum of its best two in V3
+        group_scores = tl.max(choice, 1)
+        if SCORING == "sigmoid":
+            group_scores += tl.max(tl.where(in_group == tl.argmax(choice, 1)[:, None], float("-inf"), choice), 1)
+        other = group_scores[None, :]
+        is_ahead = (other > group_scores[:, None]) | (
+            (other == group_scores[:, None]) & (group[None, :] < group[:, None])
+        )
+        choice = tl.where(tl.sum(is_ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, choice, float("-inf"))
+
+    place = tl.arange(0, PADDED_TOP_K)
+    chosen_ids = tl.zeros([PADDED_TOP_K], tl.int32)
+    chosen_weights = tl.zeros([PADDED_TOP_K], tl.float32)
+    for index in tl.static_range(TOP_K):
+        # A padded row's scores may be no numbers. It then gets the last expert, as any will do.
+        best = tl.min(tl.where(choice == tl.max(choice), expert, GROUPS * GROUP_SIZE - 1))
+        chosen_ids = tl.where(place == index, best, chosen_ids)
+        chosen_weights = tl.where(place == index, tl.sum(tl.where(expert == best, scores, 0.0)), chosen_weights)
+        choice = tl.where(expert == best, float("-inf"), choice)
+    if NORMALIZE:
+        chosen_weights /= tl.sum(chosen_weights) + 1e-20
+    tl.store(expert_ids + token * TOP_K + place, chosen_ids, place < TOP_K)
+    tl.store(weights + token * TOP_K + place, chosen_weights * scale, place < TOP_K)

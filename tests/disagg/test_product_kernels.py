@@ -1,0 +1,134 @@
+"""Products with quantized weights, routing and experts: the Triton kernels against the torch ones."""
+
+import math
+
+import pytest
+import torch
+
+from disagg.kernels import gpu, reference
+from disagg.kernels.gpu import fp8
+from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, packed_row_bytes
+from tests.disagg.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
+
+FORMATS = {
+    "fp8 by row": ("fp8", dict(group_size=0)),
+    "fp8 by block": ("fp8", dict(block_rows=128, group_size=128)),
+    "fp8 by small block": ("fp8", dict(block_rows=16, group_size=16)),
+    "int4": ("int4", dict(group_size=128)),
+    "int4 with zeros": ("int4", dict(group_size=48, has_zeros=True)),
+    "int4 in scattered groups": ("int4", dict(has_zeros=True, is_scattered=True)),
+    "mxfp4": ("mxfp4", {}),
+}
+
+
+def random_weight(kind, shape, block_rows=1, group_size=32, has_zeros=False, is_scattered=False):
+    *count, rows, columns = shape
+    values = torch.randint(256, (*count, rows, packed_row_bytes(kind, columns)), dtype=torch.uint8)
+    if kind == "fp8":
+        values = (4 * torch.randn(shape)).to(torch.float8_e4m3fn).view(torch.uint8)
+    groups = (*count, -(-rows // block_rows), -(-columns // (group_size or columns)))
+    if kind == "mxfp4":
+        groups = (*count, rows, values.shape[-1] // 16)
+    scales = torch.randint(119, 123, groups, dtype=torch.uint8) if kind == "mxfp4" else (0.5 + torch.rand(groups)) / 40
+    zeros = torch.randint(16, groups, dtype=torch.uint8) if has_zeros else None
+    group_index = torch.randint(groups[-1], (*count, columns), dtype=torch.int32) if is_scattered else None
+    tensors = (each if each is None else each.to(DEVICE) for each in (values, scales, zeros, group_index))
+    return PackedWeight(kind, columns, block_rows, group_size, *tensors)
+
+
+def packed(name, *shape):
+    kind, options = FORMATS[name]
+    return random_weight(kind, shape, **options)
+
+
+def tolerance(weight):
+    """Activations in fp8 have 3 bits of mantissa."""
+    return 0.07 if fp8.takes_fp8(weight, DTYPE) else 0.01
+
+
+def check_linear_layers(weight, rows):
+    plain = reference.expand(weight, torch.float32)
+    x, residual, bias = noise(rows, plain.shape[1]), noise(rows, len(plain)), noise(len(plain))
+    exact = x.float() @ plain.T
+    assert_close(gpu.gated_linear(x, weight, SILU), reference.activate(exact, SILU), tolerance(weight))
+    gpu.add_linear(summed := residual.clone(), x, weight, 0.5, True)
+    assert_close(summed, residual.float() + 0.5 * exact, tolerance(weight))
+    result = gpu.linear(x, weight, bias, spare_rows=5)
+    assert_close(result, exact + bias, tolerance(weight))
+    assert not result.as_strided((rows + 5, len(plain)), result.stride())[rows:].any()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_products_with_packed_weights(name):
+    weight = packed(name, 40, 160)
+    assert torch.equal(gpu.expand(weight, torch.float32), reference.expand(weight, torch.float32))
+    check_linear_layers(weight, 3)
+    x, matrices = noise(3, 96), (packed(name, 2, 80, 96), packed(name, 2, 96, 40))
+    choices = (torch.tensor([[1], [0], [1]], device=DEVICE), torch.ones(3, 1, device=DEVICE), SILU)
+    assert_close(gpu.experts(x, *matrices, *choices), reference.experts(x.float(), *matrices, *choices))
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(2, 1696), (130, 64), (2100, 32)])
+def test_packed_products_in_parts_in_several_tiles_and_expanded(rows, depth):
+    if rows > 2000:
+        weight, x = packed("int4", 16, depth), noise(rows, depth)
+        assert_close(gpu.linear(x, weight), reference.linear(x.float(), weight))
+    else:
+        check_linear_layers(packed("int4", 16, depth), rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8 by row", "fp8 by block", "int4", "mxfp4"])
+def test_products_of_every_size(name):
+    weight = packed(name, 1024, 2048)
+    matrices = packed(name, 8, 512, 256), packed(name, 8, 256, 256)
+    for rows in (1, 100, 2101):
+        check_linear_layers(weight, rows)
+        weights, chosen = torch.rand(rows, 8, device=DEVICE).topk(2)
+        x, rest = noise(rows, 256), (*matrices, chosen, weights, SILU)
+        assert_close(gpu.experts(x, *rest), reference.experts(x.float(), *rest), 1.5 * tolerance(weight))
+
+
+@pytest.mark.parametrize(("tokens", "activation"), [(1, SILU), (70, SILU), (5, Activation("swiglu_oai", 1.0))])
+def test_experts_of_which_this_rank_has_some(tokens, activation):
+    x, gate_up, down = noise(tokens, 72), noise(3, 80, 72, scale=0.1), noise(3, 72, 40, scale=0.1)
+    weights, chosen = torch.rand(tokens, 5, device=DEVICE).topk(4)
+    biases = None if activation is SILU else (noise(3, 80).float(), noise(3, 72).float())
+    rest = (chosen - 1, weights, activation, biases)
+    assert_close(
+        gpu.experts(x, gate_up, down, *rest), reference.experts(x.float(), gate_up.float(), down.float(), *rest)
+    )
+
+
+def test_experts_with_very_uneven_loads():
+    chosen = torch.tensor([5] * 33 + [0, 7] + [2] * 16, device=DEVICE)[torch.randperm(51), None]
+    x, gate_up, down = noise(51, 16), noise(9, 32, 16), noise(9, 16, 16)
+    rest = (chosen, torch.ones(51, 1, device=DEVICE), SILU)
+    assert_close(
+        gpu.experts(x, gate_up, down, *rest), reference.experts(x.float(), gate_up.float(), down.float(), *rest)
+    )
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens):
+    x, weight, bias = noise(tokens, 72), torch.randn(30, 72, device=DEVICE), torch.randn(30, device=DEVICE)
+    assert_close(gpu.float32_linear(x, weight, bias), x.double() @ weight.double().T + bias, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3, "softmax", True, 1.0, 1, 1),
+        Routing(5, "softmax", False, 1.5, 6, 2),
+        Routing(4, "sigmoid", True, 2.5, 3, 2),
+        Routing(6, "sqrtsoftplus", True, 1.5, 1, 1),
+    ],
+)
+def test_routing(routing):
+    logits = torch.randn(9, 30, device=DEVICE)
+    bias = torch.randn(30, device=DEVICE) / 4 if routing.scoring != "softmax" else None
+    (ids, weights), (expected_ids, expected_weights) = (each.route(logits, bias, routing) for each in (gpu, reference))
+    assert ids.tolist() == expected_ids.tolist()
+    torch.testing.assert_close(weights, expected_weights)
+    ids, _ = gpu.route(logits[:1] * math.nan, bias, routing)
+    assert 0 <= ids.min() <= ids.max() < 30
