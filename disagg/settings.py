@@ -23,6 +23,7 @@ class EngineSettings:
     host_cache_bytes: int = 0  # per rank
     memory_fraction: float = 1.0  # of the GPU's whole memory, for this rank
     tp: int = 1
+    pp: int = 1
     dp: int = 1
     expert_parallel: bool = False
     shared_gpu: bool = False  # two of the instance's ranks share a GPU, which NCCL refuses
@@ -32,6 +33,15 @@ class EngineSettings:
     prefix_caching: bool = True
     speculate: Literal["ngram"] | None = None
     target_gap_ms: float | None = None  # None fills every step up to max_num_batched_tokens
+
+    @property
+    def engine_ranks(self) -> int:
+        """The consecutive ranks that one scheduler leads: a TP group for each pipeline stage."""
+        return self.tp * self.pp
+
+    @property
+    def world_size(self) -> int:
+        return self.engine_ranks * self.dp
 
 
 class WorkerAddresses(NamedTuple):

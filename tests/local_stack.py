@@ -70,7 +70,7 @@ class Stack(Client):
 
     def start(self, name, folder=None, run=None, **changes):
         settings = replace(SETTINGS, **changes)
-        workers = [Worker(settings, rank, "127.0.0.1", SECRET) for rank in range(settings.tp * settings.dp)]
+        workers = [Worker(settings, rank, "127.0.0.1", SECRET) for rank in range(settings.world_size)]
         device = torch.device(settings.device, 0) if settings.device == "cuda" else torch.device("cpu")
 
         def serve(worker):
@@ -86,8 +86,8 @@ class Stack(Client):
         eventually(lambda: self.errors or all(worker.stage == "ready" for worker in workers), 300)
         if self.errors:
             raise self.errors[0]
-        addresses = tuple(worker.addresses.control for worker in workers[:: settings.tp])
-        plan = {"tp": settings.tp, "dp": settings.dp}
+        addresses = tuple(worker.addresses.control for worker in workers[:: settings.engine_ranks])
+        plan = {"tp": settings.tp, "dp": settings.dp, "pp": settings.pp}
         self.members[name] = InstanceInfo(name, name.split("-")[0], "ready", uuid.uuid4().hex, addresses, plan=plan)
         self.router.update(list(self.members.values()))
 

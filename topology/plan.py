@@ -113,8 +113,13 @@ class InstancePlan:
     tp: int
     dp: int
     pp: int
-    ranks: tuple[RankPlan, ...]  # rank = dp_rank * tp + tp_rank
+    ranks: tuple[RankPlan, ...]  # rank = (dp_rank * pp + stage) * tp + tp_rank
     section: Section = "decode"
+
+    @property
+    def engine_ranks(self) -> int:
+        """The ranks of one data-parallel replica."""
+        return self.tp * self.pp
 
     @property
     def nodes(self) -> tuple[str, ...]:

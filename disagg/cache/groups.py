@@ -8,7 +8,7 @@ back only a little way, so there several entries may name one block, and early e
 """
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -201,8 +201,11 @@ class CacheGroups:
     A cache's size is given as `num_blocks`: those of a full-attention group. The other groups' sizes follow from it.
     """
 
-    def __init__(self, specs: Sequence[CacheSpec], settings: EngineSettings) -> None:
-        """`specs` has an entry for each of the model's layers."""
+    def __init__(
+        self, specs: Sequence[CacheSpec], settings: EngineSettings, stage_starts: Sequence[int] = (0,)
+    ) -> None:
+        """`specs` has an entry for each of the model's layers, and `stage_starts` each pipeline stage's first layer."""
+        self._stage_starts = stage_starts
         self.block_size = settings.block_size
         self.max_chunk_tokens = settings.max_num_batched_tokens
         if any(isinstance(cache, AttentionSpec) and cache.window for spec in specs for cache in caches_of(spec)):
@@ -211,7 +214,7 @@ class CacheGroups:
         self._context_blocks = ceil(settings.max_model_len / self.block_size)
 
         layers_by_spec: dict[AttentionSpec | StateSpec, list[int]] = {}
-        # For each cache of each layer: its group, and its index in that group's tensor.
+        # For each cache of each layer: its group, and its index among that group's layers.
         self.places: list[list[tuple[int, int]]] = []
         for layer, spec in enumerate(specs):
             self.places.append(self.places[spec.layer] if isinstance(spec, SharedKVSpec) else [])
@@ -269,11 +272,12 @@ class CacheGroups:
         return sum(size * group.block_bytes for group, size in zip(self, self.pool_sizes(num_blocks), strict=True))
 
     def _new_group(self, spec: AttentionSpec | StateSpec, layers: list[int], settings: EngineSettings) -> CacheGroup:
+        stage_starts = tuple(bisect_left(layers, start) for start in self._stage_starts)
         if isinstance(spec, StateSpec):
-            layout = KVLayout(len(layers), 1, spec.num_heads, spec.dim, "float32", settings.tp)
+            layout = KVLayout(len(layers), 1, spec.num_heads, spec.dim, "float32", settings.tp, stage_starts)
             return StateGroup(layers, layout, self.block_size, block_slots=spec.rows)
         dtype = settings.dtype if spec.is_exact else settings.kv_cache_dtype
-        layout = KVLayout(len(layers), spec.parts, spec.num_heads, spec.dim, dtype, settings.tp)
+        layout = KVLayout(len(layers), spec.parts, spec.num_heads, spec.dim, dtype, settings.tp, stage_starts)
         if spec.ratio > 1:
             return PooledGroup(layers, layout, self.block_size, spec.ratio)
         if spec.window:

@@ -64,7 +64,7 @@ class CacheManager:
         self.host = None
         if host_pool_sizes:
             self.host = HostCache(
-                [pool for _, pool in self._pools], host_pool_sizes, num_ranks=self._pools[0][0].layout.tp
+                [pool for _, pool in self._pools], host_pool_sizes, num_ranks=self._pools[0][0].layout.num_ranks
             )
 
         # The router is told what one group holds, in either tier: the one that keeps the most.

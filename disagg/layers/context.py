@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from disagg.kernels.specs import PagedCache, RowPlaces
 from disagg.layers.module import Tensor
@@ -15,6 +16,13 @@ from topology.errors import Refused
 if TYPE_CHECKING:
     from disagg.kernels.interface import AttentionMetadata
     from kv_transfer.tensor import KVTensor
+
+
+class InFlight(NamedTuple):
+    """A collective that has been started."""
+
+    is_done: Callable[[], bool]
+    wait: Callable[[], Tensor]  # returns its result; under NCCL, only the GPU waits
 
 
 class Communicator:
@@ -50,6 +58,10 @@ class Communicator:
         """[sum(sent), ...] -> [sum(received), ...]. Both lists have a number of rows for each rank."""
         return x
 
+    def start_broadcast(self, x: Tensor) -> InFlight:
+        """Copies the first rank's tensor into the others'."""
+        return InFlight(lambda: True, lambda: x)
+
 
 @dataclass(frozen=True)
 class BuildContext:
@@ -57,6 +69,8 @@ class BuildContext:
     weight_format: WeightFormat
     tp: Communicator  # divides heads, MLP widths and the vocabulary
     ep: Communicator  # divides experts
+    stage: int = 0  # of the pipeline, which divides layers
+    num_stages: int = 1
 
     def unquantized(self) -> BuildContext:
         """For the matrices that no checkpoint of a family quantizes."""

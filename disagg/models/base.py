@@ -52,19 +52,27 @@ class DecoderLayer(Module, ABC):
 
 
 class Decoder(Module):
+    """One pipeline stage, which is usually the whole model. Only the first can embed, and only the last has a head."""
+
     def __init__(self, context: BuildContext, config: "ModelConfig", layers: list[DecoderLayer]) -> None:
+        """`layers` are those of all stages."""
         self.context = context
         self.config = config
-        self.embedding = VocabParallelEmbedding(context, "model.embed_tokens", config.vocab_size, config.hidden_size)
-        self.layers = layers
-        self.norm = config.build_norm(context, "model.norm")
-        self.head = self.embedding
-        if not config.tie_word_embeddings:
-            self.head = VocabParallelEmbedding(context, "lm_head", config.vocab_size, config.hidden_size)
+        self.cache_specs: list[CacheSpec] = [layer.attention.cache_spec for layer in layers]
+        self.stage_starts = config.stage_starts(context.num_stages)
+        self.layer_range = range(*(*self.stage_starts, len(layers))[context.stage : context.stage + 2])
+        self.is_first_stage = context.stage == 0
+        self.is_last_stage = context.stage == context.num_stages - 1
+        self.hidden_shape: tuple[int, ...] = (config.hidden_size,)  # of one token, between layers
 
-    @property
-    def cache_specs(self) -> list[CacheSpec]:
-        return [layer.attention.cache_spec for layer in self.layers]
+        sizes = (config.vocab_size, config.hidden_size)
+        if self.is_first_stage or (self.is_last_stage and config.tie_word_embeddings):
+            self.embedding = VocabParallelEmbedding(context, "model.embed_tokens", *sizes)
+        self.layers = [layers[index] for index in self.layer_range]
+        if self.is_last_stage:
+            self.norm = config.build_norm(context, "model.norm")
+            is_tied = config.tie_word_embeddings
+            self.head = self.embedding if is_tied else VocabParallelEmbedding(context, "lm_head", *sizes)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, hidden]"""
@@ -134,6 +142,27 @@ class ModelConfig(ABC):
     def layer_rope(self, index: int) -> RopeConfig | None:
         return self.rope
 
+    def can_start_stage(self, index: int) -> bool:
+        """Whether the layers from this one on need nothing of the earlier ones but the hidden states."""
+        return True
+
+    @property
+    def max_stages(self) -> int:
+        return 1 + sum(map(self.can_start_stage, range(1, self.num_layers)))
+
+    def stage_starts(self, num_stages: int) -> tuple[int, ...]:
+        """The first layer of each pipeline stage. The stages are as even as the model allows."""
+        if num_stages > self.max_stages:
+            raise Refused(f"This model has at most {self.max_stages} pipeline stages. Lower --prefill-pp.")
+        cuts = list(filter(self.can_start_stage, range(1, self.num_layers)))
+        starts = [0]
+        for num_left in range(num_stages - 1, 0, -1):
+            even_cut = starts[-1] + (self.num_layers - starts[-1]) / (num_left + 1)
+            choices = [cut for cut in cuts[: len(cuts) - num_left + 1] if cut > starts[-1]]
+            # Of two that are as near, the later: the last stage has the head to run too.
+            starts.append(min((abs(cut - even_cut), -cut, cut) for cut in choices)[-1])
+        return tuple(starts)
+
     def extra_working_bytes(self, settings: EngineSettings) -> int:
         """What the largest step needs beyond the activations of its widest MLP, for the planner."""
         return 0
@@ -141,9 +170,9 @@ class ModelConfig(ABC):
     def build_norm(self, context: BuildContext, name: str) -> RMSNorm:
         return RMSNorm(context, name, self.hidden_size, self.norm_eps, self.zero_centered_norms)
 
-    def build(self, settings: EngineSettings, tp: Communicator, ep: Communicator) -> Decoder:
+    def build(self, settings: EngineSettings, tp: Communicator, ep: Communicator, stage: int = 0) -> Decoder:
         """One rank's shard of the model, with no weights loaded yet."""
-        context = BuildContext(settings.dtype, self._weight_format(settings), tp, ep)
+        context = BuildContext(settings.dtype, self._weight_format(settings), tp, ep, stage, settings.pp)
         ropes = [self.layer_rope(index) for index in range(self.num_layers)]
         tables = {rope: RotaryEmbedding(rope, settings.max_model_len) if rope else None for rope in ropes}
         layers = [self.build_layer(context, index, tables[rope]) for index, rope in enumerate(ropes)]

@@ -38,6 +38,9 @@ class DeepseekV32Config(DeepseekV3Config):
     def default_layer_types(self, config: ConfigJson) -> list[str]:
         return ["indexed_attention"] * self.num_layers
 
+    def can_start_stage(self, index: int) -> bool:
+        return self.has_indexer[index]
+
     def build_layer(self, context: BuildContext, index: int, rope: RotaryEmbedding | None) -> DecoderLayer:
         assert rope
         name = f"model.layers.{index}"

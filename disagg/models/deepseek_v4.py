@@ -57,7 +57,9 @@ class DeepseekV4Decoder(Decoder):
     def __init__(self, context: BuildContext, config: "DeepseekV4Config", layers: list[DecoderLayer]) -> None:
         super().__init__(context, config, layers)
         self._num_streams = config.streams.num_streams
-        self._join_streams = HyperHead("model.hc_head.hc", config.streams)
+        self.hidden_shape = (self._num_streams, config.hidden_size)
+        if self.is_last_stage:
+            self._join_streams = HyperHead("model.hc_head.hc", config.streams)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return super().embed(token_ids)[:, None].repeat(1, self._num_streams, 1)

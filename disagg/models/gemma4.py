@@ -75,6 +75,9 @@ class Gemma4Config(GemmaConfig):
             num_kv_heads=int(sizes.get("num_key_value_heads", self.num_kv_heads)),
         )
 
+    def can_start_stage(self, index: int) -> bool:
+        return not self.layer_embedding_size and self.num_caching_layers == self.num_layers
+
     def build_layer(self, context: BuildContext, index: int, rope: RotaryEmbedding | None) -> DecoderLayer:
         return Gemma4Layer(context, self, index, rope)
 

@@ -19,7 +19,7 @@ from disagg.models.base import Decoder
 from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape
 from disagg.runner.request_state import RequestStates
 from kv_transfer.sender import FRAMES_PER_PASS
-from kv_transfer.tensor import KVTensor
+from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
 MAX_DECODE_SIZE = 512
 PREFILL_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
@@ -38,13 +38,16 @@ class EagerForward:
     hidden: Tensor  # once finished: [tokens, hidden], or [samples, hidden] if the last layer is trimmed
 
     def __init__(self, model: Decoder, caches: list[list[LayerCache]], states: RequestStates, batch: Batch) -> None:
-        """`caches` has each layer's."""
+        """`caches` has each layer's. On a later pipeline stage, the caller fills `hidden` before it advances."""
         self._model = model
         self._caches = caches
         self._states = states
         self._picks: Tensor | None = None
         self.batch = batch
         self.num_layers_done = 0  # their kernels have been launched, though a GPU may not have run them yet
+        if not model.is_first_stage:
+            shape = (len(batch.token_ids), *model.hidden_shape)
+            self.hidden = batch.token_ids.new_zeros(shape, dtype=TORCH_DTYPES[model.context.dtype])
 
     @property
     def finished(self) -> bool:
@@ -53,12 +56,18 @@ class EagerForward:
     def advance(self) -> None:
         index = self.num_layers_done
         if index == 0:
-            self._states.update_device(self.batch.state_changes)
-            self.hidden = self._embeddings = self._model.embed(self._token_ids())
+            self._start()
         layer_batch = self._layer_batch(index)
         self.hidden = self._model.layers[index].forward(self.hidden, layer_batch)
         self._picks = layer_batch.picks
         self.num_layers_done += 1
+
+    def _start(self) -> None:
+        self._states.update_device(self.batch.state_changes)
+        token_ids = self._token_ids()
+        if self._model.is_first_stage:
+            self.hidden = self._model.embed(token_ids)
+        self._embeddings = self.hidden
 
     def _token_ids(self) -> Tensor:
         """The decodes' tokens come from the device, as the previous step may still be sampling them."""

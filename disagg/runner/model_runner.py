@@ -68,18 +68,21 @@ class ModelRunner:
         self.groups = groups
         self.num_blocks = num_blocks
         self.vocab_size = model.config.vocab_size
+        self.first_layer = model.layer_range.start
         self.in_lockstep = model.context.ep.size > 1
 
         self.caches = [
             KVTensor.allocate(group.layout, (size + 1) * group.block_slots, device)  # block 0 is for padding
             for group, size in zip(groups, groups.pool_sizes(num_blocks), strict=True)
         ]
+        layouts = [group.layout for group in groups]
         self._layer_caches = [
-            [LayerCache(group, self.caches[group][index]) for group, index in places] for places in groups.places
+            [LayerCache(group, self.caches[group][layouts[group].index_in_cache(index)]) for group, index in places]
+            for places in (groups.places[layer] for layer in model.layer_range)
         ]
 
         self._states = RequestStates(settings, len(self.caches), device)
-        self._sampler = Sampler(model.kernels, settings.max_num_seqs, self.vocab_size, device)
+        self._sampler = Sampler(model.kernels, settings, self.vocab_size, device)
         kinds = self._attention_kinds()
         tile_tokens = min((model.kernels.tile_tokens(shape, cache) for shape, cache, _ in kinds), default=1 << 30)
         target_splits = max((model.kernels.target_splits(shape, cache) for shape, cache, _ in kinds), default=1)
@@ -111,12 +114,14 @@ class ModelRunner:
             return Step(plan, GraphForward(graph, torch.from_numpy(builder.pack(graph.shape, changes))))
         shape = builder.shape
         buffer = to_device(torch.from_numpy(builder.pack(shape, changes)), self._device)
-        trim_last_layer = shape.has_prompts and not (needs_all_rows or plan.dp_max_tokens)
+        trim_last_layer = shape.has_prompts and self._model.is_last_stage and not (needs_all_rows or plan.dp_max_tokens)
         return Step(plan, self._start_forward(builder.view(buffer, shape, trim_last_layer, plan.dp_max_tokens)))
 
     def sample(self, step: Step, masks: TokenMasks | None = None) -> PendingResult:
         """Runs the head on a finished forward pass, samples, and starts to copy the results to the host."""
         pending = PendingResult()
+        if not self._model.is_last_stage:
+            return pending
         row = 0
         for chunk in step.plan.chunks:
             if chunk.num_prompt_logprobs:
@@ -218,6 +223,7 @@ class ModelRunner:
         if (
             on_gpu
             and not settings.enforce_eager
+            and settings.pp == 1
             and context.tp.supports_cuda_graphs
             and context.ep.supports_cuda_graphs
         ):

@@ -18,6 +18,7 @@ from disagg.protocol import Logprobs
 from disagg.runner.request_state import RequestState, to_device
 from disagg.scheduler.drafter import MAX_DRAFT_TOKENS
 from disagg.scheduler.plan import StepResult
+from disagg.settings import EngineSettings
 from kv_transfer.codec import CompletedEvent, DeviceEvent
 
 MAX_COUNT = torch.iinfo(torch.int16).max - MAX_DRAFT_TOKENS - 1  # leaves room to count a step's tokens
@@ -34,7 +35,9 @@ class SampleRequest(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, max_num_seqs: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, kernels: Kernels, settings: EngineSettings, vocab_size: int, device: torch.device) -> None:
+        max_num_seqs = settings.max_num_seqs
+        self._is_pipelined = settings.pp > 1  # every token then comes back through `count_accepted`
         self._kernels = kernels
         self._device = device
         # [max_num_seqs, vocab], by RequestState.index. Only sequences with penalties use their rows.
@@ -52,7 +55,7 @@ class Sampler:
         self._output_counts[state.index] = counts.clamp(max=MAX_COUNT)
 
     def count_accepted(self, state: RequestState, token_ids: tuple[int, ...]) -> None:
-        """What a sequence outputs in a step with drafts is counted only now, when it is known."""
+        """What a sequence outputs in a step with drafts, or in a pipeline, is counted only now."""
         if state.params.has_penalties:
             self._count([(state.index, token) for token in token_ids], 1)
             self._output_counts[state.index].clamp_(max=MAX_COUNT)
@@ -76,6 +79,11 @@ class Sampler:
         options = [_options(request) for request in requests]
         truncates = any(each.truncates for each in options)
         token_ids = self._kernels.sample(logits, self._upload(options, torch.float32), truncates)
+        if penalized and not self._is_pipelined:
+            self._count_sampled(token_ids, requests, penalized)
+        return token_ids
+
+    def _count_sampled(self, token_ids: Tensor, requests: list[SampleRequest], penalized: list[int]) -> None:
         drafting = {each.state.index for each in requests if each.draft_token is not None}
         if counted := [
             (row, requests[row].state.index) for row in penalized if requests[row].state.index not in drafting
@@ -83,7 +91,6 @@ class Sampler:
             rows, request_indices = self._upload(counted).T
             sampled = (request_indices, token_ids[rows])
             self._output_counts[sampled] = self._output_counts[sampled].clamp(max=MAX_COUNT - 1) + 1
-        return token_ids
 
     def _penalize(self, logits: Tensor, requests: list[SampleRequest], rows: list[int]) -> None:
         """A row after a draft token is penalized as if the draft up to there had been output."""

@@ -3,7 +3,7 @@
 The runner keeps each sequence's tokens, sampling parameters and block tables, so a plan says only what has changed.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from disagg.protocol import Logprobs, SamplingParams
 from kv_transfer.messages import Message
@@ -28,7 +28,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     new_blocks: tuple[bytes, ...] = ()  # int32 ids to append to each cache group's block table
     num_prompt_logprobs: int = 0  # for this many of its tokens, report the logprob of the prompt's next token
     draft_token: int | None = None  # its token is a guess at what the chunk before it will sample
-    # What the sequence's last step output, if that had drafts: the device does not know how many were right.
+    # What the sequence's last step output, where the device does not know: after drafts, or in a pipeline.
     accepted_tokens: tuple[int, ...] = ()
 
     @property
@@ -62,9 +62,9 @@ class TokenMasks(Message, frozen=True):
     skipped_ids: tuple[int, ...] = ()  # these sample nothing after all
 
 
-class StepResult(Struct):
+class StepResult(Message, frozen=True):
     """All by sequence id. A sequence with drafts has a token for each of its chunks."""
 
     token_ids: dict[int, list[int]]
-    logprobs: dict[int, list[Logprobs]] = {}  # one for each of those tokens, if they are wanted
-    prompt_logprobs: dict[int, list[Logprobs]] = {}
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # one for each token, if they are wanted
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

@@ -32,13 +32,14 @@ QUEUE_ORDER = attrgetter("queue_order")
 
 class Scheduler:
     def __init__(self, settings: EngineSettings, cache: CacheManager, constraints: ConstraintManager) -> None:
-        self._settings = settings
+        self.settings = settings
+        self._is_pipelined = settings.pp > 1
         self.cache = cache
         self.constraints = constraints
         self.chunking = ChunkPolicy(settings)
         self.counters = EngineCounters()
         self.outbox = Outbox()
-        self.handoffs = HandoffManager(cache.groups, settings.tp, self.outbox, self.counters)
+        self.handoffs = HandoffManager(cache.groups, settings.engine_ranks, self.outbox, self.counters)
 
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # WAITING or PREEMPTED
@@ -49,11 +50,11 @@ class Scheduler:
         self._removed_ids: list[int] = []
 
     def add_request(self, request: AddRequest) -> None:
-        sequence = Sequence(request, self._settings.block_size)
+        sequence = Sequence(request, self.settings.block_size, self._is_pipelined)
         needed = request.num_prompt_tokens + request.params.max_tokens - 1  # the last token gets no KV
         if sequence.sends_kv:
             needed = sequence.num_submitted_tokens
-        held = min(self.cache.capacity, self._settings.max_model_len)
+        held = min(self.cache.capacity, self.settings.max_model_len)
         if needed > held:
             # It would block the queue for ever. The router treats this as a failed transfer, and tries other engines.
             reason = f"it needs KV for {needed} tokens, and the pool holds {held} for one sequence"
@@ -66,7 +67,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=QUEUE_ORDER)
         if sequence.params.has_constraints:
             sequence.constraint = self.constraints.add(sequence.params, sequence.token_ids, sequence.num_prompt_tokens)
-        if self._settings.speculate and not sequence.sends_kv:
+        if self.settings.speculate and not sequence.sends_kv:
             sequence.drafter = NgramDrafter(sequence.token_ids)
         if peer := request.send_to or request.receive_from:
             self.handoffs.add(sequence, peer)
@@ -95,7 +96,7 @@ class Scheduler:
 
     def needs_results(self) -> bool:
         """Whether the next step should wait for those in flight, as it has drafts to make or to follow."""
-        if not self._settings.speculate:
+        if not self.settings.speculate:
             return False
         return any(sequence.draft for sequence in self.running) or bool(self._choose_drafts(self._decoding()))
 
@@ -175,16 +176,16 @@ class Scheduler:
 
     def _decoding(self) -> list[Sequence]:
         decoding = [sequence for sequence in self.running if sequence.num_schedulable_tokens == 1]
-        return decoding[: self._settings.max_num_batched_tokens]
+        return decoding[: self.settings.max_num_batched_tokens]
 
     def _choose_drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
-        if not self._settings.speculate:
+        if not self.settings.speculate:
             return {}
-        return choose_drafts(decoding, self._settings.max_num_batched_tokens, self.chunking.cost_model)
+        return choose_drafts(decoding, self.settings.max_num_batched_tokens, self.chunking.cost_model)
 
     def _schedule_prompts(self, chunks: list[Chunk], has_streams: bool) -> None:
         prompts = [sequence for sequence in self.running if sequence.num_schedulable_tokens > 1]
-        if len(self.running) < self._settings.max_num_seqs:
+        if len(self.running) < self.settings.max_num_seqs:
             prompts += [sequence for sequence in self.waiting if not self.handoffs.is_receiving(sequence)]
         if self.cache.groups.has_state:  # a sample cannot be put off, so its grammar must be ready
             prompts = [sequence for sequence in prompts if not (sequence.constraint and sequence.constraint.is_busy)]
@@ -225,7 +226,7 @@ class Scheduler:
             token_ids = sequence.token_ids.tobytes()
             self._new_sequences.append(NewSequence(sequence.id, token_ids, sequence.num_prompt_tokens, sequence.params))
         new_blocks: tuple[bytes, ...] = ()
-        num_blocks = sequence.blocks.capacity // self._settings.block_size
+        num_blocks = sequence.blocks.capacity // self.settings.block_size
         if num_blocks > sequence.num_blocks_in_runner:
             new_blocks = sequence.blocks.to_bytes(first_block=sequence.num_blocks_in_runner)
             sequence.num_blocks_in_runner = num_blocks
@@ -253,6 +254,8 @@ class Scheduler:
         if sequence.draft:
             tokens = sequence.verify_draft(tokens)
             self.counters.draft_tokens_accepted += len(tokens) - 1
+        elif self._is_pipelined:
+            sequence.accepted_tokens = tuple(tokens)
         for index, token in enumerate(tokens):
             finish_reason = sequence.append_token(token)
             logprobs = all_logprobs[index] if all_logprobs else None
@@ -298,7 +301,7 @@ class Scheduler:
         num_growing = sum(not other.sends_kv for other in self.running)
         is_passing = sequence is not self.waiting[0]  # it must then leave a place and blocks for the queue's head
         reserved_tokens = len(self.waiting[0].token_ids) if is_passing else 0
-        if len(self.running) + is_passing >= self._settings.max_num_seqs:
+        if len(self.running) + is_passing >= self.settings.max_num_seqs:
             return False
         return self.cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
 

@@ -30,12 +30,14 @@ _NEXT_STATUSES = {
 
 
 class Sequence:
-    def __init__(self, request: AddRequest, block_size: int) -> None:
+    def __init__(self, request: AddRequest, block_size: int, is_pipelined: bool = False) -> None:
         self.id = request.id
         self.request_id = request.request_id
         self.params = request.params
         self.queue_order = (request.params.priority, request.arrival_time)  # the lowest is served first
         self.sends_kv = request.send_to is not None  # it ends here after its first token, and decode takes over
+        # In a pipeline, only the last stage has a sampled token, so the next step waits until the host has it too.
+        self._waits_for_token = self.sends_kv or is_pipelined
         self.status = SequenceStatus.WAITING
 
         self.token_ids = array("i", request.token_ids)
@@ -84,7 +86,7 @@ class Sequence:
             return 0
         if self.num_pending_tokens:
             pending_is_last = self.num_output_tokens + self.num_pending_tokens >= self.params.max_tokens
-            if pending_is_last or self.sends_kv or self.draft:
+            if pending_is_last or self._waits_for_token or self.draft:
                 return 0
         num_tokens = len(self.token_ids) + self.num_pending_tokens - self.num_computed_tokens
         if num_tokens == 1 and self.constraint and self.constraint.is_busy:

@@ -8,17 +8,19 @@ they allow only one rank in a process, and the tests run whole deployments in on
 
 import os
 import socket
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed
 from torch import Tensor
 
-from disagg.layers.context import Communicator
+from disagg.layers.context import Communicator, InFlight
 from disagg.settings import Address, EngineSettings
+from disagg.worker.pipeline import Pipeline
 
 dist: Any = torch.distributed  # its back ends have no type annotations
 
@@ -34,7 +36,18 @@ class CommunicatorError(Exception):
     """An instance's ranks cannot work together."""
 
 
-class NcclCommunicator(Communicator):
+class _TorchCommunicator(Communicator):
+    _backend: Any
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self._backend.allreduce([x]).wait()
+        return x
+
+    def start_broadcast(self, x: Tensor) -> InFlight:
+        return _in_flight(self._backend.broadcast([x]), lambda: x)
+
+
+class NcclCommunicator(_TorchCommunicator):
     def __init__(self, store: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         options = dist.ProcessGroupNCCL.Options()
@@ -42,10 +55,6 @@ class NcclCommunicator(Communicator):
         self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
         if os.environ.get(ALL_TO_ALL_VARIABLE) == "1":
             self.min_dispatch_tokens = MIN_NCCL_DISPATCH_TOKENS
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        self._backend.allreduce([x]).wait()
-        return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size, *x.shape)
@@ -61,7 +70,7 @@ class NcclCommunicator(Communicator):
         return _all_to_all(self._backend, x, sent, received)
 
 
-class GlooCommunicator(Communicator):
+class GlooCommunicator(_TorchCommunicator):
     """Builds what it can on all-reduce, as gloo can do little else with CUDA tensors."""
 
     supports_cuda_graphs = False
@@ -74,10 +83,6 @@ class GlooCommunicator(Communicator):
         options._timeout = COLLECTIVE_TIMEOUT
         self._backend = dist.ProcessGroupGloo(store, rank, size, options)
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        self._backend.allreduce([x]).wait()
-        return x
-
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_zeros(self.size, *x.shape)
         gathered[self.rank] = x
@@ -88,6 +93,14 @@ class GlooCommunicator(Communicator):
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return _all_to_all(self._backend, x.cpu(), sent, received).to(x.device)
+
+
+def _in_flight(work: Any, result: Callable[[], Tensor]) -> InFlight:
+    def wait() -> Tensor:
+        work.wait()
+        return result()
+
+    return InFlight(work.is_completed, wait)
 
 
 def _all_to_all(backend: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -103,6 +116,12 @@ def serve_store(host: str) -> Any:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
 
 
+class Communicators(NamedTuple):
+    tp: Communicator
+    ep: Communicator
+    pipeline: Pipeline | None
+
+
 def join_communicators(
     settings: EngineSettings,
     rank: int,
@@ -110,10 +129,10 @@ def join_communicators(
     store_address: Address | None,
     device: torch.device,
     timeout: float = JOIN_SECONDS,
-) -> tuple[Communicator, Communicator]:
-    """This rank's tensor-parallel and expert-parallel communicators."""
+) -> Communicators:
     use_nccl = device.type == "cuda" and not settings.shared_gpu
-    dp_rank, tp_rank = divmod(rank, settings.tp)
+    dp_rank, engine_rank = divmod(rank, settings.engine_ranks)
+    stage, tp_rank = divmod(engine_rank, settings.tp)
 
     def join(name: str, member: int, size: int) -> Communicator:
         if size == 1 or store_address is None:
@@ -124,19 +143,22 @@ def join_communicators(
         return joined
 
     # A collective cannot be interrupted, so it runs on a thread that can be abandoned.
-    result: Future[tuple[Communicator, Communicator]] = Future()
+    result: Future[Communicators] = Future()
 
-    def join_both() -> None:
+    def join_all() -> None:
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            tp = join(f"tp{dp_rank}", tp_rank, settings.tp)
-            ep = join(f"ep{tp_rank}", dp_rank, settings.dp if settings.expert_parallel else 1)
-            result.set_result((tp, ep))
+            tp = join(f"tp{dp_rank}.{stage}", tp_rank, settings.tp)
+            ep = join(f"ep{engine_rank}", dp_rank, settings.dp if settings.expert_parallel else 1)
+            # Two neighbours are named after the earlier.
+            previous = join(f"pp{rank - settings.tp}", 1, 2) if stage else None
+            following = join(f"pp{rank}", 0, 2) if stage < settings.pp - 1 else None
+            result.set_result(Communicators(tp, ep, Pipeline(previous, following) if settings.pp > 1 else None))
         except Exception as error:
             result.set_exception(error)
 
-    Thread(target=join_both, daemon=True).start()
+    Thread(target=join_all, daemon=True).start()
     try:
         return result.result(timeout)
     except TimeoutError:

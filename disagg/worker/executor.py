@@ -1,4 +1,4 @@
-"""What every rank of a TP group does for its scheduler: run steps, and stream their KV while they run."""
+"""What every rank of an engine does for its scheduler: run steps, and stream their KV while they run."""
 
 import asyncio
 from bisect import bisect_left
@@ -7,15 +7,19 @@ from contextlib import suppress
 
 from disagg.cache.groups import CacheGroups
 from disagg.runner.model_runner import ModelRunner, Step
+from disagg.worker.pipeline import Pipeline
 from kv_transfer.connector import Connector
 
 IDLE_POLL_SECONDS = 0.05
 
 
 class Executor:
-    def __init__(self, runner: ModelRunner, connector: Connector, groups: CacheGroups) -> None:
+    def __init__(
+        self, runner: ModelRunner, connector: Connector, groups: CacheGroups, pipeline: Pipeline | None = None
+    ) -> None:
         self.runner = runner
         self.connector = connector
+        self.pipeline = pipeline
         self._groups = groups
         self._message_arrived = asyncio.Event()
         # Even the shortest sleep delays each stage of a hand-off, and a GPU's host has cores to spare for spinning.
@@ -24,18 +28,28 @@ class Executor:
 
     async def run_layers(self, step: Step) -> AsyncIterator[None]:
         """Launches a step's forward pass a piece at a time. After each piece, the caller gets a turn to poll."""
+        first_layer = self.runner.first_layer
+        if self.pipeline and first_layer:
+            arriving = self.pipeline.start_receiving(step.forward.hidden)
+            while not arriving.is_done():  # the last chunk's KV is still leaving
+                await self.sleep(steps_in_flight=True)
+                yield
+            arriving.wait()
         sender = self.connector.sender
         sending = [chunk for chunk in step.plan.chunks if sender.is_open(chunk.id)]
         while not step.forward.finished:
             step.forward.advance()
             if sending:
                 # The connector counts layers within each cache group.
-                layers_by_group = [bisect_left(group.layers, step.forward.num_layers_done) for group in self._groups]
+                end_layer = first_layer + step.forward.num_layers_done
+                layers_by_group = [bisect_left(group.layers, end_layer) for group in self._groups]
                 for chunk in sending:
                     ends = self._groups.transfer_ends(chunk.end, is_whole_prompt=chunk.sample)
                     sender.on_layers_launched(chunk.id, ends, layers_by_group)
             await asyncio.sleep(0)  # one turn of the event loop; a message takes about three to be handled
             yield
+        if self.pipeline:
+            self.pipeline.send(step.forward.hidden)
 
     def wake(self) -> None:
         self._message_arrived.set()

@@ -1,22 +1,33 @@
-"""The loop of every TP rank but the first. It runs its leader's plans and commands, and reports on its transfers."""
+"""The loop of an engine's every rank but the first. It runs its leader's plans and commands, and reports back."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from disagg.scheduler.plan import StepPlan, TokenMasks
+from disagg.runner.sampler import PendingResult
+from disagg.scheduler.plan import StepPlan, StepResult, TokenMasks
 from disagg.wire import Channel
 from disagg.worker.executor import Executor
-from kv_transfer.messages import ConnectorCommand
+from kv_transfer.messages import ConnectorCommand, ConnectorEvent
 
 LeaderMessage = StepPlan | TokenMasks | ConnectorCommand
+FollowerMessage = StepResult | ConnectorEvent
 
 
 class Follower:
-    def __init__(self, executor: Executor, leader: Channel[LeaderMessage], heartbeat: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        leader: Channel[LeaderMessage],
+        heartbeat: Callable[[], None],
+        reports_results: bool = False,
+    ) -> None:
+        """One rank of a pipeline's last stage reports results, as the leader does not sample."""
         self._executor = executor
         self._leader = leader
         self._heartbeat = heartbeat
+        self._reports_results = reports_results
+        self._unreported: deque[PendingResult] = deque()
         self._plans: deque[StepPlan] = deque()
         self._masks: deque[TokenMasks] = deque()
 
@@ -41,7 +52,7 @@ class Follower:
         while True:
             self._poll()
             if not self._plans:
-                await self._executor.sleep(steps_in_flight=False)
+                await self._executor.sleep(steps_in_flight=bool(self._unreported))
                 continue
             step = runner.prepare(self._plans.popleft())
             async for _ in self._executor.run_layers(step):
@@ -49,10 +60,14 @@ class Follower:
             while step.plan.needs_masks and not self._masks:
                 await self._executor.sleep(steps_in_flight=True)
                 self._poll()
-            # Every rank samples the same tokens, so none are sent between ranks.
-            runner.sample(step, self._masks.popleft() if step.plan.needs_masks else None)
+            # The ranks of a TP group all sample the same tokens, so none are sent between them.
+            pending = runner.sample(step, self._masks.popleft() if step.plan.needs_masks else None)
+            if self._reports_results:
+                self._unreported.append(pending)
 
     def _poll(self) -> None:
         self._heartbeat()
+        while self._unreported and self._unreported[0].is_ready():
+            self._leader.send([self._unreported.popleft().result()])
         if events := self._executor.connector.poll():
             self._leader.send(events)

@@ -1,4 +1,4 @@
-"""The loop of a TP group's first rank. It talks to the router, runs the scheduler, and leads the other ranks.
+"""The loop of an engine's first rank. It talks to the router, runs the scheduler, and leads the other ranks.
 
 Everything runs on one thread, as asyncio tasks: one launches steps and polls the device and the connector, and the
 others read sockets. A step is launched a few layers at a time, so messages and KV keep moving during it.
@@ -26,11 +26,13 @@ from disagg.protocol import (
     StartTransfer,
 )
 from disagg.runner.sampler import PendingResult
-from disagg.scheduler.plan import StepPlan, TokenMasks
+from disagg.scheduler.plan import StepPlan, StepResult, TokenMasks
 from disagg.scheduler.scheduler import Scheduler
 from disagg.wire import Channel, Listener
 from disagg.worker.executor import Executor
+from disagg.worker.follower import FollowerMessage
 from disagg.worker.lockstep import Lockstep
+from disagg.worker.pipeline import LastStageResults
 from kv_transfer.messages import BlocksCopied, ConnectorEvent, Link, LinkReady, TransferDone, TransferFailed, Unlink
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ MAX_STEPS_IN_FLIGHT = 2  # the next step is planned and launched while the GPU r
 
 class _LaunchedStep(NamedTuple):
     plan: StepPlan
-    pending: PendingResult
+    pending: PendingResult | LastStageResults
     launch_time: float
     planning_delay: float  # from its start until the next step is planned
 
@@ -51,7 +53,7 @@ class Leader:
         scheduler: Scheduler,
         info: EngineInfo,
         listener: Listener,
-        followers: list[Channel[ConnectorEvent]],
+        followers: list[Channel[FollowerMessage]],
         lockstep: Lockstep | None,
         heartbeat: Callable[[], None],
     ) -> None:
@@ -65,6 +67,8 @@ class Leader:
         self._heartbeat = heartbeat
         self._router: Channel[EngineRequest] | None = None
         self._steps_in_flight: deque[_LaunchedStep] = deque()
+        self._max_steps_in_flight = MAX_STEPS_IN_FLIGHT + scheduler.settings.pp - 1  # one more for each later stage
+        self._last_stage_results = LastStageResults()
         self._last_finish_time = 0.0
         self._link_answers: dict[str, list[LinkReady]] = {}  # by peer, from the ranks that have answered so far
         self._last_stats = EngineStats()
@@ -104,7 +108,7 @@ class Leader:
                 await self._executor.sleep(steps_in_flight=bool(self._steps_in_flight))
 
     def _next_plan(self) -> StepPlan | None:
-        if len(self._steps_in_flight) >= MAX_STEPS_IN_FLIGHT:
+        if len(self._steps_in_flight) >= self._max_steps_in_flight:
             return None
         for step in self._steps_in_flight:
             if self._seconds_running(step) < step.planning_delay:
@@ -125,6 +129,9 @@ class Leader:
             self._poll()
             self._send_outputs()
         pending = runner.sample(step, await self._token_masks(plan) if plan.needs_masks else None)
+        if self._executor.pipeline:  # the first stage is free for the next step at once
+            self._steps_in_flight.append(_LaunchedStep(plan, self._last_stage_results, launch_time, 0))
+            return
 
         # Planning late lets a hand-off or a short prompt join the very next step. Steady decoding has no need of it.
         is_worth_waiting = self._scheduler.handoffs.any_open or not plan.only_decodes
@@ -261,10 +268,13 @@ class Leader:
 
     # The ranks' connectors
 
-    async def _read_follower(self, follower: Channel[ConnectorEvent]) -> None:
+    async def _read_follower(self, follower: Channel[FollowerMessage]) -> None:
         while True:
-            for event in await follower.receive():
-                self._on_connector_event(event)
+            for message in await follower.receive():
+                if isinstance(message, StepResult):
+                    self._last_stage_results.arrived.append(message)
+                else:
+                    self._on_connector_event(message)
             self._executor.wake()
 
     def _on_connector_event(self, event: ConnectorEvent) -> None:

@@ -1,6 +1,6 @@
 """One rank from start to end: it joins the other ranks, loads its shard, and runs a leader's or a follower's loop.
 
-An instance has tp * dp ranks. Each run of `tp` consecutive ranks is a TP group, and its first rank is its leader.
+An instance has `dp` engines, each of `pp` stages, each of `tp` consecutive ranks. An engine's first rank is its leader.
 """
 
 import asyncio
@@ -31,12 +31,13 @@ from disagg.settings import EngineSettings, WorkerAddresses
 from disagg.wire import Channel, Listener, Streams, connect
 from disagg.worker.distributed import join_communicators, serve_store
 from disagg.worker.executor import Executor
-from disagg.worker.follower import Follower, LeaderMessage
+from disagg.worker.follower import Follower, FollowerMessage, LeaderMessage
 from disagg.worker.leader import Leader
 from disagg.worker.lockstep import Lockstep, StepAnnouncement
+from disagg.worker.pipeline import Pipeline
 from kv_transfer.connector import TIMEOUT, Connector
 from kv_transfer.host_store import stored_block_bytes
-from kv_transfer.messages import ConnectorEvent, RankMetadata
+from kv_transfer.messages import RankMetadata
 from kv_transfer.nixl_transport import NixlTransport
 from kv_transfer.transport import Transport
 
@@ -57,15 +58,17 @@ class Worker:
     def __init__(self, settings: EngineSettings, rank: int, host: str, secret: str) -> None:
         self._settings = settings
         self._rank = rank
+        self._engine_rank = rank % settings.engine_ranks
         self._host = host
         self._secret = secret
         self._listener = Listener(host, secret)
-        self._store = serve_store(host) if rank == 0 and settings.tp * settings.dp > 1 else None
+        self._store = serve_store(host) if rank == 0 and settings.world_size > 1 else None
         self._open_channels = ExitStack()
         self._bytes_loaded = 0
         self._stop_requested = False
         self._pause_requested = False
         self._leader: Leader | None = None
+        self._pipeline: Pipeline | None = None
         self.addresses = WorkerAddresses(self._listener.address, (host, self._store.port) if self._store else None)
         # Read by the supervisor, from another thread:
         self.stage = "starting"
@@ -119,10 +122,10 @@ class Worker:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._set_stage("joining its ranks")
-        tp, ep = join_communicators(settings, self._rank, self._host, all_addresses[0].store, device)
+        tp, ep, self._pipeline = join_communicators(settings, self._rank, self._host, all_addresses[0].store, device)
 
         self._set_stage("loading weights")
-        model = config.build(settings, tp, ep)
+        model = config.build(settings, tp, ep, stage=self._engine_rank // settings.tp)
         loader = (
             DummyLoader(device, self._on_loaded)
             if settings.dummy_weights
@@ -138,9 +141,10 @@ class Worker:
         """The KV cache and all that depends on it, ready for steps."""
         settings = self._settings
         self._set_stage("sizing the KV cache")
-        groups = CacheGroups(model.cache_specs, settings)
+        groups = CacheGroups(model.cache_specs, settings, model.stage_starts)
         own_blocks = torch.tensor(count_blocks(model, groups, settings, device), device=device)
-        num_blocks = int(model.context.tp.all_gather(own_blocks).min())
+        stage_blocks = model.context.tp.all_gather(own_blocks).min()
+        num_blocks = int(self._pipeline.minimum(stage_blocks) if self._pipeline else stage_blocks)
         log.info("KV cache: %d blocks of %d tokens", num_blocks, settings.block_size)
         runner = ModelRunner(model, groups, num_blocks, settings, device)
 
@@ -148,13 +152,19 @@ class Worker:
         runner.warm_up(on_progress=self._heartbeat)
         assert self.fingerprint
         layouts = [group.layout for group in groups]
-        tp_rank = self._rank % settings.tp
         block_sizes = [group.block_slots for group in groups]
         host_sizes = _host_pool_sizes(groups, settings)
         connector = Connector(
-            self.fingerprint, layouts, runner.caches, tp_rank, block_sizes, open_transport, timeout, host_sizes
+            self.fingerprint,
+            layouts,
+            runner.caches,
+            self._engine_rank,
+            block_sizes,
+            open_transport,
+            timeout,
+            host_sizes,
         )
-        return Executor(runner, connector, groups)
+        return Executor(runner, connector, groups, self._pipeline)
 
     async def _serve(
         self, new_executor: Callable[[], Executor], folder: Path, all_addresses: list[WorkerAddresses]
@@ -174,7 +184,7 @@ class Worker:
 
     async def _run_until_paused(self, executor: Executor, folder: Path, all_addresses: list[WorkerAddresses]) -> None:
         loop: Leader | Follower
-        if self._rank % self._settings.tp == 0:
+        if self._engine_rank == 0:
             loop = self._leader = await self._lead(executor, folder, all_addresses)
         else:
             loop = await self._follow(executor, all_addresses)
@@ -189,16 +199,18 @@ class Worker:
             self._leader = None  # it holds the KV cache
 
     async def _follow(self, executor: Executor, all_addresses: list[WorkerAddresses]) -> Follower:
-        leader_rank = self._rank - self._rank % self._settings.tp
-        leader = await self._call(leader_rank, all_addresses, LeaderMessage)
+        settings = self._settings
+        leader = await self._call(self._rank - self._engine_rank, all_addresses, LeaderMessage)
         leader.send([executor.connector.metadata])
-        return Follower(executor, leader, self._heartbeat)
+        return Follower(
+            executor, leader, self._heartbeat, reports_results=self._engine_rank == settings.engine_ranks - settings.tp
+        )
 
     async def _lead(self, executor: Executor, folder: Path, all_addresses: list[WorkerAddresses]) -> Leader:
         """A leader is called by its followers. Leaders that share experts each call those of lower rank."""
         settings = self._settings
-        follower_ranks = range(self._rank + 1, self._rank + settings.tp)
-        leader_ranks = range(0, len(all_addresses), settings.tp) if settings.expert_parallel else range(0)
+        follower_ranks = range(self._rank + 1, self._rank + settings.engine_ranks)
+        leader_ranks = range(0, len(all_addresses), settings.engine_ranks) if settings.expert_parallel else range(0)
         lower_leaders = [rank for rank in leader_ranks if rank < self._rank]
         higher_leaders = [rank for rank in leader_ranks if rank > self._rank]
 
@@ -206,7 +218,7 @@ class Worker:
         peers = [await self._call(rank, all_addresses, StepAnnouncement) for rank in lower_leaders]
         callers = await self._accept({str(rank) for rank in (*higher_leaders, *follower_ranks)})
         peers += [self._channel(callers[str(rank)], rank, StepAnnouncement) for rank in higher_leaders]
-        followers = [self._channel(callers[str(rank)], rank, ConnectorEvent | RankMetadata) for rank in follower_ranks]
+        followers = [self._channel(callers[str(rank)], rank, FollowerMessage | RankMetadata) for rank in follower_ranks]
 
         ranks = [executor.connector.metadata]
         for follower in followers:

@@ -239,7 +239,7 @@ class ScriptVariables(Schema):
 
     def _vllm_only_variables(self) -> list[str]:
         """The built-in engine supports these only at their defaults. Its KV is laid out by head, as HND is."""
-        names = {"prefiller_pp_size", "prefiller_kv_layout", "decoder_kv_layout", "kv_connector"}
+        names = {"prefiller_kv_layout", "decoder_kv_layout", "kv_connector"}
         changed = self.model_dump(include=names, exclude_defaults=True)
         return [f"{name.upper()}={value}" for name, value in changed.items()]
 

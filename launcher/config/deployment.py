@@ -95,7 +95,7 @@ class RoleConfig(EngineOptions):
     min_instances: Positive = option(1, "N", "The fewest instances that --autoscale keeps.")
     max_instances: Positive | None = option(None, "N", "The most instances that --autoscale runs.")
     tp: Positive = option(1, "N", "Tensor-parallel ranks in an instance.")
-    pp: Positive = option(1, "N", "Pipeline stages in an instance (vLLM).")
+    pp: Positive = option(1, "N", "Pipeline stages in an instance.")
     dp: Positive = option(1, "N", "Data-parallel ranks in an instance.")
     gpus: GpuIds | None = option(None, "LIST", "GPUs set aside for the role.")
     kv_layout: Annotated[Literal["HND", "NHD"], Uppercase] | None = option(None, "HND|NHD", "KV layout (vLLM).")
@@ -285,6 +285,8 @@ def _check_combination(config: DeploymentConfig) -> None:
         raise Refused("--prefill-instances and --decode-instances must be at least 1; with --colocated, one may be 0.")
     if config.decode.pp > 1:
         raise Refused("Only prefill has pipeline parallelism (pp); for decode, raise --decode-tp.")
+    if config.colocated and config.prefill.pp > 1 and config.role("prefill").target_gap_ms:
+        raise Refused("--target-gap-ms cannot be kept by instances that decode through --prefill-pp. Leave one out.")
     if config.inventory and config.address:
         raise Refused("--inventory and --address both say what hardware there is; give one.")
     if config.autoscale and config.colocated:

@@ -67,8 +67,8 @@ def _native_engine_limits(config: DeploymentConfig, model: ModelInfo, device: De
     """What this config needs and the built-in engine lacks. Each text completes "the built-in engine ..."."""
     if model.unsupported:
         yield f"cannot run {config.model}: {model.unsupported}"
-    if config.prefill.pp > 1:
-        yield "has no pipeline parallelism (--prefill-pp)"
+    if model.spec and model.spec.max_stages < config.prefill.pp <= model.spec.num_layers:
+        yield f"allows {config.model} at most --prefill-pp {model.spec.max_stages}, as its layers share their work"
     if config.kv_connector != "NixlConnector":
         yield f"has no --kv-connector {config.kv_connector}"
     if config.kv_buffer_device not in (None, device):

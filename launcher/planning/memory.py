@@ -58,27 +58,29 @@ class RankFootprint:
 
 
 @lru_cache(maxsize=16)
-def _fullest_shard(model: ModelConfig, settings: EngineSettings) -> Decoder:
-    """The model as the engine's last rank builds it. Nothing is loaded, so it only has sizes."""
+def _fullest_shards(model: ModelConfig, settings: EngineSettings) -> list[Decoder]:
+    """Each pipeline stage as its last rank builds it. Nothing is loaded, so they only have sizes."""
     ep_size = settings.dp if settings.expert_parallel else 1
-    return model.build(settings, Communicator(settings.tp - 1, settings.tp), Communicator(ep_size - 1, ep_size))
+    tp, ep = Communicator(settings.tp - 1, settings.tp), Communicator(ep_size - 1, ep_size)
+    return [model.build(settings, tp, ep, stage) for stage in range(settings.pp)]
 
 
 @lru_cache(maxsize=16)
 def weight_bytes(model: ModelConfig, settings: EngineSettings) -> int:
-    return _fullest_shard(model, settings).weight_bytes()
+    return max(stage.weight_bytes() for stage in _fullest_shards(model, settings))
 
 
 @lru_cache(maxsize=16)
 def cache_groups(model: ModelConfig, settings: EngineSettings) -> CacheGroups:
-    return CacheGroups(_fullest_shard(model, settings).cache_specs, settings)
+    stage = _fullest_shards(model, settings)[0]
+    return CacheGroups(stage.cache_specs, settings, stage.stage_starts)
 
 
 def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     """An estimate of everything but weights and KV. Activations peak in the widest MLP, or in sharded experts."""
-    modules = _fullest_shard(model, settings).modules()
-    rope_bytes = sum(module.table_bytes for module in modules if isinstance(module, RotaryEmbedding))
-    mlps = [module for module in modules if isinstance(module, FeedForward)]
+    stages = [stage.modules() for stage in _fullest_shards(model, settings)]
+    rope_bytes = max(sum(each.table_bytes for each in stage if isinstance(each, RotaryEmbedding)) for stage in stages)
+    mlps = [module for stage in stages for module in stage if isinstance(module, FeedForward)]
     width = max(mlp.local_width for mlp in mlps)
     num_tokens = settings.max_num_batched_tokens
     longest_step = min(num_tokens, SATURATING_TOKENS + settings.max_model_len + settings.max_num_seqs)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple, cast
 
+from disagg.scheduler.chunking import SATURATING_TOKENS
 from disagg.settings import Dtype, EngineSettings, KVDtype
 from launcher.config.deployment import SECTIONS, DeploymentConfig, RoleConfig
 from launcher.planning.engines import EngineName
@@ -36,7 +37,9 @@ def section_settings(
     on_gpu = device == "cuda"
     expert_parallel = config.expert_parallel and role.dp > 1
     # Ranks that share experts keep the gap in every step, for each other's streams. A prefill instance has none.
-    keeps_gap = not expert_parallel or section == "decode" or config.colocated
+    keeps_gap = role.pp == 1 and (not expert_parallel or section == "decode" or config.colocated)
+    # Stages work at once only on different chunks, so a pipeline's are no longer than keeps a GPU busy.
+    gpu_step_tokens = 16384 if role.pp == 1 else SATURATING_TOKENS
     return EngineSettings(
         device=device,
         dtype=dtype,
@@ -44,9 +47,10 @@ def section_settings(
         max_model_len=max_model_len,
         block_size=role.block_size or 16,
         max_num_seqs=role.max_num_seqs or (256 if on_gpu else 64),
-        max_num_batched_tokens=role.max_num_batched_tokens or (16384 if on_gpu else 512),
+        max_num_batched_tokens=role.max_num_batched_tokens or (gpu_step_tokens if on_gpu else 512),
         kv_cache_bytes=role.kv_cache_memory or (None if on_gpu else GIB),
         tp=role.tp,
+        pp=role.pp,
         dp=role.dp,
         expert_parallel=expert_parallel,
         dummy_weights=config.load_format == "dummy",

@@ -148,7 +148,7 @@ def _rank_weights(
     is_packed = any(tensor.packed_bytes and len(tensor.shape) > 1 for tensor in stored)
     matrix_bytes = float_bytes if is_packed else _quantized_bytes(model.hf_config, flags) or float_bytes
     if model.spec and not model.spec.quantization and not stored:
-        settings = replace(settings, dtype="bfloat16", quantization=None, expert_parallel=role.dp > 1)
+        settings = replace(settings, dtype="bfloat16", quantization=None, pp=1, expert_parallel=role.dp > 1)
         return weight_bytes(model.spec, settings) / 2 * matrix_bytes / role.pp
 
     built = None if stored else meta_model(model.hf_config)

@@ -194,7 +194,7 @@ async def _start_native(actors: ActorGroup, plan: InstancePlan) -> tuple[Address
         _, device = visible_devices(placement, resolved.inventory)
         calls.append(handles[rank].run.remote(resolved.spec, folders[placement.node], device, all_addresses))
     await run_all(actors.get(call) for call in calls)
-    return tuple(leader.control for leader in all_addresses[:: plan.tp])
+    return tuple(leader.control for leader in all_addresses[:: plan.engine_ranks])
 
 
 async def spawn_rank(actors: ActorGroup, plan: InstancePlan, rank: int) -> Any:

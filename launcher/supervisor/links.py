@@ -51,5 +51,5 @@ def _ranks_at(end: str, plans: Mapping[str, InstancePlan]) -> tuple[RankPlan, ..
     plan = plans[name]
     if not dp_rank:
         return plan.ranks
-    first = int(dp_rank) * plan.tp
-    return plan.ranks[first : first + plan.tp]
+    first = int(dp_rank) * plan.engine_ranks
+    return plan.ranks[first : first + plan.engine_ranks]

@@ -67,7 +67,8 @@ def plan_scale(
 def can_change_role(resolved: ResolvedConfig) -> bool:
     """Whether both roles' processes hold the same shards of the weights. vLLM's role is fixed on its command line."""
     prefill, decode = map(resolved.config.role, SECTIONS)
-    return resolved.engine == "native" and (prefill.tp, prefill.dp, prefill.env) == (decode.tp, decode.dp, decode.env)
+    is_alike = all(getattr(prefill, name) == getattr(decode, name) for name in ("tp", "pp", "dp", "env"))
+    return resolved.engine == "native" and is_alike
 
 
 def _with_own_memory(

@@ -19,7 +19,7 @@ def on_each_rank(size, device, function):
 
     def run(rank):
         own = torch.device(device, rank) if device == "cuda" else torch.device(device)
-        _, ep = join_communicators(settings, rank, "127.0.0.1", ("127.0.0.1", store.port), own)
+        _, ep, _ = join_communicators(settings, rank, "127.0.0.1", ("127.0.0.1", store.port), own)
         return function(ep, own)
 
     return together(run, range(size))

@@ -85,6 +85,7 @@ class FakeRank:
         self.log, self.events, self.sending = [], [], set()
         self.device_is_stuck, self.heartbeats, self.busy = False, 0, True
         self.paths, self.sender = SimpleNamespace(device=torch.device("cpu"), slots_in_use=0), self
+        self.first_layer = 0
         self.executor = Executor(self, self, GROUPS)
 
     def logged(self, kind):

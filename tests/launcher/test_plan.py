@@ -211,7 +211,7 @@ def test_the_scales_of_fp8_kv_count_against_its_memory(resolved):
 def test_vllm_takes_over_and_says_why(resolved):
     chosen = resolved(FOREIGN)
     assert (chosen.engine, chosen.spec) == ("vllm", None)
-    assert "--prefill-pp" in resolved(SMOL, prefill={"pp": 2}, colocated=True).engine_reason
+    assert "--kv-connector Other" in resolved(SMOL, kv_connector="Other").engine_reason
     with pytest.raises(Refused, match=r"architecture is Llava.*vLLM is not installed"):
         resolved(FOREIGN, trust=False, vllm_command="no-such-vllm")
     assert resolved(FOREIGN, trust=False, vllm_command=f"{sys.executable} -m vllm").engine == "vllm"

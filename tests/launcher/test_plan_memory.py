@@ -255,7 +255,7 @@ def test_on_a_shared_gpu_decode_gets_the_kv_that_prefill_has_no_use_for(resolved
     assert equal[0] == equal[1]
     assert 3 * 16384 <= prefill < 4 * 16384
     assert prefill + decode == pytest.approx(sum(equal), abs=32)
-    assert kv_tokens() == equal  # a full-length prompt needs all of prefill's half
+    assert kv_tokens() == kv_tokens(colocated=True)  # a full-length prompt needs all of prefill's half
 
 
 def test_a_launch_goes_by_the_real_gpus(resolved, host):

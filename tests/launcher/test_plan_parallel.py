@@ -4,7 +4,9 @@
 
 import pytest
 
+from disagg.checkpoint.hub import read_config
 from launcher.planning import plan_json
+from launcher.supervisor.replanning import can_change_role
 from launcher.supervisor.target import instance_options
 from tests.launcher.test_plan import LLAMA_8B, MIXTRAL, host, plan, resolved  # noqa: F401
 from topology.errors import Refused
@@ -24,3 +26,22 @@ def test_prefill_shards_its_experts_and_fills_its_steps(resolved):
     assert colocated.engine_settings(colocated.plan.instances[0], 0).target_gap_ms == 25
     with pytest.raises(Refused, match="--prefill-dp 9 exceeds the 8 experts"):
         resolved(MIXTRAL, expert_parallel=True, prefill={"dp": 9})
+
+
+def test_a_stage_holds_its_own_layers(resolved):
+    whole, staged = (resolved(LLAMA_8B, gpu_memory="80GiB", kv_cache_memory="20GiB", prefill={"pp": n}) for n in (1, 3))
+    assert staged.engine == "native"
+    layer_bytes, embedding_bytes = 2 * 218_112_000, 2 * 128256 * 4096
+    assert [rank["weights_bytes"] for rank in prefill_ranks(staged)] == [11 * layer_bytes + embedding_bytes] * 3
+    tokens = [prefill_ranks(each)[0]["kv_tokens"] for each in (whole, staged)]
+    assert tokens[1] == pytest.approx(tokens[0] * 32 / 11, abs=16)
+    assert staged.engine_settings(staged.plan.instances[0], 0).max_num_batched_tokens == 4096
+    assert not can_change_role(staged) and can_change_role(whole)
+
+
+def test_what_a_pipeline_cannot_do_is_refused_by_name(resolved, tiny):
+    for family, stages, most in (("gemma4-small", 2, 1), ("glm5", 3, 2)):
+        with pytest.raises(Refused, match=f"at most --prefill-pp {most}"):
+            resolved(read_config(str(tiny(family))), engine="native", device="cpu", prefill={"pp": stages})
+    with pytest.raises(Refused, match=r"--target-gap-ms .* --prefill-pp"):
+        resolved(LLAMA_8B, colocated=True, target_gap_ms=20, prefill={"pp": 2})

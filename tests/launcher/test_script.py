@@ -115,7 +115,6 @@ def test_the_defaults_and_several_models(given, monkeypatch):
         ("DECODER_KV_LAYOUT=DHN", "", "DECODER_KV_LAYOUT: should be 'HND' or 'NHD'"),
         ("VLLM_SERVE_EXTRA_ARGS=--max-model-len", "", "VLLM_SERVE_EXTRA_ARGS: --max-model-len needs a value"),
         ("DECODER_KV_LAYOUT=NHD", "", "cannot honour DECODER_KV_LAYOUT=NHD"),
-        ("PREFILLER_PP_SIZE=2", "", "cannot honour PREFILLER_PP_SIZE=2"),
         ("KV_CONNECTOR=Other", "", "cannot honour KV_CONNECTOR=Other"),
         ("VLLM_SERVE_EXTRA_ARGS=--enable-dbo", "", "cannot honour --enable-dbo in VLLM_SERVE_EXTRA_ARGS"),
         ("", "--attention-backend FLASH_ATTN", "cannot honour --attention-backend"),

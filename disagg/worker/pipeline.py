@@ -1,0 +1,53 @@
+"""A rank's connection to the pipeline stages before and after its own.
+
+Every stage runs every plan on its own layers, and passes the hidden states on without waiting. So the first stage
+works on the next chunk while the later ones finish this one. The last stage samples, and reports to the leader.
+"""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from disagg.layers.context import Communicator, InFlight
+from disagg.scheduler.plan import StepResult
+
+
+class Pipeline:
+    def __init__(self, previous: Communicator | None, following: Communicator | None) -> None:
+        """Each joins this rank to the one with its TP rank in a neighbouring stage. The earlier one is rank 0."""
+        self._previous = previous
+        self._following = following
+        self._sends: deque[InFlight] = deque()
+
+    def start_receiving(self, hidden: Tensor) -> InFlight:
+        """Fills [tokens, ...] with the previous stage's output."""
+        assert self._previous
+        return self._previous.start_broadcast(hidden)
+
+    def send(self, hidden: Tensor) -> None:
+        """Starts to pass [tokens, ...] on, unless this is the last stage."""
+        while self._sends and self._sends[0].is_done():
+            self._sends.popleft().wait()  # raises its error, if it has one
+        if self._following:
+            self._sends.append(self._following.start_broadcast(hidden.contiguous()))
+
+    def minimum(self, x: Tensor) -> Tensor:
+        """The least of every stage's number. It travels to the last stage, and back."""
+        for neighbour in (self._previous, self._following, self._following, self._previous):
+            if neighbour:
+                x = torch.min(neighbour.all_gather(x))
+        return x
+
+
+class LastStageResults:
+    """The leader's stand-in for the PendingResult of its oldest step. The last stage reports steps in order."""
+
+    def __init__(self) -> None:
+        self.arrived: deque[StepResult] = deque()
+
+    def is_ready(self) -> bool:
+        return bool(self.arrived)
+
+    def result(self) -> StepResult:
+        return self.arrived.popleft()
