@@ -92,8 +92,8 @@ def uses():
 
     def delta_net(dtype):
         shape, weights = DeltaNetShape(128, 128, 2, 4), (torch.empty(2048, 1, 4), torch.empty(8), torch.empty(8))
-        qkv, state = empty(16, 4, shape.channels, dtype=dtype), torch.empty(4, shape.state_rows, 128)
-        gpu.gated_delta_rule(qkv, empty(16, 16, dtype=dtype), weights, shape, state, metadata)
+        qkv, state = empty(64, 4, shape.channels, dtype=dtype), torch.empty(4, shape.state_rows, 128)
+        gpu.gated_delta_rule(qkv, empty(64, 16, dtype=dtype), weights, shape, state, metadata)
 
     def cache_and_send(dtype, kv_dtype):
         layout = KVLayout(1, 2, 8, 128, kv_dtype, 1)

@@ -154,19 +154,27 @@ def test_decodes_are_split_by_their_lengths(lengths, target_splits):
     assert longest <= max(batch_module.MIN_SPLIT_KEYS, 3 * sum(lengths) / target_splits)
 
 
-def test_gated_delta_rule_with_snapshots():
-    shape, heads, spans = DeltaNetShape(12, 40, 2, 4), 2, [(0, 1), (8, 1), (0, 21), (6, 3), (15, 2)]
-    tables = [torch.tensor(each, dtype=torch.int32) for each in ([1], [2, 3], [4, 5, 4], [6, 7], [8, 9, 8])]
-    batch, _ = paged(spans, 8, 16, tables=tables)
-    qkv, gates = noise(28, heads + 1, shape.channels)[:, :heads], noise(28, 8)
-    weights = (noise(heads * shape.channels, 1, 4).float(), noise(4).float() - 2, noise(4).float())
-    original = noise(heads, 10 * shape.state_rows, 40).float()
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (DeltaNetShape(12, 40, 2, 4), DTYPE),
+        pytest.param(DeltaNetShape(12, 40, 2, 4), torch.float32, marks=pytest.mark.slow),
+        pytest.param(DeltaNetShape(128, 128, 2, 4), DTYPE, marks=pytest.mark.gpu),
+    ],
+)
+def test_gated_delta_rule_with_snapshots(shape, dtype):
+    heads, spans = 2, [(0, 1), (8, 1), (0, 21), (6, 3), (15, 2), (7, 140)]
+    blocks = ([1], [2, 3], [4, 5, 4], [6, 7], [8, 9, 8], [10, *[11] * 9, 12, *[11] * 8])
+    batch, _ = paged(spans, 8, 16, tables=[torch.tensor(each, dtype=torch.int32) for each in blocks])
+    qkv, gates = noise(168, heads + 1, shape.channels).to(dtype)[:, :heads], noise(168, 8).to(dtype)
+    weights = (noise(heads * shape.channels, 1, 4).float(), noise(4).float() - 3, noise(4).float())
+    original = noise(heads, 13 * shape.state_rows, shape.value_dim).float()
     states = original.clone(), original.clone()
     got, expected = (
         kernels.gated_delta_rule(qkv, gates, weights, shape, state, batch.attention[0])
         for kernels, state in zip((gpu, reference), states, strict=True)
     )
-    assert_close(got, expected)
+    assert_close(got, expected, 1e-5 if dtype == torch.float32 else 0.01)
     for block, pair in enumerate(zip(*(state.split(shape.state_rows, 1) for state in states), strict=True)):
         assert_close(*pair)
         assert torch.equal(pair[0], original.split(shape.state_rows, 1)[block]) == (block in (0, 2))
