@@ -55,7 +55,7 @@ STEPS = {
 @contextmanager
 def repeatable_step(runner, spans, params):
     """Gives the runner the sequences, and yields a plan that computes their new tokens."""
-    pool_sizes = runner.groups.pool_sizes(NUM_BLOCKS)
+    pool_sizes = runner.groups.pool_sizes(runner.num_blocks)
     new_sequences, chunks, first_block = [], [], 0
     for index, (context, num_tokens) in enumerate(spans):
         length = context + num_tokens

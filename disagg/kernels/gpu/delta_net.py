@@ -52,6 +52,14 @@ def gated_delta_rule(
     return out
 
 
+@triton.jit
+def _load_each(pointers: tl.tensor, STRIDE: tl.constexpr, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    loaded = ()
+    for index in tl.static_range(COUNT):
+        loaded += (tl.load(pointers + index * STRIDE, mask, 0.0),)  # type: ignore[assignment]
+    return loaded
+
+
 @triton.jit(do_not_specialize=["num_spans", "max_short"])
 def _convolution_kernel(
     qkv: tl.tensor, weights: tl.tensor, out: tl.tensor, qkv_stride: tl.tensor, num_spans: tl.tensor,
@@ -79,12 +87,10 @@ def _convolution_kernel(
     history = state + head.to(tl.int64) * head_stride + MATRIX_ROWS * VALUE_DIM + channel  # in block 0
 
     source = tl.load(block_table + tl.maximum(first_position - 1, 0) // BLOCK_SIZE).to(tl.int64)
-    earlier = ()  # the latest input first
-    taps = ()
-    for age in tl.static_range(KERNEL):
-        is_kept = channel_mask & (first_position > 0) & (age < KERNEL - 1)
-        earlier += (tl.load(history + source * STATE_ROWS * VALUE_DIM + age * CHANNELS, is_kept, 0.0),)
-        taps += (tl.load(weights + column * KERNEL + KERNEL - 1 - age, channel_mask, 0.0),)
+    earlier = _load_each(  # the latest input first
+        history + source * STATE_ROWS * VALUE_DIM, CHANNELS, channel_mask & (first_position > 0), KERNEL - 1
+    )
+    taps = _load_each(weights + column * KERNEL + KERNEL - 1, -1, channel_mask, KERNEL)
     tl.debug_barrier()  # other threads overwrite what was just read
 
     last = first_position + length - 1
