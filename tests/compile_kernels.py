@@ -32,7 +32,8 @@ def uses():
     """(name, function) pairs, with the widest shapes that the supported families have."""
     with patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: divmod(CAPABILITY, 10)):
         from disagg.kernels import gpu
-    from disagg.kernels.interface import AttentionMetadata
+    from disagg.kernels.gpu.dense_attention import dense_attention as later_chunk
+    from disagg.kernels.interface import AttentionMetadata, QuerySpan
     from disagg.kernels.specs import (
         GELU,
         SILU,
@@ -63,6 +64,17 @@ def uses():
         cache, q = KVTensor.allocate(layout, 32, "cpu"), empty(16, 32, dim, dtype=dtype)
         sinks = torch.empty(32) if window else None
         gpu.attention((q, None, None), cache[0], metadata, AttentionOptions(0.1, value_dim, window), sinks)
+
+    def dense_attention(dtype, kv_dtype, dim):
+        cache = KVTensor.allocate(KVLayout(1, 2, 8, dim, kv_dtype, 1), 32, "cpu")[0]
+        qkv = empty(16, 48, dim, dtype=dtype).split([32, 8, 8], 1)
+        later_chunk(qkv, cache, metadata, QuerySpan(0, 16, 16, 0), 0.1)
+
+    def expanded_attention(dtype, kv_dtype, nope_dim, value_dim):
+        cache = KVTensor.allocate(KVLayout(1, 1, 1, 576, kv_dtype, 1), 32, "cpu")[0]
+        q = empty(16, 4, nope_dim + 64, dtype=dtype).split([nope_dim, 64], 2)
+        latents, kv_up = empty(16, 1, 576, dtype=dtype), empty(4 * (nope_dim + value_dim), 512, dtype=dtype)
+        gpu.expanded_attention(q, latents, kv_up, cache, metadata, QuerySpan(0, 16, 16, 0), 0.1)
 
     def paged(kv_dtype, dim, parts=1, ratio=1, window=0):
         kv = KVTensor.allocate(KVLayout(1, parts, 1, dim, kv_dtype, 1), 32, "cpu")[0]
@@ -158,6 +170,10 @@ def uses():
     for pair in dtypes[-1:] if CAPABILITY == 89 else dtypes:  # they compile slowly, and every test run does 89
         yield f"indexed attention {pair}", lambda pair=pair: indexed_attention(*pair)
         yield f"compressed attention {pair}", lambda pair=pair: compressed_attention(*pair)
+    for dim in (128, 256):
+        yield f"dense attention, heads of {dim}", lambda dim=dim: dense_attention(*dtypes[-1], dim)
+    yield "expanded attention", lambda: expanded_attention(*dtypes[-1], 128, 128)
+    yield "expanded attention, wide heads", lambda: expanded_attention(*dtypes[-1], 192, 256)
     for dim in (64, 256, 512):
         yield f"window and sinks, heads of {dim}", lambda dim=dim: attention(half, half, 2, 4, dim, dim, window=128)
     yield "delta net", lambda: delta_net(half)

@@ -38,6 +38,10 @@ class QuerySpan(NamedTuple):
     position: int  # of its first token, in the sequence
     table_offset: int  # where the sequence's blocks begin in `block_tables`
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.row, self.row + self.length)
+
 
 class DecodeSplit(NamedTuple):
     """A span of one token, with one of the equal parts into which its keys are split."""
@@ -66,7 +70,7 @@ class AttentionMetadata:
     decode_splits: Tensor  # [n, 6]: the spans of one token, the longest splits first
     decode_merges: Tensor  # [n, 3]
     prefill_tiles: Tensor  # [n, 4]: longer spans, cut into tiles for the paged kernel
-    dense_prefills: list[QuerySpan]  # long spans that start a prompt, and so need nothing from the cache
+    dense_prefills: list[QuerySpan]  # the longest spans, whose keys are first laid side by side
     sequences: Tensor  # [n, 4]: every sequence's whole span, for recurrent layers
     block_tables: Tensor  # every sequence's, flattened
     block_size: int
@@ -149,7 +153,23 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Causal attention of q over the cache: [tokens, heads, value_dim]. sinks is float32 [heads].
 
-        Only dense prefills read k and v.
+        Only dense prefills read k and v. With a latent cache, their rows are left to `expanded_attention`.
+        """
+
+    def expanded_attention(
+        self,
+        q: tuple[Tensor, Tensor],
+        latents: Tensor,
+        kv_up: Tensor,
+        cache: KVTensor,
+        metadata: AttentionMetadata,
+        span: QuerySpan,
+        scale: float,
+    ) -> Tensor:
+        """Latent attention for one dense prefill, with keys and values for each head: [span.length, heads, value_dim].
+
+        q is the plain and the rotated part of the step's queries, each [tokens, heads, its dim]. latents is what the
+        step has cached, [tokens, 1, rank + rotated dim]. kv_up is [heads * (plain dim + value_dim), rank].
         """
 
     def rotate(self, heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) -> None:

@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import QKV, AnyWeight, AttentionMetadata, QKNorms, QueryShape, Rope, SamplingOptions
+from disagg.kernels.interface import (
+    QKV,
+    AnyWeight,
+    AttentionMetadata,
+    QKNorms,
+    QueryShape,
+    QuerySpan,
+    Rope,
+    SamplingOptions,
+)
 from disagg.kernels.reference_delta_net import gated_delta_rule as gated_delta_rule
 from disagg.kernels.reference_sparse import compress as compress
 from disagg.kernels.reference_sparse import pick_entries as pick_entries
@@ -111,9 +120,30 @@ def attention(
         first_block, skipped = divmod(first_key, metadata.block_size)
         num_keys = span.position + span.length - first_key
         kv = cache.read_blocks(blocks[first_block:], metadata.block_size).dequantize(q.dtype)
-        rows = slice(span.row, span.row + span.length)
-        out[rows] = _attend(q[rows], kv[:, :, skipped : skipped + num_keys], options, sinks)[..., : options.value_dim]
+        heads = _attend(q[span.rows], kv[:, :, skipped : skipped + num_keys], options, sinks)
+        out[span.rows] = heads[..., : options.value_dim]
     return out
+
+
+def expanded_attention(
+    q: tuple[Tensor, Tensor],
+    latents: Tensor,
+    kv_up: Tensor,
+    cache: KVTensor,
+    metadata: AttentionMetadata,
+    span: QuerySpan,
+    scale: float,
+) -> Tensor:
+    _, num_heads, nope_dim = q[0].shape
+    rank = kv_up.shape[1]
+    num_keys = span.position + span.length
+    blocks = metadata.blocks[metadata.spans.index(span)]
+    cached = cache.read_blocks(blocks, metadata.block_size).dequantize(kv_up.dtype)[0, 0, :num_keys]
+    heads = (cached[:, :rank] @ kv_up.T).view(num_keys, num_heads, -1).transpose(0, 1)
+    keys = torch.cat([heads[..., :nope_dim], cached[:, rank:].expand(num_heads, -1, -1)], 2)
+    mask = cached.new_ones(span.length, num_keys, dtype=torch.bool).tril(span.position)
+    queries = torch.cat(q, 2)[span.rows].transpose(0, 1)
+    return F.scaled_dot_product_attention(queries, keys, heads[..., nope_dim:], mask, scale=scale).transpose(0, 1)
 
 
 def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | None) -> Tensor:

@@ -38,7 +38,7 @@ class PagedAttention(Attention, ABC):
     num_local_heads: int  # of queries
     query_dim: int
     softmax_scale: float
-    can_be_dense = False  # whether a prompt's first chunk may go to cuDNN, which knows only plain causal attention
+    can_be_dense = False  # whether long chunks may take dense attention, which is plain and causal
 
 
 @dataclass(frozen=True)

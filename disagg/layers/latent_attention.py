@@ -32,8 +32,8 @@ class LatentAttentionConfig:
 class LatentAttention(PagedAttention):
     """A token caches one vector for all heads: a compressed latent, then a rotated key.
 
-    This is the absorbed form. Queries are projected into the latent's space, and results back out of it, so the cache
-    is never expanded into heads.
+    In the absorbed form, queries are projected into the latent's space, and results back out of it. Long chunks take
+    the expanded form, which makes keys and values for each head, and then needs a third of the arithmetic.
     """
 
     def __init__(
@@ -49,6 +49,8 @@ class LatentAttention(PagedAttention):
         self.cache_spec = AttentionSpec(parts=1, num_heads=1, dim=self.query_dim)
         self.num_local_heads = len(heads)
         self.softmax_scale = config.softmax_scale
+        head_dims = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
+        self.can_be_dense = all(dim % 8 == 0 for dim in head_dims)  # its kernel needs them aligned
         self._config = config
         self._rope = rope
 
@@ -90,7 +92,13 @@ class LatentAttention(PagedAttention):
         self.kernels.rope_and_cache((q, k, None), None, rope, batch.cache, batch.slot_mapping)
         options = AttentionOptions(self.softmax_scale, value_dim=config.kv_lora_rank)
         latents = self._read_cache(x, q_input, batch.outputs_of(q), batch, options)
-        return latents.transpose(0, 1).matmul(self._value_up.mT).transpose(0, 1).flatten(1)
+        out = latents.transpose(0, 1).matmul(self._value_up.mT).transpose(0, 1).flatten(1)
+        for span in batch.attention.dense_prefills:
+            queries = (q_nope, q[..., config.kv_lora_rank :])
+            out[span.rows] = self.kernels.expanded_attention(
+                queries, k, self._kv_b_proj.data, batch.cache, batch.attention, span, self.softmax_scale
+            ).flatten(1)
+        return out
 
     def _read_cache(
         self, x: Tensor, q_input: Tensor, q: Tensor, batch: LayerBatch, options: AttentionOptions
@@ -124,6 +132,7 @@ class SparseLatentAttention(LatentAttention):
         super().__init__(context, name, config, rope)
         assert isinstance(self.cache_spec, AttentionSpec)
         self.cache_spec = CompositeSpec((self.cache_spec, indexer.cache_spec) if indexer else (self.cache_spec,))
+        self.can_be_dense = False
         self._indexer = indexer
 
     def _read_cache(

@@ -55,7 +55,7 @@ class BatchShape:
     num_tiles: int = 0
     num_samples: int = 0
     num_sequences: int = 0
-    one_dense_prefill: bool = False  # the whole batch is one prompt, for dense attention
+    one_dense_prefill: bool = False  # the whole batch is a prompt's first chunk, for dense attention
 
     def holds(self, other: "BatchShape") -> bool:
         return (
@@ -98,7 +98,7 @@ class BatchLayout:
     block_size: int
     tile_tokens: int  # the most that one program of paged attention takes
     target_splits: int  # about this many splits of decodes fill the device
-    dense_lengths: range  # a prompt's first chunk uses dense attention if it has one of these lengths
+    dense_lengths: range  # a chunk uses dense attention if it has one of these lengths
 
     def sections(self, shape: BatchShape) -> BatchSections[slice]:
         return _sections(shape, len(self.states.block_tables), self.target_splits)
@@ -154,7 +154,7 @@ class BatchBuilder:
             if span.length == 1:
                 is_draft = chunk.draft_token is not None  # its token comes from the host
                 self._decode_request_indices.append(layout.states.padding_index if is_draft else index)
-            elif may_be_dense and span.position == 0 and span.length in layout.dense_lengths:
+            elif may_be_dense and span.length in layout.dense_lengths:
                 self.dense_prefills.append(span)
             else:
                 self._prefill_tiles += _cut_into_tiles(span, layout.tile_tokens)
@@ -170,7 +170,7 @@ class BatchBuilder:
             num_tiles=len(self._prefill_tiles),
             num_samples=max(1, len(self._sample_spans)),
             num_sequences=max(1, len(chunks)),
-            one_dense_prefill=len(chunks) == len(self.dense_prefills) == 1,
+            one_dense_prefill=len(chunks) == len(self.dense_prefills) == 1 and not chunks[0].start,
         )
 
     def pack(self, shape: BatchShape, state_changes: list[int]) -> NDArray[np.int32]:
@@ -194,7 +194,7 @@ class BatchBuilder:
         out.token_ids[:num_decodes] = [chunk.draft_token or 0 for chunk in self._chunks[:num_decodes]]
         for chunk, span in zip(self._chunks[num_decodes:], self._spans[num_decodes:], strict=True):
             token_ids = layout.states[chunk.id].token_ids[chunk.start : chunk.end]
-            out.token_ids[span.row : span.row + span.length] = token_ids
+            out.token_ids[span.rows] = token_ids
         out.sequences[: spans.size] = spans.ravel()
         _split_decodes(spans[:num_decodes], layout.target_splits, out.decode_splits, out.decode_merges)
         if shape.has_prompts:

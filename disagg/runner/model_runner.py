@@ -37,6 +37,7 @@ from disagg.settings import EngineSettings
 from kv_transfer.codec import DeviceEvent
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
+LONG_CONTEXT = 8192
 PROMPT_LOGPROBS_AT_ONCE = 256  # bounds the memory of their logits
 EVERY_SAMPLING_FEATURE = SamplingParams(
     1,
@@ -105,9 +106,7 @@ class ModelRunner:
             if chunk.accepted_tokens:
                 self._sampler.count_accepted(self._states[chunk.id], chunk.accepted_tokens)
 
-        has_decodes = bool(plan.chunks) and plan.chunks[0].num_tokens == 1
-        suits_mixed_graph = bool(self._graphs) and has_decodes and plan.num_tokens <= MIXED_SIZES[-1]
-        builder = BatchBuilder(self._layout, plan.chunks, may_be_dense=self.in_lockstep or not suits_mixed_graph)
+        builder = BatchBuilder(self._layout, plan.chunks, may_be_dense=not self._suits_mixed_graph(plan))
         needs_all_rows = any(chunk.num_prompt_logprobs for chunk in plan.chunks)
         graph = None if needs_all_rows else self._find_graph(plan, builder)
         if graph:
@@ -139,6 +138,13 @@ class ModelRunner:
         while not step.forward.finished:
             step.forward.advance()
         return self.sample(step, masks)
+
+    def _suits_mixed_graph(self, plan: StepPlan) -> bool:
+        """Dense attention would make such a step run eagerly. That pays only for a chunk with a long context."""
+        if self.in_lockstep or not self._graphs or plan.num_tokens > MIXED_SIZES[-1]:
+            return False
+        has_context = any(chunk.start for chunk in plan.chunks)
+        return has_context and all(chunk.start < LONG_CONTEXT for chunk in plan.chunks if chunk.num_tokens > 1)
 
     def _find_graph(self, plan: StepPlan, builder: BatchBuilder) -> CapturedPass | None:
         """The smallest graph that the step fits in."""
@@ -219,6 +225,8 @@ class ModelRunner:
         if all(each.can_be_dense for each in attentions if isinstance(each, PagedAttention)):
             lengths = [self._model.kernels.prepare_dense(*kind, max_tokens) for kind in self._attention_kinds()]
             self._layout = replace(self._layout, dense_lengths=min(lengths, key=len, default=range(0)))
+        if dense_lengths := self._layout.dense_lengths[:-1]:  # a later chunk has kernels of its own
+            self.dummy_run(dense_lengths[0], num_sequences=1, params=SamplingParams(max_tokens=1), start=1)
 
         if (
             on_gpu
@@ -254,15 +262,15 @@ class ModelRunner:
             shapes += mixed_shapes(settings.max_num_batched_tokens, max_decodes, self._layout)
         return shapes
 
-    def dummy_run(self, num_tokens: int, num_sequences: int, params: SamplingParams) -> None:
-        """A step of prompts that all live in block 0."""
+    def dummy_run(self, num_tokens: int, num_sequences: int, params: SamplingParams, start: int = 0) -> None:
+        """A step of prompts that all live in block 0, each from position `start`."""
         new_sequences = []
         chunks = []
         for index in range(num_sequences):
-            length = (num_tokens + index) // num_sequences
+            length = start + (num_tokens + index) // num_sequences
             block_table = bytes(4 * ceil(length / self._settings.block_size))
             new_sequences.append(NewSequence(index, bytes(4 * length), length, params))
-            chunks.append(Chunk(index, 0, length, sample=True, new_blocks=(block_table,) * len(self.caches)))
+            chunks.append(Chunk(index, start, length - start, True, new_blocks=(block_table,) * len(self.caches)))
         masks = None
         if params.has_constraints:
             mask = b"\xff" * ceil(self.vocab_size / 8)

@@ -7,7 +7,7 @@ from disagg.settings import EngineSettings
 
 # A step with this many prompt tokens keeps a GPU busy. More would compute no faster, and keep others waiting longer.
 SATURATING_TOKENS = 4096
-TOKEN_MULTIPLE = 64  # CUDA graphs and matrix tiles pad a step to this, so a prompt is cut where nothing is wasted
+TOKEN_MULTIPLE = 128  # matrix tiles pad a step to this, so a prompt is cut where nothing is wasted
 # A step is planned when the one before it has this far to go: a share of its predicted time, and time to launch.
 LEAD_SHARE = 0.15
 LEAD_SECONDS = 0.003
@@ -45,7 +45,7 @@ class ChunkPolicy:
             return num_remaining if num_remaining <= room else room - (padded if room > 2 * padded else 0)
         if load.prompt_keys:  # cutting a prompt slows its attention, and a long one would delay the others' tokens
             return num_remaining if num_remaining <= min(room, SATURATING_TOKENS) else 0
-        # Only a first chunk has the faster dense attention, so only that gains from being as long as it can.
+        # Only a first chunk has cuDNN's attention, the fastest, so only that gains from being as long as it can.
         return min(num_remaining, room, SATURATING_TOKENS if start else room)
 
     def planning_delay(self, plan: StepPlan) -> float:

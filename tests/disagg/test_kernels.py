@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg.kernels import gpu, reference
+from disagg.kernels.gpu import dense_attention
 from disagg.kernels.interface import DecodeSplit, Penalties, QueryShape, SamplingOptions
 from disagg.kernels.specs import (
     GELU,
@@ -113,7 +114,7 @@ def paged(spans, block_size, tile_tokens, dense=range(0), target_splits=8, table
 )
 @pytest.mark.parametrize(("window", "has_sinks"), [(0, False), (29, True)])
 def test_paged_attention(heads, kv_heads, dim, value_dim, block_size, cache_dtype, window, has_sinks):
-    parts, spans = (2 if dim == value_dim else 1), [(0, 1), (200, 1), (0, 70), (37, 45)]
+    parts, spans = (2 if dim == value_dim else 1), [(0, 1), (200, 1), (0, 70), (137, 45)]
     tile = gpu.tile_tokens(QueryShape(heads, dim, DTYPE), KVTensor(noise(parts, kv_heads, 1, dim), None))
     batch, slots = paged(spans, block_size, tile)
     cache, q = KVTensor.quantize(noise(parts, kv_heads, slots, dim), cache_dtype), noise(117, heads, dim)
@@ -192,6 +193,42 @@ def test_dense_attention_at_lengths_between_buckets(spans):
     cache.write(batch.slot_mappings[0], KVTensor(torch.stack([k, v]).transpose(1, 2), None))
     rest = (cache, batch.attention[0], AttentionOptions(0.1, 128))
     assert_close(gpu.attention((q, k, v), *rest), reference.attention((q.float(), k, v), *rest))
+
+
+@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 24), pytest.param(8, 2, 128, marks=pytest.mark.gpu)])
+def test_dense_attention_of_later_chunks_in_pieces(monkeypatch, heads, kv_heads, dim, cache_dtype):
+    monkeypatch.setattr(dense_attention, "PIECE_BYTES", 100 * 2 * kv_heads * dim * 2)
+    batch, slots = paged([(9, 1), (215, 140), (3, 20)], 16, 16, dense=range(20, 200))
+    assert len(batch.attention[0].dense_prefills) == 2
+    cache = KVTensor.quantize(noise(2, kv_heads, slots, dim), cache_dtype)
+    k, v = cache.read(batch.slot_mappings[0]).dequantize(DTYPE).transpose(1, 2)
+    q, rest = noise(161, heads, dim), (cache, batch.attention[0], AttentionOptions(dim**-0.5, dim))
+    got, expected = gpu.attention((q, k, v), *rest), reference.attention((q.float(), None, None), *rest)
+    for span in batch.attention[0].spans:
+        assert_close(got[span.rows], expected[span.rows])
+
+
+@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(
+    ("rank", "nope", "rope", "value_dim"),
+    [(32, 24, 8, 16), *(pytest.param(512, *dims, marks=pytest.mark.gpu) for dims in ((128, 64, 128), (192, 64, 256)))],
+)
+def test_expanded_attention_equals_the_absorbed_form(monkeypatch, rank, nope, rope, value_dim, cache_dtype):
+    heads, scale = 2, (nope + rope) ** -0.5
+    monkeypatch.setattr(dense_attention, "PIECE_BYTES", 100 * heads * (nope + value_dim) * 2)
+    batch, slots = paged([(0, 130), (150, 70)], 16, 16, dense=range(20, 200))
+    cache, metadata = KVTensor.quantize(noise(1, 1, slots, rank + rope), cache_dtype), batch.attention[0]
+    latents = cache.read(batch.slot_mappings[0]).dequantize(DTYPE)[0].transpose(0, 1)
+    q, kv_up = noise(200, heads, nope + rope).split([nope, rope], 2), noise(heads * (nope + value_dim), rank, scale=0.1)
+
+    key_up, value_up = kv_up.float().view(heads, -1, rank).split([nope, value_dim], 1)
+    absorbed = torch.cat([torch.einsum("thd,hdr->thr", q[0].float(), key_up), q[1]], 2)
+    results = reference.attention((absorbed, None, None), cache, metadata, AttentionOptions(scale, rank))
+    expected = torch.einsum("thr,hdr->thd", results, value_up)
+    for kernels, span in itertools.product((gpu, reference), metadata.dense_prefills):
+        got = kernels.expanded_attention(q, latents, kv_up, cache, metadata, span, scale)
+        assert_close(got, expected[span.rows], 0.02)
 
 
 def test_a_seed_picks_the_same_token_on_every_device():

@@ -1,9 +1,10 @@
 """The kernels for CUDA. None waits for the device or keeps a scratch buffer, so all can run inside graphs."""
 
 from disagg.kernels.gpu.activation import activate
-from disagg.kernels.gpu.attention import attention, prepare_dense, spare_rows, target_splits, tile_tokens
+from disagg.kernels.gpu.attention import attention, target_splits, tile_tokens
 from disagg.kernels.gpu.compressor import compress
 from disagg.kernels.gpu.delta_net import gated_delta_rule
+from disagg.kernels.gpu.dense_attention import expanded_attention, prepare_dense, spare_rows
 from disagg.kernels.gpu.experts import experts
 from disagg.kernels.gpu.hyper_connections import collapse_streams, expand_streams
 from disagg.kernels.gpu.indexer import pick_entries
@@ -22,6 +23,7 @@ __all__ = [
     "compress",
     "expand",
     "expand_streams",
+    "expanded_attention",
     "experts",
     "float32_linear",
     "gated_delta_rule",

@@ -1,31 +1,33 @@
-"""Attention on the GPU: cuDNN for long prompts that start in this step, and one paged Triton kernel for the rest.
+"""Attention on the GPU. One paged Triton kernel takes all but long prompt chunks (see dense_attention.py).
 
-The paged kernel serves decode and prefill, grouped and latent heads, and every cache dtype. A program takes a tile of
-tokens times the query heads that share one KV head, so it reads that head once. In decode, a long sequence's keys
-are split among several programs (see runner/batch.py), and a second kernel merges their results.
-
-cuDNN takes tens of milliseconds to plan each new length. So lengths are rounded up to buckets that are planned at
-start. Attention is causal, so real tokens never see the rows that follow them.
+It serves decode and prefill, grouped and latent heads, and every cache dtype. A program takes a tile of tokens times
+the query heads that share one KV head, so it reads that head once. In decode, a long sequence's keys are split among
+several programs (see runner/batch.py), and a second kernel merges their results.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
 
-from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, PDL, wait_for_previous_kernel
-from disagg.kernels.interface import QKV, AttentionMetadata, QueryShape, QuerySpan
+from disagg.kernels.gpu.dense_attention import dense_attention, softmax_step
+from disagg.kernels.gpu.device import (
+    LARGE_SHARED_MEMORY,
+    PDL,
+    Tiling,
+    run_beside_previous_kernel,
+    wait_for_previous_kernel,
+)
+from disagg.kernels.interface import QKV, AttentionMetadata, QueryShape
 from disagg.kernels.specs import AttentionOptions
 from kv_transfer.tensor import KVTensor
 
-MIN_DENSE_TOKENS = 513  # below this, the paged kernel is about as fast as cuDNN
 TARGET_PROGRAMS = 512  # about as many as a large GPU runs at once
 MERGED_AT_ONCE = 32
+OVERLAP = True
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -33,90 +35,31 @@ def attention(
     qkv: QKV, cache: KVTensor, metadata: AttentionMetadata, options: AttentionOptions, sinks: Tensor | None = None
 ) -> Tensor:
     q = qkv[0]
-    if metadata.dense_prefills and len(metadata.spans) == 1:
-        return _dense_attention(qkv, metadata.dense_prefills[0], options.scale)  # saves a copy
+    dense_prefills = metadata.dense_prefills if len(cache.values) == 2 else []  # latents take expanded_attention
+    if dense_prefills and len(metadata.spans) == 1:
+        return dense_attention(qkv, cache, metadata, dense_prefills[0], options.scale)  # saves a copy
     out = q.new_empty(*q.shape[:2], options.value_dim)
-    if len(metadata.decode_splits):
-        _paged_attention(q, out, cache, metadata, options, sinks, decode=True)
     if len(metadata.prefill_tiles):
         _paged_attention(q, out, cache, metadata, options, sinks, decode=False)
-    for span in metadata.dense_prefills:
-        out[span.row : span.row + span.length] = _dense_attention(qkv, span, options.scale)
+    if len(metadata.decode_splits):
+        _paged_attention(q, out, cache, metadata, options, sinks, decode=True)
+    for span in dense_prefills:
+        out[span.rows] = dense_attention(qkv, cache, metadata, span, options.scale)
     return out
 
 
-# Dense attention
-
-
-def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
-    parts, num_kv_heads = cache.values.shape[:2]
-    lengths = range(MIN_DENSE_TOKENS, max_tokens + 1)
-    if not lengths or parts != 2:
-        return range(0)
-    qkv = cache.values.new_zeros(_bucket(max_tokens), shape.heads + 2 * num_kv_heads, shape.dim, dtype=shape.dtype)
-    q, k, v = qkv.split([shape.heads, num_kv_heads, num_kv_heads], 1)
-    views = [_bucket_view(x, QuerySpan(0, max_tokens, 0, 0)) for x in (q, k, v)]
-    params = torch.backends.cuda.SDPAParams(*views, None, 0, True, True)  # type: ignore[call-arg, arg-type]
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        if not torch.backends.cuda.can_use_cudnn_attention(params):
-            return range(0)
-    for length in {_bucket(length) for length in lengths}:
-        _dense_attention((q, k, v), QuerySpan(0, length, 0, 0), scale)
-    return lengths
-
-
-def spare_rows(metadata: AttentionMetadata) -> int:
-    return max((_bucket(span.length) - span.length for span in metadata.dense_prefills), default=0)
-
-
-def _dense_attention(qkv: QKV, span: QuerySpan, scale: float) -> Tensor:
-    """[span.length, heads, dim]"""
-    views = [_bucket_view(x, span) for x in qkv if x is not None]
-    # The public function, under sdpa_kernel, takes 45 us to launch on an H100's host. This operator takes 24.
-    cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
-    out: Tensor = cudnn_attention(*views, None, False, is_causal=True, scale=scale)[0]
-    return out[0].transpose(0, 1)[: span.length]
-
-
-def _bucket(length: int) -> int:
-    step = 512
-    for limit, finer_step in ((4096, 256), (2048, 128), (1024, 64)):
-        if length <= limit:
-            step = finer_step
-    return math.ceil(length / step) * step
-
-
-def _bucket_view(x: Tensor, span: QuerySpan) -> Tensor:
-    """[tokens, heads, dim] -> [1, heads, bucket, dim]. It may run on into the next sequence's rows, or spare ones."""
-    _, num_heads, dim = x.shape
-    length = _bucket(span.length)
-    row_stride = x.stride(0)
-    offset = int(x.storage_offset()) + span.row * row_stride
-    return x.as_strided((1, num_heads, length, dim), (length * row_stride, dim, row_stride, 1), offset)
-
-
-# Paged attention
-
-
-class _Tiling(NamedTuple):
-    rows: int  # tokens times query heads
-    keys: int
-    warps: int
-    stages: int
-
-
-def _tiling(shape: QueryShape, cache: KVTensor, decode: bool) -> _Tiling:
-    """The wider a head, the fewer rows and keys fit in registers and shared memory."""
+def _tiling(shape: QueryShape, cache: KVTensor, decode: bool) -> Tiling:
+    """A row is one query head of one token. The wider a head, the fewer rows and keys fit on the chip."""
     is_latent = len(cache.values) == 1
     if shape.dtype == torch.float32:
-        return _Tiling(rows=16, keys=16, warps=4, stages=1)
+        return Tiling(rows=16, keys=16, warps=4, stages=1)
     if shape.dim > 128 or is_latent:
         keys = 32 if is_latent or shape.dim <= 256 else 16  # a latent is both key and value
-        tiling = _Tiling(rows=16 if decode else 32, keys=keys, warps=4 if decode else 8, stages=2)
+        tiling = Tiling(rows=16 if decode else 32, keys=keys, warps=4 if decode else 8, stages=2)
     elif decode:
-        tiling = _Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=3)
+        tiling = Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=3)
     else:
-        tiling = _Tiling(rows=128, keys=64, warps=8, stages=5 if LARGE_SHARED_MEMORY else 3)
+        tiling = Tiling(rows=64, keys=64, warps=4, stages=5 if LARGE_SHARED_MEMORY else 3)
     if cache.values.dtype == torch.float32:  # each key takes twice the shared memory
         return tiling._replace(keys=max(16, tiling.keys // 2))
     return tiling
@@ -156,9 +99,11 @@ def _paged_attention(
     if decode:
         # Each split leaves its unnormalized output, its highest score and its sum of weights, padded to 16 bytes.
         partial = q.new_empty(len(spans), num_heads, value_dim + 4, dtype=torch.float32)
-    _paged_attention_kernel[(num_tiles,)](
+    # Decodes are bound by memory, and prompts by arithmetic and by having few tiles, so the two run side by side.
+    beside_prompts = OVERLAP and decode and bool(len(metadata.prefill_tiles))
+    _paged_attention_kernel[(num_tiles + beside_prompts,)](
         q, out, partial, cache.values, cache.scales, sinks, spans, metadata.block_tables,
-        q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, spans.shape[1],
+        q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, spans.shape[1], beside_prompts,
         num_heads, num_kv_heads, tile_heads, dim, value_dim, padded_value_dim, padded_rope_dim, parts == 1,
         metadata.block_size, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
     )  # fmt: skip
@@ -172,12 +117,16 @@ def _paged_attention(
 def _paged_attention_kernel(
     q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, sinks: tl.tensor,
     spans: tl.tensor, block_tables: tl.tensor, q_stride: tl.tensor, num_slots: tl.tensor, log2_scale: tl.tensor,
-    WINDOW: tl.constexpr, SPAN_INTS: tl.constexpr,
+    WINDOW: tl.constexpr, SPAN_INTS: tl.constexpr, BESIDE_PROMPTS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous_kernel()
+    if BESIDE_PROMPTS:
+        if run_beside_previous_kernel():
+            return
+    else:
+        wait_for_previous_kernel()
     GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_GROUP: tl.constexpr = (GROUP_SIZE + TILE_HEADS - 1) // TILE_HEADS
     span_index = tl.program_id(0) // (KV_HEADS * TILES_PER_GROUP)
@@ -217,7 +166,6 @@ def _paged_attention_kernel(
     key_base = kv_head.to(tl.int64) * num_slots
     value_base = (kv_head + KV_HEADS).to(tl.int64) * num_slots
 
-    # An online softmax, as in FlashAttention.
     max_score = tl.full([ROWS], -1e30, tl.float32)
     weight_sum = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, PADDED_VALUE_DIM], tl.float32)
@@ -225,35 +173,37 @@ def _paged_attention_kernel(
         has_sink = row_mask & (part == 0)
         max_score = tl.where(has_sink, tl.load(sinks + head, row_mask, 0.0) * _LOG2_E, max_score)
         weight_sum = has_sink.to(tl.float32)
-    for first_key in range(begin, end, KEYS):
-        position = first_key + tl.arange(0, KEYS)
-        key_mask = position < end
-        slot = tl.load(block_table + position // BLOCK_SIZE, key_mask, 0) * BLOCK_SIZE + position % BLOCK_SIZE
-        mask = key_mask[:, None] & (column < VALUE_DIM)
-        key_ptrs = (cache + (key_base + slot) * DIM)[:, None]
-        keys = tl.load(key_ptrs + column, mask, 0.0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-        if LATENT:
-            keys_rope = tl.load(key_ptrs + rope_column, key_mask[:, None] & (rope_column < DIM), 0.0).to(query.dtype)
-            scores = tl.dot(query_rope, tl.trans(keys_rope), scores, input_precision="ieee")
-            values = keys
-        else:
-            values = tl.load((cache + (value_base + slot) * DIM)[:, None] + column, mask, 0.0).to(query.dtype)
-        if scales is not None:
-            scores *= tl.load(scales + key_base + slot, key_mask, 0.0)[None, :]
-        is_visible = position[None, :] <= (first_position + token)[:, None]
-        if WINDOW:
-            is_visible &= position[None, :] > (first_position + token - WINDOW)[:, None]
-        scores = tl.where(is_visible, scores * log2_scale, float("-inf"))
+    # A prompt's keys take two passes. The first has those that all of the tile's rows see, and so needs no mask.
+    TWO_PASSES: tl.constexpr = partial is None and not WINDOW
+    for MASKED in tl.static_range(0 if TWO_PASSES else 1, 2):
+        stop = end if MASKED else first_position // KEYS * KEYS
+        for first_key in range(begin, stop, KEYS):
+            position = first_key + tl.arange(0, KEYS)
+            key_mask = position < end if MASKED else tl.full([KEYS], True, tl.int1)
+            slot = tl.load(block_table + position // BLOCK_SIZE, key_mask, 0) * BLOCK_SIZE + position % BLOCK_SIZE
+            mask = key_mask[:, None] & (column < VALUE_DIM)
+            key_ptrs = (cache + (key_base + slot) * DIM)[:, None]
+            keys = tl.load(key_ptrs + column, mask, 0.0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+            if LATENT:
+                keys_rope = tl.load(key_ptrs + rope_column, key_mask[:, None] & (rope_column < DIM), 0.0)
+                scores = tl.dot(query_rope, tl.trans(keys_rope.to(query.dtype)), scores, input_precision="ieee")
+                values = keys
+            else:
+                values = tl.load((cache + (value_base + slot) * DIM)[:, None] + column, mask, 0.0).to(query.dtype)
+            if scales is not None:
+                scores *= tl.load(scales + key_base + slot, key_mask, 0.0)[None, :]
+            if MASKED:
+                is_visible = position[None, :] <= (first_position + token)[:, None]
+                if WINDOW:
+                    is_visible &= position[None, :] > (first_position + token - WINDOW)[:, None]
+                scores = tl.where(is_visible, scores, float("-inf"))
 
-        new_max = tl.maximum(max_score, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(max_score - new_max)
-        max_score = new_max
-        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
-        if scales is not None:
-            weights *= tl.load(scales + (key_base if LATENT else value_base) + slot, key_mask, 0.0)[None, :]
-        acc = tl.dot(weights.to(query.dtype), values, acc * rescale[:, None], input_precision="ieee")
+            weights, max_score, weight_sum, acc = softmax_step(scores, log2_scale, max_score, weight_sum, acc)
+            if scales is not None:
+                weights *= tl.load(scales + (key_base if LATENT else value_base) + slot, key_mask, 0.0)[None, :]
+            acc = tl.dot(weights.to(query.dtype), values, acc, input_precision="ieee")
+        begin = stop
 
     out_mask = row_mask[:, None] & (column < VALUE_DIM)
     out_ptrs = (out + (row * HEADS + head) * VALUE_DIM)[:, None] + column

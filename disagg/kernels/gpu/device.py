@@ -4,6 +4,8 @@ From Hopper on, PDL lets a kernel start while the one before it is ending. A ker
 call `wait_for_previous_kernel` before it touches anything but constants.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -17,11 +19,35 @@ _HAS_PDL = tl.constexpr(_CAPABILITY >= (9, 0))
 PDL = {"launch_pdl": True} if _HAS_PDL.value else {}
 
 
+class Tiling(NamedTuple):
+    """How an attention kernel cuts up its work."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
 @triton.jit
 def wait_for_previous_kernel() -> None:
     if _HAS_PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def run_beside_previous_kernel() -> tl.tensor:
+    """For a kernel that needs nothing from the previous one, which must call `wait_for_previous_kernel`.
+
+    It takes one spare program, the last, for which this returns True. That one waits, so that the kernel does not end
+    before the previous one, and those that follow can rely on both.
+    """
+    is_spare = tl.program_id(0) == tl.num_programs(0) - 1
+    if _HAS_PDL:
+        gdc_launch_dependents()
+        if is_spare:
+            gdc_wait()
+    return is_spare
 
 
 @triton.jit

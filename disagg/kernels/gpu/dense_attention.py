@@ -1,0 +1,241 @@
+"""Attention for long prompt chunks, over keys that lie side by side. That is faster than reading them page by page.
+
+A prompt's first chunk goes to cuDNN, which takes tens of milliseconds to plan each new length. So lengths are rounded
+up to buckets that are planned at start. Attention is causal, so real tokens never see the rows that follow them.
+
+Later chunks and latents go to a Triton kernel, which takes any length. Their keys are copied out of the cache, and
+latents are expanded into heads, a piece at a time so that the copy stays small.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, Tiling
+from disagg.kernels.interface import QKV, AttentionMetadata, QueryShape, QuerySpan
+from kv_transfer.tensor import KVTensor
+
+MIN_DENSE_TOKENS = 513  # below this, the paged kernel is about as fast
+PIECE_BYTES = 64 << 20
+GATHERED_AT_ONCE = 16
+
+
+def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
+    parts, num_kv_heads = cache.values.shape[:2]
+    lengths = range(MIN_DENSE_TOKENS, max_tokens + 1)
+    if not lengths or parts == 1:  # latents need no cuDNN
+        return lengths
+    qkv = cache.values.new_zeros(_bucket(max_tokens), shape.heads + 2 * num_kv_heads, shape.dim, dtype=shape.dtype)
+    q, k, v = qkv.split([shape.heads, num_kv_heads, num_kv_heads], 1)
+    views = [_bucket_view(x, QuerySpan(0, max_tokens, 0, 0)) for x in (q, k, v)]
+    params = torch.backends.cuda.SDPAParams(*views, None, 0, True, True)  # type: ignore[call-arg, arg-type]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        if not torch.backends.cuda.can_use_cudnn_attention(params):
+            return range(0)
+    for length in {_bucket(length) for length in lengths}:
+        _cudnn_attention((q, k, v), QuerySpan(0, length, 0, 0), scale)
+    return lengths
+
+
+def spare_rows(metadata: AttentionMetadata) -> int:
+    return max((_bucket(span.length) - span.length for span in metadata.dense_prefills if not span.position), default=0)
+
+
+def dense_attention(qkv: QKV, cache: KVTensor, metadata: AttentionMetadata, span: QuerySpan, scale: float) -> Tensor:
+    """[span.length, heads, dim]"""
+    if not span.position:
+        return _cudnn_attention(qkv, span, scale)
+    q, k, v = (x[span.rows] for x in qkv if x is not None)
+    softmax = _RunningSoftmax(q, None, span.position, q.shape[2], scale)
+    for first_key, (keys, values) in _pieces([k, v], cache, metadata, span, token_bytes=2 * k[0].nbytes):
+        softmax.add(first_key, keys, None, values)
+    return softmax.out
+
+
+def expanded_attention(
+    q: tuple[Tensor, Tensor],
+    latents: Tensor,
+    kv_up: Tensor,
+    cache: KVTensor,
+    metadata: AttentionMetadata,
+    span: QuerySpan,
+    scale: float,
+) -> Tensor:
+    q_nope, q_rope = (x[span.rows] for x in q)
+    _, num_heads, nope_dim = q_nope.shape
+    width, rank = kv_up.shape
+    softmax = _RunningSoftmax(q_nope, q_rope, span.position, width // num_heads - nope_dim, scale)
+    for first_key, (piece,) in _pieces([latents[span.rows]], cache, metadata, span, width * kv_up.itemsize):
+        heads = (piece[:, 0, :rank] @ kv_up.T).view(len(piece), num_heads, -1)
+        softmax.add(first_key, heads[..., :nope_dim], piece[..., rank:], heads[..., nope_dim:])
+    return softmax.out
+
+
+def _cudnn_attention(qkv: QKV, span: QuerySpan, scale: float) -> Tensor:
+    views = [_bucket_view(x, span) for x in qkv if x is not None]
+    # The public function, under sdpa_kernel, takes 45 us to launch on an H100's host. This operator takes 24.
+    cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
+    out: Tensor = cudnn_attention(*views, None, False, is_causal=True, scale=scale)[0]
+    return out[0].transpose(0, 1)[: span.length]
+
+
+def _bucket(length: int) -> int:
+    step = 512
+    for limit, finer_step in ((4096, 256), (2048, 128), (1024, 64)):
+        if length <= limit:
+            step = finer_step
+    return math.ceil(length / step) * step
+
+
+def _bucket_view(x: Tensor, span: QuerySpan) -> Tensor:
+    """[tokens, heads, dim] -> [1, heads, bucket, dim]. It may run on into the next sequence's rows, or spare ones."""
+    _, num_heads, dim = x.shape
+    length = _bucket(span.length)
+    row_stride = x.stride(0)
+    offset = int(x.storage_offset()) + span.row * row_stride
+    return x.as_strided((1, num_heads, length, dim), (length * row_stride, dim, row_stride, 1), offset)
+
+
+def _pieces(
+    own: list[Tensor], cache: KVTensor, metadata: AttentionMetadata, span: QuerySpan, token_bytes: int
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """The keys that a span sees: each piece's first position, and its parts, each [keys, kv_heads, dim].
+
+    The earlier ones come from the cache. `own` has the span's, so a first chunk's graph needs no block table.
+    """
+    parts, num_kv_heads, num_slots, dim = cache.values.shape
+    size = max(1, PIECE_BYTES // token_bytes)
+    for start in range(0, span.position, size):
+        num_keys = min(size, span.position - start)
+        piece = own[0].new_empty(parts, num_kv_heads, num_keys, dim)
+        _gather_kernel[(cdiv(num_keys, GATHERED_AT_ONCE), parts * num_kv_heads)](
+            piece, cache.values, cache.scales, metadata.block_tables, span.table_offset, start, num_keys, num_slots,
+            metadata.block_size, dim, next_power_of_2(dim), GATHERED_AT_ONCE,
+        )  # fmt: skip
+        yield start, list(piece.transpose(1, 2))
+    for start in range(0, span.length, size):
+        yield span.position + start, [part[start : start + size] for part in own]
+
+
+class _RunningSoftmax:
+    """The attention of q [rows, heads, dim] over the keys that have been added so far, the first of the sequence first.
+
+    A latent's queries and keys have a second, rotated part, in which all heads share one key.
+    """
+
+    def __init__(self, q: Tensor, q_rope: Tensor | None, position: int, value_dim: int, scale: float) -> None:
+        num_rows, num_heads, dim = q.shape
+        self.out = q.new_zeros(num_rows, num_heads, value_dim)
+        self._log2_sums = q.new_full((num_heads, num_rows), -1e30, dtype=torch.float32)
+        self._position = position
+        self._log2_scale = scale * math.log2(math.e)
+        self._tiling = _tiling(max(dim, value_dim), q.dtype)
+        self._by_row = [_descriptor(x, self._tiling.rows) for x in (q, q_rope, self.out)]
+
+    def add(self, first_key: int, k: Tensor, k_rope: Tensor | None, v: Tensor) -> None:
+        """Each is [keys, its heads, its dim]."""
+        num_rows, num_heads, _ = self.out.shape
+        rows, keys, warps, stages = self._tiling
+        by_key = [_descriptor(x, keys) for x in (k, k_rope, v)]
+        _flash_attention_kernel[(cdiv(num_rows, rows) * num_heads,)](
+            *self._by_row, *by_key, self._log2_sums, num_rows, len(k), self._position - first_key, self._log2_scale,
+            num_heads, num_heads // k.shape[1], rows, keys, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+
+
+def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(rows=16, keys=16, warps=4, stages=2)
+    if dim > 128:
+        return Tiling(rows=64, keys=32 if LARGE_SHARED_MEMORY else 16, warps=4, stages=2)
+    return Tiling(rows=64, keys=64, warps=4, stages=3 if LARGE_SHARED_MEMORY else 2)
+
+
+def _descriptor(x: Tensor | None, tile_tokens: int) -> TensorDescriptor | None:
+    """For tiles of one head of [tokens, heads, dim]. What lies outside the tensor reads as zero."""
+    if x is None:
+        return None
+    return TensorDescriptor.from_tensor(x, [tile_tokens, 1, max(16, next_power_of_2(x.shape[2]))])
+
+
+@triton.jit(do_not_specialize=["table_offset", "start", "num_keys", "num_slots"])
+def _gather_kernel(
+    out: tl.tensor, cache: tl.tensor, scales: tl.tensor, block_tables: tl.tensor, table_offset: tl.tensor,
+    start: tl.tensor, num_keys: tl.tensor, num_slots: tl.tensor,
+    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(1).to(tl.int64)  # V's heads follow K's
+    key = tl.program_id(0) * KEYS + tl.arange(0, KEYS)[:, None]
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    mask = (key < num_keys) & (column < DIM)
+    block = tl.load(block_tables + table_offset + (start + key) // BLOCK_SIZE, key < num_keys, 0)
+    cache_row = head * num_slots + block * BLOCK_SIZE + (start + key) % BLOCK_SIZE
+    values = tl.load(cache + cache_row * DIM + column, mask)
+    if scales is not None:
+        values = values.to(tl.float32) * tl.load(scales + cache_row)
+    tl.store(out + (head * num_keys + key) * DIM + column, values, mask)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_keys", "diagonal"])
+def _flash_attention_kernel(
+    q: tl.tensor, q_rope: tl.tensor, out: tl.tensor, k: tl.tensor, k_rope: tl.tensor, v: tl.tensor,
+    log2_sums: tl.tensor, num_rows: tl.tensor, num_keys: tl.tensor, diagonal: tl.tensor, log2_scale: tl.tensor,
+    HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Row i sees the keys up to i + diagonal. The last rows see the most, so their programs come first."""
+    first_row = (tl.cdiv(num_rows, ROWS) - 1 - tl.program_id(0) // HEADS) * ROWS
+    head = tl.program_id(0) % HEADS
+    row = first_row + tl.arange(0, ROWS)
+    query = _load_tile(q, first_row, head)
+    if q_rope is not None:
+        query_rope = _load_tile(q_rope, first_row, head)
+
+    # The earlier pieces count as one key, whose value is their result.
+    sum_ptrs = log2_sums + head * num_rows + row
+    max_score = tl.load(sum_ptrs, row < num_rows, 0.0)
+    weight_sum = tl.full([ROWS], 1.0, tl.float32)
+    acc = _load_tile(out, first_row, head).to(tl.float32)
+
+    last_visible = tl.minimum(row + diagonal, num_keys - 1)
+    begin = 0
+    end = tl.maximum(tl.minimum(first_row + diagonal, num_keys), 0) // KEYS * KEYS  # all the rows see these
+    for MASKED in tl.static_range(2):
+        for first_key in range(begin, end, KEYS):
+            scores = tl.dot(query, _load_tile(k, first_key, head // GROUP_SIZE).T, input_precision="ieee")
+            if q_rope is not None:
+                scores = tl.dot(query_rope, _load_tile(k_rope, first_key, 0).T, scores, input_precision="ieee")
+            if MASKED:
+                key = first_key + tl.arange(0, KEYS)
+                scores = tl.where(key[None, :] <= last_visible[:, None], scores, float("-inf"))
+            weights, max_score, weight_sum, acc = softmax_step(scores, log2_scale, max_score, weight_sum, acc)
+            values = _load_tile(v, first_key, head // GROUP_SIZE)
+            acc = tl.dot(weights.to(query.dtype), values, acc, input_precision="ieee")
+        begin = end
+        end = tl.minimum(first_row + ROWS + diagonal, num_keys)
+
+    tl.debug_barrier()  # every thread has read the sums
+    tl.store(sum_ptrs, max_score + tl.log2(weight_sum), row < num_rows)
+    out.store([first_row, head, 0], (acc / weight_sum[:, None]).to(query.dtype).reshape(out.block_shape))
+
+
+@triton.jit
+def _load_tile(descriptor: tl.tensor, first_token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return descriptor.load([first_token, head, 0]).reshape(descriptor.block_shape[0], descriptor.block_shape[2])
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, log2_scale: tl.tensor, max_score: tl.tensor, weight_sum: tl.tensor, acc: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """FlashAttention's online softmax: the weights of a tile of scores [rows, keys], and the state rescaled to them."""
+    new_max = tl.maximum(max_score, tl.max(scores, 1) * log2_scale)
+    weights = tl.exp2(scores * log2_scale - new_max[:, None])
+    rescale = tl.exp2(max_score - new_max)
+    return weights, new_max, weight_sum * rescale + tl.sum(weights, 1), acc * rescale[:, None]
