@@ -188,6 +188,7 @@ def capture_graphs(
     pool = torch.cuda.graph_pool_handle()
 
     def capture(shape: BatchShape) -> CapturedPass:
+        buffer.zero_()  # a pass adds to its token ids in place
         dp_max_tokens = shape.num_tokens if in_lockstep else 0
         batch = BatchBuilder(layout, chunks=()).view(buffer, shape, shape.has_prompts, dp_max_tokens)
         forward = start_forward(batch)

@@ -27,7 +27,6 @@ from kv_transfer.tensor import KVTensor
 
 TARGET_PROGRAMS = 512  # about as many as a large GPU runs at once
 MERGED_AT_ONCE = 32
-OVERLAP = True
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -51,15 +50,16 @@ def attention(
 def _tiling(shape: QueryShape, cache: KVTensor, decode: bool) -> Tiling:
     """A row is one query head of one token. The wider a head, the fewer rows and keys fit on the chip."""
     is_latent = len(cache.values) == 1
+    stages = 5 if LARGE_SHARED_MEMORY else 3  # reading the block table takes some of them
     if shape.dtype == torch.float32:
         return Tiling(rows=16, keys=16, warps=4, stages=1)
     if shape.dim > 128 or is_latent:
         keys = 32 if is_latent or shape.dim <= 256 else 16  # a latent is both key and value
         tiling = Tiling(rows=16 if decode else 32, keys=keys, warps=4 if decode else 8, stages=2)
     elif decode:
-        tiling = Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=3)
+        tiling = Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=stages)
     else:
-        tiling = Tiling(rows=64, keys=64, warps=4, stages=5 if LARGE_SHARED_MEMORY else 3)
+        tiling = Tiling(rows=128, keys=64, warps=8, stages=stages)
     if cache.values.dtype == torch.float32:  # each key takes twice the shared memory
         return tiling._replace(keys=max(16, tiling.keys // 2))
     return tiling
@@ -90,6 +90,10 @@ def _paged_attention(
     value_dim = out.shape[2]
     parts, num_kv_heads, num_slots, _ = cache.values.shape
     tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode)
+    # Decodes are bound by memory, and prompts by arithmetic, so the two run side by side.
+    beside_prompts = decode and bool(len(metadata.prefill_tiles))
+    if beside_prompts:  # a program of each then fits in one SM's shared memory
+        tiling = tiling._replace(keys=min(tiling.keys, 64))
     group_size = num_heads // num_kv_heads
     tile_heads = min(group_size, tiling.rows)
     num_tiles = len(spans) * num_kv_heads * cdiv(group_size, tile_heads)
@@ -99,8 +103,6 @@ def _paged_attention(
     if decode:
         # Each split leaves its unnormalized output, its highest score and its sum of weights, padded to 16 bytes.
         partial = q.new_empty(len(spans), num_heads, value_dim + 4, dtype=torch.float32)
-    # Decodes are bound by memory, and prompts by arithmetic and by having few tiles, so the two run side by side.
-    beside_prompts = OVERLAP and decode and bool(len(metadata.prefill_tiles))
     _paged_attention_kernel[(num_tiles + beside_prompts,)](
         q, out, partial, cache.values, cache.scales, sinks, spans, metadata.block_tables,
         q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, spans.shape[1], beside_prompts,

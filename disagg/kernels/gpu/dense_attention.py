@@ -136,7 +136,7 @@ class _RunningSoftmax:
         self._log2_sums = q.new_full((num_heads, num_rows), -1e30, dtype=torch.float32)
         self._position = position
         self._log2_scale = scale * math.log2(math.e)
-        self._tiling = _tiling(max(dim, value_dim), q.dtype)
+        self._tiling = _tiling(max(dim, value_dim), q.dtype, is_latent=q_rope is not None)
         self._by_row = [_descriptor(x, self._tiling.rows) for x in (q, q_rope, self.out)]
 
     def add(self, first_key: int, k: Tensor, k_rope: Tensor | None, v: Tensor) -> None:
@@ -150,11 +150,13 @@ class _RunningSoftmax:
         )  # fmt: skip
 
 
-def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
+def _tiling(dim: int, dtype: torch.dtype, is_latent: bool) -> Tiling:
     if dtype == torch.float32:
         return Tiling(rows=16, keys=16, warps=4, stages=2)
     if dim > 128:
         return Tiling(rows=64, keys=32 if LARGE_SHARED_MEMORY else 16, warps=4, stages=2)
+    if is_latent and LARGE_SHARED_MEMORY:
+        return Tiling(rows=128, keys=64, warps=8, stages=3)
     return Tiling(rows=64, keys=64, warps=4, stages=3 if LARGE_SHARED_MEMORY else 2)
 
 
