@@ -2,6 +2,7 @@
 
 import os
 import signal
+import statistics
 import time
 from itertools import islice
 
@@ -56,10 +57,26 @@ def test_tp_2_into_1_on_a_shared_gpu(tiny):
     assert_right(tiny("llama"), "--num-gpus", 1, "--share-gpus", "--prefill-tp", 2)
 
 
-def used_mebibytes():
-    """Of the first GPU, by all processes."""
-    pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used >> 20
+class MemoryMeter:
+    """What a deployment holds of the first GPU, its dead and orphaned processes included, but not other programs."""
+
+    def __init__(self, deployment):
+        pynvml.nvmlInit()
+        self._gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+        self._deployment = deployment
+        self._own_pids = set()
+
+    def mebibytes(self):
+        self._own_pids |= {process.pid for process in self._deployment.processes()}
+        return statistics.median(self._read() for _ in range(5)) >> 20  # others allocate while it reads
+
+    def _read(self):
+        time.sleep(0.1)
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu)
+        others = sum(each.usedGpuMemory for each in processes if each.pid not in self._own_pids)
+        if not any(each.pid in self._own_pids for each in processes):  # in a container, NVML gives the host's ids
+            others = 0
+        return pynvml.nvmlDeviceGetMemoryInfo(self._gpu).used - others
 
 
 def kill_and_wait(deployment, name):
@@ -74,14 +91,14 @@ def kill_and_wait(deployment, name):
 def test_gpu_memory_does_not_grow_with_restarts_of_decode(tiny):
     options = ["--num-gpus", 1, "--share-gpus", "--dtype", "float32", "--enforce-eager", "--max-restarts", 10, *SMALL]
     with deploy("--model", tiny("llama"), *options) as deployment:
-        client, used = Client(deployment.url), []
+        client, meter, used = Client(deployment.url), MemoryMeter(deployment), []
         for restarts in range(11):
             if restarts:
                 kill_and_wait(deployment, "decode-0")
             assert_greedy_like_transformers(client, tiny("llama"), [random_prompt(40, restarts)])
-            used.append(used_mebibytes())
+            used.append(meter.mebibytes())
             print(f"MiB in use after {restarts} restarts: {used[-1]}")
-        assert max(used) - used[0] < 256  # one staging ring is 770
+        assert min(used[-3:]) - min(used[:3]) < 256  # one staging ring is 770
 
 
 @pytest.mark.vllm
@@ -98,11 +115,13 @@ def test_a_vllm_pair_serves_again_after_its_prefill_is_killed_and_has_its_memory
             eventually(lambda: deployment.instance("decode-0")["kv_tokens_received"] > received, 10)
             return text
 
-        expected, used, start = answer(), used_mebibytes(), time.monotonic()
+        meter = MemoryMeter(deployment)
+        expected, before, start = answer(), meter.mebibytes(), time.monotonic()
         kill_and_wait(deployment, "prefill-0")
         assert answer() == expected
-        print(f"serving again after {time.monotonic() - start:.0f} s; MiB in use: {used}, then {used_mebibytes()}")
-        assert used_mebibytes() - used < 1024
+        after = meter.mebibytes()
+        print(f"serving again after {time.monotonic() - start:.0f} s; MiB in use: {before}, then {after}")
+        assert after - before < 1024
 
 
 @pytest.mark.multi_gpu
