@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.specs import (
+    QKV,
     Activation,
     AttentionOptions,
     DeltaNetShape,
@@ -22,8 +23,6 @@ from kv_transfer.tensor import KVTensor
 
 AnyWeight = Tensor | PackedWeight
 QKNorms = tuple[Tensor, Tensor | None, float]  # the query's weight [dim], the key's weight [dim], and epsilon
-# Each is [tokens, heads, dim]. A latent has no v, and a layer that reads another's cache has neither k nor v.
-QKV = tuple[Tensor, Tensor | None, Tensor | None]
 # All float32: the convolution [heads * channels, 1, kernel size], and for each value head, the logarithm of its rate
 # of decay and the bias of its step.
 DeltaNetWeights = tuple[Tensor, Tensor, Tensor]

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
     from kv_transfer.tensor import KVTensor
 
+# Each is [tokens, heads, dim]. A latent has no v, and a layer that reads another's cache has neither k nor v.
+QKV = tuple["Tensor", "Tensor | None", "Tensor | None"]
+
 SWIGLU_OAI_ALPHA = 1.702
 
 

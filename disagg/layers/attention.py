@@ -4,15 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from disagg.cache.groups import AttentionSpec, CacheSpec
-from disagg.kernels.specs import AttentionOptions
+from disagg.kernels.specs import QKV, AttentionOptions
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight, as_slice
 from disagg.layers.norm import RMSNorm, ShardedRMSNorm
 from disagg.layers.rope import RotaryEmbedding
 from kv_transfer.layout import heads_of_rank
-
-QKV = tuple[Tensor, Tensor | None, Tensor | None]  # each [tokens, heads, dim]
 
 
 class Attention(Module, ABC):

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from disagg.cache.groups import SharedKVSpec
-from disagg.kernels.specs import GELU
-from disagg.layers.attention import QKV, GroupedQueryAttention, GroupedQueryConfig
+from disagg.kernels.specs import GELU, QKV
+from disagg.layers.attention import GroupedQueryAttention, GroupedQueryConfig
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.feed_forward import MLP, Experts, MoE, MoEConfig, TopKRouter, separate_experts
 from disagg.layers.linear import ColumnParallelLinear, Projection, VocabParallelEmbedding

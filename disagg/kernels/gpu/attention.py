@@ -21,8 +21,8 @@ from disagg.kernels.gpu.device import (
     run_beside_previous_kernel,
     wait_for_previous_kernel,
 )
-from disagg.kernels.interface import QKV, AttentionMetadata, QueryShape
-from disagg.kernels.specs import AttentionOptions
+from disagg.kernels.interface import AttentionMetadata, QueryShape
+from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
 TARGET_PROGRAMS = 512  # about as many as a large GPU runs at once

@@ -19,7 +19,8 @@ from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, Tiling
-from disagg.kernels.interface import QKV, AttentionMetadata, QueryShape, QuerySpan
+from disagg.kernels.interface import AttentionMetadata, QueryShape, QuerySpan
+from disagg.kernels.specs import QKV
 from kv_transfer.tensor import KVTensor
 
 MIN_DENSE_TOKENS = 513  # below this, the paged kernel is about as fast

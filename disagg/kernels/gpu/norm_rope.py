@@ -6,8 +6,8 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
-from disagg.kernels.interface import QKV, QKNorms, Rope
-from disagg.kernels.specs import PagedCache
+from disagg.kernels.interface import QKNorms, Rope
+from disagg.kernels.specs import QKV, PagedCache
 from kv_transfer.tensor import FP8_MAX, KVTensor
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
