@@ -5,7 +5,6 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from operator import attrgetter
 
 from disagg.router import limits
 from disagg.router.errors import ApiError
@@ -18,19 +17,27 @@ IN_LINE_PER_REQUEST = 16  # of its choices, so that a request with a thousand do
 class MemoryBudget:
     """Bounds the bytes that the router holds for clients. When they exceed it, whoever holds the most is evicted.
 
-    So neither stalled uploads nor unread responses can keep a small request out.
+    So neither stalled uploads nor unread responses can keep a small request out. Sizes are compared by their power of
+    two, as a search of every account for each client in a crowd would stall the loop for seconds.
     """
 
     def __init__(self) -> None:
         self.used = 0
-        self.accounts: set[Account] = set()
+        self._by_magnitude: list[dict[Account, None]] = [{} for _ in range(64)]  # by the bit length of their size
 
-    def make_room(self, growing: "Account") -> None:
+    def resize(self, account: "Account", size: int) -> None:
+        old, new = account.size.bit_length(), size.bit_length()
+        if old != new:
+            self._by_magnitude[old].pop(account, None)
+            if size:
+                self._by_magnitude[new][account] = None
+        self.used += size - account.size
+        account.size = size
+
+    def make_room(self) -> None:
         while self.used > limits.MAX_HELD_BYTES:
-            largest = max(self.accounts, key=attrgetter("size"))
-            if growing.size == largest.size:  # among equals, those that came first stay
-                largest = growing
-            largest.evict()
+            largest = next(filter(None, reversed(self._by_magnitude)))
+            next(reversed(largest)).evict()  # among equals, those that came first stay
 
 
 class Account:
@@ -40,15 +47,13 @@ class Account:
         self.size = 0
         self._budget = budget
         self._on_evict = on_evict
-        budget.accounts.add(self)
+        self._is_open = True
 
     def add(self, num_bytes: int) -> None:
         """A negative number gives bytes back. A closed account counts nothing."""
-        if self in self._budget.accounts:
-            num_bytes = max(num_bytes, -self.size)
-            self.size += num_bytes
-            self._budget.used += num_bytes
-            self._budget.make_room(self)
+        if self._is_open:
+            self._budget.resize(self, max(self.size + num_bytes, 0))
+            self._budget.make_room()
 
     def evict(self) -> None:
         budget = f"{limits.MAX_HELD_BYTES >> 20} MiB"
@@ -60,9 +65,8 @@ class Account:
         self._on_evict(error)
 
     def close(self) -> None:
-        self._budget.accounts.discard(self)
-        self._budget.used -= self.size
-        self.size = 0
+        self._is_open = False
+        self._budget.resize(self, 0)
 
 
 class Turns:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from disagg.router.admission import Turns
+from disagg.router.admission import Account, MemoryBudget, Turns
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from disagg.router.backends.native import NativeAttempt
 from tests.deployments import eventually
@@ -220,6 +220,15 @@ def test_stalled_uploads_are_bounded_in_total_and_keep_no_small_request_out(stac
             assert stack.post("/tokenize", prompt="Hi").ok and held_bytes(stack) <= 4 << 20
         assert status_of(uploads[-1]) == 429
     eventually(lambda: held_bytes(stack) == 0)
+
+
+def test_the_largest_account_is_evicted_and_among_equals_the_last_to_come(monkeypatch):
+    monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1000)
+    budget, evicted = MemoryBudget(), []
+    accounts = {name: Account(budget, lambda error, name=name: evicted.append(name)) for name in "abcde"}
+    for name, size in [("a", 900), ("a", -800), ("b", 400), ("c", 400), ("d", 400), ("d", 900), ("e", 200)]:
+        accounts[name].add(size)
+    assert (evicted, budget.used) == (["d", "c"], 700)
 
 
 def test_unfinished_headers_count_as_memory_too(stack, monkeypatch):
