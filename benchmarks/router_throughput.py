@@ -1,6 +1,6 @@
 """How many tokens a second one router process streams on one core.
 
-    python benchmarks/router_throughput.py --streams 1000 --offered 50000
+    python -m benchmarks.router_throughput --streams 1000 --offered 50000
 
 The router runs in a process of its own, pinned to one core, with a real tokenizer. This process plays the rest, over
 real sockets: prefill and decode engines that speak `disagg.protocol`, and clients that stream chat completions and send
@@ -22,7 +22,8 @@ import uuid
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import cast
+from statistics import median
+from typing import ClassVar, cast
 
 import psutil
 import uvloop
@@ -101,7 +102,7 @@ class StreamingClient(asyncio.Protocol):
 
     num_events = 0
     num_reads = 0
-    num_streaming = 0  # the others are waiting for their first token
+    first_token_seconds: ClassVar[list[float]] = []
 
     def __init__(self, mean_tokens: int) -> None:
         self._mean_tokens = mean_tokens
@@ -113,11 +114,11 @@ class StreamingClient(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if data.startswith(b"HTTP/") and not data.startswith(b"HTTP/1.1 200"):
             raise SystemExit(f"The router refused a request: {data.decode()}")
-        StreamingClient.num_streaming += data.startswith(b"HTTP/")
+        if data.startswith(b"HTTP/"):
+            StreamingClient.first_token_seconds.append(time.monotonic() - self._send_time)
         StreamingClient.num_events += data.count(b"data: {")
         StreamingClient.num_reads += 1
         if data.endswith(b"\r\n0\r\n\r\n"):
-            StreamingClient.num_streaming -= 1
             self._send_request()
 
     def _send_request(self) -> None:
@@ -125,6 +126,7 @@ class StreamingClient(asyncio.Protocol):
         messages = [{"role": "user", "content": TEXT[start : start + 1000]}]
         max_tokens = random.randint(2, 2 * self._mean_tokens)
         body = json.dumps({"messages": messages, "max_tokens": max_tokens, "stream": True}).encode()
+        self._send_time = time.monotonic()
         self._write(
             b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
         )
@@ -177,6 +179,7 @@ async def measure(options: argparse.Namespace) -> None:
 
     router = psutil.Process(process.pid)
     StreamingClient.num_events = StreamingClient.num_reads = 0
+    StreamingClient.first_token_seconds.clear()
     start = time.monotonic()
     start_cpu = sum(router.cpu_times()[:2])
     await asyncio.sleep(options.seconds)
@@ -187,7 +190,7 @@ async def measure(options: argparse.Namespace) -> None:
     print(f"tokens a second, streamed:              {num_tokens / seconds:9,.0f}")
     print(f"tokens a second of the router's CPU:    {num_tokens / cpu_seconds:9,.0f}")
     print(f"tokens in each read:                    {num_tokens / StreamingClient.num_reads:9.2f}")
-    print(f"streams flowing at the end:             {StreamingClient.num_streaming:9,}")
+    print(f"median wait for a first token, ms:      {1e3 * median(StreamingClient.first_token_seconds):9,.0f}")
     print(f"the router's memory, MiB:               {router.memory_info().rss >> 20:9,}")
     process.kill()
 

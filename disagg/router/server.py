@@ -39,6 +39,9 @@ from topology.errors import Refused
 
 T = TypeVar("T")
 
+# One step of the engines makes a few objects for each stream. At Python's 700, collecting takes a fifth of a busy core.
+GC_THRESHOLDS = (20_000, 5, 5)
+
 
 def chat_routes(complete: GenerationHandler, to_tokens: JsonHandler) -> list[web.RouteDef]:
     """An engine's handlers of chat completions and of /tokenize, with the APIs that are translated onto them."""
@@ -106,6 +109,7 @@ class RouterServer:
     def start(self) -> int:
         """Returns the port."""
         gc.freeze()  # otherwise each full collection would pause every stream to walk transformers' objects
+        gc.set_threshold(*GC_THRESHOLDS)
         self._thread.start()
         return self._run_on_loop(self._listen())
 

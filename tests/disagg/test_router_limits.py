@@ -174,9 +174,10 @@ def test_a_compressed_body_is_bounded_by_what_it_expands_to(shared):
 
 def test_a_prompt_that_cannot_fit_is_neither_decoded_nor_tokenized_whole(shared, monkeypatch):
     sizes = []
-    backend = type(ModelTokenizer(shared.folder, 1, False)._tokenizer)
-    encode = backend.encode
-    monkeypatch.setattr(backend, "encode", lambda _, text, **more: sizes.append(len(text)) or encode(_, text, **more))
+    [model] = shared.router._models.by_version.values()
+    encode = model.tokenizer._backend.encode_batch_fast
+    spy = SimpleNamespace(encode_batch_fast=lambda texts, **more: sizes.append(len(texts[0])) or encode(texts, **more))
+    monkeypatch.setattr(model.tokenizer, "_backend", spy)
     monkeypatch.setattr(ModelTokenizer, "decode", lambda _, token_ids: sizes.append(len(token_ids)) or "")
     for prompt in ([5] * 100_000, "x" * 190_000):
         assert shared.post(prompt=prompt, echo=True).json()["error"]["code"] == "context_length_exceeded"

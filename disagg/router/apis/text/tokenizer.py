@@ -58,6 +58,8 @@ class ModelTokenizer:
         except Exception as error:  # transformers and tokenizers raise every kind
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None
 
+        self._backend.no_truncation()  # a tokenizer.json may ask for either
+        self._backend.no_padding()
         self.vocab_size = vocab_size  # the model's, which can be larger than the tokenizer's
         self._added_tokens = self._backend.get_added_tokens_decoder()
         self.special_token_ids = {token_id for token_id, token in self._added_tokens.items() if token.special}
@@ -82,7 +84,10 @@ class ModelTokenizer:
         """Refuses a text that is far beyond `max_tokens`. The caller checks the exact length."""
 
         def encode(text: str) -> list[int]:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+            """Of the library's ways, this lets go of the GIL and works out no offsets."""
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            token_ids: list[int] = encoding.ids
+            return token_ids
 
         if len(text) < THREAD_FROM_CHARACTERS:
             return encode(text)
