@@ -10,7 +10,7 @@ from math import ceil
 import torch
 
 from disagg.kernels import gpu
-from disagg.kernels.specs import SILU, PackedWeight, packed_row_bytes
+from disagg.kernels.specs import SILU, PackedWeight, packed_shape
 
 # By name: the kind, and the rows and the columns that share a scale.
 FORMATS = {
@@ -30,14 +30,13 @@ def random_weight(name, *shape):
         return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(0, 0.02)
     kind, block_rows, group_size = FORMATS[name]
     *count, rows, columns = shape
-    row_bytes = packed_row_bytes(kind, columns)
-    values = torch.randint(256, (*count, rows, row_bytes), device="cuda", dtype=torch.uint8)
+    values = torch.randint(256, (*count, *packed_shape(kind, rows, columns)), device="cuda", dtype=torch.uint8)
     if kind == "fp8":
         values &= 0xBF  # below 2, and so never NaN
-    groups = row_bytes // 16 if kind == "mxfp4" else ceil(columns / (group_size or columns))
-    scales = torch.empty(*count, ceil(rows / block_rows), groups, device="cuda")
-    scales = {"fp8": scales.uniform_(0.02, 0.04), "int4": (scales / 8).bfloat16(), "mxfp4": (scales + 120).byte()}[kind]
-    return PackedWeight(kind, columns, block_rows, group_size, values, scales)
+    groups = 4 * values.shape[-3] if kind == "mxfp4" else ceil(columns / (group_size or columns))
+    scales = torch.empty(*count, ceil(rows / block_rows), groups, device="cuda").uniform_(0.02, 0.04)
+    scales = {"fp8": scales, "int4": (scales / 8).bfloat16(), "mxfp4": (scales + 120).byte()}[kind]
+    return PackedWeight(kind, shape, block_rows, group_size, values, scales)
 
 
 def copies(name, *shape):

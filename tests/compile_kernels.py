@@ -45,6 +45,7 @@ def uses():
         Routing,
         RowPlaces,
         StreamMixing,
+        packed_shape,
     )
     from kv_transfer.layout import KVLayout
     from kv_transfer.messages import Frame
@@ -134,15 +135,15 @@ def uses():
     def packed(kind, block_rows, group_size, scale_dtype, is_scattered=False):
         def weight(*shape):
             *count, rows, columns = shape
-            scales = torch.empty(*count, rows // block_rows, columns // group_size, dtype=scale_dtype)
-            values = torch.empty(*count, rows, columns if kind == "fp8" else columns // 2, dtype=torch.uint8)
+            scales = torch.empty(*count, rows // block_rows, columns // (group_size or columns), dtype=scale_dtype)
+            values = torch.empty(*count, *packed_shape(kind, rows, columns), dtype=torch.uint8)
             extra = (scales.byte(), torch.empty(*count, columns, dtype=torch.int32)) if is_scattered else ()
-            return PackedWeight(kind, columns, block_rows, group_size, values, scales, *extra)
+            return PackedWeight(kind, shape, block_rows, group_size, values, scales, *extra)
 
         x = empty(256, 1024, dtype="bfloat16")
         gpu.expand(weight(256, 1024), x.dtype)
         gpu.linear(x[:4], weight(256, 1024))
-        gpu.gated_linear(x[:128], weight(8192, 1024), SILU)
+        gpu.gated_linear(x, weight(32768, 1024), SILU)
         for tokens in (256,) if CAPABILITY == 89 else (1, 64, 256):
             choices = (ints.new_zeros(tokens, 1), torch.ones(tokens, 1))
             gpu.experts(x[:tokens], weight(2, 512, 1024), weight(2, 1024, 256), *choices, SILU)
@@ -184,6 +185,8 @@ def uses():
     yield "experts", lambda: experts(half)
     yield "routing", route
     yield "fp8 weights", lambda: packed("fp8", 128, 128, torch.float32)
+    if CAPABILITY != 89:
+        yield "fp8 weights by row", lambda: packed("fp8", 1, 0, torch.float32)
     yield "int4 weights", lambda: packed("int4", 1, 128, torch.float16)
     yield "int4 weights in scattered groups", lambda: packed("int4", 1, 128, torch.float16, is_scattered=True)
     yield "mxfp4 weights", lambda: packed("mxfp4", 1, 32, torch.uint8)

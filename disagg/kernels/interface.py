@@ -1,5 +1,6 @@
 """What every set of kernels provides. A layer's cache is [parts, kv_heads, slots, dim]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -278,6 +279,12 @@ class Kernels(Protocol):
         gate_up is [experts, 2 * width, hidden] and down is [experts, hidden, width]. expert_ids and weights are
         [tokens, top_k]. An id that is out of range belongs to another rank, and adds nothing. The biases have the
         matrices' first two dimensions.
+        """
+
+    def start_aside(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        """Starts compute(x) beside the kernels that follow, and returns a function that gives its result.
+
+        That must be called, and nothing may write to x before then.
         """
 
     def penalize(self, logits: Tensor, penalties: Tensor, in_prompt: Tensor, output_counts: Tensor) -> None:

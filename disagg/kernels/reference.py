@@ -1,6 +1,7 @@
 """The kernels in plain torch. They serve on the CPU, and the Triton ones are tested against them."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -54,8 +55,9 @@ def expand(weight: AnyWeight, dtype: torch.dtype) -> Tensor:
     if weight.kind == "fp8":
         values = weight.values.view(torch.float8_e4m3fn).float()
     else:
-        nibbles = torch.stack([weight.values & 15, weight.values >> 4], 2)
-        nibbles = nibbles.view(-1, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(num_rows, -1)[:, :num_columns]
+        by_row = weight.values.transpose(1, 2).flatten(0, 1)[:num_rows]
+        nibbles = torch.stack([by_row & 15, by_row >> 4], 3).view(-1, 4, 4, 2, 4)
+        nibbles = nibbles.permute(0, 2, 4, 1, 3).reshape(num_rows, -1)[:, :num_columns]
         if weight.kind == "mxfp4":
             values, scales = scales.new_tensor(FP4_VALUES)[nibbles.int()], (scales - 127).exp2()
         else:
@@ -244,6 +246,10 @@ def experts(
             result = linear(activations, down[expert], down_bias)
             out.index_add_(0, rows, result.mul_(weights[rows, choices, None]))
     return out
+
+
+def start_aside(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+    return lambda: compute(x)
 
 
 def penalize(logits: Tensor, penalties: Tensor, in_prompt: Tensor, output_counts: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -32,14 +32,19 @@ GELU = Activation("gelu")
 
 
 PackedKind = Literal["fp8", "int4", "mxfp4"]
-# A row of 4-bit values is padded to chunks of 128. Seen as [4 words, 4 shifts, 4 threads, 2 halves], a chunk's
-# columns are stored as [threads, words, halves, shifts], low bits first. A GPU thread then finds what it gives the
-# tensor cores in 16 consecutive bytes, and a shift and a mask put neighbouring columns in the halves of a register.
-NIBBLE_CHUNK = 128
+# A 4-bit matrix is padded to bricks of 16 rows and 128 columns, each of which is contiguous, as memory is read fastest
+# in long runs. Seen as [4 words, 4 shifts, 4 threads, 2 halves], a brick's columns are stored as [threads, words,
+# halves, shifts], low bits first. A GPU thread then finds what it gives the tensor cores in 16 consecutive bytes, and a
+# shift and a mask put neighbouring columns in the halves of a register.
+BRICK_ROWS = 16
+BRICK_COLUMNS = 128
 
 
-def packed_row_bytes(kind: PackedKind, num_columns: int) -> int:
-    return num_columns if kind == "fp8" else ceil(num_columns / NIBBLE_CHUNK) * NIBBLE_CHUNK // 2
+def packed_shape(kind: PackedKind, num_rows: int, num_columns: int) -> tuple[int, ...]:
+    """Of a matrix's values, in bytes."""
+    if kind == "fp8":
+        return num_rows, num_columns
+    return ceil(num_rows / BRICK_ROWS), ceil(num_columns / BRICK_COLUMNS), BRICK_ROWS, BRICK_COLUMNS // 2
 
 
 @dataclass(frozen=True)
@@ -47,30 +52,25 @@ class PackedWeight:
     """A quantized matrix, or one for each expert. A weight is (value - zero) * scale."""
 
     kind: PackedKind
-    num_columns: int
+    shape: tuple[int, ...]  # [..., rows, columns]
     block_rows: int  # the rows that share a scale
     group_size: int  # the columns that do; 0 for all
-    values: Tensor  # uint8 [..., rows, packed_row_bytes]
-    scales: Tensor  # [..., blocks of rows, groups]; MXFP4's are float32's exponents, as uint8, in whole chunks
+    values: Tensor  # uint8 [..., *packed_shape]
+    scales: Tensor  # [..., blocks of rows, groups]; MXFP4's are float32's exponents, as uint8, for whole bricks
     zeros: Tensor | None = None  # uint8, one for each scale. Without, an int4's zero is 8.
     group_index: Tensor | None = None  # int32 [..., columns], if a group's columns are not consecutive
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.values.shape[:-1], self.num_columns)
 
     @property
     def num_groups(self) -> int:
         return self.scales.shape[-1]
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.shape[0]
 
     def __getitem__(self, expert: int) -> PackedWeight:
         zeros, group_index = (None if each is None else each[expert] for each in (self.zeros, self.group_index))
-        return replace(
-            self, values=self.values[expert], scales=self.scales[expert], zeros=zeros, group_index=group_index
-        )
+        tensors = (self.values[expert], self.scales[expert], zeros, group_index)
+        return PackedWeight(self.kind, self.shape[1:], self.block_rows, self.group_size, *tensors)
 
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]

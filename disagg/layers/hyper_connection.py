@@ -24,7 +24,7 @@ class _StreamGates(Module):
 
     def _logits(self, streams: Tensor) -> Tensor:
         """[tokens, streams, hidden] -> float32 [tokens, gates]"""
-        return streams.flatten(1).float() @ self._weight.data.T
+        return self.kernels.float32_linear(streams.flatten(1), self._weight.data)
 
 
 class HyperConnection(_StreamGates):

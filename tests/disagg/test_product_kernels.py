@@ -7,7 +7,7 @@ import torch
 
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import fp8
-from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, packed_row_bytes
+from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, packed_shape
 from tests.disagg.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
 
 FORMATS = {
@@ -23,17 +23,17 @@ FORMATS = {
 
 def random_weight(kind, shape, block_rows=1, group_size=32, has_zeros=False, is_scattered=False):
     *count, rows, columns = shape
-    values = torch.randint(256, (*count, rows, packed_row_bytes(kind, columns)), dtype=torch.uint8)
+    values = torch.randint(256, (*count, *packed_shape(kind, rows, columns)), dtype=torch.uint8)
     if kind == "fp8":
         values = (4 * torch.randn(shape)).to(torch.float8_e4m3fn).view(torch.uint8)
     groups = (*count, -(-rows // block_rows), -(-columns // (group_size or columns)))
     if kind == "mxfp4":
-        groups = (*count, rows, values.shape[-1] // 16)
+        groups = (*count, rows, 4 * values.shape[-3])
     scales = torch.randint(119, 123, groups, dtype=torch.uint8) if kind == "mxfp4" else (0.5 + torch.rand(groups)) / 40
     zeros = torch.randint(16, groups, dtype=torch.uint8) if has_zeros else None
     group_index = torch.randint(groups[-1], (*count, columns), dtype=torch.int32) if is_scattered else None
     tensors = (each if each is None else each.to(DEVICE) for each in (values, scales, zeros, group_index))
-    return PackedWeight(kind, columns, block_rows, group_size, *tensors)
+    return PackedWeight(kind, shape, block_rows, group_size, *tensors)
 
 
 def packed(name, *shape):
@@ -109,9 +109,9 @@ def test_experts_with_very_uneven_loads():
     )
 
 
-@pytest.mark.parametrize("tokens", [3, 300])
-def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens):
-    x, weight, bias = noise(tokens, 72), torch.randn(30, 72, device=DEVICE), torch.randn(30, device=DEVICE)
+@pytest.mark.parametrize(("tokens", "size"), [(3, 3100), (300, 72)])
+def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens, size):
+    x, weight, bias = noise(tokens, size), torch.randn(30, size, device=DEVICE), torch.randn(30, device=DEVICE)
     assert_close(gpu.float32_linear(x, weight, bias), x.double() @ weight.double().T + bias, 2e-5)
 
 

@@ -14,6 +14,7 @@ from disagg.kernels.gpu.packed import expand
 from disagg.kernels.gpu.routing import float32_linear, route
 from disagg.kernels.gpu.sampling import mask_logits, penalize, sample
 from disagg.kernels.gpu.sparse import sparse_attention
+from disagg.kernels.gpu.streams import start_aside
 
 __all__ = [
     "activate",
@@ -40,6 +41,7 @@ __all__ = [
     "sample",
     "spare_rows",
     "sparse_attention",
+    "start_aside",
     "store",
     "target_splits",
     "tile_tokens",

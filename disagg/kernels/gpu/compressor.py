@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.sparse import entry_slots
 from disagg.kernels.specs import PagedCache, RowPlaces
 from kv_transfer.tensor import FP8_MAX
@@ -26,7 +27,7 @@ def compress(
         tail.kv.values, tail.block_tables, num_tail_slots, entries.kv.values, entries.kv.scales, entries.slot_mapping,
         *rows, position_bias, *norm, cos_sin, entries.ratio, tail.window // entries.ratio, tail.block_size,
         entries.tokens_per_slot, dim, next_power_of_2(dim), cos_sin.shape[1] // 2,
-        min(TOKENS_AT_ONCE, next_power_of_2(tail.window)), num_warps=8,
+        min(TOKENS_AT_ONCE, next_power_of_2(tail.window)), num_warps=8, **PDL,
     )  # fmt: skip
 
 
@@ -38,6 +39,7 @@ def _compress_kernel(
     BLOCK_SIZE: tl.constexpr, TOKENS_PER_SLOT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     HALF: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row = tl.program_id(0)
     end = tl.load(positions + row) + 1
     if end % RATIO != 0:

@@ -4,6 +4,7 @@ From Hopper on, PDL lets a kernel start while the one before it is ending. A ker
 call `wait_for_previous_kernel` before it touches anything but constants.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,12 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+@cache
+def num_processors(device: torch.device) -> int:
+    """Its streaming multiprocessors. The interpreter gets an H100's."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
 @triton.jit

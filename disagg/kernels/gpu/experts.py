@@ -3,6 +3,8 @@
 A "pair" is a token with one of its experts. The pairs are sorted by expert and cut into tiles, which both products use.
 """
 
+from math import inf
+
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +12,7 @@ from torch import Tensor
 from triton import cdiv
 
 from disagg.kernels.gpu import fp8
-from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, PDL, wait_for_previous_kernel
+from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import weight_arguments
 from disagg.kernels.gpu.tiles import Tiling, activate_rows, multiply_tile, prefetch_tile, weight_rows
 from disagg.kernels.interface import AnyWeight
@@ -18,6 +20,17 @@ from disagg.kernels.specs import Activation
 
 SORT_BLOCKS = (1024, 4096)
 COMBINE_COLUMNS = 1024
+# Each serves up to so many pairs for an expert, on average. They were the fastest on an H100 (benchmarks/products.py).
+TILINGS = {
+    "dense": [(12, Tiling(16, 64, 128, 4, 4)), (80, Tiling(64, 128, 64, 4, 3)), (inf, Tiling(128, 128, 64, 4, 3))],
+    "fp8": [(12, Tiling(16, 64, 128, 4, 4)), (160, Tiling(64, 128, 128, 4, 3)), (inf, Tiling(128, 256, 128, 8, 3))],
+    "4 bits": [
+        (12, Tiling(16, 64, 128, 4, 4)),
+        (32, Tiling(32, 128, 128, 4, 3)),
+        (80, Tiling(64, 128, 128, 4, 3)),
+        (inf, Tiling(128, 256, 128, 8, 3)),
+    ],
+}
 
 
 def experts(
@@ -33,8 +46,8 @@ def experts(
     num_tokens, top_k = expert_ids.shape
     num_pairs = num_tokens * top_k
     expert_ids = expert_ids.contiguous()
-    tilings = _choose_tilings(num_pairs / num_experts, down, x.dtype)
-    tile_pairs = tilings[0].tokens
+    tiling = _choose_tiling(num_pairs / num_experts, down, x.dtype)
+    tile_pairs = tiling.tokens
     num_tiles = min(num_pairs, num_pairs // tile_pairs + num_experts)  # each expert may end in a partial tile
     sorted_pairs = tiles = None  # one token's pairs are a tile each
     if num_tokens > 1:
@@ -45,7 +58,7 @@ def experts(
             **PDL,
         )  # fmt: skip
 
-    def multiply(source: Tensor, matrices: AnyWeight, bias: Tensor | None, tiling: Tiling, gated: bool) -> Tensor:
+    def multiply(source: Tensor, matrices: AnyWeight, bias: Tensor | None, gated: bool) -> Tensor:
         _, num_rows, depth = matrices.shape
         inputs: tuple[Tensor, Tensor | None] = (source, None)
         if tile_pairs > 16 and fp8.takes_fp8(matrices, x.dtype):
@@ -59,8 +72,8 @@ def experts(
         return target
 
     gate_up_bias, down_bias = biases or (None, None)
-    activations = multiply(x.contiguous(), gate_up, gate_up_bias, tilings[0], gated=True)
-    results = multiply(activations, down, down_bias, tilings[1], gated=False)
+    activations = multiply(x.contiguous(), gate_up, gate_up_bias, gated=True)
+    results = multiply(activations, down, down_bias, gated=False)
     out = x.new_empty(num_tokens, hidden_size)
     _combine_kernel[(num_tokens, cdiv(hidden_size, COMBINE_COLUMNS))](
         results, expert_ids, weights.contiguous(), out, num_experts, top_k, hidden_size, COMBINE_COLUMNS, **PDL
@@ -68,19 +81,18 @@ def experts(
     return out
 
 
-def _choose_tilings(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
-    """For the first product and the second. They have the same number of tokens."""
-    stages = 4 if LARGE_SHARED_MEMORY else 2
-    depth = 64 if isinstance(weight, Tensor) else 128
+def _choose_tiling(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
-        tiling = Tiling(16, 32, depth, 4, 2)
-    elif pairs_per_expert <= 12:
-        tiling = Tiling(16, 64, 128, 4, stages)
-    elif pairs_per_expert <= 64:
-        tiling = Tiling(64, 128, depth, 4, stages)
-    else:
-        tiling = Tiling(128, 128, depth, 8, stages)
-    return tiling, tiling
+        return Tiling(16, 32, 64 if isinstance(weight, Tensor) else 128, 4, 2)
+    kind = "dense" if isinstance(weight, Tensor) else "fp8" if weight.kind == "fp8" else "4 bits"
+    tiling = next(tiling for most, tiling in TILINGS[kind] if pairs_per_expert <= most)
+    # Scales for blocks take a second accumulator, and scattered groups a scale for each weight.
+    needs_registers = not isinstance(weight, Tensor) and (
+        weight.group_index is not None or (kind == "fp8" and weight.group_size)
+    )
+    if tiling.tokens > 64 and (needs_registers or not IS_HOPPER):
+        tiling = tiling._replace(rows=128, warps=8)
+    return tiling if LARGE_SHARED_MEMORY else tiling._replace(stages=2)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_tiles", "tile_pairs"])

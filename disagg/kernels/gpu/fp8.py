@@ -30,12 +30,10 @@ def takes_fp8(weight: AnyWeight, dtype: torch.dtype) -> bool:
 
 
 def suits_scaled_mm(weight: PackedWeight, dtype: torch.dtype) -> bool:
+    """cuBLAS is faster than Triton only with scales for blocks, which it reads four at a time."""
     num_rows, num_columns = weight.shape
-    if weight.group_size:  # cuBLAS reads the scales of blocks four at a time
-        is_supported = IS_HOPPER and weight.block_rows == BLOCK and num_rows % BLOCK == num_columns % (4 * BLOCK) == 0
-    else:
-        is_supported = weight.block_rows == 1 and num_rows % 16 == 0
-    return is_supported and dtype == torch.bfloat16 and takes_fp8(weight, dtype)
+    has_blocks = weight.block_rows == weight.group_size == BLOCK and num_rows % BLOCK == num_columns % (4 * BLOCK) == 0
+    return IS_HOPPER and weight.kind == "fp8" and has_blocks and dtype == torch.bfloat16
 
 
 def quantize(x: Tensor, group_size: int = 0, row_multiple: int = 1) -> Fp8Tokens:
@@ -53,16 +51,13 @@ def quantize(x: Tensor, group_size: int = 0, row_multiple: int = 1) -> Fp8Tokens
 
 
 def scaled_mm(x: Tensor, weight: PackedWeight, spare_rows: int = 0) -> Tensor:
-    """x @ weight.T by cuBLAS or CUTLASS, followed in memory by `spare_rows` rows of zeros."""
+    """x @ weight.T by cuBLAS, followed in memory by `spare_rows` rows of zeros."""
     values, scales = quantize(x, weight.group_size, row_multiple=4)
     out = x.new_empty(max(len(values), len(x) + spare_rows), len(weight))
     if spare_rows:
         out[len(x) :].zero_()
-    torch._scaled_mm(
-        values, weight.values.view(values.dtype).T, scales.T if weight.group_size else scales.view(-1, 1),
-        weight.scales.T if weight.group_size else weight.scales.view(1, -1), out_dtype=x.dtype,
-        use_fast_accum=not weight.group_size, out=out[: len(values)],
-    )  # fmt: skip
+    matrix = weight.values.view(values.dtype)
+    torch._scaled_mm(values, matrix.T, scales.T, weight.scales.T, out_dtype=x.dtype, out=out[: len(values)])
     return out[: len(x)]
 
 

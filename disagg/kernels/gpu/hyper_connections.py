@@ -5,9 +5,11 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.specs import StreamMixing
 
-MAX_COLUMNS = 1024
+COLLAPSE_COLUMNS = 4096
+EXPAND_COLUMNS = 1024
 
 
 def collapse_streams(
@@ -18,7 +20,7 @@ def collapse_streams(
     gates, transfer = logits.new_empty(num_tokens, n), logits.new_empty(num_tokens, n, n)
     _collapse_kernel[(num_tokens,)](
         streams.contiguous(), logits.contiguous(), scale, base, collapsed, gates, transfer, *mixing, n,
-        next_power_of_2(n), size, min(MAX_COLUMNS, next_power_of_2(size)),
+        next_power_of_2(n), size, min(COLLAPSE_COLUMNS, next_power_of_2(size)), num_warps=8, **PDL,
     )  # fmt: skip
     return collapsed, gates, transfer
 
@@ -26,10 +28,11 @@ def collapse_streams(
 def expand_streams(streams: Tensor, output: Tensor, gates: Tensor, transfer: Tensor) -> Tensor:
     num_tokens, n, size = streams.shape
     expanded = streams.new_empty(streams.shape)
-    columns = min(MAX_COLUMNS, next_power_of_2(size))
+    columns = min(EXPAND_COLUMNS, next_power_of_2(size))
     _expand_kernel[(num_tokens, cdiv(size, columns))](
-        streams.contiguous(), output.contiguous(), gates, transfer, expanded, n, next_power_of_2(n), size, columns
-    )
+        streams.contiguous(), output.contiguous(), gates, transfer, expanded, n, next_power_of_2(n), size, columns,
+        **PDL,
+    )  # fmt: skip
     return expanded
 
 
@@ -39,6 +42,7 @@ def _collapse_kernel(
     transfer: tl.tensor, norm_eps: tl.tensor, eps: tl.tensor, ITERATIONS: tl.constexpr, N: tl.constexpr,
     PADDED_N: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     stream = tl.arange(0, PADDED_N)
     is_stream = stream < N
@@ -83,6 +87,7 @@ def _expand_kernel(
     streams: tl.tensor, output: tl.tensor, gates: tl.tensor, transfer: tl.tensor, expanded: tl.tensor,
     N: tl.constexpr, PADDED_N: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     target = tl.arange(0, PADDED_N)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]

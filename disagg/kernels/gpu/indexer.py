@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.sparse import entry_slots
 from disagg.kernels.specs import MAX_INDEX_SCORES, PagedCache, RowPlaces
 
@@ -30,10 +31,10 @@ def pick_entries(q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPlaces, 
         _score_kernel[(len(own_q), num_splits)](
             own_q, own_weights, keys.kv.values, keys.kv.scales, keys.block_tables, positions, table_offsets, scores,
             max_entries, top_k, keys.ratio, keys.block_size, num_heads, max(16, next_power_of_2(num_heads)), dim,
-            max(16, next_power_of_2(dim)), tile_keys, num_stages=2,
+            max(16, next_power_of_2(dim)), tile_keys, num_stages=2, **PDL,
         )  # fmt: skip
         _top_k_kernel[(len(own_q),)](
-            scores, positions, own_picks, max_entries, top_k, keys.ratio, SCORES_AT_ONCE, num_warps=8
+            scores, positions, own_picks, max_entries, top_k, keys.ratio, SCORES_AT_ONCE, num_warps=8, **PDL
         )
     return picks
 
@@ -45,6 +46,7 @@ def _score_kernel(
     TOP_K: tl.constexpr, RATIO: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     num_entries = (tl.load(positions + row) + 1) // RATIO
     if num_entries <= TOP_K:  # all are picked
@@ -79,6 +81,7 @@ def _top_k_kernel(
     RATIO: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A radix select: it finds the lowest picked score a byte at a time. Of equal scores, the earliest are picked."""
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     num_entries = (tl.load(positions + row) + 1) // RATIO
     own_scores = scores + row * max_entries

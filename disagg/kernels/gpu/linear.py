@@ -1,7 +1,8 @@
 """Matrix products, with the residual sum or the gate fused in.
 
 A product of few rows is bound by reading the weights, which one Triton kernel does in a single pass. More rows go to
-cuBLAS: in fp8 if the weights and the GPU allow it, and else with weights that are expanded for that one product.
+cuBLAS. Quantized weights have a Triton kernel of their own. For very many rows they go to cuBLAS too: as they are if
+they have fp8 blocks, and else expanded into a copy that lasts for one product.
 """
 
 import torch
@@ -19,7 +20,8 @@ from disagg.kernels.interface import AnyWeight
 from disagg.kernels.specs import SILU, Activation, PackedWeight
 
 MAX_SKINNY_ROWS = 16
-MAX_PACKED_ROWS = 512
+MAX_PACKED_ROWS = 2048
+MIN_SCALED_MM_ROWS = 512
 
 
 def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
@@ -57,8 +59,8 @@ def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tenso
 def _is_fused(x: Tensor, weight: AnyWeight) -> bool:
     if isinstance(weight, Tensor):
         return len(x) <= MAX_SKINNY_ROWS and x.dtype != torch.float32
-    if fp8.takes_fp8(weight, x.dtype) and not fp8.suits_scaled_mm(weight, x.dtype):
-        return True
+    if fp8.takes_fp8(weight, x.dtype):
+        return len(x) < MIN_SCALED_MM_ROWS or not fp8.suits_scaled_mm(weight, x.dtype)
     return len(x) <= MAX_PACKED_ROWS and x.dtype != torch.float32
 
 

@@ -9,10 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.gpu.device import HAS_FP8
-from disagg.kernels.specs import PackedWeight
+from disagg.kernels.specs import BRICK_COLUMNS, BRICK_ROWS, PackedWeight
 
 _HAS_FP8 = tl.constexpr(HAS_FP8)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_BRICK_ROWS = tl.constexpr(BRICK_ROWS)
+_BRICK_COLUMNS = tl.constexpr(BRICK_COLUMNS)
+_BRICK_WORDS = tl.constexpr(BRICK_COLUMNS // 8)  # in one row
 WHOLE_ROW = 1 << 30  # as a group's size
 EXPAND_ROWS = 32
 EXPAND_COLUMNS = 256
@@ -42,20 +45,23 @@ def expand(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 
 @triton.jit
-def locate_rows(values: tl.tensor, KIND: tl.constexpr, row: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """Pointers [n, 1] to the rows [n], which are counted across all matrices. 4-bit values are read 8 at a time."""
+def locate_rows(
+    values: tl.tensor, KIND: tl.constexpr, matrix: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """Pointers [n, 1] to some rows [n] of a matrix [ROWS, K]. 4-bit values are read as words of 8."""
     if KIND == "dense" or KIND == "fp8":
-        pointers = values + row.to(tl.int64) * K
+        pointers = values + (tl.cast(matrix, tl.int64) * ROWS + row) * K
     else:
-        pointers = values.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * ((K + 127) // 128 * 16)
+        band = tl.cast(matrix, tl.int64) * tl.cdiv(ROWS, _BRICK_ROWS) + row // _BRICK_ROWS
+        brick_row = band * tl.cdiv(K, _BRICK_COLUMNS) * _BRICK_ROWS + row % _BRICK_ROWS
+        pointers = values.to(tl.pointer_type(tl.int32)) + brick_row * _BRICK_WORDS
     return pointers[:, None]
 
 
 @triton.jit
-def load_columns(pointers: tl.tensor, offset: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """[n, BLOCK] from rows of WIDTH numbers, with zeros past their end."""
-    column = offset + tl.arange(0, BLOCK)[None, :]
-    return tl.load(pointers + column) if WIDTH % BLOCK == 0 else tl.load(pointers + column, column < WIDTH, 0.0)
+def column_offsets(column: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """From the pointers of `locate_rows`: to a column, or for 4 bits, to the start of its row in its brick."""
+    return column if KIND == "dense" or KIND == "fp8" else column // _BRICK_COLUMNS * _BRICK_ROWS * _BRICK_WORDS
 
 
 @triton.jit
@@ -63,15 +69,18 @@ def load_values(
     rows: tl.tensor, KIND: tl.constexpr, offset: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """[n, BLOCK_K] from column `offset` on, before scaling. An int4 comes with `_int4_bias` added."""
-    if KIND == "dense":
-        tile = load_columns(rows, offset, K, BLOCK_K)
-    elif DTYPE.is_fp8():
-        tile = load_columns(rows.to(tl.pointer_type(DTYPE)), offset, K, BLOCK_K)
-    elif KIND == "fp8":
-        tile = _fp8_to(load_columns(rows, offset, K, BLOCK_K), DTYPE)
+    if KIND == "dense" or KIND == "fp8":
+        column = offset + tl.arange(0, BLOCK_K)[None, :]
+        pointers = (rows.to(tl.pointer_type(DTYPE)) if DTYPE.is_fp8() else rows) + column
     else:
-        words = load_columns(rows, tl.multiple_of(offset // 8, 16), (K + 127) // 128 * 16, BLOCK_K // 8)
-        tile = _nibbles_to(words, KIND, tl.bfloat16 if DTYPE.is_bf16() else tl.float16).to(DTYPE)
+        word = tl.arange(0, BLOCK_K // 8)[None, :]
+        column = offset + word // _BRICK_WORDS * _BRICK_COLUMNS
+        pointers = rows + column_offsets(column, KIND) + word % _BRICK_WORDS
+    tile = tl.load(pointers) if K % BLOCK_K == 0 else tl.load(pointers, column < K, 0.0)
+    if KIND == "int4" or KIND == "mxfp4":
+        tile = _nibbles_to(tile, KIND, tl.bfloat16 if DTYPE.is_bf16() else tl.float16).to(DTYPE)
+    elif tile.dtype != DTYPE:
+        tile = _fp8_to(tile, DTYPE)
     return tile
 
 
@@ -86,9 +95,9 @@ def load_scales(
     group = run_start // GROUP_SIZE if group_index is None else tl.load(group_index + matrix * K + run_start)
     first = scale_row.to(tl.int64)[:, None] * GROUPS
     place = first + group[None, :]
-    if scales.dtype.element_ty.is_uint8():  # MXFP4's exponents are read a chunk at a time
-        chunk = tl.minimum(offset // 128 + tl.arange(0, BLOCK_K // 128), GROUPS // 4 - 1)[None, :]
-        words = tl.load(scales.to(tl.pointer_type(tl.int32)) + first // 4 + chunk)
+    if scales.dtype.element_ty.is_uint8():  # MXFP4's exponents are read a brick's at a time
+        brick = offset // _BRICK_COLUMNS + tl.arange(0, BLOCK_K // _BRICK_COLUMNS)[None, :]
+        words = tl.load(scales.to(tl.pointer_type(tl.int32)) + first // 4 + tl.minimum(brick, GROUPS // 4 - 1))
         exponents = tl.join(tl.join(words << 23, words << 7), tl.join(words << 15, words >> 1)) & 0x7F800000
         scale = tl.reshape(exponents, place.shape).to(tl.float32, bitcast=True)
     else:
@@ -98,16 +107,37 @@ def load_scales(
 
 @triton.jit
 def scale_values(tile: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """The weights, from `load_values` and `load_scales`. In 16 bits, each instruction serves two."""
+    """The weights divided by `shortfall`, from the results of `load_values` and `load_scales`."""
     runs = tl.reshape(tile, (tile.shape[0], scale.shape[1], tile.shape[1] // scale.shape[1]))
+    scale = scale.to(tl.float32)[:, :, None]
     if KIND == "fp8":
-        runs = (runs.to(tl.float32) * scale[:, :, None]).to(tile.dtype)
+        runs = (runs.to(tl.float32) * scale).to(tile.dtype)
     else:
+        one, nothing = tl.full([], 1, tile.dtype), tl.zeros([], tile.dtype)
         if KIND == "int4":
             bias = (-_int4_bias(tile.dtype) - zero.to(tl.float32)).to(tile.dtype)
-            runs += bias[:, :, None] if len(bias.shape) else bias
-        runs *= scale.to(tl.float32).to(tile.dtype)[:, :, None]
+            runs = _fma_pairs(runs, one, bias[:, :, None] if len(bias.shape) else bias)
+        elif tile.dtype.is_bf16():
+            scale *= 2.0**126 / shortfall(KIND, tile.dtype)
+        runs = _fma_pairs(runs, scale.to(tile.dtype), nothing)
     return tl.reshape(runs, tile.shape)
+
+
+@triton.jit
+def _fma_pairs(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """x * factor + addend, two 16-bit numbers at a time. Left to pair them, the compiler swaps them back and forth."""
+    if _IS_INTERPRETED or x.dtype.is_fp32():
+        result = x * factor + addend
+    else:
+        ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if x.dtype.is_bf16() else "fma.rn.f16x2 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [x, factor, addend], x.dtype, True, 2)
+    return result
+
+
+@triton.constexpr_function
+def shortfall(kind: str, dtype: tl.dtype) -> float:
+    """In bfloat16's fields, MXFP4's bits mean 2 ** -126 times as much. A scale can take only part of that factor."""
+    return 2.0**62 if kind == "mxfp4" and dtype.is_bf16() else 1.0
 
 
 @triton.constexpr_function
@@ -119,14 +149,14 @@ def _int4_bias(dtype: tl.dtype) -> float:
 @triton.jit
 def _nibbles_to(words: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """int32 [n, w] -> [n, 8 * w] in a 16-bit float, by moving bits: a conversion would be several times slower."""
-    words = tl.reshape(words, (words.shape[0], words.shape[1] // 16, 4, 4))
+    words = tl.reshape(words, (words.shape[0], words.shape[1] // _BRICK_WORDS, 4, 4))
     even = tl.join(_float_pairs(words, 0, KIND, DTYPE), _float_pairs(words, 8, KIND, DTYPE))
     odd = tl.join(_float_pairs(words, 4, KIND, DTYPE), _float_pairs(words, 12, KIND, DTYPE))
-    pairs = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 5, 2))  # [n, chunks, words, shifts (2, 2), threads]
+    pairs = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 5, 2))  # [n, bricks, words, shifts (2, 2), threads]
     bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    tile = tl.reshape(bits, (words.shape[0], words.shape[1] * 128)).to(DTYPE, bitcast=True)
-    if KIND == "mxfp4":  # the exponents' biases differ
-        tile *= tl.full([], 2.0**126 if DTYPE.is_bf16() else 2.0**14, DTYPE)
+    tile = tl.reshape(bits, (words.shape[0], words.shape[1] * _BRICK_COLUMNS)).to(DTYPE, bitcast=True)
+    if KIND == "mxfp4" and DTYPE.is_fp16():  # the exponents' biases differ
+        tile *= tl.full([], 2.0**14, DTYPE)
     return tile
 
 
@@ -173,9 +203,10 @@ def _expand_kernel(
 ) -> None:  # fmt: skip
     row = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
     offset = tl.program_id(0) * BLOCK_K
-    tile = load_values(locate_rows(values, KIND, row, K), KIND, offset, K, BLOCK_K, out.dtype.element_ty)
+    tile = load_values(locate_rows(values, KIND, 0, row, N, K), KIND, offset, K, BLOCK_K, out.dtype.element_ty)
     scale, zero = load_scales(
         scales, zeros, group_index, GROUP_SIZE, GROUPS, RUN, 0, row // BLOCK_ROWS, offset, K, BLOCK_K
     )
     column = offset + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(out + row.to(tl.int64)[:, None] * K + column, scale_values(tile, scale, zero, KIND), column < K)
+    weights = scale_values(tile, scale, zero, KIND) * shortfall(KIND, tile.dtype)
+    tl.store(out + row.to(tl.int64)[:, None] * K + column, weights, column < K)

@@ -4,6 +4,8 @@ With few tokens, a matrix has too few tiles to keep the memory bus full. Its col
 programs, and a second kernel adds up their parts, always in the same order.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from disagg.kernels.gpu import fp8
 from disagg.kernels.gpu.activation import activate_tile
-from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, PDL, wait_for_previous_kernel
+from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, num_processors, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import weight_arguments
 from disagg.kernels.gpu.tiles import Tiling, activate_rows, multiply_tile, prefetch_tile, weight_rows
 from disagg.kernels.specs import SILU, Activation, PackedWeight
@@ -20,42 +22,68 @@ from disagg.kernels.specs import SILU, Activation, PackedWeight
 MAX_UNQUANTIZED_TOKENS = 16  # for so few, a kernel that quantizes them would cost more than fp8 saves
 MIN_PART_COLUMNS = 512
 SUM_COLUMNS = 512
+DOUBLE_TILE_COST = 1.65  # the time of a tile of 256 tokens, over that of one of 128
+_PREFETCHED_STEPS = tl.constexpr(4)
+_TOKEN_TILES_AT_ONCE = tl.constexpr(16)  # these stay in the L2 cache while all of the weight passes
 
 
 def packed_matmul(
     x: Tensor, weight: PackedWeight, out: Tensor, addend: Tensor | None, scale: float, activation: Activation | None
 ) -> None:
     """out [m, n] = scale * x @ weight.T + addend, where the addend is a bias [n] or `out` itself."""
-    m, n = out.shape
+    m = len(x)
     num_rows, k = weight.shape
     in_fp8 = m > MAX_UNQUANTIZED_TOKENS and fp8.takes_fp8(weight, x.dtype)
-    tiling, target_programs = _choose_tiling(m, weight)
-    grid = (cdiv(m, tiling.tokens), cdiv(num_rows, tiling.rows))
-    wanted_parts = max(1, min(target_programs // (grid[0] * grid[1]), k // MIN_PART_COLUMNS))
+    processors = num_processors(x.device)
+    tiling, per_processor = _choose_tiling(m, weight, processors)
+    num_tiles = cdiv(m, tiling.tokens) * cdiv(num_rows, tiling.rows)
+    wanted_parts = max(1, min(per_processor * processors // num_tiles, k // MIN_PART_COLUMNS))
     part_columns = cdiv(k, wanted_parts * tiling.depth) * tiling.depth
     num_parts = cdiv(k, part_columns)
 
-    epilogue = (addend, n if addend is out else 0, float(scale), activation is not None, *(activation or SILU))
-    target, own_epilogue = out, epilogue
+    target, epilogue = out, _epilogue(out, addend, scale, activation)
     if num_parts > 1:
-        target, own_epilogue = x.new_empty(num_parts, m, num_rows, dtype=torch.float32), (None, 0, 1.0, False, *SILU)
+        target, epilogue = x.new_empty(num_parts, m, num_rows, dtype=torch.float32), _epilogue(out, None, 1.0, None)
     inputs = fp8.quantize(x) if in_fp8 else (x.contiguous(), None)
-    _packed_matmul_kernel[(*grid, num_parts)](
-        *inputs, *weight_arguments(weight, tiling.depth), target, *own_epilogue, m, part_columns, num_rows, k,
+    _packed_matmul_kernel[(num_tiles, num_parts)](
+        *inputs, *weight_arguments(weight, tiling.depth), target, *epilogue, m, part_columns, num_rows, k,
         *tiling[:3], num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
     )  # fmt: skip
     if num_parts > 1:
-        _sum_parts_kernel[(m, cdiv(n, SUM_COLUMNS))](
-            target, out, *epilogue, num_parts, next_power_of_2(num_parts), n, SUM_COLUMNS, **PDL
-        )
+        sum_parts(target, out, addend, scale, activation)
 
 
-def _choose_tiling(num_tokens: int, weight: PackedWeight) -> tuple[Tiling, int]:
-    """Also returns how many programs fill the device."""
+def sum_parts(
+    parts: Tensor, out: Tensor, addend: Tensor | None, scale: float = 1.0, activation: Activation | None = None
+) -> None:
+    """Finishes a product from float32 [parts, m, rows of the weight]."""
+    m, n = out.shape
+    _sum_parts_kernel[(m, cdiv(n, SUM_COLUMNS))](
+        parts, out, *_epilogue(out, addend, scale, activation), len(parts), next_power_of_2(len(parts)), n,
+        min(SUM_COLUMNS, next_power_of_2(n)), **PDL,
+    )  # fmt: skip
+
+
+def _epilogue(out: Tensor, addend: Tensor | None, scale: float, activation: Activation | None) -> tuple[Any, ...]:
+    return addend, out.shape[1] if addend is out else 0, float(scale), activation is not None, *(activation or SILU)
+
+
+def _choose_tiling(num_tokens: int, weight: PackedWeight, processors: int) -> tuple[Tiling, int]:
+    """Also returns how many programs fill a processor. These were the fastest on an H100 (benchmarks/products.py)."""
+    is_fp8 = weight.kind == "fp8"
     stages = 4 if LARGE_SHARED_MEMORY else 2
+    if num_tokens <= 16:
+        return Tiling(16, 32, 256, 2, 4) if is_fp8 and not weight.group_size else Tiling(16, 64, 128, 4, 4), 4
     if num_tokens <= 64:
-        return Tiling(max(16, next_power_of_2(num_tokens)), 64, 128, 4, stages), 512
-    return Tiling(128, 128, 128, 8, stages), 132
+        return Tiling(64, 64, 128, 4, stages), 1 if is_fp8 else 2
+
+    def waves(tile_tokens: int) -> int:
+        return cdiv(cdiv(num_tokens, tile_tokens) * cdiv(len(weight), 128), processors)
+
+    has_registers = not (is_fp8 and weight.group_size) and weight.group_index is None
+    if IS_HOPPER and has_registers and DOUBLE_TILE_COST * waves(256) < waves(128):
+        return Tiling(256, 128, 128, 8, 3), 1
+    return Tiling(128, 128, 128, 8, stages), 1
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -67,23 +95,28 @@ def _packed_matmul_kernel(
     K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     N: tl.constexpr = ROWS // 2 if GATED else ROWS
-    token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    row = weight_rows(tl.program_id(1), N, GATED, BLOCK_N)
-    begin = tl.program_id(2) * part_columns
+    ROW_TILES: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    tile = tl.program_id(0)
+    token_tile, row_tile = tl.swizzle2d(
+        tile // ROW_TILES, tile % ROW_TILES, tl.cdiv(m, BLOCK_M), ROW_TILES, _TOKEN_TILES_AT_ONCE
+    )
+    token = token_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    row = weight_rows(row_tile, N, GATED, BLOCK_N)
+    begin = tl.program_id(1) * part_columns
     end = tl.minimum(begin + part_columns, K)
-    prefetch_tile(values, scales, KIND, BLOCK_ROWS, GROUP_SIZE, GROUPS, 0, row, begin, end, ROWS, K, 4)
+    prefetch_tile(values, scales, KIND, BLOCK_ROWS, GROUP_SIZE, GROUPS, 0, row, begin, end, ROWS, K, _PREFETCHED_STEPS)
     wait_for_previous_kernel()
     acc = multiply_tile(
         x, x_scales, token, token < m, values, scales, zeros, group_index, KIND, BLOCK_ROWS, GROUP_SIZE, GROUPS, RUN,
         0, row, begin, end, ROWS, K, BLOCK_K,
     )  # fmt: skip
     result = activate_rows(acc, ACTIVATION, LIMIT) if GATED else acc * scale
-    column = (tl.program_id(1) * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
+    column = (row_tile * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
     token = token.to(tl.int64)[None, :]
     mask = (token < m) & (column < N)
     if addend is not None:
         result += tl.load(addend + token * addend_stride + column, mask).to(tl.float32)
-    tl.store(out + (tl.program_id(2) * m + token) * N + column, result, mask)
+    tl.store(out + (tl.program_id(1) * m + token) * N + column, result, mask)
 
 
 @triton.jit(do_not_specialize=["num_parts"])

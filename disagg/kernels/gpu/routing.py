@@ -8,9 +8,12 @@ from triton import cdiv, next_power_of_2
 
 from disagg.kernels import reference
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
+from disagg.kernels.gpu.packed_linear import sum_parts
 from disagg.kernels.specs import Routing
 
 FEW_TOKENS = 256
+MAX_UNSPLIT_COLUMNS = 3072  # a wider matrix is split among programs, as it has few rows
+PART_COLUMNS = 512
 
 
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -19,9 +22,14 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     (m, k), n = x.shape, len(weight)
     out = weight.new_empty(m, n)
     block_m, block_n, block_k = (16, 16, 256) if m <= FEW_TOKENS else (64, min(64, max(16, next_power_of_2(n))), 64)
-    _float32_linear_kernel[(cdiv(n, block_n), cdiv(m, block_m))](
-        x.contiguous(), weight, bias, out, m, n, k, block_m, block_n, block_k, num_stages=4, **PDL
-    )
+    num_parts = cdiv(k, PART_COLUMNS) if k > MAX_UNSPLIT_COLUMNS else 1
+    target, own_bias = (out, bias) if num_parts == 1 else (weight.new_empty(num_parts, m, n), None)
+    _float32_linear_kernel[(cdiv(n, block_n), cdiv(m, block_m), num_parts)](
+        x.contiguous(), weight, own_bias, target, m, n, k, k if num_parts == 1 else PART_COLUMNS, block_m, block_n,
+        block_k, num_stages=4, **PDL,
+    )  # fmt: skip
+    if num_parts > 1:
+        sum_parts(target, out, bias)
     return out
 
 
@@ -42,7 +50,7 @@ def route(logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple
 @triton.jit(do_not_specialize=["m"])
 def _float32_linear_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, m: tl.tensor, N: tl.constexpr, K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tensor cores take each weight as the sum of two 16-bit numbers."""
     column = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
@@ -50,14 +58,15 @@ def _float32_linear_kernel(
     inner = tl.arange(0, BLOCK_K)
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     wait_for_previous_kernel()
-    for offset in range(0, K, BLOCK_K):
+    for step in range(0, PART, BLOCK_K):
+        offset = tl.program_id(2) * PART + step
         inputs = tl.load(x + token * K + offset + inner[:, None], (token < m) & (inner[:, None] < K - offset), 0.0)
         tile = tl.load(weight + column * K + offset + inner[None, :], (column < N) & (inner[None, :] < K - offset), 0.0)
         high = tile.to(inputs.dtype)
         acc = tl.dot((tile - high.to(tl.float32)).to(inputs.dtype), inputs, tl.dot(high, inputs, acc))
     if bias is not None:
         acc += tl.load(bias + column, column < N, 0.0)
-    tl.store(out + token * N + column, acc, (token < m) & (column < N))
+    tl.store(out + (tl.program_id(2) * m + token) * N + column, acc, (token < m) & (column < N))
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from disagg.kernels.gpu.attention import merge_splits
+from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces
 
 TARGET_PROGRAMS = 256
@@ -47,10 +48,12 @@ def sparse_attention(
         options.scale * math.log2(math.e), window.window if window else 0, entries.ratio if entries else 1,
         0 if picks is None else picks.shape[1], any_cache.block_size, num_heads, tile_heads, dim, value_dim,
         padded_value_dim, padded_rest_dim, 32 if is_16_bit else 16, num_warps=tile_heads // 4,
-        num_stages=2 if is_16_bit else 1,
+        num_stages=2 if is_16_bit else 1, **PDL,
     )  # fmt: skip
     if num_parts > 1:
-        _merge_kernel[(num_rows, num_heads)](partial, out, num_parts, num_heads, value_dim, padded_value_dim, MAX_PARTS)
+        _merge_kernel[(num_rows, num_heads)](
+            partial, out, num_parts, num_heads, value_dim, padded_value_dim, MAX_PARTS, **PDL
+        )
     return out
 
 
@@ -77,6 +80,7 @@ def _sparse_attention_kernel(
     HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_REST_DIM: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)
     head_mask = head < HEADS
@@ -163,5 +167,6 @@ def _merge_kernel(
     partial: tl.tensor, out: tl.tensor, num_parts: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     merge_splits(partial, out, row, tl.program_id(1), row * num_parts, num_parts, HEADS, DIM, PADDED_DIM, PARTS)

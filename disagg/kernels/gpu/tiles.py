@@ -11,7 +11,7 @@ import triton.language as tl
 
 from disagg.kernels.gpu.activation import activate_tile
 from disagg.kernels.gpu.device import prefetch
-from disagg.kernels.gpu.packed import load_scales, load_values, locate_rows, scale_values
+from disagg.kernels.gpu.packed import column_offsets, load_scales, load_values, locate_rows, scale_values, shortfall
 
 
 class Tiling(NamedTuple):
@@ -46,15 +46,15 @@ def activate_rows(product: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.conste
 def prefetch_tile(
     values: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     GROUPS: tl.constexpr, matrix: tl.tensor, row: tl.tensor, begin: tl.tensor, end: tl.tensor, ROWS: tl.constexpr,
-    K: tl.constexpr, NUM_LINES: tl.constexpr,
+    K: tl.constexpr, NUM_STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Brings a packed tile's scales into the L2 cache, and the first cache lines of each row's values."""
+    """Brings a packed tile's scales into the L2 cache, and its values for the first steps of 128 columns."""
     scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
     group = tl.minimum(begin + tl.arange(0, 4) * (end - begin) // 3, end - 1) // GROUP_SIZE
     prefetch(scales + scale_row.to(tl.int64)[:, None] * GROUPS + tl.minimum(group, GROUPS - 1)[None, :])
-    if NUM_LINES:
-        column = tl.minimum(begin + tl.arange(0, NUM_LINES) * (128 if KIND == "fp8" else 256), end - 1)
-        prefetch(locate_rows(values, KIND, matrix * ROWS + row, K) + column[None, :] // (1 if KIND == "fp8" else 8))
+    if NUM_STEPS:
+        column = tl.minimum(begin + tl.arange(0, NUM_STEPS) * 128, end - 1)[None, :]
+        prefetch(locate_rows(values, KIND, matrix, row, ROWS, K) + column_offsets(column, KIND))
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def multiply_tile(
     """
     SCALES_PRODUCT: tl.constexpr = KIND == "fp8" and RUN == BLOCK_K  # which has fewer numbers than the weights
     SCALES_ONCE: tl.constexpr = SCALES_PRODUCT and GROUPS == 1
-    rows = locate_rows(values, KIND, matrix * ROWS + row, K)
+    rows = locate_rows(values, KIND, matrix, row, ROWS, K)
     scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
     inner = tl.arange(0, BLOCK_K)[:, None]
     x_ptrs = x + token.to(tl.int64)[None, :] * K + inner
@@ -94,4 +94,4 @@ def multiply_tile(
         acc *= tl.load(scales + scale_row)[:, None]
     if x_scales is not None:
         acc *= tl.load(x_scales + token, token_mask, 0.0)[None, :]
-    return acc
+    return acc * shortfall(KIND, x.dtype.element_ty)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar, NamedTuple
 
-from disagg.kernels.specs import PackedKind, PackedWeight, packed_row_bytes
+from disagg.kernels.specs import BRICK_COLUMNS, BRICK_ROWS, PackedKind, PackedWeight, packed_shape
 from disagg.layers.module import WEIGHT_BYTES, Tensor, TensorSlice, Weight, WeightLoader
 from disagg.layers.quant.interface import ExpertMatrices, ExpertsMethod, LinearMethod, Matrix
 from topology.errors import Refused
@@ -83,13 +83,14 @@ def covering(items: range, size: int) -> range:
     return range(items.start // size, ceil(items.stop / size))
 
 
-def _pack_nibbles(values: Tensor) -> Tensor:
-    """uint8 [rows, columns] -> [rows, packed_row_bytes], in the order that NIBBLE_CHUNK describes."""
+def _write_nibbles(bricks: Tensor, first_row: int, values: Tensor) -> None:
+    """Puts uint8 [rows, columns] into a 4-bit matrix, in the order that kernels/specs.py describes."""
     num_rows, num_columns = values.shape
-    padded = values.new_zeros(num_rows, 2 * packed_row_bytes("int4", num_columns))
+    padded = values.new_zeros(num_rows, bricks.shape[1] * BRICK_COLUMNS)
     padded[:, :num_columns] = values
-    ordered = padded.view(-1, 4, 4, 4, 2).permute(0, 3, 1, 4, 2).reshape(num_rows, -1)
-    return ordered[:, ::2] | ordered[:, 1::2] << 4
+    ordered = padded.view(-1, 4, 4, 4, 2).permute(0, 3, 1, 4, 2).reshape(num_rows, -1, BRICK_COLUMNS)
+    rows = values.new_ones(num_rows).cumsum(0) + (first_row - 1)
+    bricks[rows // BRICK_ROWS, :, rows % BRICK_ROWS] = ordered[..., ::2] | ordered[..., 1::2] << 4
 
 
 class _Stack:
@@ -107,13 +108,14 @@ class _Stack:
         edges = [each.rows.start for each in regions] + [len(each.rows) for each in regions[:-1]]
         self._block_rows = math.gcd(scheme.block_rows, *edges) if regions[0].rows.step == 1 else 1
         self._scheme = scheme
-        self._num_columns = len(columns)
         num_rows = sum(len(each.rows) for each in regions)
-        row_bytes = packed_row_bytes(scheme.kind, len(columns))
-        num_groups = 2 * row_bytes // scheme.group_size if scheme.kind == "mxfp4" else len(scheme.groups(regions[0]))
+        self._shape = (*count, num_rows, len(columns))
+        num_groups = len(scheme.groups(regions[0]))
+        if scheme.kind == "mxfp4":
+            num_groups = ceil(len(columns) / BRICK_COLUMNS) * BRICK_COLUMNS // scheme.group_size
         scales = (*count, ceil(num_rows / self._block_rows), num_groups)
         self._tensors = [
-            ((*count, num_rows, row_bytes), "uint8"),
+            ((*count, *packed_shape(scheme.kind, num_rows, len(columns))), "uint8"),
             (scales, scheme.scale_dtype),
             (scales, "uint8") if scheme.has_zeros else None,
             ((*count, len(columns)), "int32") if scheme.has_group_index else None,
@@ -126,10 +128,9 @@ class _Stack:
     def allocate(self, loader: WeightLoader) -> PackedWeight:
         values, scales, zeros, group_index = (loader.empty(*each) if each else None for each in self._tensors)
         assert values is not None and scales is not None
+        scales.zero_()  # those of a row's padding must be numbers
         kind, group_size = self._scheme.kind, self._scheme.group_size
-        return PackedWeight(
-            kind, self._num_columns, self._block_rows, group_size, values, scales.zero_(), zeros, group_index
-        )
+        return PackedWeight(kind, self._shape, self._block_rows, group_size, values, scales, zeros, group_index)
 
     def fill(self, loader: WeightLoader, target: PackedWeight, matrices: Sequence[Matrix]) -> None:
         """One matrix at a time, so that loading never holds much beside the result."""
@@ -138,7 +139,10 @@ class _Stack:
             read = self._scheme.read(loader, Region.of(matrix))
             end = start + len(read.values)
             blocks = slice(start // self._block_rows, ceil(end / self._block_rows))
-            target.values[start:end] = read.values if target.kind == "fp8" else _pack_nibbles(read.values)
+            if target.kind == "fp8":
+                target.values[start:end] = read.values
+            else:
+                _write_nibbles(target.values, start, read.values)
             target.scales[blocks, : read.scales.shape[1]] = read.scales[:: self._block_rows]
             if target.zeros is not None and read.zeros is not None:
                 target.zeros[blocks] = read.zeros
