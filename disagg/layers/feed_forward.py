@@ -3,6 +3,7 @@
 Tensor parallelism divides the width of each. Expert parallelism divides the experts among data-parallel ranks.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from topology.errors import Refused
 
 # This block's activations are a step's largest, so a long step goes through it in parts. More rows run no faster.
 MAX_ROWS = 4096
+MAX_ASIDE_TOKENS = 256  # more tokens fill the GPU with the routed experts alone
+SERIAL_VARIABLE = "VLLM_DISABLE_SHARED_EXPERTS_STREAM"
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -189,12 +192,21 @@ class SharedExperts(Module):
             Weight([TensorSlice(f"{gate_name}.weight", (1, hidden_size))], context.dtype) if gate_name else None
         )
         self.local_width = self._mlp.local_width
+        self._max_aside_tokens = 0 if os.environ.get(SERIAL_VARIABLE) == "1" else MAX_ASIDE_TOKENS
 
-    def add_to_partial_sum(self, x: Tensor, partial_sum: Tensor) -> None:
+    def start(self, x: Tensor) -> Callable[[Tensor], object]:
+        """Returns a function that adds this rank's result to a partial sum. A few tokens run on a side stream."""
+        down_proj = self._mlp.down_proj
+        if len(x) > self._max_aside_tokens:
+            return lambda partial_sum: down_proj.add_to_partial_sum(self._activations(x), partial_sum)
+        result = self.kernels.start_aside(lambda x: down_proj(self._activations(x)), x)
+        return lambda partial_sum: partial_sum.add_(result())
+
+    def _activations(self, x: Tensor) -> Tensor:
         activations = self._mlp.gate_up_proj.gated(x, self._activation)
         if self._gate:
             activations *= (x @ self._gate.data.T).sigmoid()
-        self._mlp.down_proj.add_to_partial_sum(activations, partial_sum)
+        return activations
 
 
 class MoE(FeedForward):
@@ -214,14 +226,15 @@ class MoE(FeedForward):
 
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         token_ids = batch.outputs_of(batch.token_ids) if self._router.needs_token_ids else None
+        add_shared = self._shared.start(x) if self._shared else None
         if batch.dp_max_tokens:
             partial_sum = self._routed_across_ranks(x, token_ids, batch.dp_max_tokens)
         else:
             partial_sum = self._experts(*self._route(x, token_ids))
-        if self._shared:
-            self._shared.add_to_partial_sum(x, partial_sum)
+        if add_shared:
+            add_shared(partial_sum)
         if residual is None:
-            return self._tp.all_reduce(partial_sum.mul_(scale))
+            return self._tp.all_reduce(partial_sum if scale == 1 else partial_sum.mul_(scale))
         if self._tp.rank:
             residual.zero_()  # the all-reduce must count it once
         return self._tp.all_reduce(residual.add_(partial_sum, alpha=scale))

@@ -93,7 +93,8 @@ def test_a_format_on_the_gpu(tiny, tmp_path, case):
     options = dict(device="cuda", dtype="bfloat16", kv_cache_dtype="bfloat16", max_num_batched_tokens=1024)
     with local_stack(folder, **options, max_num_seqs=8, **options_of(case)) as stack:
         errors, regrets = logprob_errors(stack, twin, [random_prompt(length) for length in (5, 70, 600)], max_tokens=20)
-        assert errors.mean() < 0.08 and regrets.mean() < 0.08
+        tolerance = 0.16 if "fp8" in case else 0.08  # fp8's activations are rounded too
+        assert errors.mean() < tolerance and regrets.mean() < tolerance
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -55,4 +55,6 @@ def test_a_quantized_model_is_as_close_to_float32_as_its_format_allows(tmp_path,
     )
     our_error, format_error = (ours - exact).abs().mean(), (dequantized - exact).abs().mean()
     print(f"{weights} on {device}: ours {our_error:.3f}, the format's own {format_error:.3f}")
-    assert our_error < format_error + 0.03 and decode_errors.mean() < 0.05
+    # On a GPU, fp8's activations are rounded as its weights are, which may add as much error again.
+    activation_error = format_error if (weights, device) == ("fp8", "cuda") else 0.0
+    assert our_error < format_error + activation_error + 0.03 and decode_errors.mean() < activation_error + 0.05

@@ -14,21 +14,29 @@ from triton import cdiv
 from disagg.kernels.gpu import fp8
 from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import weight_arguments
-from disagg.kernels.gpu.tiles import Tiling, activate_rows, multiply_tile, prefetch_tile, weight_rows
+from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, prefetch_tile, weight_rows
 from disagg.kernels.interface import AnyWeight
 from disagg.kernels.specs import Activation
 
 SORT_BLOCKS = (1024, 4096)
 COMBINE_COLUMNS = 1024
 # Each serves up to so many pairs for an expert, on average. They were the fastest on an H100 (benchmarks/products.py).
-TILINGS = {
-    "dense": [(12, Tiling(16, 64, 128, 4, 4)), (80, Tiling(64, 128, 64, 4, 3)), (inf, Tiling(128, 128, 64, 4, 3))],
-    "fp8": [(12, Tiling(16, 64, 128, 4, 4)), (160, Tiling(64, 128, 128, 4, 3)), (inf, Tiling(128, 256, 128, 8, 3))],
+TILE_SHAPES = {
+    "dense": [
+        (12, TileShape(16, 64, 128, 4, 4)),
+        (80, TileShape(64, 128, 64, 4, 3)),
+        (inf, TileShape(128, 128, 64, 4, 3)),
+    ],
+    "fp8": [
+        (12, TileShape(16, 64, 128, 4, 4)),
+        (160, TileShape(64, 128, 128, 4, 3)),
+        (inf, TileShape(128, 256, 128, 8, 3)),
+    ],
     "4 bits": [
-        (12, Tiling(16, 64, 128, 4, 4)),
-        (32, Tiling(32, 128, 128, 4, 3)),
-        (80, Tiling(64, 128, 128, 4, 3)),
-        (inf, Tiling(128, 256, 128, 8, 3)),
+        (12, TileShape(16, 64, 128, 4, 4)),
+        (32, TileShape(32, 128, 128, 4, 3)),
+        (80, TileShape(64, 128, 128, 4, 3)),
+        (inf, TileShape(128, 256, 128, 8, 3)),
     ],
 }
 
@@ -46,8 +54,8 @@ def experts(
     num_tokens, top_k = expert_ids.shape
     num_pairs = num_tokens * top_k
     expert_ids = expert_ids.contiguous()
-    tiling = _choose_tiling(num_pairs / num_experts, down, x.dtype)
-    tile_pairs = tiling.tokens
+    tile = _choose_tile(num_pairs / num_experts, down, x.dtype)
+    tile_pairs = tile.tokens
     num_tiles = min(num_pairs, num_pairs // tile_pairs + num_experts)  # each expert may end in a partial tile
     sorted_pairs = tiles = None  # one token's pairs are a tile each
     if num_tokens > 1:
@@ -64,10 +72,10 @@ def experts(
         if tile_pairs > 16 and fp8.takes_fp8(matrices, x.dtype):
             inputs = fp8.quantize(source)
         target = x.new_empty(num_pairs, width if gated else hidden_size)
-        _grouped_matmul_kernel[((num_tiles if num_tokens > 1 else top_k) * cdiv(num_rows, tiling.rows),)](
-            *inputs, *weight_arguments(matrices, tiling.depth), bias, target, expert_ids, sorted_pairs,
-            tiles, num_experts, num_rows, depth, top_k, gated, *activation, *tiling[:3], num_warps=tiling.warps,
-            num_stages=tiling.stages, **PDL,
+        _grouped_matmul_kernel[((num_tiles if num_tokens > 1 else top_k) * cdiv(num_rows, tile.rows),)](
+            *inputs, *weight_arguments(matrices, tile.depth), bias, target, expert_ids, sorted_pairs,
+            tiles, num_experts, num_rows, depth, top_k, gated, *activation, *tile[:3], num_warps=tile.warps,
+            num_stages=tile.stages, **PDL,
         )  # fmt: skip
         return target
 
@@ -81,18 +89,18 @@ def experts(
     return out
 
 
-def _choose_tiling(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype) -> Tiling:
+def _choose_tile(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype) -> TileShape:
     if dtype == torch.float32:
-        return Tiling(16, 32, 64 if isinstance(weight, Tensor) else 128, 4, 2)
+        return TileShape(16, 32, 64 if isinstance(weight, Tensor) else 128, 4, 2)
     kind = "dense" if isinstance(weight, Tensor) else "fp8" if weight.kind == "fp8" else "4 bits"
-    tiling = next(tiling for most, tiling in TILINGS[kind] if pairs_per_expert <= most)
+    tile = next(tile for most, tile in TILE_SHAPES[kind] if pairs_per_expert <= most)
     # Scales for blocks take a second accumulator, and scattered groups a scale for each weight.
     needs_registers = not isinstance(weight, Tensor) and (
         weight.group_index is not None or (kind == "fp8" and weight.group_size)
     )
-    if tiling.tokens > 64 and (needs_registers or not IS_HOPPER):
-        tiling = tiling._replace(rows=128, warps=8)
-    return tiling if LARGE_SHARED_MEMORY else tiling._replace(stages=2)
+    if tile.tokens > 64 and (needs_registers or not IS_HOPPER):
+        tile = tile._replace(rows=128, warps=8)
+    return tile if LARGE_SHARED_MEMORY else tile._replace(stages=2)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_tiles", "tile_pairs"])

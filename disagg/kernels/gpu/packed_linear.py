@@ -16,7 +16,7 @@ from disagg.kernels.gpu import fp8
 from disagg.kernels.gpu.activation import activate_tile
 from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, num_processors, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import weight_arguments
-from disagg.kernels.gpu.tiles import Tiling, activate_rows, multiply_tile, prefetch_tile, weight_rows
+from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, prefetch_tile, weight_rows
 from disagg.kernels.specs import SILU, Activation, PackedWeight
 
 MAX_UNQUANTIZED_TOKENS = 16  # for so few, a kernel that quantizes them would cost more than fp8 saves
@@ -35,10 +35,10 @@ def packed_matmul(
     num_rows, k = weight.shape
     in_fp8 = m > MAX_UNQUANTIZED_TOKENS and fp8.takes_fp8(weight, x.dtype)
     processors = num_processors(x.device)
-    tiling, per_processor = _choose_tiling(m, weight, processors)
-    num_tiles = cdiv(m, tiling.tokens) * cdiv(num_rows, tiling.rows)
+    tile, per_processor = _choose_tile(m, weight, processors)
+    num_tiles = cdiv(m, tile.tokens) * cdiv(num_rows, tile.rows)
     wanted_parts = max(1, min(per_processor * processors // num_tiles, k // MIN_PART_COLUMNS))
-    part_columns = cdiv(k, wanted_parts * tiling.depth) * tiling.depth
+    part_columns = cdiv(k, wanted_parts * tile.depth) * tile.depth
     num_parts = cdiv(k, part_columns)
 
     target, epilogue = out, _epilogue(out, addend, scale, activation)
@@ -46,8 +46,8 @@ def packed_matmul(
         target, epilogue = x.new_empty(num_parts, m, num_rows, dtype=torch.float32), _epilogue(out, None, 1.0, None)
     inputs = fp8.quantize(x) if in_fp8 else (x.contiguous(), None)
     _packed_matmul_kernel[(num_tiles, num_parts)](
-        *inputs, *weight_arguments(weight, tiling.depth), target, *epilogue, m, part_columns, num_rows, k,
-        *tiling[:3], num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
+        *inputs, *weight_arguments(weight, tile.depth), target, *epilogue, m, part_columns, num_rows, k,
+        *tile[:3], num_warps=tile.warps, num_stages=tile.stages, **PDL,
     )  # fmt: skip
     if num_parts > 1:
         sum_parts(target, out, addend, scale, activation)
@@ -68,22 +68,22 @@ def _epilogue(out: Tensor, addend: Tensor | None, scale: float, activation: Acti
     return addend, out.shape[1] if addend is out else 0, float(scale), activation is not None, *(activation or SILU)
 
 
-def _choose_tiling(num_tokens: int, weight: PackedWeight, processors: int) -> tuple[Tiling, int]:
+def _choose_tile(num_tokens: int, weight: PackedWeight, processors: int) -> tuple[TileShape, int]:
     """Also returns how many programs fill a processor. These were the fastest on an H100 (benchmarks/products.py)."""
     is_fp8 = weight.kind == "fp8"
     stages = 4 if LARGE_SHARED_MEMORY else 2
     if num_tokens <= 16:
-        return Tiling(16, 32, 256, 2, 4) if is_fp8 and not weight.group_size else Tiling(16, 64, 128, 4, 4), 4
+        return TileShape(16, 32, 256, 2, 4) if is_fp8 and not weight.group_size else TileShape(16, 64, 128, 4, 4), 4
     if num_tokens <= 64:
-        return Tiling(64, 64, 128, 4, stages), 1 if is_fp8 else 2
+        return TileShape(64, 64, 128, 4, stages), 1 if is_fp8 else 2
 
     def waves(tile_tokens: int) -> int:
         return cdiv(cdiv(num_tokens, tile_tokens) * cdiv(len(weight), 128), processors)
 
     has_registers = not (is_fp8 and weight.group_size) and weight.group_index is None
     if IS_HOPPER and has_registers and DOUBLE_TILE_COST * waves(256) < waves(128):
-        return Tiling(256, 128, 128, 8, 3), 1
-    return Tiling(128, 128, 128, 8, stages), 1
+        return TileShape(256, 128, 128, 8, 3), 1
+    return TileShape(128, 128, 128, 8, stages), 1
 
 
 @triton.jit(do_not_specialize=["m"])

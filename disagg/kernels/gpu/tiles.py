@@ -14,7 +14,7 @@ from disagg.kernels.gpu.device import prefetch
 from disagg.kernels.gpu.packed import column_offsets, load_scales, load_values, locate_rows, scale_values, shortfall
 
 
-class Tiling(NamedTuple):
+class TileShape(NamedTuple):
     tokens: int
     rows: int  # of the weight; in a gated product, half are the gate's
     depth: int
