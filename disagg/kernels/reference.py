@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import (
-    QKV,
     AnyWeight,
     AttentionMetadata,
     QKNorms,
@@ -23,7 +22,8 @@ from disagg.kernels.reference_sparse import pick_entries as pick_entries
 from disagg.kernels.reference_sparse import rotate as rotate
 from disagg.kernels.reference_sparse import sparse_attention as sparse_attention
 from disagg.kernels.reference_sparse import store as store
-from disagg.kernels.specs import QKV, (
+from disagg.kernels.specs import (
+    QKV,
     SWIGLU_OAI_ALPHA,
     Activation,
     AttentionOptions,
