@@ -26,6 +26,7 @@ class EngineSettings:
     pp: int = 1
     dp: int = 1
     expert_parallel: bool = False
+    dual_batch_overlap: bool = False  # only with expert_parallel
     shared_gpu: bool = False  # two of the instance's ranks share a GPU, which NCCL refuses
     dummy_weights: bool = False
     quantization: Literal["fp8"] | None = None  # of a 16-bit checkpoint, as it loads

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from disagg.kernels.specs import PagedCache, RowPlaces
 from disagg.layers.module import Tensor
@@ -17,12 +17,33 @@ if TYPE_CHECKING:
     from disagg.kernels.interface import AttentionMetadata
     from kv_transfer.tensor import KVTensor
 
+T = TypeVar("T")
+# A computation that pauses whenever it has started a collective, so that another may run meanwhile.
+Pausing = Generator[None, None, T]
+
+
+def run_through(computation: Pausing[T]) -> T:
+    """With nothing to do in its pauses."""
+    try:
+        while True:
+            next(computation)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
 
 class InFlight(NamedTuple):
     """A collective that has been started."""
 
     is_done: Callable[[], bool]
     wait: Callable[[], Tensor]  # returns its result; under NCCL, only the GPU waits
+
+    def then(self, function: Callable[[Tensor], Tensor]) -> InFlight:
+        return InFlight(self.is_done, lambda: function(self.wait()))
+
+
+def _done(x: Tensor) -> InFlight:
+    return InFlight(lambda: True, lambda: x)
 
 
 class Communicator:
@@ -32,7 +53,7 @@ class Communicator:
     """
 
     supports_cuda_graphs = True
-    min_dispatch_tokens: int | None = None  # a step this long may send tokens to their experts by all-to-all
+    min_dispatch_tokens: int | None = None  # a step this long may send each token only to its experts' ranks
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
@@ -50,17 +71,20 @@ class Communicator:
         """[...] from each rank -> [size, ...]"""
         return x[None]
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        """[size, ...] from each rank -> this rank's row of their sum, [...]"""
-        return x[0]
+    def start_all_gather(self, x: Tensor) -> InFlight:
+        return _done(x[None])
 
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def start_reduce_scatter(self, x: Tensor) -> InFlight:
+        """[size, ...] from each rank -> this rank's row of their sum, [...]"""
+        return _done(x[0])
+
+    def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> InFlight:
         """[sum(sent), ...] -> [sum(received), ...]. Both lists have a number of rows for each rank."""
-        return x
+        return _done(x)
 
     def start_broadcast(self, x: Tensor) -> InFlight:
         """Copies the first rank's tensor into the others'."""
-        return InFlight(lambda: True, lambda: x)
+        return _done(x)
 
 
 @dataclass(frozen=True)

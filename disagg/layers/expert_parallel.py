@@ -1,21 +1,39 @@
 """How tokens reach the experts of other data-parallel ranks, and how the results come back.
 
-An all-gather gives every rank every token, padded to the longest step. Its shapes are fixed, as a CUDA graph needs.
-Dispatch sends a token only to the ranks that hold its experts, with no padding, but the host must wait for the counts.
-An all-to-all of fixed shapes would need room for every token on every rank, and so would save nothing.
+A CUDA graph needs fixed shapes, and any rank may need every token. So there, each rank gets them all, padded to the
+longest step. Dispatch sends a token only to the ranks that hold its experts, but the host must wait for the counts.
+
+Both pause twice in a layer, each time with a collective under way.
 """
 
-from disagg.layers.context import Communicator
+from disagg.layers.context import Communicator, Pausing
 from disagg.layers.module import Tensor
 
 
-def gather_padded(ep: Communicator, x: Tensor, padded_tokens: int) -> Tensor:
-    """[tokens, ...] from each rank -> [ranks * padded_tokens, ...]"""
-    padded = x
-    if len(x) < padded_tokens:
-        padded = x.new_zeros(padded_tokens, *x.shape[1:])
+class PaddedExchange:
+    def __init__(self, ep: Communicator, num_tokens: int, padded_tokens: int) -> None:
+        self._ep = ep
+        self._num_tokens = num_tokens
+        self._padded_tokens = padded_tokens
+
+    def dispatch(self, *tensors: Tensor) -> Pausing[list[Tensor]]:
+        """Each [tokens, ...] -> [ranks * padded_tokens, ...]"""
+        arriving = [self._ep.start_all_gather(self._pad(x)) for x in tensors]
+        yield
+        return [each.wait().flatten(0, 1) for each in arriving]
+
+    def combine(self, results: Tensor) -> Pausing[Tensor]:
+        """[ranks * padded_tokens, hidden] -> the sum over the ranks for this rank's tokens, [tokens, hidden]."""
+        returning = self._ep.start_reduce_scatter(results.unflatten(0, (-1, self._padded_tokens)))
+        yield
+        return returning.wait()[: self._num_tokens]
+
+    def _pad(self, x: Tensor) -> Tensor:
+        if len(x) == self._padded_tokens:
+            return x
+        padded = x.new_zeros(self._padded_tokens, *x.shape[1:])
         padded[: len(x)] = x
-    return ep.all_gather(padded).flatten(0, 1)
+        return padded
 
 
 class TokenDispatch:
@@ -27,7 +45,7 @@ class TokenDispatch:
         is_sent = owners.new_zeros(len(owners), ep.size).scatter_(1, owners, 1)
         self._ep = ep
         self._num_tokens, self._top_k = expert_ids.shape
-        self._counts: list[list[int]] = ep.all_gather(is_sent.sum(0)).tolist()  # by source, then by target
+        self._counts: list[list[int]] = ep.start_all_gather(is_sent.sum(0)).wait().tolist()  # by source, then target
         self._rows = is_sent.T.nonzero()[:, 1]  # of the tokens to send, in the order of their targets
         self._sent = self._counts[ep.rank]
         self._received = [by_target[ep.rank] for by_target in self._counts]
@@ -39,14 +57,17 @@ class TokenDispatch:
         choice_bytes = 8 * self._top_k  # an id and a weight for each
         return num_travelling * (2 * token_bytes + choice_bytes) < num_gathered * 2 * token_bytes
 
-    def dispatch(self, x: Tensor) -> Tensor:
-        """This rank's [tokens, ...] -> the tokens of all ranks that have an expert here, [received, ...]."""
-        return self._ep.all_to_all(x[self._rows], self._sent, self._received)
+    def dispatch(self, *tensors: Tensor) -> Pausing[list[Tensor]]:
+        """Each [tokens, ...] -> the tokens of all ranks that have an expert here, [received, ...]."""
+        arriving = [self._ep.start_all_to_all(x[self._rows], self._sent, self._received) for x in tensors]
+        yield
+        return [each.wait() for each in arriving]
 
-    def combine(self, results: Tensor) -> Tensor:
+    def combine(self, results: Tensor) -> Pausing[Tensor]:
         """[received, hidden] -> the sum over the ranks for each of this rank's tokens, [tokens, hidden]."""
-        returned = self._ep.all_to_all(results, self._received, self._sent)
+        returning = self._ep.start_all_to_all(results, self._received, self._sent)
+        yield
         total = results.new_zeros(self._num_tokens, results.shape[1])
-        for rows, part in zip(self._rows.split(self._sent), returned.split(self._sent), strict=True):
+        for rows, part in zip(self._rows.split(self._sent), returning.wait().split(self._sent), strict=True):
             total.index_add_(0, rows, part)  # a rank at a time, so that the order of the sum is fixed
         return total

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from math import ceil, prod
 
 from disagg.kernels.specs import SILU, Activation, Routing, Scoring
-from disagg.layers.context import BuildContext, LayerBatch
-from disagg.layers.expert_parallel import TokenDispatch, gather_padded
+from disagg.layers.context import BuildContext, LayerBatch, Pausing, run_through
+from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
 from disagg.layers.linear import ALL, ColumnParallelLinear, Projection, RowParallelLinear
 from disagg.layers.module import WEIGHT_BYTES, Module, Tensor, TensorSlice, Weight, WeightLoader, as_slice
 from disagg.layers.quant.interface import ExpertBiases, ExpertMatrices, Matrix
@@ -33,6 +33,13 @@ class FeedForward(Module, ABC):
     @abstractmethod
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """residual + scale * block(x), all [tokens, hidden]. The result reuses the residual's memory."""
+
+    def pausing(
+        self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Pausing[Tensor]:
+        """The same, with a pause whenever tokens are on their way between ranks."""
+        yield from ()
+        return self(x, batch, residual, scale)
 
 
 class MLP(FeedForward):
@@ -225,10 +232,15 @@ class MoE(FeedForward):
             self.exchange_width = context.ep.size * ((2 + config.top_k) * config.hidden_size + experts.local_width)
 
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        return run_through(self.pausing(x, batch, residual, scale))
+
+    def pausing(
+        self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Pausing[Tensor]:
         token_ids = batch.outputs_of(batch.token_ids) if self._router.needs_token_ids else None
         add_shared = self._shared.start(x) if self._shared else None
         if batch.dp_max_tokens:
-            partial_sum = self._routed_across_ranks(x, token_ids, batch.dp_max_tokens)
+            partial_sum = yield from self._routed_across_ranks(x, token_ids, batch.dp_max_tokens)
         else:
             partial_sum = self._experts(*self._route(x, token_ids))
         if add_shared:
@@ -243,15 +255,19 @@ class MoE(FeedForward):
         """The experts' input [tokens, hidden], and their ids and weights [tokens, top_k]."""
         return x, *self._router(x, token_ids)
 
-    def _routed_across_ranks(self, x: Tensor, token_ids: Tensor | None, padded_tokens: int) -> Tensor:
+    def _routed_across_ranks(self, x: Tensor, token_ids: Tensor | None, padded_tokens: int) -> Pausing[Tensor]:
         """Every rank's tokens visit their experts, and the results are summed on the ranks they came from."""
         ep = self._ep
         if ep.min_dispatch_tokens and padded_tokens >= ep.min_dispatch_tokens:
             inputs, expert_ids, weights = self._route(x, token_ids)
             exchange = TokenDispatch(ep, expert_ids, self._experts.config.num_experts)
             if exchange.beats_all_gather(padded_tokens, token_bytes=x[0].nbytes):
-                inputs, expert_ids, weights = map(exchange.dispatch, (inputs, expert_ids.int(), weights))
-                return exchange.combine(self._experts(inputs, expert_ids, weights) if len(inputs) else inputs)
-        all_token_ids = None if token_ids is None else gather_padded(ep, token_ids, padded_tokens)
-        results = self._experts(*self._route(gather_padded(ep, x, padded_tokens), all_token_ids))
-        return ep.reduce_scatter(results.unflatten(0, (-1, padded_tokens)))[: len(x)]
+                inputs, expert_ids, weights = yield from exchange.dispatch(inputs, expert_ids.int(), weights)
+                results = self._experts(inputs, expert_ids, weights) if len(inputs) else inputs
+                return (yield from exchange.combine(results))
+        padded = PaddedExchange(ep, len(x), padded_tokens)
+        if token_ids is None:
+            (x,) = yield from padded.dispatch(x)
+        else:
+            x, token_ids = yield from padded.dispatch(x, token_ids)
+        return (yield from padded.combine(self._experts(*self._route(x, token_ids))))

@@ -1,7 +1,7 @@
 """Linear layers and the embedding, divided among TP ranks. A matrix's weight format loads, sizes and applies it."""
 
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from disagg.kernels.specs import Activation
@@ -97,9 +97,21 @@ class VocabParallelEmbedding(Module):
         embeddings = self.embed(token_ids)
         return embeddings * embeddings.new_full((), embeddings.shape[1] ** 0.5)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, vocab]"""
-        logits = self.kernels.linear(hidden, self._weight.data)
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, this rank's rows]"""
+        return self.kernels.linear(hidden, self._weight.data)
+
+    def gather(self, local_logits: Tensor) -> Tensor:
+        """[tokens, this rank's rows] -> [tokens, vocab]"""
         if self._tp.size == 1:
-            return logits
-        return self._tp.all_gather(logits).transpose(0, 1).flatten(1)[:, : self._vocab_size]
+            return local_logits
+        return self._tp.all_gather(local_logits).transpose(0, 1).flatten(1)[:, : self._vocab_size]
+
+    def argmax(self, local_logits: Tensor) -> Tensor:
+        """[tokens, this rank's rows] -> int32 [tokens]. Of equal logits, the first token's wins, as in `gather`'s."""
+        local_logits[:, max(0, self._vocab_size - self._first_token) :] = -inf  # padding
+        best, rows = local_logits.max(1)
+        candidates = best.new_empty(2, len(best)).double()  # which holds both exactly
+        candidates[0], candidates[1] = best, rows + self._first_token
+        logits, token_ids = self._tp.all_gather(candidates).unbind(1)  # each [ranks, tokens]
+        return token_ids.gather(0, logits.argmax(0, keepdim=True))[0].int()

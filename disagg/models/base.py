@@ -10,7 +10,7 @@ from typing import Any, ClassVar, get_args
 
 from disagg.cache.groups import CacheSpec, StateSpec
 from disagg.layers.attention import Attention, GroupedQueryConfig
-from disagg.layers.context import BuildContext, Communicator, LayerBatch
+from disagg.layers.context import BuildContext, Communicator, LayerBatch, Pausing, run_through
 from disagg.layers.feed_forward import FeedForward
 from disagg.layers.linear import VocabParallelEmbedding
 from disagg.layers.module import Module, Tensor
@@ -50,6 +50,21 @@ class DecoderLayer(Module, ABC):
     def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden], or only the rows in `batch.output_rows`."""
 
+    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
+        """The same, for dual-batch overlap. A layer with experts pauses where its `mlp` does."""
+        yield from ()
+        return self.forward(hidden, batch)
+
+
+class MoELayer(DecoderLayer):
+    """A layer whose equations are written only once, with their pauses."""
+
+    def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
+        return run_through(self.forward_pausing(hidden, batch))
+
+    @abstractmethod
+    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]: ...
+
 
 class Decoder(Module):
     """One pipeline stage, which is usually the whole model. Only the first can embed, and only the last has a head."""
@@ -80,7 +95,15 @@ class Decoder(Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocab]"""
-        return self.head.logits(self.norm(hidden))
+        return self.head.gather(self.local_logits(hidden))
+
+    def greedy_tokens(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden] -> the best token for each, [tokens]. TP ranks exchange only their own best."""
+        return self.head.argmax(self.local_logits(hidden))
+
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, this rank's part of the vocabulary]"""
+        return self.head.local_logits(self.norm(hidden))
 
 
 class ModelConfig(ABC):

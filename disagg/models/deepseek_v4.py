@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from disagg.kernels.specs import Activation, StreamMixing
 from disagg.layers.compressed_attention import CompressedAttention, CompressedAttentionConfig
-from disagg.layers.context import BuildContext, LayerBatch
+from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import (
     Experts,
     HashRouter,
@@ -22,7 +22,7 @@ from disagg.layers.quant.config import Quantization
 from disagg.layers.quant.fp8 import Fp8Scheme
 from disagg.layers.quant.mxfp4 import RowMxfp4Scheme
 from disagg.layers.rope import RopeConfig, RotaryEmbedding
-from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, UnsupportedModel, parse_rope
+from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, MoELayer, UnsupportedModel, parse_rope
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
 
@@ -33,7 +33,7 @@ USUAL_RATIOS = {WINDOW_ONLY: 0, INDEXED: 4, HEAVILY_COMPRESSED: 128}
 MLP_NAMES = ("w1", "w3", "w2")  # the gate, up and down
 
 
-class DeepseekV4Layer(DecoderLayer):
+class DeepseekV4Layer(MoELayer):
     def __init__(self, context: BuildContext, config: "DeepseekV4Config", index: int, rope: RotaryEmbedding) -> None:
         name = f"model.layers.{index}"
         self.attention_streams = HyperConnection(f"{name}.hc_attn", config.streams)
@@ -43,13 +43,13 @@ class DeepseekV4Layer(DecoderLayer):
         self.mlp_norm = config.build_norm(context, f"{name}.ffn_norm")
         self.mlp = config.build_moe(context, f"{name}.ffn", index)
 
-    def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
+    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
         """`hidden` is [tokens, streams, hidden]."""
         x, *gates = self.attention_streams.collapse(hidden)
         x = self.attention(self.attention_norm(x), batch)
         hidden = self.attention_streams.expand(x, *map(batch.outputs_of, (hidden, *gates)))
         x, *gates = self.mlp_streams.collapse(hidden)
-        x = self.mlp(self.mlp_norm(x), batch)
+        x = yield from self.mlp.pausing(self.mlp_norm(x), batch)
         return self.mlp_streams.expand(x, hidden, *gates)
 
 
@@ -64,8 +64,8 @@ class DeepseekV4Decoder(Decoder):
     def embed(self, token_ids: Tensor) -> Tensor:
         return super().embed(token_ids)[:, None].repeat(1, self._num_streams, 1)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(self._join_streams(hidden))
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        return super().local_logits(self._join_streams(hidden))
 
 
 class DeepseekV4Config(ModelConfig):

@@ -26,8 +26,8 @@ class GemmaDecoder(Decoder):
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding.embed_scaled(token_ids)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = super().logits(hidden)
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        logits = super().local_logits(hidden)
         cap = self.config.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

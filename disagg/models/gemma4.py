@@ -10,13 +10,13 @@ from typing import ClassVar
 from disagg.cache.groups import SharedKVSpec
 from disagg.kernels.specs import GELU, QKV
 from disagg.layers.attention import GroupedQueryAttention, GroupedQueryConfig
-from disagg.layers.context import BuildContext, LayerBatch
+from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import MLP, Experts, MoE, MoEConfig, TopKRouter, separate_experts
 from disagg.layers.linear import ColumnParallelLinear, Projection, VocabParallelEmbedding
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight, as_slice
 from disagg.layers.norm import RMSNorm, UnscaledRMSNorm
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, DecoderLayer, UnsupportedModel, parse_rope
+from disagg.models.base import ConfigJson, DecoderLayer, MoELayer, UnsupportedModel, parse_rope
 from disagg.models.gemma3 import GemmaConfig
 
 DEFAULT_ROPE = {
@@ -92,7 +92,7 @@ class Gemma4Config(GemmaConfig):
         return SharedKVAttention(context, name, config, rope, source)
 
 
-class Gemma4Layer(DecoderLayer):
+class Gemma4Layer(MoELayer):
     def __init__(self, context: BuildContext, config: Gemma4Config, index: int, rope: RotaryEmbedding | None) -> None:
         name = f"model.layers.{index}"
         is_wide = config.sharing_doubles_mlp and index >= config.num_caching_layers
@@ -106,11 +106,11 @@ class Gemma4Layer(DecoderLayer):
         self.after_mlp = config.build_norm(context, f"{name}.post_feedforward_layernorm")
         self.scale = Weight([TensorSlice(f"{name}.layer_scalar", (1,))], context.dtype)
 
-    def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
+    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
         hidden = batch.outputs_of(hidden) + self.after_attention(self.attention(self.before_attention(hidden), batch))
         update = self.mlp(self.before_mlp(hidden), batch)
         if self.experts:
-            update = self.experts(hidden, update, batch)
+            update = yield from self.experts(hidden, update, batch)
         hidden = hidden + self.after_mlp(update)
         if self.layer_embedding:
             hidden += self.layer_embedding(hidden, batch)
@@ -166,8 +166,9 @@ class ExpertsBesideMLP(Module):
         self._after_mlp = config.build_norm(context, f"{name}.post_feedforward_layernorm_1")
         self._after_experts = config.build_norm(context, f"{name}.post_feedforward_layernorm_2")
 
-    def __call__(self, hidden: Tensor, mlp_output: Tensor, batch: LayerBatch) -> Tensor:
-        return self._after_mlp(mlp_output) + self._after_experts(self._moe(hidden, batch))
+    def __call__(self, hidden: Tensor, mlp_output: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
+        routed = yield from self._moe.pausing(hidden, batch)
+        return self._after_mlp(mlp_output) + self._after_experts(routed)
 
 
 class Gemma4MoE(MoE):

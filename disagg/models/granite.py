@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from disagg.layers.attention import GroupedQueryAttention
-from disagg.layers.context import BuildContext, LayerBatch
+from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import Experts, MoE, MoEConfig, TopKRouter
 from disagg.layers.linear import ALL
 from disagg.layers.module import Tensor, as_slice
 from disagg.layers.quant.interface import ExpertMatrices, Matrix
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig
+from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, MoELayer
 
 
 class GraniteDecoder(Decoder):
@@ -19,8 +19,8 @@ class GraniteDecoder(Decoder):
     def embed(self, token_ids: Tensor) -> Tensor:
         return super().embed(token_ids) * self.config.embedding_multiplier
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(hidden) * self.config.logits_multiplier
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        return super().local_logits(hidden) * self.config.logits_multiplier
 
 
 class GraniteMoeConfig(ModelConfig):
@@ -42,7 +42,7 @@ class GraniteMoeConfig(ModelConfig):
         return GraniteMoeLayer(context, f"model.layers.{index}", self, rope)
 
 
-class GraniteMoeLayer(DecoderLayer):
+class GraniteMoeLayer(MoELayer):
     def __init__(
         self, context: BuildContext, name: str, config: GraniteMoeConfig, rope: RotaryEmbedding | None
     ) -> None:
@@ -54,9 +54,9 @@ class GraniteMoeLayer(DecoderLayer):
         self.mlp = MoE(context, router, experts)
         self._multiplier = config.residual_multiplier
 
-    def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
+    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
         hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden, scale=self._multiplier)
-        return self.mlp(self.mlp_norm(hidden), batch, residual=hidden, scale=self._multiplier)
+        return (yield from self.mlp.pausing(self.mlp_norm(hidden), batch, residual=hidden, scale=self._multiplier))
 
 
 def _stacked_expert(name: str, moe: MoEConfig, expert: int, local: range) -> ExpertMatrices:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from disagg.layers.attention import Attention, GroupedQueryAttention
-from disagg.layers.context import BuildContext, LayerBatch
+from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import MLP, FeedForward
 from disagg.layers.module import Tensor
 from disagg.layers.rope import RotaryEmbedding
@@ -50,3 +50,7 @@ class LlamaLayer(DecoderLayer):
     def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
         hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
         return self.mlp(self.mlp_norm(hidden), batch, residual=hidden)
+
+    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
+        hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
+        return (yield from self.mlp.pausing(self.mlp_norm(hidden), batch, residual=hidden))

@@ -56,6 +56,7 @@ class BatchShape:
     num_samples: int = 0
     num_sequences: int = 0
     one_dense_prefill: bool = False  # the whole batch is a prompt's first chunk, for dense attention
+    halves: "tuple[BatchShape, BatchShape] | None" = None  # see dual_batch.py
 
     def holds(self, other: "BatchShape") -> bool:
         return (
@@ -88,6 +89,13 @@ class Batch:
     attention: list[AttentionMetadata]
     last_layer_attention: list[AttentionMetadata] | None  # if set, the last layer outputs only `logits_indices`
     dp_max_tokens: int
+    halves: "Halves | None" = None  # if set, the layers run on these
+
+
+class Halves(NamedTuple):
+    first: Batch
+    second: Batch
+    rows: Tensor  # [tokens]: where each row of the whole batch is, once the halves' outputs are concatenated
 
 
 @dataclass(frozen=True)
@@ -172,6 +180,9 @@ class BatchBuilder:
             num_sequences=max(1, len(chunks)),
             one_dense_prefill=len(chunks) == len(self.dense_prefills) == 1 and not chunks[0].start,
         )
+
+    def num_ints(self, shape: BatchShape) -> int:
+        return int(self._layout.sections(shape)[-1].stop)
 
     def pack(self, shape: BatchShape, state_changes: list[int]) -> NDArray[np.int32]:
         """The buffer for this step, padded to `shape`."""

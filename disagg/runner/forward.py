@@ -14,9 +14,10 @@ from torch import Tensor
 
 from disagg.cache.groups import CompositeSpec
 from disagg.kernels.specs import PagedCache
-from disagg.layers.context import LayerBatch
+from disagg.layers.context import LayerBatch, Pausing
 from disagg.models.base import Decoder
 from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape
+from disagg.runner.dual_batch import DualBatchBuilder
 from disagg.runner.request_state import RequestStates
 from kv_transfer.sender import FRAMES_PER_PASS
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
@@ -61,6 +62,15 @@ class EagerForward:
         self.hidden = self._model.layers[index].forward(self.hidden, layer_batch)
         self._picks = layer_batch.picks
         self.num_layers_done += 1
+
+    def run_pausing(self) -> Pausing[None]:
+        """All that `advance` would do, but it pauses wherever tokens are on their way between ranks."""
+        self._start()
+        for index, layer in enumerate(self._model.layers):
+            layer_batch = self._layer_batch(index)
+            self.hidden = yield from layer.forward_pausing(self.hidden, layer_batch)
+            self._picks = layer_batch.picks
+            self.num_layers_done += 1
 
     def _start(self) -> None:
         self._states.update_device(self.batch.state_changes)
@@ -109,6 +119,30 @@ class EagerForward:
             slots, metadata = self.batch.slot_mappings[group], self.batch.attention[group]
             caches.append(PagedCache(kv, slots, metadata.block_tables, metadata.block_size, spec.ratio, spec.window))
         return caches
+
+
+class DualBatchForward(EagerForward):
+    """The halves take turns, so that one's attention and experts run while the other's tokens travel."""
+
+    def __init__(self, model: Decoder, caches: list[list[LayerCache]], states: RequestStates, batch: Batch) -> None:
+        super().__init__(model, caches, states, batch)
+        assert batch.halves
+        self._first = EagerForward(model, caches, states, batch.halves.first)
+        self._second = EagerForward(model, caches, states, batch.halves.second)
+        self._rows = batch.halves.rows
+        self._passes = (self._first.run_pausing(), self._second.run_pausing())
+
+    def advance(self) -> None:
+        """Until the second half has finished another layer. The first is then in a later one, or finished."""
+        if not self.num_layers_done and not self._model.is_first_stage:
+            self._first.hidden, rest = self.hidden.tensor_split([len(self._first.hidden)])
+            self._second.hidden[: len(rest)] = rest  # an empty half has a row of padding
+        while self._second.num_layers_done == self.num_layers_done:
+            for each in self._passes:
+                next(each, None)
+        self.num_layers_done = self._second.num_layers_done
+        if self.finished:
+            self.hidden = torch.cat([self._first.hidden, self._second.hidden]).index_select(0, self._rows)
 
 
 def decode_shapes(max_decodes: int) -> list[BatchShape]:
@@ -176,6 +210,16 @@ class GraphForward:
         graph.replay()
 
 
+def graph_inputs(layout: BatchLayout, shape: BatchShape, buffer: Tensor, in_lockstep: bool) -> Batch:
+    """The views of the input buffer that a graph of this shape reads."""
+    padded_tokens = (shape.halves[0] if shape.halves else shape).num_tokens
+    return _empty_builder(layout, shape).view(buffer, shape, shape.has_prompts, padded_tokens if in_lockstep else 0)
+
+
+def _empty_builder(layout: BatchLayout, shape: BatchShape) -> BatchBuilder:
+    return (DualBatchBuilder if shape.halves else BatchBuilder)(layout, chunks=())
+
+
 def capture_graphs(
     shapes: list[BatchShape],
     layout: BatchLayout,
@@ -184,13 +228,13 @@ def capture_graphs(
     in_lockstep: bool,
 ) -> list[CapturedPass]:
     """A graph for each shape, in the same order. All read one input buffer, and share one memory pool."""
-    buffer = torch.zeros(max(layout.sections(shape)[-1].stop for shape in shapes), dtype=torch.int32, device="cuda")
+    num_ints = max(_empty_builder(layout, shape).num_ints(shape) for shape in shapes)
+    buffer = torch.zeros(num_ints, dtype=torch.int32, device="cuda")
     pool = torch.cuda.graph_pool_handle()
 
     def capture(shape: BatchShape) -> CapturedPass:
         buffer.zero_()  # a pass adds to its token ids in place
-        dp_max_tokens = shape.num_tokens if in_lockstep else 0
-        batch = BatchBuilder(layout, chunks=()).view(buffer, shape, shape.has_prompts, dp_max_tokens)
+        batch = graph_inputs(layout, shape, buffer, in_lockstep)
         forward = start_forward(batch)
         while not forward.finished:  # compiles kernels, which must not happen during a capture
             forward.advance()
@@ -202,7 +246,8 @@ def capture_graphs(
         while not forward.finished:
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            for _ in range(min(layers_per_piece, num_layers - forward.num_layers_done)):
+            end_layer = min(forward.num_layers_done + layers_per_piece, num_layers)
+            while forward.num_layers_done < end_layer:
                 forward.advance()
             graph.capture_end()
             pieces.append((graph, forward.num_layers_done))

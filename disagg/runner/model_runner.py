@@ -18,9 +18,11 @@ from disagg.layers.attention import PagedAttention
 from disagg.models.base import Decoder
 from disagg.protocol import SamplingParams
 from disagg.runner.batch import STATE_CHANGE_INTS, Batch, BatchBuilder, BatchLayout, BatchShape
+from disagg.runner.dual_batch import DualBatchBuilder, split_shape
 from disagg.runner.forward import (
     MIXED_SIZES,
     CapturedPass,
+    DualBatchForward,
     EagerForward,
     GraphForward,
     LayerCache,
@@ -30,7 +32,7 @@ from disagg.runner.forward import (
     prefill_shapes,
 )
 from disagg.runner.request_state import RequestStates, to_device
-from disagg.runner.sampler import PendingLogprobs, PendingResult, Sampler, SampleRequest, to_host
+from disagg.runner.sampler import PendingLogprobs, PendingResult, Sampler, SampleRequest, is_plain_greedy, to_host
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan, TokenMasks
 from disagg.scheduler.speculation import MAX_SPECULATIVE_ROWS
 from disagg.settings import EngineSettings
@@ -50,7 +52,11 @@ EVERY_SAMPLING_FEATURE = SamplingParams(
     logprobs=1,
 )
 # With those, these cover each variant of the sampling kernels.
-OTHER_SAMPLING_VARIANTS = (SamplingParams(1, temperature=1, top_p=0.5), SamplingParams(1, repetition_penalty=2))
+OTHER_SAMPLING_VARIANTS = (
+    SamplingParams(1, temperature=1),
+    SamplingParams(1, temperature=1, top_p=0.5),
+    SamplingParams(1, repetition_penalty=2),
+)
 
 
 @dataclass(frozen=True)
@@ -109,12 +115,15 @@ class ModelRunner:
         builder = BatchBuilder(self._layout, plan.chunks, may_be_dense=not self._suits_mixed_graph(plan))
         needs_all_rows = any(chunk.num_prompt_logprobs for chunk in plan.chunks)
         graph = None if needs_all_rows else self._find_graph(plan, builder)
+        if graph.shape.halves if graph else plan.dp_half_tokens:
+            builder = DualBatchBuilder(self._layout, plan.chunks)
         if graph:
             return Step(plan, GraphForward(graph, torch.from_numpy(builder.pack(graph.shape, changes))))
         shape = builder.shape
         buffer = to_device(torch.from_numpy(builder.pack(shape, changes)), self._device)
         trim_last_layer = shape.has_prompts and self._model.is_last_stage and not (needs_all_rows or plan.dp_max_tokens)
-        return Step(plan, self._start_forward(builder.view(buffer, shape, trim_last_layer, plan.dp_max_tokens)))
+        batch = builder.view(buffer, shape, trim_last_layer, plan.dp_half_tokens or plan.dp_max_tokens)
+        return Step(plan, self._start_forward(batch))
 
     def sample(self, step: Step, masks: TokenMasks | None = None) -> PendingResult:
         """Runs the head on a finished forward pass, samples, and starts to copy the results to the host."""
@@ -158,7 +167,8 @@ class ModelRunner:
         return next((graph for graph in self._graphs if graph.shape.holds(needed)), None)
 
     def _start_forward(self, batch: Batch) -> EagerForward:
-        return EagerForward(self._model, self._layer_caches, self._states, batch)
+        forward_class = DualBatchForward if batch.halves else EagerForward
+        return forward_class(self._model, self._layer_caches, self._states, batch)
 
     def _sample_tokens(self, step: Step, masks: TokenMasks, pending: PendingResult) -> None:
         batch = step.forward.batch
@@ -177,7 +187,6 @@ class ModelRunner:
             chunks = [chunks[row] for row in kept]
             kept_rows = to_device(torch.tensor(kept), self._device)
             hidden, request_indices = hidden[kept_rows], request_indices[kept_rows]
-        logits = self._model.logits(hidden)
 
         states = [self._states[chunk.id] for chunk in chunks]
         requests = [
@@ -185,19 +194,27 @@ class ModelRunner:
             for chunk, state in zip(chunks, states, strict=True)
         ]
         pending.sampled_ids = [chunk.id for chunk in chunks]
+        if self._settings.tp > 1 and all(map(is_plain_greedy, requests)):
+            self._keep_tokens(self._model.greedy_tokens(hidden), request_indices, pending)
+            return
+
+        logits = self._model.logits(hidden)
         masked_rows: list[int] = []
         for sequence_id, repeats in groupby(masks.sequence_ids):
             first_row = pending.sampled_ids.index(sequence_id)
             masked_rows += range(first_row, first_row + len(list(repeats)))
         token_ids = self._sampler.sample(logits, requests, masked_rows, masks.masks)
-        self._states.last_tokens[request_indices] = token_ids
-        pending.token_ids = to_host(token_ids)
+        self._keep_tokens(token_ids, request_indices, pending)
 
         num_top = {row: state.params.logprobs for row, state in enumerate(states) if state.params.logprobs is not None}
         if num_top:
             rows = to_device(torch.tensor(list(num_top)), self._device)
             sequence_ids = [chunks[row].id for row in num_top]
             pending.logprobs = PendingLogprobs(logits[rows], token_ids[rows], sequence_ids, list(num_top.values()))
+
+    def _keep_tokens(self, token_ids: Tensor, request_indices: Tensor, pending: PendingResult) -> None:
+        self._states.last_tokens[request_indices] = token_ids
+        pending.token_ids = to_host(token_ids)
 
     def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[PendingLogprobs]:
         """`hidden` starts at the chunk's first token."""
@@ -257,6 +274,8 @@ class ModelRunner:
         settings = self._settings
         max_decodes = max(settings.max_num_seqs, MAX_SPECULATIVE_ROWS if settings.speculate else 0)
         shapes = decode_shapes(max_decodes)
+        if settings.dual_batch_overlap:
+            shapes = list(map(split_shape, shapes))
         if not self.in_lockstep:
             shapes += prefill_shapes(min(settings.max_num_batched_tokens, settings.max_model_len), self._layout)
             shapes += mixed_shapes(settings.max_num_batched_tokens, max_decodes, self._layout)

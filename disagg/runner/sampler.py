@@ -120,6 +120,13 @@ class Sampler:
         return to_device(torch.tensor(values, dtype=dtype), self._device)
 
 
+def is_plain_greedy(request: SampleRequest) -> bool:
+    """Whether all that it needs of the logits is their best token."""
+    params = request.state.params
+    changes_logits = params.temperature or params.has_penalties or params.has_constraints or _biases(request)
+    return not changes_logits and params.logprobs is None
+
+
 def _options(request: SampleRequest) -> SamplingOptions:
     params = request.state.params
     if not params.temperature:

@@ -44,6 +44,7 @@ class StepPlan(Message, frozen=True):
     # Set only for data-parallel ranks that share experts (see worker/lockstep.py):
     dp_max_tokens: int = 0  # the most tokens that any rank has in this step
     dp_all_decode: bool = False  # whether every rank only decodes
+    dp_half_tokens: int = 0  # if set, every rank splits an eager step in two, and no half is longer than this
 
     @property
     def num_tokens(self) -> int:

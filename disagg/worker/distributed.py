@@ -8,7 +8,6 @@ they allow only one rank in a process, and the tests run whole deployments in on
 
 import os
 import socket
-from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from threading import Thread
@@ -37,14 +36,26 @@ class CommunicatorError(Exception):
 
 
 class _TorchCommunicator(Communicator):
+    """It gathers and scatters by an all-to-all of equal parts: the bytes of a ring, but in one hop."""
+
     _backend: Any
 
     def all_reduce(self, x: Tensor) -> Tensor:
         self._backend.allreduce([x]).wait()
         return x
 
+    def start_all_gather(self, x: Tensor) -> InFlight:
+        return self.start_all_to_all(x.expand(self.size, *x.shape), [1] * self.size, [1] * self.size)
+
+    def start_reduce_scatter(self, x: Tensor) -> InFlight:
+        return self.start_all_to_all(x, [1] * self.size, [1] * self.size).then(lambda parts: parts.sum(0))
+
+    def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> InFlight:
+        out = x.new_empty(sum(received), *x.shape[1:])
+        return _in_flight(self._backend.alltoall_base(out, x.contiguous(), received, sent, dist.AllToAllOptions()), out)
+
     def start_broadcast(self, x: Tensor) -> InFlight:
-        return _in_flight(self._backend.broadcast([x]), lambda: x)
+        return _in_flight(self._backend.broadcast([x]), x)
 
 
 class NcclCommunicator(_TorchCommunicator):
@@ -53,28 +64,32 @@ class NcclCommunicator(_TorchCommunicator):
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = COLLECTIVE_TIMEOUT
         self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
-        if os.environ.get(ALL_TO_ALL_VARIABLE) == "1":
+        self._uses_all_to_all = os.environ.get(ALL_TO_ALL_VARIABLE) == "1"
+        if self._uses_all_to_all:
             self.min_dispatch_tokens = MIN_NCCL_DISPATCH_TOKENS
 
     def all_gather(self, x: Tensor) -> Tensor:
-        gathered = x.new_empty(self.size, *x.shape)
-        self._backend._allgather_base(gathered, x.contiguous()).wait()
-        return gathered
+        return self._start_own_all_gather(x).wait()
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
+    def start_all_gather(self, x: Tensor) -> InFlight:
+        return super().start_all_gather(x) if self._uses_all_to_all else self._start_own_all_gather(x)
+
+    def start_reduce_scatter(self, x: Tensor) -> InFlight:
+        if self._uses_all_to_all:
+            return super().start_reduce_scatter(x)
         own = torch.empty_like(x[0])
-        self._backend._reduce_scatter_base(own, x).wait()
-        return own
+        return _in_flight(self._backend._reduce_scatter_base(own, x), own)
 
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _all_to_all(self._backend, x, sent, received)
+    def _start_own_all_gather(self, x: Tensor) -> InFlight:
+        gathered = x.new_empty(self.size, *x.shape)
+        return _in_flight(self._backend._allgather_base(gathered, x.contiguous()), gathered)
 
 
 class GlooCommunicator(_TorchCommunicator):
-    """Builds what it can on all-reduce, as gloo can do little else with CUDA tensors."""
+    """With CUDA tensors, gloo can do little but all-reduce and broadcast."""
 
     supports_cuda_graphs = False
-    min_dispatch_tokens = 64  # dispatch takes five collectives, and the all-gather two
+    min_dispatch_tokens = 64  # dispatch takes five collectives, and the padded exchange two
 
     def __init__(self, store: Any, rank: int, size: int, host: str) -> None:
         super().__init__(rank, size)
@@ -88,25 +103,16 @@ class GlooCommunicator(_TorchCommunicator):
         gathered[self.rank] = x
         return self.all_reduce(gathered)
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        return self.all_reduce(x)[self.rank]
-
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _all_to_all(self._backend, x.cpu(), sent, received).to(x.device)
+    def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> InFlight:
+        return super().start_all_to_all(x.cpu(), sent, received).then(lambda out: out.to(x.device))
 
 
-def _in_flight(work: Any, result: Callable[[], Tensor]) -> InFlight:
+def _in_flight(work: Any, out: Tensor) -> InFlight:
     def wait() -> Tensor:
         work.wait()
-        return result()
+        return out
 
     return InFlight(work.is_completed, wait)
-
-
-def _all_to_all(backend: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    out = x.new_empty(sum(received), *x.shape[1:])
-    backend.alltoall_base(out, x.contiguous(), received, sent, dist.AllToAllOptions()).wait()
-    return out
 
 
 def serve_store(host: str) -> Any:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from disagg.runner.dual_batch import MIN_SPLIT_TOKENS, half_tokens
 from disagg.scheduler.plan import StepPlan
 from disagg.wire import Channel
 
@@ -18,11 +19,13 @@ from disagg.wire import Channel
 class StepAnnouncement(NamedTuple):
     num_tokens: int
     only_decodes: bool
+    half_tokens: int | None  # None if this rank will not split the step, and then none does
 
 
 class Lockstep:
-    def __init__(self, peers: list[Channel[StepAnnouncement]]) -> None:
+    def __init__(self, peers: list[Channel[StepAnnouncement]], dual_batch_overlap: bool = False) -> None:
         self._peers = peers
+        self._may_split = dual_batch_overlap
         self._received: list[deque[StepAnnouncement]] = [deque() for _ in peers]
         self._announced: StepPlan | None = None  # this rank's next plan, once the others have been told of it
 
@@ -45,19 +48,22 @@ class Lockstep:
             if self._announced is None:
                 return None
             for peer in self._peers:
-                peer.send([_summarize(self._announced)])
+                peer.send([self._summarize(self._announced)])
         if not all(self._received):
             return None
 
         plan = self._announced
         self._announced = None
-        summaries = [_summarize(plan), *(received.popleft() for received in self._received)]
+        summaries = [self._summarize(plan), *(received.popleft() for received in self._received)]
+        max_tokens = max(summary.num_tokens for summary in summaries)
+        halves = [summary.half_tokens for summary in summaries if summary.half_tokens is not None]
+        is_split = max_tokens >= MIN_SPLIT_TOKENS and len(halves) == len(summaries)
         return replace(
             plan,
-            dp_max_tokens=max(summary.num_tokens for summary in summaries),
+            dp_max_tokens=max_tokens,
             dp_all_decode=all(summary.only_decodes for summary in summaries),
+            dp_half_tokens=max(halves) if is_split else 0,
         )
 
-
-def _summarize(plan: StepPlan) -> StepAnnouncement:
-    return StepAnnouncement(plan.num_tokens, plan.only_decodes)
+    def _summarize(self, plan: StepPlan) -> StepAnnouncement:
+        return StepAnnouncement(plan.num_tokens, plan.only_decodes, half_tokens(plan) if self._may_split else None)

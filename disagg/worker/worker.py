@@ -235,7 +235,7 @@ class Worker:
         host_sizes = _host_pool_sizes(runner.groups, settings)
         cache = CacheManager(runner.groups, runner.num_blocks, settings.prefix_caching, host_sizes)
         scheduler = Scheduler(settings, cache, constraints)
-        lockstep = Lockstep(peers) if peers else None
+        lockstep = Lockstep(peers, settings.dual_batch_overlap) if peers else None
         return Leader(executor, scheduler, info, self._listener, followers, lockstep, self._heartbeat)
 
     async def _accept(self, names: set[str]) -> dict[str, Streams]:

@@ -82,6 +82,9 @@ class EngineOptions(Schema):
         None, "ngram", "Draft tokens from a sequence's own history, and verify several in one step."
     )
     host_cache_memory: Size | None = option(None, "SIZE", "Host memory for each rank's prefix cache, such as 64GiB.")
+    dual_batch_overlap: bool = option(
+        False, "", "With sharded experts, compute one half of a step while the other's tokens travel."
+    )
     enforce_eager: bool = option(False, "", "Use no CUDA graphs.")
     prefix_caching: bool = option(True, "", "Reuse the KV of prompt prefixes.")
     env: EnvVars = option({}, "", "Environment variables of the workers.")
@@ -287,11 +290,25 @@ def _check_combination(config: DeploymentConfig) -> None:
         raise Refused("Only prefill has pipeline parallelism (pp); for decode, raise --decode-tp.")
     if config.colocated and config.prefill.pp > 1 and config.role("prefill").target_gap_ms:
         raise Refused("--target-gap-ms cannot be kept by instances that decode through --prefill-pp. Leave one out.")
+    _check_overlap(config)
     if config.inventory and config.address:
         raise Refused("--inventory and --address both say what hardware there is; give one.")
     if config.autoscale and config.colocated:
         raise Refused("--autoscale weighs prefill against decode, and --colocated has neither. Leave one of them out.")
     check_bounds(config)
+
+
+def _check_overlap(config: DeploymentConfig) -> None:
+    """At the top level, it applies to whichever role shards its experts. In a section, that role must."""
+    sharding = [section for section in SECTIONS if config.expert_parallel and config.role(section).dp > 1]
+    missing = [f"--{each}-dp" for each in SECTIONS if getattr(config, each).dual_batch_overlap and each not in sharding]
+    if config.dual_batch_overlap and not sharding:
+        missing = ["--prefill-dp or --decode-dp"]
+    if missing:
+        raise Refused(
+            f"--dual-batch-overlap hides the traffic of sharded experts, so it needs --expert-parallel, and "
+            f"{missing[0]} above 1."
+        )
 
 
 def check_bounds(config: DeploymentConfig) -> None:

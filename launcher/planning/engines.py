@@ -150,6 +150,10 @@ def check_vllm_options(config: DeploymentConfig, dtype: str) -> None:
                 "--target-gap-ms needs the built-in engine, as vLLM does not size its steps by time. "
                 "Lower --max-num-batched-tokens instead, or use --engine native."
             )
+        if role.dual_batch_overlap:
+            raise Refused(
+                "--dual-batch-overlap needs the built-in engine. For vLLM's, end the command with `-- --enable-dbo`."
+            )
         for flag, is_given in (("--speculate", role.speculate), ("--host-cache-memory", role.host_cache_memory)):
             if is_given:
                 raise Refused(f"{flag} needs the built-in engine. Leave it out, or use --engine native.")

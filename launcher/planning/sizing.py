@@ -53,6 +53,7 @@ def section_settings(
         pp=role.pp,
         dp=role.dp,
         expert_parallel=expert_parallel,
+        dual_batch_overlap=expert_parallel and role.dual_batch_overlap,
         dummy_weights=config.load_format == "dummy",
         quantization=config.quantization,
         speculate=role.speculate,

@@ -1,13 +1,17 @@
 """Dispatch and combine give the all-gather's answers, and move fewer tokens."""
 
+from concurrent.futures import Future, as_completed
+from threading import Thread
+
 import pytest
 import torch
 
-from disagg.layers.expert_parallel import TokenDispatch
+from disagg.layers.context import run_through
+from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
 from disagg.runner.forward import MAX_DECODE_SIZE
 from disagg.worker import distributed
-from disagg.worker.distributed import GlooCommunicator, join_communicators, serve_store
-from tests.answers import assert_greedy_like_transformers, together
+from disagg.worker.distributed import join_communicators, serve_store
+from tests.answers import assert_greedy_like_transformers
 from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
 
 NUM_EXPERTS = 7  # so the ranks have unequal numbers
@@ -19,10 +23,18 @@ def on_each_rank(size, device, function):
 
     def run(rank):
         own = torch.device(device, rank) if device == "cuda" else torch.device(device)
-        _, ep, _ = join_communicators(settings, rank, "127.0.0.1", ("127.0.0.1", store.port), own)
-        return function(ep, own)
+        try:
+            _, ep, _ = join_communicators(settings, rank, "127.0.0.1", ("127.0.0.1", store.port), own)
+            results[rank].set_result(function(ep, own))
+        except Exception as error:
+            results[rank].set_exception(error)
 
-    return together(run, range(size))
+    results = [Future() for _ in range(size)]
+    for rank in range(size):
+        Thread(target=run, args=[rank], daemon=True).start()
+    for result in as_completed(results, timeout=120):
+        result.result()  # if one has failed, the others would wait for it for good
+    return [result.result() for result in results]
 
 
 @pytest.mark.parametrize(("device", "size"), [("cpu", 3), pytest.param("cuda", 2, marks=pytest.mark.multi_gpu)])
@@ -33,14 +45,29 @@ def test_a_token_goes_once_to_each_rank_that_has_an_expert_of_its(monkeypatch, d
     def exchange(ep, own):
         expert_ids = torch.tensor(choices[ep.rank], device=own)
         dispatch = TokenDispatch(ep, expert_ids, NUM_EXPERTS)
-        received = dispatch.dispatch(expert_ids)
+        (received,) = run_through(dispatch.dispatch(expert_ids))
         local = ep.shard(NUM_EXPERTS)
         assert received.tolist() == [ids for each in choices for ids in each if set(ids) & set(local)]
         results = (received * ((received >= local.start) & (received < local.stop))).bfloat16()
-        assert dispatch.combine(results).tolist() == choices[ep.rank]
+        assert run_through(dispatch.combine(results)).tolist() == choices[ep.rank]
         return dispatch.beats_all_gather(4, token_bytes=128), dispatch.beats_all_gather(4, token_bytes=1)
 
     assert on_each_rank(size, device, exchange) == [(True, False)] * size
+
+
+@pytest.mark.parametrize(
+    ("device", "all_to_all"), [("cpu", ""), *(pytest.param("cuda", each, marks=pytest.mark.multi_gpu) for each in "01")]
+)
+def test_the_padded_exchange_has_fixed_shapes(monkeypatch, device, all_to_all):
+    monkeypatch.setenv(distributed.ALL_TO_ALL_VARIABLE, all_to_all)
+
+    def exchange(ep, own):
+        x = torch.tensor([[[1.0], [2.0], [3.0]], [[4.0]]][ep.rank], device=own)
+        padded = PaddedExchange(ep, len(x), 3)
+        (everyones,) = run_through(padded.dispatch(x))
+        return everyones[:, 0].tolist(), run_through(padded.combine(everyones * 10**ep.rank))[:, 0].tolist()
+
+    assert on_each_rank(2, device, exchange) == [([1, 2, 3, 4, 0, 0], own) for own in ([11, 22, 33], [44])]
 
 
 def test_no_step_that_a_graph_could_hold_is_dispatched_under_nccl():
@@ -56,14 +83,14 @@ def test_no_step_that_a_graph_could_hold_is_dispatched_under_nccl():
     ],
 )
 def test_prompts_of_unequal_lengths_beside_an_idle_rank(tiny, monkeypatch, family, sizes):
-    moved, all_to_all = [], GlooCommunicator.all_to_all
+    moved, dispatch = [], TokenDispatch.dispatch
 
-    def counting(communicator, x, sent, received):
-        moved.append(sum(sent))
-        return all_to_all(communicator, x, sent, received)
+    def counting(exchange, *tensors):
+        moved.append(len(tensors[0]))
+        return dispatch(exchange, *tensors)
 
     with local_stack(tiny(family), {"colocated-0": dict(sizes, expert_parallel=True)}) as stack:
-        monkeypatch.setattr(GlooCommunicator, "all_to_all", counting)
+        monkeypatch.setattr(TokenDispatch, "dispatch", counting)
         assert_greedy_like_transformers(stack, tiny(family), [random_prompt(9)], max_tokens=2)
         assert not moved
         assert_greedy_like_transformers(stack, tiny(family), [random_prompt(200), random_prompt(70)], max_tokens=3)

@@ -10,29 +10,38 @@ from itertools import islice
 import pytest
 
 from disagg.scheduler.cost_model import CostModel
+from disagg.worker import lockstep
 from tests.answers import together
+from tests.disagg.test_sparse_attention import published_v4
 from tests.local_stack import events, local_stack, random_prompt
 from tests.quantized_models import Awq, Fp8Blocks, quantize_checkpoint
 
 FAMILIES = {
     "latent": ("deepseek-v3", dict(intermediate_size=96, moe_intermediate_size=48)),
     "window": ("mixtral", dict(intermediate_size=48, sliding_window=37)),
+    "sparse": ("deepseek-v4", {}),
     "state": (
         "qwen3.5-moe",
         dict(moe_intermediate_size=48, shared_expert_intermediate_size=48, linear_value_head_dim=16),
     ),
 }
 UNQUANTIZED = dict(modules_to_not_convert=["in_proj_a", "in_proj_b"])
+EXPERTS = dict(dp=2, expert_parallel=True)
+OVERLAP = dict(EXPERTS, dual_batch_overlap=True)
 CHOICES = {
     "cache": FAMILIES,
     "weights": {"16-bit": None, "fp8": Fp8Blocks(**UNQUANTIZED), "int4": Awq(**UNQUANTIZED)},
-    "decode": {"one rank": {}, "TP": dict(tp=2), "experts": dict(dp=2, expert_parallel=True)},
+    "prefill": {"TP": dict(tp=2), "stages": dict(pp=2), "experts": EXPERTS, "overlap": OVERLAP},
+    "decode": {"one rank": {}, "TP": dict(tp=2), "experts": EXPERTS, "overlap": OVERLAP},
     "kv": {"float32": {}, "fp8": dict(kv_cache_dtype="fp8")},
     "speculate": {"off": {}, "on": dict(speculate="ngram")},
     "host cache": {"off": {}, "on": dict(host_cache_bytes=16 << 20)},
     "gap target": {"off": {}, "on": dict(target_gap_ms=1)},
 }
-REFUSED = {(("cache", "state"), ("speculate", "on"))}  # see test_host_cache.py for the plan's refusals
+REFUSED = {
+    (("cache", "state"), ("speculate", "on")),  # see test_host_cache.py for the plan's refusals
+    (("cache", "sparse"), ("weights", "int4")),  # and test_sparse_attention.py
+}
 REQUESTS = [
     dict(allowed_token_ids=[5, 6]),  # it repeats itself, so it has drafts
     dict(allowed_token_ids=[5, 6, 7], temperature=0.3, seed=1, top_p=0.9, frequency_penalty=0.05),
@@ -61,15 +70,20 @@ def covering_rows():
 )
 def test_features_together(tiny, tmp_path, monkeypatch, row):
     monkeypatch.setattr(CostModel, "predict", lambda self, load: 0.003 + 1e-5 * load.tokens)  # so that drafts pay
+    monkeypatch.setattr(lockstep, "MIN_SPLIT_TOKENS", 1)
     chosen = {feature: CHOICES[feature][name] for feature, name in row.items()}
     family, sizes = chosen.pop("cache")
     folder, weight_format = tiny(family, **sizes), chosen.pop("weights")
-    if weight_format:
+    is_sparse = row["cache"] == "sparse"
+    if weight_format and is_sparse:
+        folder, _ = published_v4(tiny, tmp_path, "fp4")
+    elif weight_format:
         folder, _ = quantize_checkpoint(folder, tmp_path, weight_format)
-    decode = chosen.pop("decode") | dict(block_size=12)
+    prefill = chosen.pop("prefill") | dict(block_size=8)
+    decode = chosen.pop("decode") | dict(block_size=16 if is_sparse else 12)  # it pools 4 and 128 tokens
     common = {name: value for options in chosen.values() for name, value in options.items()}
     instances = {
-        "prefill-0": common | dict(tp=2, block_size=8),
+        "prefill-0": common | prefill,
         "decode-0": common | decode,
         "colocated-0": chosen["kv"],
     }

@@ -13,9 +13,10 @@ from disagg.checkpoint.loader import SafetensorsLoader
 from disagg.kernels import kernels_for
 from disagg.models import parse_config
 from disagg.protocol import SamplingParams
+from disagg.runner import dual_batch
 from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
-from disagg.worker.distributed import NcclCommunicator
+from disagg.worker.distributed import ALL_TO_ALL_VARIABLE, NcclCommunicator
 from tests.answers import assert_greedy_like_transformers, logprob_errors
 from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
 from tests.tiny_models import FAMILIES, reference_logprobs
@@ -67,11 +68,14 @@ def test_sampling_options_and_preemption_with_overlapped_steps(tiny):
         assert stack.total("tokens_recomputed") > 0
 
 
+@pytest.mark.parametrize(("overlap", "all_to_all"), [(False, "0"), (True, "0"), (True, "1")])
 @torch.inference_mode()
-def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny):
+def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny, monkeypatch, overlap, all_to_all):
     """Groups of one rank, which are told that other ranks have more tokens."""
+    monkeypatch.setenv(ALL_TO_ALL_VARIABLE, all_to_all)
+    monkeypatch.setattr(dual_batch, "MIN_SPLIT_TOKENS", 4)
     folder, device = tiny("deepseek-v3"), torch.device("cuda")
-    settings = replace(SETTINGS, device="cuda", max_num_seqs=8, max_num_batched_tokens=37)
+    settings = replace(SETTINGS, device="cuda", max_num_seqs=8, max_num_batched_tokens=37, dual_batch_overlap=overlap)
     tp, ep = (NcclCommunicator(dist.HashStore(), 0, 1) for _ in range(2))
     model = parse_config(read_config(str(folder))).build(settings, tp, ep)
     model.load(SafetensorsLoader(folder, device), kernels_for(device))

@@ -1,15 +1,20 @@
 """Every shape of deployment gives transformers' greedy tokens."""
 
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from disagg.layers.context import BuildContext, Communicator
+from disagg.layers.linear import VocabParallelEmbedding
 from disagg.scheduler.scheduler import Scheduler
 from disagg.worker.distributed import CommunicatorError, GlooCommunicator, join_communicators, serve_store
+from kv_transfer.codec import TorchCodec
 from tests.answers import assert_greedy_like_transformers, logprob_errors, together
 from tests.deployments import eventually
+from tests.disagg.test_expert_parallel import on_each_rank
 from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
 
 PROMPTS = [random_prompt(length) for length in (1, 15, 48, 49, 150)]
@@ -139,6 +144,39 @@ def test_a_seed_gives_the_same_text_on_any_topology(tiny):
         assert stack.complete("Hi", temperature=1, seed=4)["token_ids"] != texts[0]
 
 
+def test_for_a_greedy_draw_ranks_exchange_candidates_and_not_logits(tiny, monkeypatch):
+    shapes, all_gather = set(), GlooCommunicator.all_gather
+    with local_stack(tiny("gemma4-moe"), {"colocated-0": dict(tp=2)}) as stack:  # it caps its logits
+        expected = stack.complete(PROMPTS[2], logprobs=0)["token_ids"]
+        monkeypatch.setattr(GlooCommunicator, "all_gather", lambda tp, x: shapes.add(x.shape) or all_gather(tp, x))
+        assert stack.complete(PROMPTS[2])["token_ids"] == expected
+        assert shapes == {(2, 1)}
+        assert stack.complete(PROMPTS[2], logit_bias={"5": 100})["token_ids"] == [5] * 12
+
+
+def test_candidates_break_ties_as_whole_logits_do_and_padding_never_wins():
+    logits = torch.tensor([[-3.0, -2, -4, -2, -2], [-3, -3, -3, -3, -1], [-1, -1, -1, -1, -1]])
+
+    def draw(tp, _):
+        head = VocabParallelEmbedding(BuildContext("float32", None, tp, Communicator()), "head", 5, 8)
+        return head.argmax(torch.nn.functional.pad(logits, (0, 3)).chunk(4, 1)[tp.rank].clone()).tolist()
+
+    assert on_each_rank(4, "cpu", draw) == [[1, 4, 0]] * 4
+
+
+def test_ranks_that_hold_the_same_latent_each_send_a_share_of_it(tiny, monkeypatch):
+    rows, pack = Counter(), TorchCodec.pack
+
+    def counting(codec, staged, *more):
+        rows[codec] += staged.frame.rows
+        return pack(codec, staged, *more)
+
+    with local_stack(tiny("deepseek-v3"), {"prefill-0": dict(tp=2), "decode-0": {}}) as stack:
+        monkeypatch.setattr(TorchCodec, "pack", counting)
+        assert_greedy_like_transformers(stack, tiny("deepseek-v3"), [random_prompt(100)], max_tokens=3)
+    assert list(rows.values()) == [3 * 50] * 2
+
+
 def test_a_rank_that_never_joins_is_an_error_and_not_a_hang():
     store = serve_store("127.0.0.1")
     with pytest.raises(CommunicatorError, match="all-reduce"):
@@ -155,7 +193,7 @@ def test_an_all_gather_in_the_wrong_order_is_an_error_at_start(tiny, monkeypatch
         pass
 
 
-@pytest.mark.parametrize("ranks", [dict(tp=2), dict(dp=2, expert_parallel=True)])
+@pytest.mark.parametrize("ranks", [dict(tp=2), dict(pp=2), dict(dp=2, expert_parallel=True)])
 def test_paused_ranks_start_again_with_another_cache_and_the_same_weights(tiny, ranks):
     with local_stack(tiny("mixtral"), {"colocated-0": ranks}) as stack:
         expected, blocks = stack.complete(random_prompt(50))["token_ids"], stack.total("total_blocks")

@@ -54,7 +54,9 @@ def test_tp_4_into_4_expert_parallel_ranks_with_fp8_blocks_of_256_matches_coloca
         (SMOL, "--prefill-tp 3"),
         (SMOL, "--decode-tp 3"),
         (SMOL, "--prefill-instances 2 --decode-instances 2 --prefill-block-size 16 --decode-block-size 48"),
+        (SMOL, "--prefill-pp 4 --max-num-batched-tokens 32"),  # 30 layers
         (GRANITE, "--prefill-tp 2"),
+        (GRANITE, "--prefill-dp 2 --expert-parallel --dual-batch-overlap"),
         (GRANITE, "--decode-dp 2 --expert-parallel"),
     ],
 )

@@ -53,8 +53,16 @@ def assert_right(folder, *options):
 
 
 @pytest.mark.gpu
-def test_tp_2_into_1_on_a_shared_gpu(tiny):
-    assert_right(tiny("llama"), "--num-gpus", 1, "--share-gpus", "--prefill-tp", 2)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", "--prefill-tp 2"),
+        ("llama", "--prefill-pp 2"),
+        ("mixtral", "--prefill-dp 2 --expert-parallel --dual-batch-overlap"),
+    ],
+)
+def test_two_ranks_into_one_on_a_shared_gpu(tiny, family, options):
+    assert_right(tiny(family), "--num-gpus", 1, "--share-gpus", *options.split())
 
 
 class MemoryMeter:
@@ -132,6 +140,8 @@ def test_a_vllm_pair_serves_again_after_its_prefill_is_killed_and_has_its_memory
         (3, "llama", "--prefill-tp 2"),
         (3, "qwen3", "--decode-tp 2"),
         (3, "mixtral", "--decode-dp 2 --expert-parallel"),
+        (3, "llama", "--prefill-pp 2"),
+        (5, "deepseek-v4", "--prefill-pp 2 --prefill-tp 2"),
         (8, "deepseek-v3", "--prefill-tp 4 --decode-dp 4 --expert-parallel --block-size 256"),
     ],
 )
@@ -139,3 +149,21 @@ def test_separate_gpus_with_nccl(tiny, gpus, family, options):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     assert_right(tiny(family), *options.split())
+
+
+@pytest.mark.multi_gpu
+@pytest.mark.parametrize("all_to_all", "01")
+@pytest.mark.parametrize("overlap", ["--no-dual-batch-overlap", "--dual-batch-overlap"])
+@pytest.mark.parametrize(("gpus", "shape"), [(2, "--colocated --prefill-instances 0"), (4, "--prefill-dp 2")])
+def test_sharded_experts_with_nccl(tiny, gpus, shape, overlap, all_to_all):
+    """Decode steps of over 24 sequences replay a graph of two halves."""
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    options = [*shape.split(), "--decode-dp", 2, "--expert-parallel", overlap, "--max-num-batched-tokens", 2047]
+    options += ["--dtype", "float32", "--kv-cache-memory", "1GiB", "--max-model-len", 2048, "--max-num-seqs", 40]
+    folder = tiny("deepseek-v3")
+    with deploy("--model", folder, *options, env={"DISAGG_NCCL_ALL_TO_ALL": all_to_all}) as deployment:
+        client = Client(deployment.url)
+        assert_greedy_like_transformers(client, folder, [random_prompt(1500)])
+        assert_greedy_like_transformers(client, folder, [random_prompt(n) for n in range(1, 80)], max_tokens=200)
+        client.wait_until_idle()

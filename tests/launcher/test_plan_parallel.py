@@ -45,3 +45,16 @@ def test_what_a_pipeline_cannot_do_is_refused_by_name(resolved, tiny):
             resolved(read_config(str(tiny(family))), engine="native", device="cpu", prefill={"pp": stages})
     with pytest.raises(Refused, match=r"--target-gap-ms .* --prefill-pp"):
         resolved(LLAMA_8B, colocated=True, target_gap_ms=20, prefill={"pp": 2})
+
+
+def test_overlap_is_for_the_roles_that_shard_their_experts(resolved):
+    options = dict(gpu_memory="140GiB", expert_parallel=True, decode={"dp": 2})
+    chosen = resolved(MIXTRAL, dual_batch_overlap=True, **options)
+    assert [chosen.engine_settings(each, 0).dual_batch_overlap for each in chosen.plan.instances] == [False, True]
+    for changes, reason in (
+        (dict(prefill={"dual_batch_overlap": True}), "and --prefill-dp above 1"),
+        (dict(dual_batch_overlap=True, expert_parallel=False), "needs --expert-parallel"),
+        (dict(dual_batch_overlap=True, engine="vllm"), "needs the built-in engine.*--enable-dbo"),
+    ):
+        with pytest.raises(Refused, match=f"--dual-batch-overlap .*{reason}"):
+            resolved(MIXTRAL, **options | changes)

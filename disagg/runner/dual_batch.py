@@ -1,0 +1,100 @@
+"""Dual-batch overlap: a step as two halves, so that one computes while the other's tokens travel to their experts.
+
+The halves go through each layer in order. So a prompt may be cut between them, as it may between steps.
+"""
+
+from dataclasses import replace
+from math import ceil
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape, Halves
+from disagg.runner.request_state import aligned
+from disagg.scheduler.plan import Chunk, StepPlan
+
+MIN_SPLIT_TOKENS = 32  # on the busiest rank. Each half reads the weights, so a shorter step loses more than it hides.
+
+
+def split_chunks(chunks: tuple[Chunk, ...]) -> tuple[tuple[Chunk, ...], tuple[Chunk, ...]]:
+    """In the same order. The first half is never the shorter, and the second may be empty."""
+    room = ceil(sum(chunk.num_tokens for chunk in chunks) / 2)
+    for index, chunk in enumerate(chunks):
+        if room <= 0:
+            return chunks[:index], chunks[index:]
+        length = max(room, 2)  # a part of one token would be taken for a decode
+        if chunk.num_tokens - length >= 2:
+            first = Chunk(chunk.id, chunk.start, length, sample=False)
+            rest = Chunk(chunk.id, first.end, chunk.num_tokens - length, chunk.sample)
+            return (*chunks[:index], first), (rest, *chunks[index + 1 :])
+        room -= chunk.num_tokens
+    return chunks, ()
+
+
+def half_tokens(plan: StepPlan) -> int | None:
+    """The length of the longer half. None if the step must stay whole.
+
+    A new sequence may reuse blocks that a prompt fills in this very step. If it has only one token left to compute,
+    it comes before that prompt, and the first half would then read what the second has yet to write.
+    """
+    new_ids = {new.id for new in plan.new_sequences}
+    if not plan.only_decodes and any(chunk.num_tokens == 1 and chunk.id in new_ids for chunk in plan.chunks):
+        return None
+    first, _ = split_chunks(plan.chunks)
+    return sum(chunk.num_tokens for chunk in first)
+
+
+def split_shape(decodes: BatchShape) -> BatchShape:
+    """For a graph. Its size alone says whether it is split, so ranks that replay the same graph agree."""
+    if decodes.num_tokens < MIN_SPLIT_TOKENS:
+        return decodes
+    size = ceil(decodes.num_tokens / 2)
+    half = BatchShape(size, num_decodes=size, num_samples=size, num_sequences=size)
+    return replace(decodes, halves=(half, half))
+
+
+class DualBatchBuilder(BatchBuilder):
+    """Its buffer has the whole batch, which sampling reads, then each half, then the rows that join their outputs."""
+
+    def __init__(self, layout: BatchLayout, chunks: tuple[Chunk, ...]) -> None:
+        super().__init__(layout, chunks)
+        first, second = split_chunks(chunks)
+        self._first = BatchBuilder(layout, first)
+        self._second = BatchBuilder(layout, second)
+        self.shape = replace(self.shape, halves=(self._first.shape, self._second.shape))
+
+    def num_ints(self, shape: BatchShape) -> int:
+        return self._starts(shape)[-1] + shape.num_tokens
+
+    def pack(self, shape: BatchShape, state_changes: list[int]) -> NDArray[np.int32]:
+        assert shape.halves
+        rows = np.arange(self.shape.num_tokens, dtype=np.int32)
+        rows[self._first.shape.num_tokens :] += shape.halves[0].num_tokens - self._first.shape.num_tokens  # its padding
+        parts: tuple[NDArray[np.int32], ...] = (
+            super().pack(shape, []),
+            self._first.pack(shape.halves[0], state_changes),
+            self._second.pack(shape.halves[1], []),
+            rows,
+        )
+        buffer = np.zeros(self.num_ints(shape), np.int32)
+        for start, part in zip(self._starts(shape), parts, strict=True):
+            buffer[start : start + len(part)] = part
+        return buffer
+
+    def view(self, buffer: Tensor, shape: BatchShape, trim_last_layer: bool, dp_max_tokens: int) -> Batch:
+        """`dp_max_tokens` is for each half."""
+        assert shape.halves and not trim_last_layer
+        _, first_start, second_start, rows_start = self._starts(shape)
+        halves = Halves(
+            self._first.view(buffer[first_start:], shape.halves[0], False, dp_max_tokens),
+            self._second.view(buffer[second_start:], shape.halves[1], False, dp_max_tokens),
+            rows=buffer[rows_start : rows_start + shape.num_tokens],
+        )
+        return replace(super().view(buffer, shape, False, dp_max_tokens), halves=halves)
+
+    def _starts(self, shape: BatchShape) -> list[int]:
+        starts = [0]
+        for part in (shape, *(shape.halves or ())):
+            starts.append(starts[-1] + aligned(super().num_ints(part)))
+        return starts
