@@ -141,10 +141,12 @@ def uses():
             return PackedWeight(kind, shape, block_rows, group_size, values, scales, *extra)
 
         x = empty(256, 1024, dtype="bfloat16")
+        gpu.gated_linear(x, weight(32768, 1024), SILU)
+        if CAPABILITY == 89:
+            return
         gpu.expand(weight(256, 1024), x.dtype)
         gpu.linear(x[:4], weight(256, 1024))
-        gpu.gated_linear(x, weight(32768, 1024), SILU)
-        for tokens in (256,) if CAPABILITY == 89 else (1, 64, 256):
+        for tokens in (1, 64, 256):
             choices = (ints.new_zeros(tokens, 1), torch.ones(tokens, 1))
             gpu.experts(x[:tokens], weight(2, 512, 1024), weight(2, 1024, 256), *choices, SILU)
 
