@@ -95,7 +95,7 @@ def main(*names):
     for name in names or FORMATS:
         weights = {layer: copies(name, *shape) for layer, shape in DENSE.items()}
         matrices = random_experts(name)
-        for tokens in (1, 16, 64, 128, 512, 1024, 4096):
+        for tokens in (1, 16, 128, 1024, 2048, 8192):
             times = {layer: microseconds(dense_product(layer, tokens), weights[layer]) for layer in DENSE}
             times["all four"] = sum(times.values())
             times["experts"] = microseconds(*experts_product(matrices, tokens))

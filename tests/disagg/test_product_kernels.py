@@ -15,7 +15,8 @@ FORMATS = {
     "fp8 by block": ("fp8", dict(block_rows=128, group_size=128)),
     "fp8 by small block": ("fp8", dict(block_rows=16, group_size=16)),
     "int4": ("int4", dict(group_size=128)),
-    "int4 with zeros": ("int4", dict(group_size=48, has_zeros=True)),
+    "int4 with zeros": ("int4", dict(group_size=128, has_zeros=True)),
+    "int4 in small groups": ("int4", dict(group_size=48)),
     "int4 in scattered groups": ("int4", dict(has_zeros=True, is_scattered=True)),
     "mxfp4": ("mxfp4", {}),
 }
@@ -68,13 +69,14 @@ def test_products_with_packed_weights(name):
     assert_close(gpu.experts(x, *matrices, *choices), reference.experts(x.float(), *matrices, *choices))
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(2, 1696), (130, 64), (2100, 32)])
-def test_packed_products_in_parts_in_several_tiles_and_expanded(rows, depth):
-    if rows > 2000:
-        weight, x = packed("int4", 16, depth), noise(rows, depth)
-        assert_close(gpu.linear(x, weight), reference.linear(x.float(), weight))
-    else:
-        check_linear_layers(packed("int4", 16, depth), rows)
+@pytest.mark.parametrize(("rows", "depth"), [(2, 2208), (130, 64)])
+def test_packed_products_in_parts_and_in_several_tiles(rows, depth):
+    check_linear_layers(packed("int4 with zeros", 16, depth), rows)
+
+
+def test_a_very_long_product_expands_its_weights():
+    weight, x = packed("int4", 16, 32), noise(2100, 32)
+    assert_close(gpu.linear(x, weight), reference.linear(x.float(), weight))
 
 
 @pytest.mark.gpu
@@ -109,7 +111,7 @@ def test_experts_with_very_uneven_loads():
     )
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(3, 3100), (300, 72)])
+@pytest.mark.parametrize(("tokens", "size"), [(3, 600), (300, 72)])
 def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens, size):
     x, weight, bias = noise(tokens, size), torch.randn(30, size, device=DEVICE), torch.randn(30, device=DEVICE)
     assert_close(gpu.float32_linear(x, weight, bias), x.double() @ weight.double().T + bias, 2e-5)

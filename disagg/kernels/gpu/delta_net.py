@@ -18,8 +18,7 @@ from disagg.kernels.specs import DeltaNetShape
 # The tokens and the channels that the convolution takes at once.
 SHORT_TILE = (1, 512)
 LONG_TILE = (64, 32)
-VALUE_COLUMNS = 32  # of the state, in one program
-WARPS = 4
+VALUE_COLUMNS = 64  # of the state, in one program
 
 
 def gated_delta_rule(
@@ -44,7 +43,7 @@ def gated_delta_rule(
     convolve(num_spans, *SHORT_TILE)
     _delta_rule_kernel[(cdiv(shape.value_dim, VALUE_COLUMNS), out.shape[1], num_spans)](
         convolved, gates, log_rate, step_bias, out, *table, num_heads, shape.group_size, channels, shape.key_dim,
-        next_power_of_2(shape.key_dim), shape.value_dim, VALUE_COLUMNS, num_warps=WARPS, **PDL,
+        next_power_of_2(shape.key_dim), shape.value_dim, VALUE_COLUMNS, **PDL,
     )  # fmt: skip
     if has_chunks:
         convolve(min(num_spans, num_tokens // SHORT_SPAN), *LONG_TILE)

@@ -21,24 +21,12 @@ from disagg.kernels.specs import Activation
 SORT_BLOCKS = (1024, 4096)
 COMBINE_COLUMNS = 1024
 # Each serves up to so many pairs for an expert, on average. They were the fastest on an H100 (benchmarks/products.py).
-TILE_SHAPES = {
-    "dense": [
-        (12, TileShape(16, 64, 128, 4, 4)),
-        (80, TileShape(64, 128, 64, 4, 3)),
-        (inf, TileShape(128, 128, 64, 4, 3)),
-    ],
-    "fp8": [
-        (12, TileShape(16, 64, 128, 4, 4)),
-        (160, TileShape(64, 128, 128, 4, 3)),
-        (inf, TileShape(128, 256, 128, 8, 3)),
-    ],
-    "4 bits": [
-        (12, TileShape(16, 64, 128, 4, 4)),
-        (32, TileShape(32, 128, 128, 4, 3)),
-        (80, TileShape(64, 128, 128, 4, 3)),
-        (inf, TileShape(128, 256, 128, 8, 3)),
-    ],
-}
+TILE_SHAPES = [
+    (12, TileShape(16, 64, 128, 4, 4)),
+    (32, TileShape(32, 128, 128, 4, 3)),
+    (80, TileShape(64, 128, 128, 4, 3)),
+    (inf, TileShape(128, 128, 128, 4, 3)),
+]
 
 
 def experts(
@@ -92,14 +80,15 @@ def experts(
 def _choose_tile(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype) -> TileShape:
     if dtype == torch.float32:
         return TileShape(16, 32, 64 if isinstance(weight, Tensor) else 128, 4, 2)
-    kind = "dense" if isinstance(weight, Tensor) else "fp8" if weight.kind == "fp8" else "4 bits"
-    tile = next(tile for most, tile in TILE_SHAPES[kind] if pairs_per_expert <= most)
-    # Scales for blocks take a second accumulator, and scattered groups a scale for each weight.
-    needs_registers = not isinstance(weight, Tensor) and (
-        weight.group_index is not None or (kind == "fp8" and weight.group_size)
-    )
+    tile = next(tile for most, tile in TILE_SHAPES if pairs_per_expert <= most)
+    if isinstance(weight, Tensor):
+        needs_registers = False
+        tile = tile._replace(depth=64) if tile.tokens > 16 else tile  # so that two programs fit a processor
+    else:  # fp8's blocks take a second accumulator, and small or scattered groups many scales
+        max_groups = 1 if weight.kind == "fp8" else cdiv(weight.shape[-1], tile.depth)
+        needs_registers = weight.num_groups > max_groups or weight.group_index is not None
     if tile.tokens > 64 and (needs_registers or not IS_HOPPER):
-        tile = tile._replace(rows=128, warps=8)
+        tile = tile._replace(warps=8)
     return tile if LARGE_SHARED_MEMORY else tile._replace(stages=2)
 
 

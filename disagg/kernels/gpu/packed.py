@@ -106,20 +106,26 @@ def load_scales(
 
 
 @triton.jit
+def center_values(tile: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Takes the bias and the zeros from an int4's values. `zero` must broadcast to the tile."""
+    if KIND == "int4":
+        offset = (-_int4_bias(tile.dtype) - zero.to(tl.float32)).to(tile.dtype)
+        tile = _fma_pairs(tile, tl.full([], 1, tile.dtype), offset)
+    return tile
+
+
+@triton.jit
 def scale_values(tile: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The weights divided by `shortfall`, from the results of `load_values` and `load_scales`."""
     runs = tl.reshape(tile, (tile.shape[0], scale.shape[1], tile.shape[1] // scale.shape[1]))
+    runs = center_values(runs, zero[:, :, None] if len(zero.shape) else zero, KIND)
     scale = scale.to(tl.float32)[:, :, None]
     if KIND == "fp8":
         runs = (runs.to(tl.float32) * scale).to(tile.dtype)
     else:
-        one, nothing = tl.full([], 1, tile.dtype), tl.zeros([], tile.dtype)
-        if KIND == "int4":
-            bias = (-_int4_bias(tile.dtype) - zero.to(tl.float32)).to(tile.dtype)
-            runs = _fma_pairs(runs, one, bias[:, :, None] if len(bias.shape) else bias)
-        elif tile.dtype.is_bf16():
+        if KIND == "mxfp4" and tile.dtype.is_bf16():
             scale *= 2.0**126 / shortfall(KIND, tile.dtype)
-        runs = _fma_pairs(runs, scale.to(tile.dtype), nothing)
+        runs = _fma_pairs(runs, scale.to(tile.dtype), tl.zeros([], tile.dtype))
     return tl.reshape(runs, tile.shape)
 
 

@@ -20,7 +20,7 @@ from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, pr
 from disagg.kernels.specs import SILU, Activation, PackedWeight
 
 MAX_UNQUANTIZED_TOKENS = 16  # for so few, a kernel that quantizes them would cost more than fp8 saves
-MIN_PART_COLUMNS = 512
+MIN_PART_COLUMNS = 1024
 SUM_COLUMNS = 512
 DOUBLE_TILE_COST = 1.65  # the time of a tile of 256 tokens, over that of one of 128
 _PREFETCHED_STEPS = tl.constexpr(4)
@@ -73,7 +73,9 @@ def _choose_tile(num_tokens: int, weight: PackedWeight, processors: int) -> tupl
     is_fp8 = weight.kind == "fp8"
     stages = 4 if LARGE_SHARED_MEMORY else 2
     if num_tokens <= 16:
-        return TileShape(16, 32, 256, 2, 4) if is_fp8 and not weight.group_size else TileShape(16, 64, 128, 4, 4), 4
+        if is_fp8:
+            return TileShape(16, 32, 128, 2, 6) if weight.group_size else TileShape(16, 32, 256, 2, 4), 4
+        return TileShape(16, 64, 128, 4, 4), 4
     if num_tokens <= 64:
         return TileShape(64, 64, 128, 4, stages), 1 if is_fp8 else 2
 

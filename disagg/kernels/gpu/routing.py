@@ -12,8 +12,6 @@ from disagg.kernels.gpu.packed_linear import sum_parts
 from disagg.kernels.specs import Routing
 
 FEW_TOKENS = 256
-MAX_UNSPLIT_COLUMNS = 3072  # a wider matrix is split among programs, as it has few rows
-PART_COLUMNS = 512
 
 
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,11 +19,13 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         return reference.float32_linear(x, weight, bias)
     (m, k), n = x.shape, len(weight)
     out = weight.new_empty(m, n)
-    block_m, block_n, block_k = (16, 16, 256) if m <= FEW_TOKENS else (64, min(64, max(16, next_power_of_2(n))), 64)
-    num_parts = cdiv(k, PART_COLUMNS) if k > MAX_UNSPLIT_COLUMNS else 1
+    block_m, block_n, block_k, part_columns = 16, 16, 256, 256  # the weight has few rows, so its columns are split
+    if m > FEW_TOKENS:
+        block_m, block_n, block_k, part_columns = 64, min(64, max(16, next_power_of_2(n))), 64, 2048
+    num_parts = cdiv(k, part_columns)
     target, own_bias = (out, bias) if num_parts == 1 else (weight.new_empty(num_parts, m, n), None)
     _float32_linear_kernel[(cdiv(n, block_n), cdiv(m, block_m), num_parts)](
-        x.contiguous(), weight, own_bias, target, m, n, k, k if num_parts == 1 else PART_COLUMNS, block_m, block_n,
+        x.contiguous(), weight, own_bias, target, m, n, k, min(k, part_columns), block_m, block_n,
         block_k, num_stages=4, **PDL,
     )  # fmt: skip
     if num_parts > 1:

@@ -11,7 +11,15 @@ import triton.language as tl
 
 from disagg.kernels.gpu.activation import activate_tile
 from disagg.kernels.gpu.device import prefetch
-from disagg.kernels.gpu.packed import column_offsets, load_scales, load_values, locate_rows, scale_values, shortfall
+from disagg.kernels.gpu.packed import (
+    center_values,
+    column_offsets,
+    load_scales,
+    load_values,
+    locate_rows,
+    scale_values,
+    shortfall,
+)
 
 
 class TileShape(NamedTuple):
@@ -68,8 +76,9 @@ def multiply_tile(
 
     If x is in fp8, x_scales has a scale for each token.
     """
-    SCALES_PRODUCT: tl.constexpr = KIND == "fp8" and RUN == BLOCK_K  # which has fewer numbers than the weights
-    SCALES_ONCE: tl.constexpr = SCALES_PRODUCT and GROUPS == 1
+    # If a step's columns share a scale, it can go on their product, which for few tokens is smaller than the weights.
+    SCALES_PRODUCT: tl.constexpr = RUN == BLOCK_K and (KIND == "fp8" or token.shape[0] <= 16)
+    SCALES_ONCE: tl.constexpr = SCALES_PRODUCT and KIND == "fp8" and GROUPS == 1
     rows = locate_rows(values, KIND, matrix, row, ROWS, K)
     scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
     inner = tl.arange(0, BLOCK_K)[:, None]
@@ -87,7 +96,7 @@ def multiply_tile(
             )
             tile = load_values(rows, KIND, offset, K, BLOCK_K, inputs.dtype)
             if SCALES_PRODUCT:
-                acc += tl.dot(tile, inputs, input_precision="ieee") * scale
+                acc += tl.dot(center_values(tile, zero, KIND), inputs, input_precision="ieee") * scale.to(tl.float32)
             else:
                 acc = tl.dot(scale_values(tile, scale, zero, KIND), inputs, acc, input_precision="ieee")
     if SCALES_ONCE:
