@@ -251,6 +251,9 @@ def capture_graphs(
                 forward.advance()
             graph.capture_end()
             pieces.append((graph, forward.num_layers_done))
+        buffer.zero_()
+        for graph, _ in pieces:  # the first replay uploads it
+            graph.replay()
         return CapturedPass(shape, pieces, buffer, batch, forward.hidden)
 
     torch.cuda.synchronize()

@@ -40,6 +40,7 @@ from kv_transfer.codec import DeviceEvent
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
 LONG_CONTEXT = 8192
+PINNED_SIZES = [1 << power for power in range(2, 23)] * 4  # of what steps in flight copy to and from the device
 PROMPT_LOGPROBS_AT_ONCE = 256  # bounds the memory of their logits
 EVERY_SAMPLING_FEATURE = SamplingParams(
     1,
@@ -261,6 +262,7 @@ class ModelRunner:
             self._graphs = capture_graphs(
                 self.graph_shapes(), self._layout, start_forward, num_layers, self.in_lockstep
             )
+            self._warm_up_around_graphs()
 
         self.dummy_run(num_tokens=1, num_sequences=1, params=SamplingParams(max_tokens=1))
         if on_gpu:
@@ -268,6 +270,14 @@ class ModelRunner:
                 self.dummy_run(num_tokens=1, num_sequences=1, params=params)
             release_cached_memory()  # the allocator then keeps just what the largest step needs
             self.dummy_run(max_tokens, num_sequences=1, params=EVERY_SAMPLING_FEATURE)
+
+    def _warm_up_around_graphs(self) -> None:
+        """Loading a kernel or pinning memory waits for the GPU. Within a step, that would delay tokens."""
+        hidden = max((graph.hidden for graph in self._graphs if not graph.shape.has_prompts), key=len)
+        for num_rows in range(len(hidden), 0, -1):  # cuBLAS chooses its kernel by the rows
+            self._model.local_logits(hidden[:num_rows])
+        pinned = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in PINNED_SIZES]
+        pinned.clear()  # torch keeps them for reuse
 
     def graph_shapes(self) -> list[BatchShape]:
         """In the order in which a step tries them."""
