@@ -8,6 +8,7 @@ from disagg.settings import EngineSettings
 # A step with this many prompt tokens keeps a GPU busy. More would compute no faster, and keep others waiting longer.
 SATURATING_TOKENS = 4096
 TOKEN_MULTIPLE = 128  # matrix tiles pad a step to this, so a prompt is cut where nothing is wasted
+MAX_OVERTAKING = 4  # with less, a burst makes most requests late, and not only the few longest
 # A step is planned when the one before it has this far to go: a share of its predicted time, and time to launch.
 LEAD_SHARE = 0.15
 LEAD_SECONDS = 0.003
@@ -25,11 +26,11 @@ class ChunkPolicy:
     def order(self, prompts: list[Sequence], oldest: Sequence) -> list[Sequence]:
         """The shortest first, within each priority.
 
-        Once the oldest has been passed by as many tokens as it has, it gets one for each that others get. So a short
+        Once the oldest has been passed by a few times its own tokens, it gets one for each that others get. So a short
         prompt waits for one step of a long one at most, and none starves.
         """
         ordered = sorted(prompts, key=lambda each: (each.params.priority, each.num_remaining_tokens, each.queue_order))
-        if oldest.num_overtaking_tokens > len(oldest.token_ids) + oldest.num_computed_tokens:
+        if oldest.num_overtaking_tokens > MAX_OVERTAKING * len(oldest.token_ids) + oldest.num_computed_tokens:
             ordered.remove(oldest)
             ordered.insert(0, oldest)
         return ordered

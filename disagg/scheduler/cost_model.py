@@ -15,6 +15,9 @@ COMPUTE_BOUND_TOKENS = 256  # a GPU's matrix products take about as long for any
 MIN_CHUNK_TOKENS = 16
 # If even the smallest chunk misses the target, a step may take this much longer than with that chunk.
 MIN_SLOWDOWN = 1.25
+# Steps aim below the target by what the model misses, so that this share of them keep it. Stalls count only so far.
+KEPT_SHARE = 0.95
+MAX_HEADROOM = 1.2
 
 
 class StepLoad(NamedTuple):
@@ -53,6 +56,7 @@ class CostModel:
         self._decode_steps: deque[tuple[StepLoad, float]] = deque(maxlen=NUM_SAMPLES)
         self._prompt_steps: deque[tuple[StepLoad, float]] = deque(maxlen=NUM_SAMPLES)
         self._weights = [0.0] * len(StepLoad().terms)
+        self._headroom = 1.0
         self._is_stale = False
 
     def record(self, load: StepLoad, seconds: float) -> None:
@@ -71,9 +75,10 @@ class CostModel:
 
         A step's first prompt always gets some, or it would starve whenever decoding alone takes the target.
         """
+        smallest_step = self.predict(load.with_prompt(start, MIN_CHUNK_TOKENS))
+        target_seconds /= self._headroom
         is_first = not load.prompt_keys
         if is_first:
-            smallest_step = self.predict(load.with_prompt(start, MIN_CHUNK_TOKENS))
             target_seconds = max(target_seconds, MIN_SLOWDOWN * smallest_step)
         # The model is trusted only near what it has seen.
         most_seen = max((seen.tokens for seen, _ in self._prompt_steps), default=0)
@@ -99,4 +104,8 @@ class CostModel:
             weights[most_negative] = 0
             is_used[most_negative] = False
         self._weights = (weights / scales).tolist()
+        if self._prompt_steps:
+            predicted_shares = np.sort(terms[len(self._decode_steps) :] @ self._weights)  # of the real times
+            underestimate = float(predicted_shares[int((1 - KEPT_SHARE) * len(predicted_shares))])
+            self._headroom = 1 / min(max(underestimate, 1 / MAX_HEADROOM), 1)
         self._is_stale = False
