@@ -62,13 +62,13 @@ class CostModel:
     def record(self, load: StepLoad, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         (self._prompt_steps if load.prompt_keys else self._decode_steps).append((load, seconds))
-        self._is_stale |= abs(self._evaluate(load) - seconds) > REFIT_ERROR * seconds
+        self._is_stale |= abs(self.estimate(load) - seconds) > REFIT_ERROR * seconds
 
     def predict(self, load: StepLoad) -> float:
         """0 until a step has been recorded."""
         if self._is_stale:
             self._fit()
-        return self._evaluate(load)
+        return self.estimate(load)
 
     def largest_chunk(self, load: StepLoad, start: int, target_seconds: float) -> int:
         """How many tokens of a prompt, from position `start`, fit in a step that already has `load`.
@@ -86,7 +86,8 @@ class CostModel:
         sizes = range(1, limit + 1)
         return bisect_right(sizes, target_seconds, key=lambda size: self.predict(load.with_prompt(start, size)))
 
-    def _evaluate(self, load: StepLoad) -> float:
+    def estimate(self, load: StepLoad) -> float:
+        """As `predict`, but from the last fit, so it takes no time."""
         return sum(weight * term for weight, term in zip(self._weights, load.terms, strict=True))
 
     def _fit(self) -> None:

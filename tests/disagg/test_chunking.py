@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from disagg.protocol import AddRequest, SamplingParams
 from disagg.scheduler.cost_model import CostModel, StepLoad
-from disagg.scheduler.plan import StepResult
+from disagg.scheduler.plan import Chunk, StepPlan, StepResult
 from tests.disagg.test_scheduler import make_scheduler
 
 # Seconds: to read the weights, for each token once that is hidden, for each cached key, and for each query-key pair.
@@ -68,6 +68,15 @@ def test_uneven_step_times_leave_room_below_the_target():
         seconds.append((0.005 + 20e-6 * step.tokens) * rng.uniform(0.9, 1.1))
         model.record(step, seconds[-1])
     assert median(seconds) > 0.02 and sum(each > 0.025 for each in seconds) < 0.15 * len(seconds)
+
+
+def test_the_next_step_is_planned_later_while_steps_run_slow():
+    policy, plan = Engine().scheduler.chunking, StepPlan((Chunk(0, 100, 1, True),))
+    for _ in range(60):
+        policy.record(plan, 0.01)
+    assert 0.005 < policy.planning_delay(plan) < 0.01
+    policy.record(plan, 0.02)
+    assert 0.012 < policy.planning_delay(plan) < 0.02
 
 
 def test_with_nobody_decoding_a_prompt_runs_at_full_speed():
