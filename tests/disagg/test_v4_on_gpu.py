@@ -32,4 +32,6 @@ def test_the_triton_kernels_through_the_handoff_agree_with_the_torch_ones(tmp_pa
     got = torch.tensor(answer["logprobs"]["token_logprobs"])
     errors = (got - torch.tensor(echo["logprobs"]["token_logprobs"][len(prompt) : -1])).abs()
     print(f"logprob error: mean {errors.mean():.3f}, most {errors.max():.3f}")
-    assert errors.mean() < 0.1  # the logits' standard deviation is 1.3
+    # The torch kernels do not round activations to fp8, and that noise changes some tokens' experts. Unrelated logits
+    # would be off by over 5.
+    assert errors.mean() < 0.25
