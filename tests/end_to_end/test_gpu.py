@@ -19,10 +19,16 @@ from tests.prose import SMOL, prose
 SMALL = ["--kv-cache-memory", "1GiB", "--max-num-seqs", 16, "--max-num-batched-tokens", 2048, "--max-model-len", 2048]
 
 
+def one_shared_gpu():
+    """It claims only 14 GiB, so other programs may hold the rest."""
+    share = (14 << 30) / torch.cuda.get_device_properties(0).total_memory
+    return ["--num-gpus", 1, "--share-gpus", "--gpu-memory-utilization", round(share, 3)]
+
+
 @pytest.mark.gpu
 def test_a_real_model_in_bfloat16_stays_close_to_transformers_and_survives_a_kill():
     expandable = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # memory that CUDA IPC cannot share
-    with deploy("--model", SMOL, "--num-gpus", 1, "--share-gpus", *SMALL, env=expandable) as deployment:
+    with deploy("--model", SMOL, *one_shared_gpu(), *SMALL, env=expandable) as deployment:
         client, folder = Client(deployment.url), download(SMOL, weights=True)
         assert client.status()["dtype"] == "bfloat16" and client.status()["links"][0]["bytes_per_second"]
         for prompts in ([prose(folder, 700)], [prose(folder, n) for n in (1, 16, 17, 200, 600, 1100)]):
@@ -62,7 +68,7 @@ def assert_right(folder, *options):
     ],
 )
 def test_two_ranks_into_one_on_a_shared_gpu(tiny, family, options):
-    assert_right(tiny(family), "--num-gpus", 1, "--share-gpus", *options.split())
+    assert_right(tiny(family), *one_shared_gpu(), *options.split())
 
 
 class MemoryMeter:
@@ -97,7 +103,7 @@ def kill_and_wait(deployment, name):
 
 @pytest.mark.gpu
 def test_gpu_memory_does_not_grow_with_restarts_of_decode(tiny):
-    options = ["--num-gpus", 1, "--share-gpus", "--dtype", "float32", "--enforce-eager", "--max-restarts", 10, *SMALL]
+    options = [*one_shared_gpu(), "--dtype", "float32", "--enforce-eager", "--max-restarts", 10, *SMALL]
     with deploy("--model", tiny("llama"), *options) as deployment:
         client, meter, used = Client(deployment.url), MemoryMeter(deployment), []
         for restarts in range(11):
@@ -114,7 +120,7 @@ def test_gpu_memory_does_not_grow_with_restarts_of_decode(tiny):
 def test_a_vllm_pair_serves_again_after_its_prefill_is_killed_and_has_its_memory_back():
     """Needs a vLLM built for CUDA."""
     options = ["--engine", "vllm", "--vllm-command", os.environ.get("DISAGG_TEST_VLLM") or "vllm", "--enforce-eager"]
-    options += ["--num-gpus", 1, "--share-gpus", "--kv-cache-memory", "4GiB", "--max-model-len", 2048]
+    options += [*one_shared_gpu(), "--kv-cache-memory", "4GiB", "--max-model-len", 2048]
     with deploy("--model", SMOL, *options) as deployment:
 
         def answer():
