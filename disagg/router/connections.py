@@ -24,8 +24,8 @@ SWEEP_SECONDS = 1.0
 LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
 ACCEPTS_PER_PASS = 256
 READ_BYTES = 256 << 10
-READ_BYTES_PER_PASS = 16 << 20  # from all clients; beyond it, each gets a short read, and waits in line if it has more
-SHORT_READ_BYTES = 16 << 10
+READ_BYTES_PER_PASS = 2 << 20  # from all clients; beyond it, each gets a short read, and waits in line if that is full
+SHORT_READ_BYTES = 4 << 10
 SPARE_DESCRIPTORS = 1024  # for engines, logs, Ray, and connections that have just been accepted
 
 _LIBC = ctypes.CDLL(None)
@@ -99,15 +99,20 @@ class Connections:
     def read_size(self) -> int:
         return READ_BYTES if self._bytes_in_pass < READ_BYTES_PER_PASS else SHORT_READ_BYTES
 
-    def count_read(self, connection: "Connection", num_bytes: int) -> None:
-        """The loop reads all that every socket has before it does anything else, which from a crowd is gigabytes."""
+    def count_read(self, connection: "Connection", num_bytes: int) -> bool:
+        """Returns whether the bytes must wait in line, until the connection is given its turn.
+
+        The loop reads all that every socket has before it does anything else, which from a crowd is gigabytes. A small
+        request, such as a health check, never waits.
+        """
+        must_wait = self._bytes_in_pass >= READ_BYTES_PER_PASS and num_bytes >= SHORT_READ_BYTES
         self._bytes_in_pass += num_bytes
-        if self._bytes_in_pass >= READ_BYTES_PER_PASS and num_bytes >= SHORT_READ_BYTES:
-            connection.pause_reading()
+        if must_wait:
             self._readers_in_line.append(connection)
         if not self._is_pass_open:
             self._is_pass_open = True
             asyncio.get_running_loop().call_soon(self._end_pass)
+        return must_wait
 
     def _end_pass(self) -> None:
         self._bytes_in_pass = 0
@@ -154,6 +159,7 @@ class Connection(asyncio.BufferedProtocol):
         self._in_request = False
         self._discarding = False
         self._read_paused = False  # by this class; aiohttp pauses for its own reasons too
+        self._unparsed = b""  # what was read, while the connection waits in line
         self._header_room = limits.MAX_HEADER_BYTES  # what may still be read before the next request begins
         self._had_no_header_room = False  # at the last check
         self._last_progress = time.monotonic()
@@ -181,15 +187,14 @@ class Connection(asyncio.BufferedProtocol):
         return buffer if self._in_request or self._discarding else buffer[: max(self._header_room, 1)]
 
     def buffer_updated(self, nbytes: int) -> None:
+        self._read_paused = False  # aiohttp resumes reading whenever a handler takes some of a body
         if not self._discarding:
+            self._unparsed += self._connections.read_buffer[:nbytes]
             self._account.add(nbytes)
-        if self._http and not self._discarding:  # adding may have evicted it
-            self._http.data_received(bytes(self._connections.read_buffer[:nbytes]))
-            if not self._in_request:
-                self._header_room -= nbytes
-                if self._header_room <= 0:  # either a request is about to begin, or `check_progress` refuses it
-                    self.pause_reading()
-        self._connections.count_read(self, nbytes)
+        if self._connections.count_read(self, nbytes):
+            self._pause_reading()
+        else:
+            self._parse()
 
     def pause_writing(self) -> None:
         self.write_paused = True
@@ -211,15 +216,25 @@ class Connection(asyncio.BufferedProtocol):
 
     # Taking turns
 
-    def pause_reading(self) -> None:
-        if self._transport.is_reading():
-            self._read_paused = True
-            self._transport.pause_reading()
-
     def resume_reading(self) -> None:
         if self._read_paused and not self._transport.is_closing():
             self._read_paused = False
             self._transport.resume_reading()
+            self._parse()
+
+    def _pause_reading(self) -> None:
+        if self._transport.is_reading():
+            self._read_paused = True
+            self._transport.pause_reading()
+
+    def _parse(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        if data and self._http and not self._discarding:  # it may have been evicted meanwhile
+            self._http.data_received(data)
+            if not self._in_request:
+                self._header_room -= len(data)
+                if self._header_room <= 0:  # either a request is about to begin, or `check_progress` refuses it
+                    self._pause_reading()
 
     # From the request's handler
 

@@ -267,6 +267,15 @@ def test_uploads_take_turns_so_that_a_pass_of_the_loop_reads_a_bounded_amount(st
     assert 2048 <= max(passes) <= 2048 + 1024 + 4 * 128
 
 
+def test_a_small_request_passes_the_large_ones_that_wait_in_line(stack, monkeypatch):
+    monkeypatch.setattr("disagg.router.connections.READ_BYTES_PER_PASS", 0)  # the line never moves
+    with closing(send(stack, prompt="Hi", user="x" * 10_000)) as upload:
+        eventually(lambda: stack.router._connections._readers_in_line)
+        assert stack.post(prompt="Hi").ok and held_bytes(stack) < 10_000
+        monkeypatch.undo()
+        assert status_of(upload) == 200
+
+
 def test_a_stalled_upload_and_a_silent_connection_are_timed_out(stack, monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.UPLOAD_SECONDS", 0.3)
     monkeypatch.setattr(f"{LIMITS}.IDLE_SECONDS", 1)
