@@ -33,11 +33,11 @@ from disagg.worker.distributed import join_communicators, serve_store
 
 CLONE_NEWNET = 0x40000000
 HOSTS = ("10.0.0.1", "10.0.0.2")
-ROUNDS = 7
+ROUNDS = 5
 MODEL = dict(
-    architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=8, hidden_size=1024, num_attention_heads=16,
-    num_key_value_heads=4, head_dim=64, intermediate_size=3072, num_experts=16, num_experts_per_tok=4,
-    moe_intermediate_size=384, vocab_size=4096, max_position_embeddings=1024,
+    architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=8, hidden_size=512, num_attention_heads=8,
+    num_key_value_heads=2, head_dim=64, intermediate_size=1536, num_experts=16, num_experts_per_tok=4,
+    moe_intermediate_size=192, vocab_size=4096, max_position_embeddings=1024,
 )  # fmt: skip
 SETTINGS = EngineSettings("cpu", "float32", "float32", 1024, 16, 64, 1024, None, dp=2, expert_parallel=True)
 STEPS = {"one prompt of 1,024": (1, 1024), "four prompts of 128": (4, 128)}  # on each rank
@@ -84,6 +84,9 @@ class Rank:
     def bytes_sent(self):
         return psutil.net_io_counters(pernic=True)[f"veth{self.rank}"].bytes_sent
 
+    def limit(self, bytes_per_second):
+        shell(f"tc qdisc replace dev veth{self.rank} root tbf rate {8 * bytes_per_second:.0f}bit burst 64kb latency 2s")
+
     def medians(self, plans):
         rounds = [[self.step(plan)[0] for plan in plans] for _ in range(ROUNDS)]
         return map(statistics.median, zip(*rounds, strict=True))
@@ -92,11 +95,15 @@ class Rank:
         plans = (whole, replace(whole, dp_half_tokens=half_tokens(whole)))
         _, num_bytes = self.step(whole)
         free, free_split = self.medians(plans)
-        shell(f"tc qdisc add dev veth{self.rank} root tbf rate {8 * num_bytes / free:.0f}bit burst 128kb latency 2s")
+        rate = num_bytes / free
+        for _ in range(2):  # acknowledgements queue behind the other rank's data, so traffic takes longer than that
+            self.limit(rate)
+            rate *= max(0.5, self.step(whole)[0] / free - 1)
+        self.limit(rate)
         slow, slow_split = self.medians(plans)
         shell(f"tc qdisc del dev veth{self.rank} root")
         if self.rank == 0:
-            print(f"{name}: {num_bytes / 2**20:.0f} MiB each way, limited to {num_bytes / free / 1e6:.0f} MB/s")
+            print(f"{name}: {num_bytes / 2**20:.0f} MiB each way, limited to {rate / 1e6:.0f} MB/s")
             print(f"  unlimited: {1e3 * free:.0f} ms whole, {1e3 * free_split:.0f} ms in halves")
             print(f"  limited: {1e3 * slow:.0f} ms whole, {1e3 * slow_split:.0f} ms in halves")
             print(f"  hidden: {(slow - slow_split) / (slow - free):.0%}")
