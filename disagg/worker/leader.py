@@ -113,7 +113,7 @@ class Leader:
         for step in self._steps_in_flight:
             if self._seconds_running(step) < step.planning_delay:
                 return None
-        if self._steps_in_flight and self._scheduler.needs_results():
+        if self._steps_in_flight and self._scheduler.needs_results:
             return None
         if self._lockstep:
             return self._lockstep.next_plan(self._scheduler.schedule)

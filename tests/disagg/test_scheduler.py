@@ -422,3 +422,21 @@ def test_the_pool_evicts_the_end_of_the_least_recently_used_prefix_first():
     assert pool.num_free == 4
     pool.allocate([], 1)
     assert (len(pool.find([b"a0", b"a1"])), len(pool.find([b"b0", b"b1"]))) == (1, 2)
+
+
+def test_drafts_are_chosen_once_for_a_step_and_make_the_next_wait(monkeypatch):
+    choices = []
+    monkeypatch.setattr(
+        "disagg.scheduler.scheduler.choose_drafts",
+        lambda decoding, *_: choices.append(1) or {each: [5] for each in decoding},
+    )
+    scheduler = make_scheduler(20, speculate="ngram")
+    scheduler.add_request(AddRequest(1, "", bytes(40), 10, SamplingParams(9)))
+    prompt = scheduler.schedule()
+    assert not scheduler.needs_results
+    overlapped = scheduler.schedule()
+    assert overlapped.num_tokens == 1 and scheduler.needs_results
+    for plan in (prompt, overlapped):
+        scheduler.update(plan, StepResult({1: [5]}))
+    assert [chunk.draft_token for chunk in scheduler.schedule().chunks] == [None, 5]
+    assert scheduler.needs_results and len(choices) == 3

@@ -1,0 +1,172 @@
+"""Which sequences hold blocks, and which wait for them: admission, growth, preemption and release.
+
+The queue is in the order of priority, then of arrival at the router. Others may pass its head, but never take the
+blocks that the head needs. Hand-offs cannot deadlock: decode hears of one only when prefill has given it blocks, so a
+reservation never waits for prefill's queue.
+"""
+
+import logging
+from bisect import insort
+from operator import attrgetter
+
+from disagg.cache.manager import CacheManager, PrefixHit
+from disagg.protocol import EngineCounters, ReservationRevoked, Scheduled
+from disagg.scheduler.handoff import HandoffManager, Outbox
+from disagg.scheduler.sequence import Sequence, SequenceStatus
+
+log = logging.getLogger(__name__)
+
+QUEUE_ORDER = attrgetter("queue_order")
+
+
+class SequenceQueues:
+    def __init__(
+        self, max_num_seqs: int, cache: CacheManager, handoffs: HandoffManager, outbox: Outbox, counters: EngineCounters
+    ) -> None:
+        self._max_num_seqs = max_num_seqs
+        self._cache = cache
+        self._handoffs = handoffs
+        self._outbox = outbox
+        self._counters = counters
+        self.sequences: dict[int, Sequence] = {}
+        self.waiting: list[Sequence] = []  # WAITING or PREEMPTED
+        self.running: list[Sequence] = []  # RECEIVING_KV or RUNNING, in the queue's order; at most max_num_seqs
+        self.removed_ids: list[int] = []  # that the next plan tells the runner to drop
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.id] = sequence
+        if self.running or self.waiting:  # alone, it is compared with nobody
+            find = self._cache.find_prefix_in_either_tier if self._cache.host else self._cache.find_prefix
+            sequence.num_expected_cached_tokens = find(sequence.block_hashes, sequence.max_reusable_tokens).num_tokens
+        insort(self.waiting, sequence, key=QUEUE_ORDER)
+
+    def admit_receivers(self) -> None:
+        """Reserves blocks for hand-offs, in order. They take no part of a step, so they may pass prompts."""
+        if not self._handoffs.any_open:
+            return
+        for sequence in list(filter(self._handoffs.is_receiving, self.waiting)):
+            if not self.admit(sequence, self.find_prefix(sequence)):
+                break
+
+    def find_prefix(self, sequence: Sequence) -> PrefixHit:
+        is_receiving = self._handoffs.is_receiving(sequence)
+        return self._cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, is_receiving)
+
+    def is_loading(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether a longer prefix is coming back from host memory. That starts when the sequence could be admitted."""
+        host = self._cache.host
+        if host and sequence.load_job is None:
+            longer = self._cache.find_prefix_in_either_tier(sequence.block_hashes, sequence.max_reusable_tokens)
+            if longer.num_tokens > hit.num_tokens and self._has_room(sequence, longer):
+                sequence.load_job = self._cache.load(longer, sequence.block_hashes)
+                sequence.num_tokens_on_device = hit.num_tokens
+        return bool(host and sequence.load_job and host.is_running(sequence.load_job))
+
+    def _has_room(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether it can have blocks for all its tokens, and leave each decoding sequence one more."""
+        num_growing = sum(not other.sends_kv for other in self.running)
+        is_passing = sequence is not self.waiting[0]  # it must then leave a place and blocks for the queue's head
+        reserved_tokens = len(self.waiting[0].token_ids) if is_passing else 0
+        if len(self.running) + is_passing >= self._max_num_seqs:
+            return False
+        return self._cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
+
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        if not self._has_room(sequence, hit):
+            return False
+        is_receiving = self._handoffs.is_receiving(sequence)
+        can_share = is_receiving and self._cache.prefix_caching
+        if can_share and self._handoffs.should_wait_for_prefix(sequence, hit.num_tokens, self.waiting):
+            return False
+
+        sequence.allocation = self._cache.allocate(hit, len(sequence.token_ids))
+        sequence.num_computed_tokens = hit.num_tokens
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=QUEUE_ORDER)
+        if not is_receiving and sequence.status is SequenceStatus.WAITING:
+            self._counters.prompt_tokens_cached += hit.num_tokens
+            if sequence.load_job:
+                self._counters.prompt_tokens_from_host += max(0, hit.num_tokens - sequence.num_tokens_on_device)
+            self._outbox.to_router.append(Scheduled(sequence.id, hit.num_tokens))
+        sequence.load_job = None
+        sequence.set_status(SequenceStatus.RECEIVING_KV if is_receiving else SequenceStatus.RUNNING)
+        if self._handoffs.is_open(sequence):
+            self._handoffs.on_allocated(sequence)
+        return True
+
+    def grow_running(self, has_steps_in_flight: bool) -> bool:
+        """Gives a block to each sequence that has filled its last.
+
+        If blocks run out, it takes back reservations, and then preempts running sequences, the last in order first.
+        Returns False if it must first wait for the steps in flight, which may be using a victim's blocks.
+        """
+        full = [
+            sequence
+            for sequence in self.running
+            if sequence.num_computed_tokens == sequence.blocks.capacity and sequence.num_schedulable_tokens
+        ]
+        while not self._cache.can_append(len(full)):
+            if self._cache.host and self._cache.host.is_copying:  # it holds blocks for a moment
+                return False
+            if reserved := next(filter(self._handoffs.awaits_first_token, reversed(self.running)), None):
+                self._revoke(reserved)
+                continue
+            if has_steps_in_flight:
+                return False
+            victim = next(
+                sequence
+                for sequence in reversed(self.running)
+                if sequence.num_schedulable_tokens and not sequence.sends_kv
+            )
+            self._preempt(victim)
+            if victim in full:
+                full.remove(victim)
+        for sequence in full:
+            self._cache.append_block(sequence.blocks)
+        return True
+
+    def _revoke(self, sequence: Sequence) -> None:
+        """Frames may be on their way to its blocks, so the router must start the hand-off again under a new id."""
+        log.info("request %s gives its reserved blocks to running sequences", sequence.request_id)
+        self._counters.preemptions += 1
+        self._outbox.to_router.append(ReservationRevoked(sequence.id))
+        self.finish(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        num_lost = sequence.num_computed_tokens
+        log.info("request %s is preempted after %d tokens: KV blocks ran out", sequence.request_id, num_lost)
+        self._counters.preemptions += 1
+        self.leave_running(sequence)
+        self._cache.free(sequence.blocks, sequence.block_hashes)
+        sequence.allocation = None
+        sequence.most_computed_tokens = max(sequence.most_computed_tokens, num_lost)
+        sequence.num_computed_tokens = 0
+        sequence.accepted_tokens = ()
+        if sequence.prompt_logprobs:
+            sequence.prompt_logprobs.clear()
+        sequence.set_status(SequenceStatus.PREEMPTED)
+        insort(self.waiting, sequence, key=QUEUE_ORDER)
+
+    def finish(self, sequence: Sequence) -> None:
+        if sequence.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED):
+            self.waiting.remove(sequence)
+        elif sequence.status in (SequenceStatus.RECEIVING_KV, SequenceStatus.RUNNING):
+            self.leave_running(sequence)
+        sequence.set_status(SequenceStatus.FINISHED)
+        self._handoffs.release(sequence)
+        if sequence.constraint and sequence.constraint.job:
+            sequence.constraint.job.cancel()
+        self.free_if_unused(sequence)
+
+    def leave_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        if sequence.num_blocks_in_runner:
+            self.removed_ids.append(sequence.id)
+            sequence.num_blocks_in_runner = 0
+
+    def free_if_unused(self, sequence: Sequence) -> None:
+        if sequence.num_steps_in_flight:
+            return
+        del self.sequences[sequence.id]
+        if sequence.allocation:
+            self._cache.free(sequence.allocation, sequence.block_hashes)
