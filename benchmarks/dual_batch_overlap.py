@@ -9,7 +9,6 @@ unshare --map-root-user --net python -m benchmarks.dual_batch_overlap
 import ctypes
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -40,7 +39,7 @@ MODEL = dict(
     moe_intermediate_size=192, vocab_size=4096, max_position_embeddings=1024,
 )  # fmt: skip
 SETTINGS = EngineSettings("cpu", "float32", "float32", 1024, 16, 64, 1024, None, dp=2, expert_parallel=True)
-STEPS = {"one prompt of 1,024": (1, 1024), "four prompts of 128": (4, 128)}  # on each rank
+STEPS = {"four prompts of 128": (4, 128), "one prompt of 1,024": (1, 1024)}  # on each rank
 
 
 def shell(command):
@@ -85,22 +84,23 @@ class Rank:
         return psutil.net_io_counters(pernic=True)[f"veth{self.rank}"].bytes_sent
 
     def limit(self, bytes_per_second):
-        shell(f"tc qdisc replace dev veth{self.rank} root tbf rate {8 * bytes_per_second:.0f}bit burst 64kb latency 2s")
+        shell(f"tc qdisc replace dev veth{self.rank} root tbf rate {8 * bytes_per_second:.0f}bit burst 256kb latency 2s")
 
-    def medians(self, plans):
+    def best_times(self, plans):
+        """Whatever else the host does can only add to a step's time."""
         rounds = [[self.step(plan)[0] for plan in plans] for _ in range(ROUNDS)]
-        return map(statistics.median, zip(*rounds, strict=True))
+        return map(min, zip(*rounds, strict=True))
 
     def measure(self, name, whole):
         plans = (whole, replace(whole, dp_half_tokens=half_tokens(whole)))
         _, num_bytes = self.step(whole)
-        free, free_split = self.medians(plans)
+        free, free_split = self.best_times(plans)
         rate = num_bytes / free
         for _ in range(2):  # acknowledgements queue behind the other rank's data, so traffic takes longer than that
             self.limit(rate)
-            rate *= max(0.5, self.step(whole)[0] / free - 1)
+            rate *= max(0.5, min(self.step(whole)[0] for _ in range(2)) / free - 1)
         self.limit(rate)
-        slow, slow_split = self.medians(plans)
+        slow, slow_split = self.best_times(plans)
         shell(f"tc qdisc del dev veth{self.rank} root")
         if self.rank == 0:
             print(f"{name}: {num_bytes / 2**20:.0f} MiB each way, limited to {rate / 1e6:.0f} MB/s")
