@@ -211,6 +211,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "--engine vllm"),
+        ({"response_format": {"type": "structural_tag"}}, "--engine vllm"),
         ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "either"),
         ({"tools": [WEATHER, WEATHER]}, "two tools are named weather"),
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools.0.function.name"),
@@ -343,13 +344,13 @@ def test_every_reply_and_event_has_all_that_the_clients_types_require(stack, pat
         ("/v1/responses", {"truncation": "auto"}, "truncation"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0.type"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "content.0.type"),
+        ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "--engine vllm"),
         ("/v1/responses", {"input": QUESTION * 8193}, "the limit is 8192"),
         ("/v1/messages", {"messages": [{"content": [0] * 9000}] * 2}, "18000 entries in content"),
         ("/v1/messages", {"max_tokens": None}, "max_tokens"),
         ("/v1/messages", {"container": "a"}, "container"),
         ("/v1/messages", {"temperature": -1}, "temperature"),
-        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "--engine vllm"),
     ],
 )
 def test_what_a_translation_cannot_do_gets_a_400_in_its_apis_format(stack, path, options, named):

@@ -230,6 +230,7 @@ def test_the_official_client(stack):
         (dict(messages=HELLO, top_logprobs=2), "top_logprobs"),
         (dict(messages=HELLO, chat_template_kwargs={"chat_template": "mine"}), "chat_template"),
         (dict(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "content of type image_url"),
+        (dict(messages=HELLO, documents=[{"text": "It rains."}]), "would leave out documents"),
         (dict(messages=[]), "messages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

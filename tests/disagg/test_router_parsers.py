@@ -55,7 +55,7 @@ AGENTS_BODIES = {
             "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "f"}}]},
         },
         "structured_outputs": {"json": CITY},
-        "documents": [{"text": "a"}],
+        "documents": [],
         "max_tokens": 2,
     },
     "/v1/responses": {

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from disagg.router import limits
-from disagg.router.apis.request_body import Options
-from disagg.router.errors import Json
+from disagg.router.apis.request_body import NOT_SUPPORTED, Options
+from disagg.router.errors import ApiError, Json
 
 ANY_OBJECT = {"type": "object"}
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -19,6 +19,13 @@ class JsonSchema(Options):
 class ResponseFormat(Options):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_not_vllms(cls, kind: Any) -> Any:
+        if kind == "structural_tag":
+            raise ApiError(400, NOT_SUPPORTED.format(kind), "response_format")
+        return kind
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:

@@ -43,6 +43,9 @@ class ChatTemplate:
         refused = self._reserved & template_kwargs.keys()
         if refused:
             raise ApiError(400, f"chat_template_kwargs may not set {min(refused)}.", "chat_template_kwargs")
+        if template_kwargs.get("documents") and "documents" not in self.source:
+            message = "The model's chat template would leave out documents. Put their text in a message."
+            raise ApiError(400, message, "documents")
 
         as_read = messages
         if not self._knows_developer:

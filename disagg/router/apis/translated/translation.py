@@ -14,6 +14,7 @@ from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, GenerationHandler, Payloads, whole_payload
 
 CHAT_PATH = "/v1/chat/completions"
+IMAGE_TYPES = ("image", "input_image")
 BlockKind = Literal["reasoning", "text", "call"]
 
 
@@ -53,7 +54,12 @@ def without_nulls(fields: Json) -> Json:
 
 
 def text_as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and part.get("type") in IMAGE_TYPES:
+            raise ValueError(f"an image can be sent only to {CHAT_PATH}, with --engine vllm")
+    return content
 
 
 def join_system_messages(messages: list[Json]) -> list[Json]:
