@@ -1,6 +1,6 @@
 """How many tokens a second one router process streams on one core.
 
-    python -m benchmarks.router_throughput --streams 1000 --offered 50000
+    python -m benchmarks.router_throughput --streams 1000 --offered 60000
 
 The router runs in a process of its own, pinned to one core, with a real tokenizer. This process plays the rest, over
 real sockets: prefill and decode engines that speak `disagg.protocol`, and clients that stream chat completions and send
@@ -199,7 +199,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Only its tokenizer is used.")
     parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--offered", type=int, default=50_000, help="Tokens a second from all engines together.")
+    parser.add_argument("--offered", type=int, default=60_000, help="Tokens a second, if every stream were flowing.")
     parser.add_argument("--tokens", type=int, default=500, help="The mean length of an answer.")
     parser.add_argument("--warm-up", type=float, default=8, help="In seconds.")
     parser.add_argument("--seconds", type=float, default=10)
