@@ -84,7 +84,9 @@ class Rank:
         return psutil.net_io_counters(pernic=True)[f"veth{self.rank}"].bytes_sent
 
     def limit(self, bytes_per_second):
-        shell(f"tc qdisc replace dev veth{self.rank} root tbf rate {8 * bytes_per_second:.0f}bit burst 256kb latency 2s")
+        shell(
+            f"tc qdisc replace dev veth{self.rank} root tbf rate {8 * bytes_per_second:.0f}bit burst 256kb latency 2s"
+        )
 
     def best_times(self, plans):
         """Whatever else the host does can only add to a step's time."""
