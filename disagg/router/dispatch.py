@@ -230,6 +230,8 @@ class Dispatcher(Generic[EndpointT]):
             if quarantine:
                 endpoints = [endpoint for endpoint in endpoints if endpoint.instance.name in quarantine]
 
+        if len(endpoints) == 1:  # costs need the prompt's hashes, which can then wait until the engine has its work
+            return endpoints
         # Avoid where its transfers have failed, then go by cost, and take turns among equals.
         return sorted(endpoints, key=lambda each: (request.failed_transfers[each.key], cost(each), each.last_chosen))
 
