@@ -284,7 +284,7 @@ def _split_decodes(
 
 def _max_parts(target_splits: int) -> int:
     """For a lone sequence, more would cost more to merge than they gain."""
-    return max(1, target_splits // 2)
+    return max(1, target_splits // 3)
 
 
 def _cut_into_tiles(span: QuerySpan, tile_tokens: int) -> list[QuerySpan]:

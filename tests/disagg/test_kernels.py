@@ -130,8 +130,8 @@ def test_paged_attention(heads, kv_heads, dim, value_dim, block_size, cache_dtyp
 
 def test_a_sequence_with_more_splits_than_are_merged_at_once():
     with patch.object(batch_module, "MIN_SPLIT_KEYS", 16):
-        batch, slots = paged([(5, 1), (1999, 1), (300, 1)], 16, 16, target_splits=80)
-    assert batch.attention[0].decode_merges[:2, 2].tolist() == [40, 10]
+        batch, slots = paged([(5, 1), (1999, 1), (300, 1)], 16, 16, target_splits=120)
+    assert batch.attention[0].decode_merges[:2, 2].tolist() == [40, 15]
     q, rest = noise(3, 2, 16).float(), (KVTensor(noise(2, 1, slots, 16).float(), None), batch.attention[0])
     options = AttentionOptions(1.0, 16)
     assert_close(
@@ -152,7 +152,7 @@ def test_decodes_are_split_by_their_lengths(lengths, target_splits):
         each.row: (at, each.num_parts) for at, each in enumerate(splits) if each.num_parts > 1 and not each.part
     }
     longest = max(length / parts_of[row] for row, length in enumerate(lengths))
-    assert longest <= max(batch_module.MIN_SPLIT_KEYS, 3 * sum(lengths) / target_splits)
+    assert longest <= max(batch_module.MIN_SPLIT_KEYS, 5 * sum(lengths) / target_splits)
 
 
 @pytest.mark.parametrize(

@@ -94,4 +94,5 @@ def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny, 
         torch.cuda.synchronize()
         plan = StepPlan((Chunk(0, len(tokens), 1, True),))
         tokens += pending.result().token_ids[0]
+    runner._graphs.clear()  # NCCL would wait for ever to close a group that a graph still uses
     assert tokens[20:] == reference_logprobs(folder, tokens[:20], tokens[20:]).argmax(1).tolist()

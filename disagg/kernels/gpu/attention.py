@@ -25,7 +25,7 @@ from disagg.kernels.interface import AttentionMetadata, QueryShape
 from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
-TARGET_PROGRAMS = 512  # about as many as a large GPU runs at once
+TARGET_PROGRAMS = 768  # a few for each SM of a large GPU, so that uneven ones even out
 MERGED_AT_ONCE = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -47,7 +47,7 @@ def attention(
     return out
 
 
-def _tiling(shape: QueryShape, cache: KVTensor, decode: bool) -> Tiling:
+def _tiling(shape: QueryShape, cache: KVTensor, decode: bool, beside_prompts: bool = False) -> Tiling:
     """A row is one query head of one token. The wider a head, the fewer rows and keys fit on the chip."""
     is_latent = len(cache.values) == 1
     stages = 5 if LARGE_SHARED_MEMORY else 3  # reading the block table takes some of them
@@ -56,8 +56,10 @@ def _tiling(shape: QueryShape, cache: KVTensor, decode: bool) -> Tiling:
     if shape.dim > 128 or is_latent:
         keys = 32 if is_latent or shape.dim <= 256 else 16  # a latent is both key and value
         tiling = Tiling(rows=16 if decode else 32, keys=keys, warps=4 if decode else 8, stages=2)
-    elif decode:
-        tiling = Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=stages)
+    elif beside_prompts:  # a program of each kind then fits in one SM's shared memory
+        tiling = Tiling(rows=16, keys=64, warps=4, stages=stages)
+    elif decode:  # with more stages, it could not start while the kernel before it is ending
+        tiling = Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=3)
     else:
         tiling = Tiling(rows=128, keys=64, warps=8, stages=stages)
     if cache.values.dtype == torch.float32:  # each key takes twice the shared memory
@@ -89,11 +91,9 @@ def _paged_attention(
     _, num_heads, dim = q.shape
     value_dim = out.shape[2]
     parts, num_kv_heads, num_slots, _ = cache.values.shape
-    tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode)
     # Decodes are bound by memory, and prompts by arithmetic, so the two run side by side.
     beside_prompts = decode and bool(len(metadata.prefill_tiles))
-    if beside_prompts:  # a program of each then fits in one SM's shared memory
-        tiling = tiling._replace(keys=min(tiling.keys, 64))
+    tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode, beside_prompts)
     group_size = num_heads // num_kv_heads
     tile_heads = min(group_size, tiling.rows)
     num_tiles = len(spans) * num_kv_heads * cdiv(group_size, tile_heads)
