@@ -1,4 +1,4 @@
-"""Draws docs/images/h100.png from the first table of docs/performance.md: python -m benchmarks.plot"""
+"""Draws docs/images/h100.png from the even loads in docs/performance.md: python -m benchmarks.plot"""
 
 import re
 from pathlib import Path
@@ -6,11 +6,12 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-COLOURS = ["#c9a227", "#999999", "#1f6fb2", "#9cc3e4"]
+COLOURS = ["#c9a227", "#999999", "#1f6fb2"]
 
 
 def read_table():
-    table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
+    _, section = (DOCS / "performance.md").read_text().split("## Even, greedy loads")
+    table = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0]
     head, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in table.splitlines())
     return head[1:], {row[0]: [re.findall(r"[\d.]+", cell) for cell in row[1:]] for row in rows}
 
@@ -22,7 +23,7 @@ def main():
     seconds = next(cells for name, cells in rows.items() if name.startswith("second token"))
     for place, (server, colour) in enumerate(zip(servers, COLOURS, strict=True)):
         ratios = [float(ms) / float(base) for ms, base in zip(seconds[place], seconds[1], strict=True)]
-        latency.bar([n + 0.2 * place - 0.3 for n in range(3)], ratios, 0.2, color=colour, label=server)
+        latency.bar([n + 0.25 * (place - 1) for n in range(3)], ratios, 0.25, color=colour, label=server)
         for axes, workload in zip(loads, ("chat", "long"), strict=True):
             rate, gap = map(float, next(cells for name, cells in rows.items() if workload in name)[place])
             axes.scatter(gap, rate, 90, colour)
