@@ -23,6 +23,8 @@ from disagg.router.errors import ApiError
 SWEEP_SECONDS = 1.0
 LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
 ACCEPTS_PER_PASS = 256
+REQUESTS_PER_PASS = 64  # that begin as soon as they are read; as many again begin from the line
+HEALTH_CHECKS = (b"GET /health", b"HEAD /health", b"GET /live", b"HEAD /live")  # how their requests start
 READ_BYTES = 256 << 10
 READ_BYTES_PER_PASS = 2 << 20  # from all clients; beyond it, each gets a short read, and waits in line if that is full
 SHORT_READ_BYTES = 4 << 10
@@ -56,6 +58,9 @@ class Connections:
         self.read_buffer = memoryview(bytearray(READ_BYTES))
         self._bytes_in_pass = 0
         self._readers_in_line: deque[Connection] = deque()
+        self._requests_in_pass = 0
+        self._requests_in_line: deque[Connection | socket.socket] = deque()
+        self._sockets_in_line: set[socket.socket] = set()  # accepted, but not yet made a `Connection`
         self._is_pass_open = False
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -80,6 +85,9 @@ class Connections:
         for listener in self._listeners:
             asyncio.get_running_loop().remove_reader(listener)
             listener.close()
+        self._requests_in_line.clear()
+        for client in self._sockets_in_line:
+            client.close()
         for task in self._tasks:
             task.cancel()
 
@@ -99,37 +107,66 @@ class Connections:
     def read_size(self) -> int:
         return READ_BYTES if self._bytes_in_pass < READ_BYTES_PER_PASS else SHORT_READ_BYTES
 
-    def count_read(self, connection: "Connection", num_bytes: int) -> bool:
+    def count_read(self, connection: "Connection", num_bytes: int, new_request: bytes | None) -> bool:
         """Returns whether the bytes must wait in line, until the connection is given its turn.
 
-        The loop reads all that every socket has before it does anything else, which from a crowd is gigabytes. A small
-        request, such as a health check, never waits.
+        The loop reads all that every socket has before it does anything else, which from a crowd is gigabytes, or
+        thousands of requests. Even refusing that many takes seconds. A small request does not wait for large ones, and
+        a health check waits for nobody. `new_request` is what was read, if the connection is between requests.
         """
         must_wait = self._bytes_in_pass >= READ_BYTES_PER_PASS and num_bytes >= SHORT_READ_BYTES
         self._bytes_in_pass += num_bytes
         if must_wait:
             self._readers_in_line.append(connection)
+        elif new_request:
+            self._requests_in_pass += 1
+            must_wait = self._requests_in_pass > REQUESTS_PER_PASS and not new_request.startswith(HEALTH_CHECKS)
+            if must_wait:
+                self._requests_in_line.append(connection)
         if not self._is_pass_open:
             self._is_pass_open = True
             asyncio.get_running_loop().call_soon(self._end_pass)
         return must_wait
 
     def _end_pass(self) -> None:
-        self._bytes_in_pass = 0
+        self._bytes_in_pass = self._requests_in_pass = 0
         for _ in range(min(len(self._readers_in_line), READ_BYTES_PER_PASS // READ_BYTES)):
             self._readers_in_line.popleft().resume_reading()
-        self._is_pass_open = bool(self._readers_in_line)
+        if self._requests_in_line:
+            self._begin_requests_in_line()
+        self._is_pass_open = bool(self._readers_in_line or self._requests_in_line)
         if self._is_pass_open:
             asyncio.get_running_loop().call_soon(self._end_pass)
 
+    def _begin_requests_in_line(self) -> None:
+        for _ in range(min(len(self._requests_in_line), REQUESTS_PER_PASS)):
+            client = self._requests_in_line.popleft()
+            if isinstance(client, Connection):
+                client.resume_reading()
+            else:
+                self._sockets_in_line.remove(client)
+                self._start(self._connect(client))
+
     def _accept(self, listener: socket.socket) -> None:
-        """uvloop's own server accepts one in each pass of the loop, so /health would queue behind a crowd."""
-        for _ in range(ACCEPTS_PER_PASS):
+        """Empties the kernel's queue quickly, as /health cannot pass a crowd there. uvloop takes one in each pass.
+
+        A request that would only wait in line joins it as a bare socket, which costs far less than a `Connection`.
+        """
+        num_connected = 0
+        while num_connected < ACCEPTS_PER_PASS:
+            has_room = len(self.open) + len(self._sockets_in_line) < self.limit
+            if self._sockets_in_line and not has_room:  # they hold descriptors too
+                return
             try:
                 client, _ = listener.accept()
             except OSError:  # usually, nobody else is waiting
                 return
-            self._start(self._connect(client))
+            if self._requests_in_line and has_room and _has_sent_ordinary_request(client):
+                self._sockets_in_line.add(client)
+                self._requests_in_line.append(client)
+            else:
+                self._start(self._connect(client))
+                num_connected += 1
 
     async def _connect(self, client: socket.socket) -> None:
         with suppress(OSError):
@@ -191,7 +228,7 @@ class Connection(asyncio.BufferedProtocol):
         if not self._discarding:
             self._unparsed += self._connections.read_buffer[:nbytes]
             self._account.add(nbytes)
-        if self._connections.count_read(self, nbytes):
+        if self._connections.count_read(self, nbytes, None if self._in_request else self._unparsed):
             self._pause_reading()
         else:
             self._parse()
@@ -310,6 +347,14 @@ class Connection(asyncio.BufferedProtocol):
         self._unread = unread
         if now - self._last_progress > (limits.UNREAD_SECONDS if unread else limits.IDLE_SECONDS):
             self.abort()
+
+
+def _has_sent_ordinary_request(client: socket.socket) -> bool:
+    try:
+        start = client.recv(max(map(len, HEALTH_CHECKS)), socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError:  # it has sent nothing yet, so it may be a health check
+        return False
+    return not start.startswith(HEALTH_CHECKS)
 
 
 def _unacknowledged_bytes(transport: asyncio.Transport) -> int:

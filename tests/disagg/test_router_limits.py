@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import resource
+import select
 import socket
 import tracemalloc
 from contextlib import ExitStack, closing, suppress
@@ -15,6 +16,7 @@ import requests
 from disagg.router.admission import Account, MemoryBudget, Turns
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from disagg.router.backends.native import NativeAttempt
+from disagg.router.http import OPEN_PATHS
 from tests.deployments import eventually
 from tests.engine_double import double_stack
 from tests.local_stack import events, random_prompt
@@ -274,6 +276,23 @@ def test_a_small_request_passes_the_large_ones_that_wait_in_line(stack, monkeypa
         assert stack.post(prompt="Hi").ok and held_bytes(stack) < 10_000
         monkeypatch.undo()
         assert status_of(upload) == 200
+
+
+def test_a_crowd_of_requests_waits_in_line_and_health_checks_pass_it(stack, monkeypatch):
+    def arrive():  # this blocks the router's loop, so all is sent before any of them is accepted
+        crowd.extend(clients.enter_context(send(stack, prompt="Hi")) for _ in range(4))
+        checks = [f"GET {path} HTTP/1.1\r\nHost: here\r\n\r\n".encode() for path in OPEN_PATHS]
+        return [clients.enter_context(connect(stack, check)) for check in checks]
+
+    connections = stack.router._connections
+    monkeypatch.setattr("disagg.router.connections.REQUESTS_PER_PASS", 0)  # the line never moves
+    with ExitStack() as clients:
+        crowd = [clients.enter_context(send(stack, prompt="Hi"))]
+        eventually(lambda: connections._requests_in_line)
+        assert [status_of(check) for check in stack.router._call_on_loop(arrive)] == [200] * len(OPEN_PATHS)
+        assert len(connections._sockets_in_line) == 4 and not select.select(crowd, [], [], 0)[0]
+        monkeypatch.setattr("disagg.router.connections.REQUESTS_PER_PASS", 2)
+        assert [status_of(client) for client in crowd] == [200] * 5
 
 
 def test_a_stalled_upload_and_a_silent_connection_are_timed_out(stack, monkeypatch):
