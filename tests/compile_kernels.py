@@ -170,7 +170,7 @@ def uses():
     for pair in dtypes:
         yield f"attention {pair}", lambda pair=pair: attention(*pair, 2, 8, 128, 128)
         yield f"latent attention {pair}", lambda pair=pair: attention(*pair, 1, 1, 576, 512)
-    for pair in dtypes[-1:] if CAPABILITY == 89 else dtypes:  # they compile slowly, and every test run does 89
+    for pair in dtypes[-1:] if CAPABILITY == 89 else dtypes:  # they compile slowly
         yield f"indexed attention {pair}", lambda pair=pair: indexed_attention(*pair)
         yield f"compressed attention {pair}", lambda pair=pair: compressed_attention(*pair)
     for dim in (128, 256):

@@ -52,9 +52,7 @@ def test_latent_attention_sends_the_latent_and_not_the_heads(tiny):
         assert stack.total("kv_bytes_sent") == pytest.approx(128 * 3 * (32 + 8) * 4, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("family", "engine"), [("deepseek-v4", "vllm"), ("deepseek-v3.2", "vllm"), ("deepseek-v3", "native")]
-)
-def test_a_family_whose_chat_format_is_missing_goes_to_an_installed_vllm(tiny, family, engine):
+@pytest.mark.parametrize("family", ["deepseek-v4", "deepseek-v3.2", "deepseek-v3"])
+def test_deepseek_stays_on_the_built_in_engine_though_vllm_is_installed(tiny, family):
     config = load_config(None, {"model": str(tiny(family)), "vllm_command": "vllm"})
-    assert choose_engine(config, inspect_model(config, optional=False)[0], "cpu")[0] == engine
+    assert choose_engine(config, inspect_model(config, optional=False)[0], "cpu")[0] == "native"

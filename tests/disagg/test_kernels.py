@@ -285,10 +285,8 @@ def test_penalties_and_masks_change_only_their_rows():
 
 
 # The most shared memory that a block may have, from the CUDA programming guide. sm_89 has the least.
-@pytest.mark.parametrize(
-    ("capability", "kibibytes"),
-    [(89, 99), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(80, 163), (86, 99), (90, 227), (100, 227)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (86, 99), (89, 99), (90, 227), (100, 227)])
 def test_the_kernels_compile_for_other_gpus_and_fit_their_shared_memory(capability, kibibytes):
     command = [sys.executable, "-m", "tests.compile_kernels", str(capability)]
     needs = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)

@@ -22,6 +22,7 @@ def stack(tiny):
         yield stack
 
 
+@pytest.mark.slow
 def test_200_answers_to_20_schemas_all_validate_though_decode_dies(stack):
     with sampling_answers(stack, 200) as answers:
         eventually(lambda: sum(answer.done() for answer in answers) > 60 and stack.total("running", "decode") > 4)

@@ -108,6 +108,7 @@ def test_a_role_changes_in_place_and_a_stop_lets_a_stream_finish(tiny):
         assert deployment.launcher.wait(120) == 0 and not survivors(processes)
 
 
+@pytest.mark.slow
 def test_a_scale_whose_new_instance_cannot_start_removes_it_again(tiny, tmp_path):
     model = shutil.copytree(tiny("llama"), tmp_path / "model")
     with deploy("--model", model, *SMALL) as deployment:

@@ -108,6 +108,7 @@ def test_a_second_launch_on_the_port_is_refused(deployment, tiny):
     assert done.returncode == 2 and f"disagg down --port {deployment.port}" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_neighbour_comes_and_is_killed_without_a_trace(deployment, tiny):
     options = ["--model", tiny("llama"), "--device", "cpu", "--port", 0, "--api-key", "k", "--detach"]
     launch = disagg("launch", *options, env={"SSH_CONNECTION": "x"})  # returns, so it has let go of both pipes
