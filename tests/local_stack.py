@@ -8,6 +8,7 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import replace
 
+import psutil
 import requests
 import torch
 
@@ -15,10 +16,12 @@ from disagg.models import parse_config
 from disagg.router.pool import InstanceInfo
 from disagg.router.server import RouterServer
 from disagg.settings import EngineSettings, RouterSettings
+from disagg.worker.distributed import GlooCommunicator
 from disagg.worker.worker import Worker
 from tests.deployments import eventually
 
 SECRET = "test"
+COLLECT_ABOVE_BYTES = 2 << 30  # a full collection takes half a second, so most stacks go without one
 SETTINGS = EngineSettings(
     device="cpu", dtype="float32", kv_cache_dtype="float32", max_model_len=2048, block_size=16, max_num_seqs=16,
     max_num_batched_tokens=128, kv_cache_bytes=8 << 20,
@@ -60,6 +63,27 @@ def events(reply):
             yield json.loads(line[6:])
 
 
+class ThreadWorker(Worker):
+    """A worker that closes its gloo groups when it ends, as the end of its process would.
+
+    That frees ranks that wait for it in a collective. Left to the garbage collector, two ranks' groups would close on
+    one thread, and the first could wait for the second for good.
+    """
+
+    _groups = ()
+
+    def _load(self, *arguments):
+        model = super()._load(*arguments)
+        neighbours = (self._pipeline._previous, self._pipeline._following) if self._pipeline else ()
+        self._groups = (model.context.tp, model.context.ep, *neighbours)
+        return model
+
+    def close_groups(self):
+        for group in self._groups:
+            if isinstance(group, GlooCommunicator):
+                del group._backend
+
+
 class Stack(Client):
     def __init__(self, folder, router):
         self.folder, self.config = folder, parse_config(json.loads((folder / "config.json").read_text()))
@@ -70,7 +94,7 @@ class Stack(Client):
 
     def start(self, name, folder=None, run=None, **changes):
         settings = replace(SETTINGS, **changes)
-        workers = [Worker(settings, rank, "127.0.0.1", SECRET) for rank in range(settings.world_size)]
+        workers = [ThreadWorker(settings, rank, "127.0.0.1", SECRET) for rank in range(settings.world_size)]
         device = torch.device(settings.device, 0) if settings.device == "cuda" else torch.device("cpu")
 
         def serve(worker):
@@ -78,6 +102,7 @@ class Stack(Client):
                 worker.run(self.config, folder or self.folder, device, [w.addresses for w in workers], **run or {})
             except Exception as error:
                 self.errors.append(error)
+            worker.close_groups()
 
         self.errors.clear()
         self.ranks[name] = {worker: threading.Thread(target=serve, args=(worker,), daemon=True) for worker in workers}
@@ -120,6 +145,7 @@ def local_stack(folder, instances=None, router=None, **common):
         stack.router.close()
         for name in list(stack.ranks):
             stack.stop(name)
-        if torch.cuda.is_available():  # workers freeze the collector, which would keep their memory for good
+        # Workers and the router freeze the collector, which would keep some 40 MiB a rank for good.
+        if torch.cuda.is_available() or psutil.Process().memory_info().rss > COLLECT_ABOVE_BYTES:
             gc.unfreeze()
             gc.collect()

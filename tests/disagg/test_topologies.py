@@ -1,6 +1,5 @@
 """Every shape of deployment gives transformers' greedy tokens."""
 
-import gc
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -195,10 +194,7 @@ def test_an_all_gather_in_the_wrong_order_is_an_error_at_start(tiny, monkeypatch
 
 
 @pytest.mark.parametrize("ranks", [dict(tp=2), dict(pp=2), dict(dp=2, expert_parallel=True)])
-def test_paused_ranks_start_again_with_another_cache_and_the_same_weights(tiny, monkeypatch, ranks):
-    # These ranks share a process with earlier tests, and must not be the ones to close those tests' process groups.
-    gc.freeze()
-    monkeypatch.setattr(gc, "unfreeze", lambda: None)
+def test_paused_ranks_start_again_with_another_cache_and_the_same_weights(tiny, ranks):
     with local_stack(tiny("mixtral"), {"colocated-0": ranks}) as stack:
         expected, blocks = stack.complete(random_prompt(50))["token_ids"], stack.total("total_blocks")
         workers = list(stack.ranks["colocated-0"])
