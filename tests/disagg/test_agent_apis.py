@@ -300,6 +300,14 @@ def test_a_tool_loop_in_messages(stack, stream):
     assert stack.anthropic.messages.count_tokens(**options, messages=history).input_tokens == usage.input_tokens
 
 
+def test_a_billing_line_that_changes_with_each_request_stays_out_of_the_prompt(stack):
+    stack.writes("No.")
+    line = "x-anthropic-billing-header: cc_version=2.1; cch=fa690;"
+    for system in ([{"type": "text", "text": text} for text in (line, "Be brief.")], f"{line}\n\nBe brief."):
+        stack.anthropic.messages.create(model="tiny", system=system, messages=QUESTION, max_tokens=9)
+        assert stack.prompt().startswith("<turn>system: Be brief.<end><turn>user")
+
+
 def test_messages_stop_continue_and_think_only_when_asked(stack):
     def create(messages=QUESTION, max_tokens=99, **options):
         reply = stack.anthropic.messages.create(model="tiny", messages=messages, max_tokens=max_tokens, **options)

@@ -32,11 +32,46 @@ def test_a_developer_message_is_read_as_system_unless_the_template_knows_the_rol
         assert render(stack, "developer", "user") == "developer: Hi;user: Hi;"
 
 
-@pytest.mark.parametrize("role", ["critic", "system", "developer"])
-def test_a_message_that_the_template_would_drop_is_refused_by_its_role(tiny, tmp_path, role):
+def test_a_message_that_the_template_would_drop_is_refused_by_its_place_and_role(tiny, tmp_path):
     with with_template(tiny, tmp_path, ONLY_KNOWN_ROLES) as stack:
-        status, message = render(stack, "system", "user", role)[:2]
-        assert status == 400 and "messages.2" in message and repr(role) in message
+        status, message = render(stack, "system", "user", "system", "critic")[:2]
+        assert status == 400 and "messages.3" in message and "'critic'" in message
+
+
+EVERY_ROLE = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}assistant:"
+UNFIT_FOR_A_LATER_SYSTEM_MESSAGE = {
+    "drops it": "{% set messages = messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}"
+    + EVERY_ROLE,
+    "refuses it": "{{ raise_exception('No') if 'system' in messages[1:] | map(attribute='role') }}" + EVERY_ROLE,
+    "moves it first": "{% set first = messages | selectattr('role', 'eq', 'system') | list %}"
+    "{% set messages = first + messages | rejectattr('role', 'eq', 'system') | list %}" + EVERY_ROLE,
+    "puts it in the answer": "{% set last = messages[-1].content if messages[-1].role == 'system' else '' %}"
+    "{% set messages = messages[:-1] if last else messages %}" + EVERY_ROLE + "{{ last }}",
+}
+
+
+def render_with_later_instructions(stack):
+    roles = ["system", "developer", "user", "system", "assistant", "developer", "user", "assistant", "tool", "system"]
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
+    return stack.post("/detokenize", tokens=stack.post("/tokenize", messages=messages).json()["tokens"]).json()[
+        "prompt"
+    ]
+
+
+def test_a_later_system_message_keeps_its_place_and_its_role_if_the_template_can_show_that(tiny, tmp_path):
+    with with_template(tiny, tmp_path, EVERY_ROLE) as stack:
+        assert render_with_later_instructions(stack) == (
+            "system: 0;system: 1;user: 2;system: 3;assistant: 4;system: 5;user: 6;assistant: 7;tool: 8;system: 9;"
+            "assistant:"
+        )
+
+
+@pytest.mark.parametrize("fault", UNFIT_FOR_A_LATER_SYSTEM_MESSAGE)
+def test_otherwise_it_joins_the_turn_beside_it(tiny, tmp_path, fault):
+    with with_template(tiny, tmp_path, UNFIT_FOR_A_LATER_SYSTEM_MESSAGE[fault]) as stack:
+        assert render_with_later_instructions(stack) == (
+            "system: 0\n\n1;user: 2\n\n3;assistant: 4;user: 5\n\n6;assistant: 7;tool: 8\n\n9;assistant:"
+        )
 
 
 def render_tool_loop(stack):

@@ -1,9 +1,10 @@
-"""The model's chat template: what it shows of tools, and the check that it leaves no message out."""
+"""The model's chat template: what it can show of a chat, and the check that it leaves no message out."""
 
 import inspect
 import re
 import secrets
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from disagg.router.errors import ApiError, Json
@@ -27,6 +28,7 @@ class ChatTemplate:
         self._reserved = {"self", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         self._marker = str(secrets.randbits(64))  # digits, as they survive escaping and changes of case
         self.tool_support = self._probe_tools()
+        self._first_only_roles = {role for role in ("system", "developer") if not self._shows_in_place(role)}
 
     def render(
         self,
@@ -50,6 +52,7 @@ class ChatTemplate:
         as_read = messages
         if not self._knows_developer:
             as_read = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        as_read = _join_later_instructions(as_read, self._first_only_roles)
         options = template_kwargs | {"add_generation_prompt": add_generation_prompt, "tools": tools or None}
         dropped = self._find_dropped(as_read, options)
         if dropped == 0 and as_read[0]["role"] == "system" and as_read[-1]["role"] == "tool":
@@ -58,8 +61,9 @@ class ChatTemplate:
         instructed = _with_instructions(as_read, instructions)
         prompt = self._apply(instructed, options | {"continue_final_message": continue_final_message})
         if dropped is not None:
-            role = messages[dropped]["role"]
-            message = f"The model's chat template would leave out messages.{dropped}, whose role is {role!r}."
+            index = next((index for index, each in enumerate(messages) if each is as_read[dropped]), dropped)
+            role = messages[index]["role"]
+            message = f"The model's chat template would leave out messages.{index}, whose role is {role!r}."
             raise ApiError(400, message, "messages")
         return prompt
 
@@ -92,6 +96,15 @@ class ChatTemplate:
         knows_results = shows_tools or shows_calls or self._names_role("tool")
         return ToolSupport(shows_tools, shows_calls, takes_objects, knows_results)
 
+    def _shows_in_place(self, role: str) -> bool:
+        """Whether a later message of this role stays where it is, with the start of the answer after it."""
+        messages = [{"role": "user", "content": "probed_question"}, {"role": role, "content": "probed_instruction"}]
+        try:
+            prompt = self._apply(messages, {"add_generation_prompt": True})
+        except ApiError:
+            return False
+        return bool(re.search(r"probed_question.*probed_instruction\s*\S", prompt, re.DOTALL))
+
     def _names_role(self, role: str) -> bool:
         return bool(re.search(rf"""["']{role}\\?["']""", self.source))
 
@@ -118,6 +131,27 @@ class ChatTemplate:
 def thinking_switches(enabled: bool) -> Json:
     """Most chat templates that can switch reasoning on and off read one of these."""
     return {"enable_thinking": enabled, "thinking": enabled}
+
+
+def _join_later_instructions(messages: list[Json], roles: set[str]) -> list[Json]:
+    """Adds a later message of these roles to the one before it. After an answer, it begins the user's turn.
+
+    Agents add such a message in every turn. At the start of the prompt, each would spoil the prefix cache.
+    """
+    turns = [messages[:1]]
+    for previous, message in pairwise(messages):
+        turn_role = turns[-1][0]["role"]
+        if message["role"] in roles and turn_role == "assistant":
+            turns.append([message | {"role": "user"}])
+        elif message["role"] in roles or (previous["role"] in roles and message["role"] == turn_role == "user"):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+
+    def join(turn: list[Json]) -> Json:
+        return turn[0] | {"content": "\n\n".join(each["content"] for each in turn if each["content"])}
+
+    return [join(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
 
 def _with_system_in_last_question(messages: list[Json]) -> list[Json]:

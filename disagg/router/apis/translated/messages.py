@@ -1,5 +1,6 @@
 """POST /v1/messages and /v1/messages/count_tokens: Anthropic's API, as a chat completion."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -19,6 +20,8 @@ from disagg.router.apis.translated.translation import (
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, GenerationHandler, JsonHandler, Payloads
 
+# Some clients begin the system prompt with such a line. It differs each time, so nothing after it would be cached.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # For each kind of block: the type of its deltas, and their field.
@@ -145,7 +148,7 @@ class CountTokensRequest(TranslatedRequest):
     output_config: OutputConfig = OutputConfig()
 
     def chat_fields(self) -> Json:
-        messages = [{"role": "system", "content": _text(self.system)}]
+        messages = [{"role": "system", "content": BILLING_LINE.sub("", _text(self.system))}]
         messages += [each for message in self.messages for each in message.to_chat()]
         thinks = self.thinking.type != "disabled"
         template_kwargs = without_nulls(thinking_switches(thinks) | {"reasoning_effort": self.output_config.effort})
