@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from itertools import pairwise
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -13,6 +14,7 @@ from disagg.protocol import AddRequest, EngineOutput, EngineRequest, FirstToken,
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.wire import MAX_PACKET_BYTES, Channel, Listener, connect
 from kv_transfer.messages import ConnectorCommand, Credit, Frame, Offer, TransferDone, TransferFailed, Written
+from kv_transfer.staging import FRAME_BYTES
 from tests.kv_transfer.test_connector import Pair
 
 IDS, FLOATS = st.integers(0, 2**63 - 1), st.floats(allow_nan=False)
@@ -116,7 +118,8 @@ NOTIFICATIONS = st.builds(Offer, st.just(999), st.none() | FRAMES) | st.builds(C
 @settings(max_examples=100)
 @given(st.lists(st.binary() | NOTIFICATIONS.map(msgspec.msgpack.encode), max_size=3), st.booleans())
 def test_a_connector_survives_any_notification_and_never_takes_it_for_kv(notifications, to_sender):
-    pair = Pair()
+    with patch.dict(FRAME_BYTES, cpu=1 << 16):  # at full size, the examples' staging rings would add up to 7 GiB
+        pair = Pair()
     pair.open()
     source, target = ("1", "0") if to_sender else ("0", "1")
     for notification in [*notifications, msgspec.msgpack.encode(Written(999))]:
