@@ -137,10 +137,6 @@ class ModelConfig(ABC):
         if len(self.layer_types) < self.num_layers or not set(self.layer_types) <= set(self.LAYER_TYPES):
             raise UnsupportedModel(f"its layer_types must give each layer one of: {', '.join(self.LAYER_TYPES)}")
         del self.layer_types[self.num_layers :]
-        window = int(config.get("sliding_window") or 0) if config.get("use_sliding_window", True) else 0
-        self.window = window if window < self.max_positions else 0
-        if self.window and not self.has_windows:
-            raise UnsupportedModel("it uses sliding-window attention")
 
         self.rope = parse_rope(config, self.head_dim)
         if self.rope.dim != self.head_dim and not self.has_partial_rope:
@@ -148,6 +144,13 @@ class ModelConfig(ABC):
         if self.rope.rope_type == "yarn":
             stretched = int(self.rope.original_max_position_embeddings * self.rope.factor)
             self.max_positions = max(self.max_positions, stretched)
+
+        # use_sliding_window is Qwen's switch. The families that have windows here ignore it.
+        is_windowed = self.has_windows or config.get("use_sliding_window", True)
+        window = int(config.get("sliding_window") or 0) if is_windowed else 0
+        self.window = window if window < self.max_positions else 0
+        if self.window and not self.has_windows:
+            raise UnsupportedModel("it uses sliding-window attention")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
@@ -232,6 +235,8 @@ class ModelConfig(ABC):
     def _refuse_unsupported(self, config: ConfigJson) -> None:
         if config.get("hidden_act", "silu") != "silu":
             raise UnsupportedModel(f"its activation is {config['hidden_act']!r}, not silu")
+        if not config.get("is_causal", True):
+            raise UnsupportedModel("its attention is bidirectional (is_causal)")
         if config.get("mlp_bias"):
             raise UnsupportedModel("its MLP has biases (mlp_bias)")
         if self.num_layers > MAX_LAYERS:
@@ -254,19 +259,26 @@ def repeating_layer_types(num_layers: int, usual_type: str, period: int) -> list
 
 
 def parse_rope(config: ConfigJson, head_dim: int) -> RopeConfig:
-    """Older checkpoints have rope_theta and rope_scaling. Newer ones have everything in rope_parameters."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    """Older checkpoints have rope_theta and rope_scaling. Newer ones have everything in rope_parameters.
+
+    Model cards say to add a rope_scaling for long contexts, so a config may have both. It replaces only the scaling.
+    """
+    parameters = config.get("rope_parameters") or {}
+    given = config.get("rope_scaling") or parameters
+    if any(isinstance(value, dict) for value in given.values()):
+        raise UnsupportedModel("its RoPE differs by the type of layer (rope_parameters)")
     rope = {
         "rope_type": given.get("type", "default"),
-        "rope_theta": config.get("rope_theta", 1e4),
+        "rope_theta": parameters.get("rope_theta") or config.get("rope_theta", 1e4),
         "original_max_position_embeddings": config["max_position_embeddings"],
-        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+        "partial_rotary_factor": parameters.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1,
     }
     rope |= {key: value for key, value in given.items() if value is not None}
     if rope["rope_type"] not in ROPE_TYPES:
         raise UnsupportedModel(f"its RoPE scaling is {rope['rope_type']!r}; supported: {', '.join(ROPE_TYPES)}")
     for key in ("rope_theta", "partial_rotary_factor", *ROPE_TYPES[rope["rope_type"]]):
         rope[key] = float(rope[key])
-    rope["original_max_position_embeddings"] = int(rope["original_max_position_embeddings"])
+    trained_length = "original_max_position_embeddings"
+    rope[trained_length] = int(config.get(trained_length) or rope[trained_length])  # the outer one wins
     rope["dim"] = head_dim if rope["rope_type"] == "proportional" else int(head_dim * rope["partial_rotary_factor"])
     return RopeConfig(**{field.name: rope[field.name] for field in fields(RopeConfig) if field.name in rope})

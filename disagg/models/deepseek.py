@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from disagg.kernels.specs import Scoring
 from disagg.layers.context import BuildContext
 from disagg.layers.feed_forward import (
     MLP,
@@ -29,13 +30,17 @@ class DeepseekFeedForward:
     num_dense_layers: int
 
     @staticmethod
-    def parse_v2(config: ConfigJson) -> "DeepseekFeedForward":
+    def parse(config: ConfigJson, scoring: Scoring) -> "DeepseekFeedForward":
+        """DeepSeek-V2 scores its experts by softmax, and V3 by sigmoid."""
+        if config.get("scoring_func", scoring) != scoring:
+            raise UnsupportedModel(f"its scoring_func is {config['scoring_func']!r}, not {scoring}")
         moe = MoEConfig(
             hidden_size=int(config["hidden_size"]),
             width=int(config["moe_intermediate_size"]),
             num_experts=int(config["n_routed_experts"]),
             top_k=int(config["num_experts_per_tok"]),
-            normalize=False,
+            scoring=scoring,
+            normalize=bool(config.get("norm_topk_prob", scoring == "sigmoid")),
             routed_scale=float(config["routed_scaling_factor"]),
             num_groups=int(config["n_group"]),
             top_groups=int(config["topk_group"]),
@@ -44,11 +49,6 @@ class DeepseekFeedForward:
         return DeepseekFeedForward(
             moe, shared_width, int(config["intermediate_size"]), int(config["first_k_dense_replace"])
         )
-
-    @staticmethod
-    def parse_v3(config: ConfigJson) -> "DeepseekFeedForward":
-        v2 = DeepseekFeedForward.parse_v2(config)
-        return replace(v2, moe=replace(v2.moe, scoring="sigmoid", normalize=bool(config.get("norm_topk_prob", True))))
 
     def build(self, context: BuildContext, name: str, index: int) -> FeedForward:
         hidden_size = self.moe.hidden_size
@@ -100,9 +100,9 @@ class DeepseekV2Config(DeepseekConfig):
         if config.get("norm_topk_prob"):
             raise UnsupportedModel("it sets norm_topk_prob, on which DeepSeek-V2's implementations disagree")
         ungrouped = {"n_group": 1, "topk_group": 1} if method == "greedy" else {}
-        super().__init__(config, DeepseekFeedForward.parse_v2(config | ungrouped))
+        super().__init__(config, DeepseekFeedForward.parse(config | ungrouped, "softmax"))
 
 
 class DeepseekV3Config(DeepseekConfig):
     def __init__(self, config: ConfigJson) -> None:
-        super().__init__(config, DeepseekFeedForward.parse_v3(config))
+        super().__init__(config, DeepseekFeedForward.parse(config, "sigmoid"))

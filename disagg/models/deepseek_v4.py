@@ -185,7 +185,7 @@ def _rope_configs(config: ConfigJson) -> tuple[ConfigJson, ConfigJson]:
     else:
         window, pooled = {"rope_type": "default"}, given | {"rope_theta": config["compress_rope_theta"]}
     rotated = config.get("partial_rotary_factor") or config["qk_rope_head_dim"] / config["head_dim"]
-    config = config | {"partial_rotary_factor": rotated}
+    config = config | {"partial_rotary_factor": rotated, "rope_parameters": None}
     return config | {"rope_scaling": window}, config | {"rope_scaling": pooled}
 
 

@@ -18,7 +18,7 @@ class Glm4MoeConfig(LlamaConfig):
         super().__init__(config)
         qk_norm_eps = self.norm_eps if config.get("use_qk_norm") else None
         self.attention = replace(self.attention, output_bias=False, qk_norm_eps=qk_norm_eps)
-        self.feed_forward = DeepseekFeedForward.parse_v3(config)
+        self.feed_forward = DeepseekFeedForward.parse(config, "sigmoid")
         self.num_experts = self.feed_forward.moe.num_experts
 
     def build_mlp(self, context: BuildContext, layer_name: str, index: int) -> FeedForward:

@@ -12,6 +12,8 @@ from disagg.layers.quant.interface import ExpertMatrices, Matrix
 from disagg.models.base import ConfigJson, UnsupportedModel, repeating_layer_types
 from disagg.models.llama import LlamaConfig
 
+DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
 
 class GptOssConfig(LlamaConfig):
     DEFAULTS: ClassVar[ConfigJson] = {
@@ -24,7 +26,8 @@ class GptOssConfig(LlamaConfig):
     has_windows = True
 
     def __init__(self, config: ConfigJson) -> None:
-        super().__init__(config)
+        has_rope = config.get("rope_parameters") or config.get("rope_scaling")
+        super().__init__(config if has_rope else config | {"rope_parameters": DEFAULT_ROPE})
         if config.get("swiglu_alpha", SWIGLU_OAI_ALPHA) != SWIGLU_OAI_ALPHA:
             raise UnsupportedModel(f"its swiglu_alpha is not {SWIGLU_OAI_ALPHA}")
         self.attention = replace(self.attention, sinks=True)

@@ -13,7 +13,7 @@ from disagg.models.llama import LlamaConfig
 
 
 class QwenConfig(LlamaConfig):
-    DEFAULTS: ClassVar[ConfigJson] = {"use_sliding_window": False}
+    DEFAULTS: ClassVar[ConfigJson] = {"use_sliding_window": False, "sliding_window": 4096}
 
 
 class Qwen2Config(QwenConfig):

@@ -13,7 +13,7 @@ from disagg.layers.context import BuildContext
 from disagg.layers.delta_net import DeltaNetConfig, GatedDeltaNet, HeadProjections
 from disagg.layers.linear import Projection
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, repeating_layer_types
+from disagg.models.base import ConfigJson, UnsupportedModel, repeating_layer_types
 from disagg.models.qwen import QwenConfig, QwenMoeConfig
 
 
@@ -25,6 +25,8 @@ class Qwen35Config(QwenConfig):
 
     def __init__(self, config: ConfigJson) -> None:
         super().__init__(config)
+        if config.get("output_gate_type") not in (None, "silu", "swish"):
+            raise UnsupportedModel(f"its output_gate_type is {config['output_gate_type']!r}, not silu")
         self.attention = replace(self.attention, qk_norm_eps=self.norm_eps, zero_centered_norms=True)
         num_key_heads = int(config["linear_num_key_heads"])
         shape = DeltaNetShape(

@@ -1,7 +1,9 @@
-import json
+import copy
 
 import pytest
+from transformers import AutoConfig
 
+from disagg.checkpoint.hub import read_config
 from disagg.models import parse_config
 from disagg.models.base import UnsupportedModel
 from launcher.config.deployment import load_config
@@ -9,8 +11,10 @@ from launcher.planning.engines import choose_engine
 from launcher.planning.model import inspect_model
 from tests.answers import assert_greedy_like_transformers
 from tests.local_stack import local_stack, random_prompt
-from tests.tiny_models import FAMILIES
+from tests.tiny_models import FAMILIES, YARN
 from topology.errors import Refused
+
+LONG = dict(YARN, factor=32.0)  # 8,192 positions, where the tiny models have 2,048
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -33,11 +37,45 @@ def test_a_family_matches_transformers_through_the_handoff(tiny, family):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "yarn"}}, "factor"),
+        ({"rope_parameters": {"full_attention": YARN}}, "type of layer"),
+        ({"is_causal": False}, "is_causal"),
+        ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True, "rope_parameters": LONG}, "window"),
+        ({"architectures": ["Qwen3_5ForCausalLM"], "output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"architectures": ["DeepseekV3ForCausalLM"], "scoring_func": "softmax"}, "scoring_func"),
     ],
 )
 def test_what_the_engine_would_run_wrongly_is_refused_by_name(tiny, change, named):
     with pytest.raises(UnsupportedModel, match=named):
-        parse_config(json.loads((tiny("llama") / "config.json").read_text()) | change)
+        parse_config(read_config(str(tiny("llama"))) | change)
+
+
+def test_a_rope_scaling_beside_rope_parameters_keeps_their_base(tiny):
+    added = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    added["rope_scaling"] = {"type": "yarn", "factor": 4}
+    rope = parse_config(read_config(str(tiny("llama"))) | added).rope
+    assert (rope.rope_type, rope.rope_theta, rope.factor) == ("yarn", 1e6, 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gpt-oss", {"rope_parameters": None}),
+        ("llama", {"original_max_position_embeddings": 512}),
+    ],
+)
+def test_rope_is_completed_as_transformers_completes_it(tiny, family, change):
+    config = read_config(str(tiny(family)))
+    completed = AutoConfig.for_model(**copy.deepcopy(config | change))
+    completed.standardize_rope_params()  # as its models do
+    expected = parse_config(config | {"rope_parameters": completed.rope_parameters})
+    assert parse_config(config | change).rope == expected.rope
+
+
+@pytest.mark.parametrize(
+    "change", [{"sliding_window": 2048, "rope_parameters": LONG}, {"sliding_window": 64, "use_sliding_window": False}]
+)
+def test_mistral_keeps_its_window(tiny, change):
+    assert parse_config(read_config(str(tiny("mistral"))) | change).layer_window(0) == change["sliding_window"]
 
 
 def test_weights_that_contradict_the_config_are_refused(tiny):

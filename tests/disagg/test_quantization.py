@@ -126,6 +126,8 @@ def test_the_ignore_list_takes_names_and_regular_expressions(tiny, tmp_path):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         (Gptq(bits=8).config, "8 bits"),
         (Gptq(checkpoint_format="marlin").config, "marlin"),
+        (Gptq(format="bitblas").config, "bitblas"),
+        ({"quant_method": "awq", "format": "gemv"}, "gemm"),
         (Gptq(dynamic={"-:(": {}}).config, "pattern"),
         (Gptq(dynamic={"+:.*mlp": {"bits": 8}}).config, "dynamic"),
         (Awq(version="gemv").config, "gemm"),
@@ -138,6 +140,12 @@ def test_the_ignore_list_takes_names_and_regular_expressions(tiny, tmp_path):
 def test_an_unknown_scheme_is_refused_by_name(tiny, config, named):
     with pytest.raises(UnsupportedModel, match=named):
         parse_config(read_config(str(tiny("llama"))) | {"quantization_config": config})
+
+
+@pytest.mark.parametrize("key", ["checkpoint_format", "format"])
+def test_the_second_gptq_format_stores_its_zeros_as_they_are(tiny, key):
+    config = read_config(str(tiny("llama"))) | {"quantization_config": Gptq(sym=False, **{key: "gptq_v2"}).config}
+    assert parse_config(config).quantization.scheme_of("model.layers.0.mlp.up_proj").zero_offset == 0
 
 
 @pytest.mark.parametrize(

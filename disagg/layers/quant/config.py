@@ -114,7 +114,8 @@ def _parse_fp8(config: Json) -> Quantization:
 
 
 def _parse_awq(config: Json) -> Quantization:
-    if str(config.get("version", "gemm")).lower() != "gemm" or not config.get("zero_point", True):
+    layout = str(config.get("version") or config.get("format") or "gemm").lower()
+    if layout != "gemm" or not config.get("zero_point", True):
         raise UnknownScheme("by a variant of awq other than gemm with zero points")
     scheme = AwqScheme(_int4_group_size(config), scale_dtype="float16", has_zeros=True)
     return Quantization(((ANY_MODULE, scheme),), _not_converted(config))
@@ -122,7 +123,7 @@ def _parse_awq(config: Json) -> Quantization:
 
 def _parse_gptq(config: Json) -> Quantization:
     zero_offsets = {"gptq": 1, "gptq_v2": 0}
-    layout = config.get("checkpoint_format") or "gptq"
+    layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     # An entry that starts with -: leaves modules out. Any other changes their settings, unless it is empty.
     overrides = [key for key, changes in (config.get("dynamic") or {}).items() if changes or key.startswith("-:")]
     if layout not in zero_offsets:
