@@ -82,6 +82,12 @@ class SafetensorsLoader(_Loader):
                 raise Refused(f"{path.name} and another file in {folder} both hold {min(repeated)}; keep only one")
             self._tensors.update(found)
 
+    def has_differing(self, name: str, other_name: str) -> bool:
+        first, second = self._find(name), self._find(other_name)
+        if first is None or second is None or first.dtype not in FLOATS:
+            return False
+        return not first.equal(second.to(first.dtype))
+
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
         stored = self._find(name)
         if stored is None:
@@ -157,6 +163,9 @@ class DummyLoader(_Loader):
             return tensor.view(torch.uint8).random_(256, generator=generator).view(DTYPES[kind])
         mean = 1.0 if re.search(r"norm(_\d)?\.weight$|scalar$|scale$", name) else 0.0
         return tensor.normal_(mean, 0.02, generator=generator)
+
+    def has_differing(self, name: str, other_name: str) -> bool:
+        return False
 
     def fingerprint(self) -> str:
         return "dummy"

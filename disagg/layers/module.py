@@ -49,6 +49,9 @@ class WeightLoader(Protocol):
     def read(self, source: TensorSlice, kind: StoredKind) -> Tensor:
         """As it is stored, and on the device. fp8 comes as uint8."""
 
+    def has_differing(self, name: str, other_name: str) -> bool:
+        """Whether the checkpoint has both tensors, unquantized, and with different values."""
+
 
 class Module:
     kernels: Kernels  # set by `load`

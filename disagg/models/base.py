@@ -13,7 +13,7 @@ from disagg.layers.attention import Attention, GroupedQueryConfig
 from disagg.layers.context import BuildContext, Communicator, LayerBatch, Pausing, run_through
 from disagg.layers.feed_forward import FeedForward
 from disagg.layers.linear import VocabParallelEmbedding
-from disagg.layers.module import Module, Tensor
+from disagg.layers.module import Module, Tensor, WeightLoader
 from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.config import LOAD_TIME_FP8, Quantization, QuantizedFormat, UnknownScheme, parse_quantization
 from disagg.layers.quant.interface import WeightFormat
@@ -88,6 +88,15 @@ class Decoder(Module):
             self.norm = config.build_norm(context, "model.norm")
             is_tied = config.tie_word_embeddings
             self.head = self.embedding if is_tied else VocabParallelEmbedding(context, "lm_head", *sizes)
+
+    def load_own_weights(self, loader: WeightLoader) -> None:
+        # Some fine-tunes train a head of their own, and keep the base model's config.
+        is_tied = self.is_last_stage and self.config.tie_word_embeddings
+        if is_tied and loader.has_differing("lm_head.weight", "model.embed_tokens.weight"):
+            raise Refused(
+                "config.json ties the head to the embedding, but lm_head.weight differs from it. "
+                "To use that head, set tie_word_embeddings to false."
+            )
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, hidden]"""

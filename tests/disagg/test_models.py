@@ -25,6 +25,7 @@ from tests.answers import assert_greedy_like_transformers
 from tests.deployments import environment
 from tests.local_stack import SETTINGS, local_stack, random_prompt
 from tests.tiny_models import FAMILIES
+from topology.errors import Refused
 
 CPU = torch.device("cpu")
 
@@ -44,6 +45,20 @@ def test_a_model_knows_its_size_before_it_loads(tiny, family):
     tensors = [tensor for cache in caches for tensor in (cache.values, cache.scales) if tensor is not None]
     padding = sum(group.block_bytes for group in groups)
     assert groups.sequence_bytes(9 * 16) + padding == sum(tensor.nbytes for tensor in tensors)
+
+
+def test_a_tied_head_may_be_stored_only_as_a_copy(tiny, tmp_path):
+    source = tiny("llama-linear")
+    model = parse_config(read_config(str(source))).build(SETTINGS, Communicator(), Communicator())
+    tensors = {name: x for path in source.glob("*.safetensors") for name, x in load_file(path).items()}
+    head = tensors["model.embed_tokens.weight"].bfloat16()
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
+    model.load(SafetensorsLoader(tmp_path, CPU), reference)
+
+    head[-1] += 1
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
+    with pytest.raises(Refused, match="tie_word_embeddings"):
+        model.load(SafetensorsLoader(tmp_path, CPU), reference)
 
 
 def test_sizing_a_model_does_not_import_torch(tiny):
