@@ -125,6 +125,7 @@ class ModelConfig(ABC):
     has_windows: ClassVar[bool] = False
     has_partial_rope: ClassVar[bool] = False
     zero_centered_norms: ClassVar[bool] = False
+    overflows_float16: ClassVar[bool] = False  # its published weights give activations past 65,504
 
     def __init__(self, config: ConfigJson) -> None:
         self.num_layers = int(config["num_hidden_layers"])
@@ -207,6 +208,8 @@ class ModelConfig(ABC):
 
     def build(self, settings: EngineSettings, tp: Communicator, ep: Communicator, stage: int = 0) -> Decoder:
         """One rank's shard of the model, with no weights loaded yet."""
+        if self.overflows_float16 and settings.dtype == "float16":
+            raise Refused("This model's activations overflow float16. Use --dtype bfloat16.")
         context = BuildContext(settings.dtype, self._weight_format(settings), tp, ep, stage, settings.pp)
         ropes = [self.layer_rope(index) for index in range(self.num_layers)]
         tables = {rope: RotaryEmbedding(rope, settings.max_model_len) if rope else None for rope in ropes}

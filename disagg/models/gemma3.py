@@ -72,6 +72,7 @@ class Gemma3Config(GemmaConfig):
         "vocab_size": 262208,
     }
     zero_centered_norms = True
+    overflows_float16 = True
 
     def __init__(self, config: ConfigJson) -> None:
         by_type = config.get("rope_parameters") or {}

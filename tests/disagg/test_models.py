@@ -61,6 +61,12 @@ def test_a_tied_head_may_be_stored_only_as_a_copy(tiny, tmp_path):
         model.load(SafetensorsLoader(tmp_path, CPU), reference)
 
 
+def test_gemma_3_is_refused_in_float16(tiny):
+    config = parse_config(read_config(str(tiny("gemma3"))))
+    with pytest.raises(Refused, match="--dtype bfloat16"):
+        config.build(replace(SETTINGS, dtype="float16"), Communicator(), Communicator())
+
+
 def test_sizing_a_model_does_not_import_torch(tiny):
     code = f"""
 import sys
