@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from xxhash import xxh3_64, xxh32_intdigest
+from xxhash import xxh32_intdigest
 
-from disagg.checkpoint.hub import WEIGHTS_INDEX, weight_files
+from disagg.checkpoint.hub import WEIGHTS_INDEX, sample_files, weight_files
 from disagg.layers.module import StoredKind, TensorSlice
 from kv_transfer.tensor import TORCH_DTYPES
 from topology.errors import Refused
@@ -19,8 +19,6 @@ from topology.errors import Refused
 DTYPES = TORCH_DTYPES | {"uint8": torch.uint8, "int32": torch.int32}
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 STORED_DTYPES = {"float": FLOATS, "index": (torch.int32, torch.int64)}
-FINGERPRINT_SAMPLES = 64  # from each file
-FINGERPRINT_SAMPLE_BYTES = 4096
 ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
 # DeepSeek-V4's checkpoints have names of their own, and transformers saves a few of them differently again.
 OTHER_NAMES = (
@@ -120,14 +118,7 @@ class SafetensorsLoader(_Loader):
         return None
 
     def fingerprint(self) -> str:
-        digest = xxh3_64()
-        for path in self._paths:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for sample in range(FINGERPRINT_SAMPLES):
-                    file.seek(size * sample // FINGERPRINT_SAMPLES)
-                    digest.update(file.read(FINGERPRINT_SAMPLE_BYTES))
-        return digest.hexdigest()
+        return sample_files(self._paths)
 
 
 def _usual_name(stored_name: str) -> str:

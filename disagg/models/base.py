@@ -57,7 +57,7 @@ class DecoderLayer(Module, ABC):
 
 
 class MoELayer(DecoderLayer):
-    """A layer whose equations are written only once, with their pauses."""
+    """A layer that may have experts. Its equations are written once, in `forward_pausing`."""
 
     def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
         return run_through(self.forward_pausing(hidden, batch))

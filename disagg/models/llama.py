@@ -8,7 +8,7 @@ from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import MLP, FeedForward
 from disagg.layers.module import Tensor
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, DecoderLayer, ModelConfig
+from disagg.models.base import ConfigJson, DecoderLayer, ModelConfig, MoELayer
 
 
 class LlamaConfig(ModelConfig):
@@ -36,7 +36,7 @@ class MistralConfig(LlamaConfig):
     has_windows = True
 
 
-class LlamaLayer(DecoderLayer):
+class LlamaLayer(MoELayer):
     """The pre-norm block. Families with the same equations use it, with their own attention and MLP."""
 
     def __init__(
@@ -46,10 +46,6 @@ class LlamaLayer(DecoderLayer):
         self.attention = attention
         self.mlp_norm = config.build_norm(context, f"{name}.post_attention_layernorm")
         self.mlp = mlp
-
-    def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
-        hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
-        return self.mlp(self.mlp_norm(hidden), batch, residual=hidden)
 
     def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
         hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
