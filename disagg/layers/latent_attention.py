@@ -79,26 +79,33 @@ class LatentAttention(PagedAttention):
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         config = self._config
-        latent, k_rope = self._kv_a_proj(x).split([config.kv_lora_rank, config.qk_rope_head_dim], 1)
-        k = self._join(self._kv_a_norm(latent), k_rope)[:, None]
+        rank = config.kv_lora_rank
+        latent, k_rope = self._kv_a_proj(x).split([rank, config.qk_rope_head_dim], 1)
+        k = self._ending_in(k_rope[:, None])
+        k[:, 0, :rank] = self._kv_a_norm(latent)
 
         q_input = self._q_a_norm(self._q_a_proj(x)) if config.q_lora_rank else x
         heads = self._q_proj(q_input).view(len(x), self.num_local_heads, -1)
         q_nope, q_rope = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
-        q_latent = (q_nope.transpose(0, 1) @ self._key_up).transpose(0, 1)
-        q = self._join(q_latent, q_rope)
-
+        q = self._ending_in(q_rope)
         rope = (batch.positions, self._rope.cos_sin)
         self.kernels.rope_and_cache((q, k, None), None, rope, batch.cache, batch.slot_mapping)
-        options = AttentionOptions(self.softmax_scale, value_dim=config.kv_lora_rank)
-        latents = self._read_cache(x, q_input, batch.outputs_of(q), batch, options)
-        out = latents.transpose(0, 1).matmul(self._value_up.mT).transpose(0, 1).flatten(1)
-        for span in batch.attention.dense_prefills:
-            queries = (q_nope, q[..., config.kv_lora_rank :])
+        q_nope, q = batch.outputs_of(q_nope), batch.outputs_of(q)
+
+        expanded_spans = batch.attention.dense_prefills
+        absorbed_rows = _rows_outside([span.rows for span in expanded_spans], len(q))
+        for rows in absorbed_rows:
+            q[rows, :, :rank] = _per_head_product(q_nope[rows], self._key_up)
+        latents = self._read_cache(x, q_input, q, batch, AttentionOptions(self.softmax_scale, value_dim=rank))
+
+        out = q.new_empty(len(q), self.num_local_heads, config.v_head_dim)
+        for rows in absorbed_rows:
+            out[rows] = _per_head_product(latents[rows], self._value_up.mT)
+        for span in expanded_spans:
             out[span.rows] = self.kernels.expanded_attention(
-                queries, k, self._kv_b_proj.data, batch.cache, batch.attention, span, self.softmax_scale
-            ).flatten(1)
-        return out
+                (q_nope, q[..., rank:]), k, self._kv_b_proj.data, batch.cache, batch.attention, span, self.softmax_scale
+            )
+        return out.flatten(1)
 
     def _read_cache(
         self, x: Tensor, q_input: Tensor, q: Tensor, batch: LayerBatch, options: AttentionOptions
@@ -106,16 +113,27 @@ class LatentAttention(PagedAttention):
         """q [rows, heads, query_dim] -> [rows, heads, kv_lora_rank]. The first two have a row for every token."""
         return self.kernels.attention((q, None, None), batch.cache, batch.attention, options)
 
-    def _join(self, latent: Tensor, rope: Tensor) -> Tensor:
-        """[..., kv_lora_rank] and [..., qk_rope_head_dim] as one vector, whose end is laid out in two halves."""
+    def _ending_in(self, rope: Tensor) -> Tensor:
+        """[tokens, heads, query_dim]: room for a latent, then `rope`, laid out in two halves as the kernel turns it."""
         rank = self._config.kv_lora_rank
-        joined = latent.new_empty(*latent.shape[:-1], self.query_dim)
-        joined[..., :rank] = latent
+        vectors = rope.new_empty(*rope.shape[:2], self.query_dim)
         if self._config.rope_interleave:
-            joined[..., rank:].unflatten(-1, (2, -1)).copy_(rope.unflatten(-1, (-1, 2)).mT)
+            vectors[..., rank:].unflatten(-1, (2, -1)).copy_(rope.unflatten(-1, (-1, 2)).mT)
         else:
-            joined[..., rank:] = rope
-        return joined
+            vectors[..., rank:] = rope
+        return vectors
+
+
+def _per_head_product(x: Tensor, matrices: Tensor) -> Tensor:
+    """[rows, heads, n] and [heads, n, m] -> [rows, heads, m]"""
+    return (x.transpose(0, 1) @ matrices).transpose(0, 1)
+
+
+def _rows_outside(spans: list[slice], num_rows: int) -> list[slice]:
+    """The runs of rows before, between and after some spans, which are in order."""
+    starts = [0, *(span.stop for span in spans)]
+    stops = [*(span.start for span in spans), num_rows]
+    return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
 
 class SparseLatentAttention(LatentAttention):

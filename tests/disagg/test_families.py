@@ -1,9 +1,11 @@
 import copy
+from unittest.mock import Mock
 
 import pytest
 from transformers import AutoConfig
 
 from disagg.checkpoint.hub import read_config
+from disagg.kernels import reference
 from disagg.models import parse_config
 from disagg.models.base import UnsupportedModel
 from launcher.config.deployment import load_config
@@ -88,6 +90,16 @@ def test_latent_attention_sends_the_latent_and_not_the_heads(tiny):
         stack.complete(random_prompt(128))
         stack.wait_until_idle()
         assert stack.total("kv_bytes_sent") == pytest.approx(128 * 3 * (32 + 8) * 4, rel=0.02)
+
+
+def test_latent_attention_expands_long_chunks_beside_absorbed_ones(tiny, monkeypatch):
+    monkeypatch.setattr(reference, "prepare_dense", lambda *_: range(30, 129))
+    monkeypatch.setattr(reference, "expanded_attention", expanded := Mock(wraps=reference.expanded_attention))
+    with local_stack(tiny("deepseek-v3"), {"colocated-0": {}}) as stack:
+        expanded.reset_mock()
+        prompts = [random_prompt(length) for length in (5, 40, 9, 35, 200)]
+        assert_greedy_like_transformers(stack, tiny("deepseek-v3"), prompts, max_tokens=3)
+    assert expanded.called
 
 
 @pytest.mark.parametrize("family", ["deepseek-v4", "deepseek-v3.2", "deepseek-v3"])
