@@ -13,6 +13,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from disagg.kernels.gpu.attention import merge_splits
+from disagg.kernels.gpu.dense_attention import softmax_step
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces
 
@@ -149,16 +150,12 @@ def _attend(
         if scales is not None:
             key_scales = tl.load(scales + slot, mask, 0.0)[None, :]
             scores *= key_scales
-        scores = tl.where(mask[None, :], scores * log2_scale, float("-inf"))
+        scores = tl.where(mask[None, :], scores, float("-inf"))
 
-        new_max = tl.maximum(max_score, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(max_score - new_max)
-        max_score = new_max
-        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+        weights, max_score, weight_sum, acc = softmax_step(scores, log2_scale, max_score, weight_sum, acc)
         if scales is not None:
             weights *= key_scales
-        acc = tl.dot(weights.to(query.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        acc = tl.dot(weights.to(query.dtype), values, acc, input_precision="ieee")
     return acc, max_score, weight_sum
 
 
