@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import dense_attention
+from disagg.kernels.gpu.device import HAS_FP8
 from disagg.kernels.interface import DecodeSplit, Penalties, QueryShape, SamplingOptions
 from disagg.kernels.specs import (
     GELU,
@@ -21,6 +22,8 @@ from disagg.kernels.specs import (
     Activation,
     AttentionOptions,
     DeltaNetShape,
+    PagedCache,
+    RowPlaces,
 )
 from disagg.protocol import SamplingParams
 from disagg.runner import batch as batch_module
@@ -126,6 +129,25 @@ def test_paged_attention(heads, kv_heads, dim, value_dim, block_size, cache_dtyp
     )
     for rows in (slice(0, 1), slice(1, 2), slice(2, None)):
         assert_close(got[rows], expected[rows])
+
+
+@pytest.mark.skipif(CUDA and not HAS_FP8, reason="needs fp8")
+@pytest.mark.parametrize("kernel", ["paged", "sparse"])
+def test_faint_weights_on_small_fp8_values_survive_float16(kernel):
+    """As in trained models, the first token takes most of the attention, and has almost no value."""
+    batch, slots = paged([(299, 1)], 16, 16, target_splits=1)
+    metadata, latents = batch.attention[0], 0.02 + noise(1, 1, slots, 32, scale=0.005).float()
+    first_slot = int(metadata.block_tables[metadata.spans[0].table_offset]) * 16
+    latents[..., first_slot, :16], latents[..., first_slot, 16:] = 0, 0.6
+    cache, q = KVTensor.quantize(latents, torch.float8_e4m3fn), torch.ones(1, 1, 32, device=DEVICE)
+    options = AttentionOptions(1.0, 16)
+    if kernel == "paged":
+        got = gpu.attention((q.half(), None, None), cache, metadata, options)
+    else:
+        entries = PagedCache(cache, batch.slot_mappings[0], metadata.block_tables, 16)
+        rows = RowPlaces(batch.positions, batch.table_offsets)
+        got = gpu.sparse_attention(q.half(), rows, None, entries, None, options)
+    assert_close(got, reference.attention((q, None, None), cache, metadata, options))
 
 
 def test_a_sequence_with_more_splits_than_are_merged_at_once():

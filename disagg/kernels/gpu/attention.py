@@ -115,6 +115,15 @@ def _paged_attention(
         )
 
 
+@triton.constexpr_function
+def fp8_weight_gain(dtype: tl.dtype) -> float:
+    """A softmax weight times an fp8 value's scale would underflow float16, so it is held this many times larger.
+
+    A scale is the vector's largest number over 448, so the product cannot overflow.
+    """
+    return 256.0 if dtype.is_fp16() else 1.0
+
+
 @triton.jit(do_not_specialize=["num_slots"])
 def _paged_attention_kernel(
     q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, sinks: tl.tensor,
@@ -203,9 +212,12 @@ def _paged_attention_kernel(
 
             weights, max_score, weight_sum, acc = softmax_step(scores, log2_scale, max_score, weight_sum, acc)
             if scales is not None:
-                weights *= tl.load(scales + (key_base if LATENT else value_base) + slot, key_mask, 0.0)[None, :]
+                value_scales = tl.load(scales + (key_base if LATENT else value_base) + slot, key_mask, 0.0)
+                weights *= value_scales[None, :] * fp8_weight_gain(query.dtype)
             acc = tl.dot(weights.to(query.dtype), values, acc, input_precision="ieee")
         begin = stop
+    if scales is not None:
+        acc *= 1 / fp8_weight_gain(query.dtype)
 
     out_mask = row_mask[:, None] & (column < VALUE_DIM)
     out_ptrs = (out + (row * HEADS + head) * VALUE_DIM)[:, None] + column

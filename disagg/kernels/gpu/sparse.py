@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from disagg.kernels.gpu.attention import merge_splits
+from disagg.kernels.gpu.attention import fp8_weight_gain, merge_splits
 from disagg.kernels.gpu.dense_attention import softmax_step
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces
@@ -136,6 +136,8 @@ def _attend(
     if PADDED_REST_DIM:  # the key goes on past its value
         rest_column = VALUE_DIM + tl.arange(0, PADDED_REST_DIM)[None, :]
         query_rest = tl.load(queries + rest_column, head_mask[:, None] & (rest_column < DIM), 0.0)
+    GAIN: tl.constexpr = 1.0 if scales is None else fp8_weight_gain(query.dtype)
+    acc *= GAIN
     for first in range(begin + tl.program_id(2) * KEYS, end, tl.num_programs(2) * KEYS):
         index = first + tl.arange(0, KEYS)
         mask = index < end
@@ -154,9 +156,9 @@ def _attend(
 
         weights, max_score, weight_sum, acc = softmax_step(scores, log2_scale, max_score, weight_sum, acc)
         if scales is not None:
-            weights *= key_scales
+            weights *= key_scales * GAIN
         acc = tl.dot(weights.to(query.dtype), values, acc, input_precision="ieee")
-    return acc, max_score, weight_sum
+    return acc * (1 / GAIN), max_score, weight_sum
 
 
 @triton.jit(do_not_specialize=["num_parts"])
