@@ -173,6 +173,9 @@ def uses():
     for pair in dtypes[-1:] if CAPABILITY == 89 else dtypes:  # they compile slowly
         yield f"indexed attention {pair}", lambda pair=pair: indexed_attention(*pair)
         yield f"compressed attention {pair}", lambda pair=pair: compressed_attention(*pair)
+    if CAPABILITY == 90:
+        yield "attention over fp8 in float16", lambda: attention("float16", "fp8", 2, 8, 128, 128)
+        yield "indexed attention over fp8 in float16", lambda: indexed_attention("float16", "fp8")
     for dim in (128, 256):
         yield f"dense attention, heads of {dim}", lambda dim=dim: dense_attention(*dtypes[-1], dim)
     yield "expanded attention", lambda: expanded_attention(*dtypes[-1], 128, 128)
