@@ -12,21 +12,16 @@ MAX_OVERTAKING = 4  # with less, a burst makes most requests late, and not only 
 # A step is planned when the one before it has this far to go: a share of its predicted time, and time to launch.
 LEAD_SHARE = 0.15
 LEAD_SECONDS = 0.003
-MAX_SLOWDOWN = 2.0
 
 
 class ChunkPolicy:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self.cost_model = CostModel()
-        self._slowdown = 1.0  # of the last step over its prediction, as when another process is using the GPU
 
     def record(self, plan: StepPlan, seconds: float) -> None:
         """Takes the time of a finished step."""
-        load = _load(plan)
-        if predicted := self.cost_model.estimate(load):
-            self._slowdown = min(max(seconds / predicted, 1), MAX_SLOWDOWN)
-        self.cost_model.record(load, seconds)
+        self.cost_model.record(_load(plan), seconds)
 
     def order(self, prompts: list[Sequence], oldest: Sequence) -> list[Sequence]:
         """The shortest first, within each priority.
@@ -56,7 +51,7 @@ class ChunkPolicy:
 
     def planning_delay(self, plan: StepPlan) -> float:
         """How long after this step starts the next should be planned. Whatever arrives until then can join it."""
-        return (1 - LEAD_SHARE) * self._slowdown * self.cost_model.predict(_load(plan)) - LEAD_SECONDS
+        return (1 - LEAD_SHARE) * self.cost_model.slowdown * self.cost_model.predict(_load(plan)) - LEAD_SECONDS
 
 
 def _load(plan: StepPlan) -> StepLoad:

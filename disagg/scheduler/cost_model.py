@@ -14,10 +14,11 @@ REFIT_ERROR = 0.03
 COMPUTE_BOUND_TOKENS = 256  # a GPU's matrix products take about as long for any fewer: they only read the weights
 MIN_CHUNK_TOKENS = 16
 # If even the smallest chunk misses the target, a step may take this much longer than with that chunk.
-MIN_SLOWDOWN = 1.25
+SMALLEST_STEP_ALLOWANCE = 1.25
 # Steps aim below the target by what the model misses, so that this share of them keep it. Stalls count only so far.
 KEPT_SHARE = 0.95
 MAX_HEADROOM = 1.2
+MAX_SLOWDOWN = 2.0
 
 
 class StepLoad(NamedTuple):
@@ -58,36 +59,41 @@ class CostModel:
         self._weights = [0.0] * len(StepLoad().terms)
         self._headroom = 1.0
         self._is_stale = False
+        self.slowdown = 1.0  # of the last step over its prediction, as when another process is using the GPU
 
     def record(self, load: StepLoad, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         (self._prompt_steps if load.prompt_keys else self._decode_steps).append((load, seconds))
-        self._is_stale |= abs(self.estimate(load) - seconds) > REFIT_ERROR * seconds
+        predicted = self._predict_from_last_fit(load)  # a fit takes time, so it waits until a prediction is needed
+        self._is_stale |= abs(predicted - seconds) > REFIT_ERROR * seconds
+        if predicted:
+            self.slowdown = min(max(seconds / predicted, 1), MAX_SLOWDOWN)
 
     def predict(self, load: StepLoad) -> float:
         """0 until a step has been recorded."""
         if self._is_stale:
             self._fit()
-        return self.estimate(load)
+        return self._predict_from_last_fit(load)
 
     def largest_chunk(self, load: StepLoad, start: int, target_seconds: float) -> int:
         """How many tokens of a prompt, from position `start`, fit in a step that already has `load`.
 
         A step's first prompt always gets some, or it would starve whenever decoding alone takes the target.
         """
-        smallest_step = self.predict(load.with_prompt(start, MIN_CHUNK_TOKENS))
+        if self._is_stale:
+            self._fit()
         target_seconds /= self._headroom
         is_first = not load.prompt_keys
         if is_first:
-            target_seconds = max(target_seconds, MIN_SLOWDOWN * smallest_step)
+            smallest_step = self.predict(load.with_prompt(start, MIN_CHUNK_TOKENS))
+            target_seconds = max(target_seconds, SMALLEST_STEP_ALLOWANCE * smallest_step)
         # The model is trusted only near what it has seen.
         most_seen = max((seen.tokens for seen, _ in self._prompt_steps), default=0)
         limit = max(2 * most_seen - load.tokens, MIN_CHUNK_TOKENS if is_first else 0)
         sizes = range(1, limit + 1)
         return bisect_right(sizes, target_seconds, key=lambda size: self.predict(load.with_prompt(start, size)))
 
-    def estimate(self, load: StepLoad) -> float:
-        """As `predict`, but from the last fit, so it takes no time."""
+    def _predict_from_last_fit(self, load: StepLoad) -> float:
         return sum(weight * term for weight, term in zip(self._weights, load.terms, strict=True))
 
     def _fit(self) -> None:
