@@ -80,14 +80,16 @@ class TokenConstraint:
         self._grammar_vocab_size = 0
         self._end_of_grammar = 0
 
+        # A tokenizer may have tokens that the model lacks, and so can never write.
+        bad_words = [word for word in params.bad_words if max(word) < vocab_size]
         self._always_allowed: np.ndarray | None = None
-        if params.allowed_token_ids or params.bad_words:
+        if params.allowed_token_ids or bad_words:
             is_allowed = np.full(vocab_size, not params.allowed_token_ids)
             is_allowed[list(params.allowed_token_ids)] = True
-            is_allowed[[word[0] for word in params.bad_words if len(word) == 1]] = False
+            is_allowed[[word[0] for word in bad_words if len(word) == 1]] = False
             self._always_allowed = np.packbits(is_allowed, bitorder="little")
         self._bad_endings: dict[tuple[int, ...], list[int]] = {}  # by the tokens before them
-        for word in params.bad_words:
+        for word in bad_words:
             if len(word) > 1:
                 self._bad_endings.setdefault(word[:-1], []).append(word[-1])
         self._bad_prefix_lengths = {len(prefix) for prefix in self._bad_endings}

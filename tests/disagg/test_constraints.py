@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from disagg.scheduler import constraints
 from tests.bare_engine import EOS, Engine
+from tests.tiny_models import VOCAB
 
 PATTERN = r"(\[[a-f]{2,4}é[0-9]\]){3}"
 GRAMMAR = LLMatcher.grammar_from_regex(PATTERN)
@@ -71,6 +72,14 @@ def test_only_allowed_tokens_come_and_no_bad_word(tiny):
     texts = ["".join(map(str, answer)).replace("258", "x") for answer in answers.values()]
     assert all(re.fullmatch("[78x]{40}", text) and not re.search("78|888", text) for text in texts)
     assert all(any(near_miss in text for text in texts) for near_miss in ("87", "88", "7x8"))
+
+
+def test_a_bad_word_with_a_token_that_the_model_lacks_forbids_nothing(tiny):
+    plain, constrained = Engine(tiny("llama")), Engine(tiny("llama"))
+    plain.add(0)
+    (first, *_) = plain.run()[0]
+    constrained.add(0, bad_words=((VOCAB,), (first, VOCAB + 100)))
+    assert constrained.run() == plain.answers
 
 
 @pytest.mark.parametrize("options", [dict(grammar="no grammar"), dict(grammar=GRAMMAR, allowed_token_ids=(5,))])
