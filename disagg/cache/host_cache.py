@@ -37,6 +37,9 @@ class HostCache:
         self._job_ids = itertools.count(1)
         self._unsent: list[CopyBlocks] = []
         self._stores: dict[BlockCopy, bytes] = {}  # with their hashes; those of a whole step become one job
+        # What is under way, so that sequences with a common prefix copy it only once.
+        self._storing: set[CachedBlock] = set()
+        self._loading: dict[CachedBlock, int] = {}  # with its job
 
     @property
     def is_copying(self) -> bool:
@@ -56,27 +59,32 @@ class HostCache:
         """Copies those that the host lacks. They are on the device, and computed."""
         for group, block_hash in blocks:
             device, host = self._device_pools[group], self.pools[group]
-            if block_hash not in host and host.num_free:
+            if block_hash not in host and host.num_free and (group, block_hash) not in self._storing:
+                self._storing.add((group, block_hash))
                 (device_block,) = device.allocate(device.find([block_hash]), 0)
                 (host_block,) = host.allocate([], 1)
                 self._stores[BlockCopy(group, device_block, host_block, short_hash(block_hash))] = block_hash
 
     def load(self, blocks: Sequence[CachedBlock]) -> int:
-        """Brings to the device those that it lacks, and returns the job. The device must have room for them."""
+        """Brings to the device those that it lacks, and returns the job to wait for. It must have room for them."""
+        missing = [(group, block_hash) for group, block_hash in blocks if block_hash not in self._device_pools[group]]
+        to_copy = [block for block in missing if block not in self._loading]
+        if not to_copy:
+            return max(self._loading[block] for block in missing)  # loads finish in the order in which they start
         kept = [
             (group, block)
             for group, block_hash in blocks
             for block in self._device_pools[group].allocate(self._device_pools[group].find([block_hash]), 0)
         ]
-        copies, hashes = [], []
-        for group, block_hash in blocks:
+        copies = []
+        for group, block_hash in to_copy:
             device, host = self._device_pools[group], self.pools[group]
-            if block_hash not in device:
-                (device_block,) = device.allocate([], 1)
-                (host_block,) = host.allocate(host.find([block_hash]), 0)
-                copies.append(BlockCopy(group, device_block, host_block, short_hash(block_hash)))
-                hashes.append(block_hash)
-        return self._start(False, copies, hashes, kept)
+            (device_block,) = device.allocate([], 1)
+            (host_block,) = host.allocate(host.find([block_hash]), 0)
+            copies.append(BlockCopy(group, device_block, host_block, short_hash(block_hash)))
+        job = self._start(False, copies, [block_hash for _, block_hash in to_copy], kept)
+        self._loading.update(dict.fromkeys(to_copy, job))
+        return job
 
     def touch(self, group: int, hashes: Iterable[bytes]) -> None:
         """Marks a prefix as just used, so that it is evicted last, and from its end."""
@@ -96,11 +104,14 @@ class HostCache:
         for copy, block_hash in zip(reversed(job.command.copies), reversed(job.hashes), strict=True):
             device, host = self._device_pools[copy.group], self.pools[copy.group]
             if job.command.to_host:
+                self._storing.remove((copy.group, block_hash))
                 host.cache(copy.host_block, block_hash)
-            elif copy in job.damaged:
-                host.uncache(copy.host_block)
             else:
-                device.cache(copy.device_block, block_hash)
+                del self._loading[copy.group, block_hash]
+                if copy in job.damaged:
+                    host.uncache(copy.host_block)
+                else:
+                    device.cache(copy.device_block, block_hash)
             device.free([copy.device_block])
             host.free([copy.host_block])
         for group, block in reversed(job.kept):

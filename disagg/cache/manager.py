@@ -61,6 +61,8 @@ class CacheManager:
         self._pools = list(zip(groups, map(BlockPool, groups.pool_sizes(num_blocks)), strict=True))
         self._has_full_attention = not all(group.reach for group in groups)
         self._has_only_full_attention = not any(group.reach for group in groups)
+        # Windows and state always come from prefill, so only full attention spares a hand-off anything.
+        self.handoffs_reuse_prefixes = prefix_caching and self._has_full_attention
         self.host = None
         if host_pool_sizes:
             self.host = HostCache(

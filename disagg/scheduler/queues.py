@@ -75,7 +75,7 @@ class SequenceQueues:
         if not self._has_room(sequence, hit):
             return False
         is_receiving = self._handoffs.is_receiving(sequence)
-        can_share = is_receiving and self._cache.prefix_caching
+        can_share = is_receiving and self._cache.handoffs_reuse_prefixes
         if can_share and self._handoffs.should_wait_for_prefix(sequence, hit.num_tokens, self.waiting):
             return False
 

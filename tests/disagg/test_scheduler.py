@@ -352,6 +352,37 @@ def test_a_handoff_does_not_store_shared_blocks_whose_step_has_not_run():
     ]
 
 
+def test_a_prefix_that_several_sequences_share_is_copied_once_in_each_direction():
+    scheduler, names, copied = make_scheduler(20, SPECS[:1], host_blocks=40), itertools.count(), []
+    host = scheduler.cache.host
+
+    def run(prompt, num_choices):
+        for name in itertools.islice(names, num_choices):
+            scheduler.add_request(AddRequest(name, "", array("i", prompt).tobytes(), len(prompt), SamplingParams(1)))
+        copied.clear()
+        while scheduler.sequences:
+            if plan := scheduler.schedule():
+                scheduler.update(plan, StepResult({chunk.id: [5] for chunk in plan.chunks if chunk.sample}))
+            for command in host.take_commands():
+                copied.extend(command.copies)
+                host.on_copied(BlocksCopied(command.job))
+
+    run([1] * 50, num_choices=4)
+    assert len(copied) == 3
+    run([2] * 320, num_choices=1)  # which takes every block of the device
+    run([1] * 50, num_choices=4)
+    assert len(copied) == 3 and scheduler.counters.prompt_tokens_from_host == 4 * 48
+
+
+@pytest.mark.parametrize(("specs", "num_reserved"), [([WINDOW, SPECS[0]], 1), ([WINDOW], 3)])
+def test_handoffs_wait_for_a_common_prefix_only_if_they_can_reuse_it(specs, num_reserved):
+    scheduler = make_scheduler(100, specs)
+    for name in range(3):
+        scheduler.add_request(AddRequest(name, "", bytes(4 * 50), 50, SamplingParams(3), receive_from="prefill"))
+    scheduler.advance_handoffs()
+    assert scheduler.outbox.to_router == [BlocksReserved(name, 0) for name in range(num_reserved)]
+
+
 def test_a_plan_says_only_what_has_changed():
     scheduler = make_scheduler(num_blocks=4)
     scheduler.add_request(AddRequest(7, "", bytes(4 * 15), 15, SamplingParams(9)))
