@@ -69,8 +69,8 @@ class CacheManager:
                 [pool for _, pool in self._pools], host_pool_sizes, num_ranks=self._pools[0][0].layout.num_ranks
             )
 
-        # The router is told what one group holds, in either tier: the one that keeps the most.
-        reported = min(range(len(self._pools)), key=lambda index: bool(self._pools[index][0].reach))
+        # The router is told what one group holds, in either tier. Full attention keeps the most, if the model has it.
+        reported = next((index for index, group in enumerate(groups) if not group.reach), 0)
         self._reported_pools = [self._pools[reported][1], *([self.host.pools[reported]] if self.host else [])]
         self._changes: set[bytes] = set()
         for pool in self._reported_pools:
@@ -196,7 +196,8 @@ class CacheManager:
             return
         for index, ((group, pool), table) in enumerate(zip(self._pools, allocation.tables, strict=True)):
             if group.reach:
-                num_final = min(block_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)  # the last may run on
+                # The last block is not final even when it is full, as a recurrent state goes on changing in it.
+                num_final = min(block_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)
                 self._cache_blocks(pool, table, block_hashes, num_final)
             if self.host:
                 end = min(table.num_hashed, num_tokens // self._block_size)

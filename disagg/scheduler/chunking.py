@@ -42,8 +42,11 @@ class ChunkPolicy:
         # Ranks that share experts step together, so one without streams must still think of the others'.
         if settings.target_gap_ms and (has_streams or settings.expert_parallel):
             room = min(room, self.cost_model.largest_chunk(load, start, settings.target_gap_ms / 1e3))
-            padded = (load.tokens + room) % TOKEN_MULTIPLE
-            return num_remaining if num_remaining <= room else room - (padded if room > 2 * padded else 0)
+            if num_remaining <= room:
+                return num_remaining
+            # The step ends on a whole tile, unless that would cost the prompt half of its chunk.
+            in_last_tile = (load.tokens + room) % TOKEN_MULTIPLE
+            return room - in_last_tile if room > 2 * in_last_tile else room
         if load.prompt_keys:  # cutting a prompt slows its attention, and a long one would delay the others' tokens
             return num_remaining if num_remaining <= min(room, SATURATING_TOKENS) else 0
         # Only a first chunk has cuDNN's attention, the fastest, so only that gains from being as long as it can.

@@ -192,7 +192,7 @@ class Scheduler:
             if not num_tokens:
                 break
             if hit and not self._queues.admit(sequence, hit):
-                may_admit = False  # those after it are longer
+                may_admit = False  # the later prompts are longer, so only the queue's head is still tried
                 continue
             chunks.append(self._schedule_chunk(sequence, num_tokens))
             load = load.with_prompt(start, num_tokens)

@@ -49,13 +49,13 @@ class Sequence:
         self.num_steps_in_flight = 0
         self.num_overtaking_tokens = 0  # of shorter prompts that went ahead while this one was the oldest
         self.num_expected_cached_tokens = 0  # in the prefix cache when it arrived
-        self.load_job: int | None = None  # set once, in each stay in the queue, if the host has some of its prefix
-        self.num_tokens_on_device = 0  # before that job
+        self.load_job: int | None = None  # brings its prefix back from host memory; at most one for each admission
+        self.num_tokens_on_device = 0  # of its prefix, before that job
         self.constraint: TokenConstraint | None = None
         self.drafter: Drafter | None = None
         self.draft: list[int] = []  # that a step in flight is verifying
         self.num_valid_draft_tokens = 0  # a constraint may rule out the rest
-        self.accepted_tokens: tuple[int, ...] = ()  # what such a step output, until the runner has been told
+        self.accepted_tokens: tuple[int, ...] = ()  # see Chunk; kept until its next chunk is planned
 
         self.block_hashes = BlockHashes(self.token_ids, block_size, request.cache_salt)
         self.allocation: Allocation | None = None
