@@ -8,6 +8,7 @@ waits for an engine, so a gap that comes with a slow /health is the router's, an
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 import threading
@@ -181,7 +182,8 @@ def main():
         model = make_checkpoint("llama", Path(scratch, "model"), **shape)
         flags = ["--device", "cpu", "--max-model-len", CONTEXT, "--kv-cache-memory", f"{128 * options.layers}MiB"]
         flags += ["--max-queued-requests", 1025]  # the bystander, and the largest legal request
-        with deploy("--model", model, *flags, "--max-restarts", len(names)) as deployment:
+        flags += ["--max-restarts", len(names)]
+        with deploy("--model", model, *flags, stderr=subprocess.DEVNULL) as deployment:  # it logs every request
             failed = run_clients(deployment, names, options.patience)
     if failed:
         sys.exit(f"{len(failed)} of {len(names)} clients missed a target: {', '.join(failed)}")

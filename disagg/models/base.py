@@ -90,13 +90,12 @@ class Decoder(Module):
             self.head = self.embedding if is_tied else VocabParallelEmbedding(context, "lm_head", *sizes)
 
     def load_own_weights(self, loader: WeightLoader) -> None:
-        # Some fine-tunes train a head of their own, and keep the base model's config.
-        is_tied = self.is_last_stage and self.config.tie_word_embeddings
+        # Some fine-tunes train a head of their own, and keep the base model's config. transformers then uses that head.
+        config = self.config
+        is_tied = self.is_last_stage and config.tie_word_embeddings
         if is_tied and loader.has_differing("lm_head.weight", "model.embed_tokens.weight"):
-            raise Refused(
-                "config.json ties the head to the embedding, but lm_head.weight differs from it. "
-                "To use that head, set tie_word_embeddings to false."
-            )
+            self.head = VocabParallelEmbedding(self.context, "lm_head", config.vocab_size, config.hidden_size)
+            self.head.load(loader, self.kernels)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, hidden]"""

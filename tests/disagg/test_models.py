@@ -47,18 +47,19 @@ def test_a_model_knows_its_size_before_it_loads(tiny, family):
     assert groups.sequence_bytes(9 * 16) + padding == sum(tensor.nbytes for tensor in tensors)
 
 
-def test_a_tied_head_may_be_stored_only_as_a_copy(tiny, tmp_path):
+def test_a_tied_models_stored_head_is_used_unless_it_is_a_copy(tiny, tmp_path):
     source = tiny("llama-linear")
-    model = parse_config(read_config(str(source))).build(SETTINGS, Communicator(), Communicator())
+    folder = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("model*.safetensors*"))
     tensors = {name: x for path in source.glob("*.safetensors") for name, x in load_file(path).items()}
-    head = tensors["model.embed_tokens.weight"].bfloat16()
-    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
-    model.load(SafetensorsLoader(tmp_path, CPU), reference)
+    embedding = tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": embedding.bfloat16()}, folder / "model.safetensors")
+    model = parse_config(read_config(str(folder))).build(SETTINGS, Communicator(), Communicator())
+    model.load(SafetensorsLoader(folder, CPU), reference)
+    assert model.head is model.embedding
 
-    head[-1] += 1
-    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
-    with pytest.raises(Refused, match="tie_word_embeddings"):
-        model.load(SafetensorsLoader(tmp_path, CPU), reference)
+    save_file(tensors | {"lm_head.weight": embedding.flip(0)}, folder / "model.safetensors")
+    with local_stack(folder, {"colocated-0": dict(tp=2)}) as stack:
+        assert_greedy_like_transformers(stack, folder, [random_prompt(20)])
 
 
 def test_gemma_3_is_refused_in_float16(tiny):
