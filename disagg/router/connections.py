@@ -9,7 +9,7 @@ import sys
 import termios
 import time
 from collections import OrderedDict, deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -23,8 +23,8 @@ from disagg.router.errors import ApiError
 SWEEP_SECONDS = 1.0
 LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
 ACCEPTS_PER_PASS = 256
-REQUESTS_PER_PASS = 64  # that begin as soon as they are read; as many again begin from the line
-HEALTH_CHECKS = (b"GET /health", b"HEAD /health", b"GET /live", b"HEAD /live")  # how their requests start
+# That begin as soon as they are read; as many again begin from the line. A health check takes about five passes.
+REQUESTS_PER_PASS = 16
 READ_BYTES = 256 << 10
 READ_BYTES_PER_PASS = 2 << 20  # from all clients; beyond it, each gets a short read, and waits in line if that is full
 SHORT_READ_BYTES = 4 << 10
@@ -50,7 +50,8 @@ def _return_freed_memory() -> None:
 class Connections:
     """Makes a `Connection` for each client. At the limit, the one that has waited longest for its client is closed."""
 
-    def __init__(self, http_server: web.Server, admission: AdmissionControl) -> None:
+    def __init__(self, http_server: web.Server, admission: AdmissionControl, health_paths: Sequence[str]) -> None:
+        self._health_checks = tuple(f"{method} {path}".encode() for method in ("GET", "HEAD") for path in health_paths)
         self.http_server = http_server
         self.memory = admission.memory
         self.open: set[Connection] = set()
@@ -120,7 +121,7 @@ class Connections:
             self._readers_in_line.append(connection)
         elif new_request:
             self._requests_in_pass += 1
-            must_wait = self._requests_in_pass > REQUESTS_PER_PASS and not new_request.startswith(HEALTH_CHECKS)
+            must_wait = self._requests_in_pass > REQUESTS_PER_PASS and not new_request.startswith(self._health_checks)
             if must_wait:
                 self._requests_in_line.append(connection)
         if not self._is_pass_open:
@@ -161,12 +162,19 @@ class Connections:
                 client, _ = listener.accept()
             except OSError:  # usually, nobody else is waiting
                 return
-            if self._requests_in_line and has_room and _has_sent_ordinary_request(client):
+            if self._requests_in_line and has_room and self._has_sent_ordinary_request(client):
                 self._sockets_in_line.add(client)
                 self._requests_in_line.append(client)
             else:
                 self._start(self._connect(client))
                 num_connected += 1
+
+    def _has_sent_ordinary_request(self, client: socket.socket) -> bool:
+        try:
+            start = client.recv(SHORT_READ_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError:  # it has sent nothing yet, so it may be a health check
+            return False
+        return not start.startswith(self._health_checks)
 
     async def _connect(self, client: socket.socket) -> None:
         with suppress(OSError):
@@ -347,14 +355,6 @@ class Connection(asyncio.BufferedProtocol):
         self._unread = unread
         if now - self._last_progress > (limits.UNREAD_SECONDS if unread else limits.IDLE_SECONDS):
             self.abort()
-
-
-def _has_sent_ordinary_request(client: socket.socket) -> bool:
-    try:
-        start = client.recv(max(map(len, HEALTH_CHECKS)), socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except OSError:  # it has sent nothing yet, so it may be a health check
-        return False
-    return not start.startswith(HEALTH_CHECKS)
 
 
 def _unacknowledged_bytes(transport: asyncio.Transport) -> int:

@@ -26,6 +26,7 @@ from disagg.router.errors import ApiError
 from disagg.router.http import (
     HEALTH_PATHS,
     LIVE_PATH,
+    OPEN_PATHS,
     GenerationHandler,
     JsonHandler,
     generation_route,
@@ -162,7 +163,7 @@ class RouterServer:
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
         assert self._runner.server
-        self._connections = Connections(self._runner.server, self._admission)
+        self._connections = Connections(self._runner.server, self._admission, OPEN_PATHS)
         host = self._settings.host
         port = self._settings.port
         try:
