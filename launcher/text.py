@@ -13,6 +13,8 @@ def format_rate(bytes_per_second: float) -> str:
 
 def table(rows: list[dict[str, str]]) -> list[str]:
     """The lines of a left-aligned table, whose header is the first row's keys."""
+    if not rows:
+        return []
     header = list(rows[0])
     lines = [header] + [list(row.values()) for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

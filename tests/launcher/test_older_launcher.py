@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from launcher.cli.operations import _render
 from launcher.supervisor.record import LaunchRecord
 from tests.deployments import disagg
 
@@ -82,6 +83,11 @@ def test_status_prints_what_the_old_version_printed(old):
     assert old.run("status").stdout == (RECORDED / "status.txt").read_text()
     assert json.loads(old.run("status", "--json").stdout) == json.loads(STATUS)
     assert old.calls == [("GET", "/status", None)] * 2
+
+
+def test_status_works_while_a_rollout_has_stopped_every_instance():
+    text = _render(json.loads(STATUS) | {"instances": [], "links": [], "ready": False}, as_json=False)
+    assert "not ready" in text and "INSTANCE" not in text
 
 
 def test_scale_sends_the_old_request_and_understands_a_refusal(old):
