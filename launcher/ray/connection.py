@@ -18,7 +18,7 @@ import ray
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from launcher.errors import Failed
+from launcher.errors import Failed, refusing_unwritable
 from launcher.processes import ProcessTree
 from launcher.ray.actors import count_threads
 from topology.errors import Refused
@@ -43,9 +43,11 @@ class PrivateRay:
         self.token = secrets.token_hex(32)
         self._log_path = log_path
         # Not under TMPDIR, which is often too long for the paths of Ray's sockets.
-        self._folder = Path(tempfile.mkdtemp(prefix="disagg-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
-        # Unless its home holds this file, Ray's dashboard calls cloud metadata addresses.
-        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
+        parent = Path(os.environ.get("RAY_TMPDIR") or "/tmp").absolute()
+        with refusing_unwritable(parent, "RAY_TMPDIR"):
+            self._folder = Path(tempfile.mkdtemp(prefix="disagg-", dir=parent))
+            # Unless its home holds this file, Ray's dashboard calls cloud metadata addresses.
+            (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         env = {
             **os.environ,
             **PRIVATE_RAY_ENV,

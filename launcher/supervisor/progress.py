@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from launcher.errors import refusing_unwritable
 from launcher.ray.actors import LOG_FORMAT
-from launcher.supervisor.record import refusing_unwritable
 
 UPDATE_SECONDS = 3
 log = logging.getLogger("launcher.supervisor")  # the parent of every logger in this package

@@ -10,8 +10,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from launcher.errors import Failed
+from launcher.errors import Failed, refusing_unwritable
 from launcher.processes import ProcessId
 from topology.errors import Refused
 
@@ -84,17 +83,6 @@ class LaunchRecord(msgspec.Struct):
         """Needed because the launcher's process may live on, as `bench --sweep` does between its launches."""
         with suppress(OSError):
             Path(self.folder, "ended").touch()
-
-
-@contextmanager
-def refusing_unwritable(folder: Path) -> Iterator[None]:
-    """For a launch's writes to its state folder. A deployment that serves must not depend on any."""
-    try:
-        yield
-    except OSError as error:
-        raise Refused(
-            f"Cannot write to {folder}: {error.strerror}. Make room there, or set XDG_STATE_HOME to another folder."
-        ) from None
 
 
 def _state_root() -> Path:

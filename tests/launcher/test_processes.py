@@ -5,9 +5,12 @@ import sys
 from dataclasses import replace
 
 import psutil
+import pytest
 
 from launcher.processes import ProcessId, ProcessTree
+from launcher.ray.connection import PrivateRay
 from tests.deployments import ROOT, environment, eventually, survivors
+from topology.errors import Refused
 
 # A child, and a grandchild that has left its parent and its session, both deaf to SIGTERM.
 TREE = ["bash", "-c", "trap '' TERM; (setsid sleep 1001 &); sleep 1002; true"]
@@ -81,3 +84,9 @@ def test_the_launchers_ray_folder_does_not_hide_ray_from_a_script():
     script = [sys.executable, ROOT / "launcher/__main__.py", *arguments]
     done = subprocess.run(script, env=environment(), capture_output=True, text=True)
     assert done.returncode == 2 and "is not HOST:PORT" in done.stderr
+
+
+def test_a_folder_that_ray_cannot_use_is_refused_before_it_starts(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / "missing"))
+    with pytest.raises(Refused, match=r"Cannot write to .*missing.* RAY_TMPDIR"):
+        PrivateRay((), False, tmp_path / "ray.log")
