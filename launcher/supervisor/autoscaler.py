@@ -74,7 +74,7 @@ class Autoscaler:
         self._last_totals = (now, totals)
 
         rows = [row for row in router.report.get("instances", ()) if row["state"] != "failed"]
-        is_steady = router.in_sync and all(row["state"] == "ready" for row in rows)
+        is_steady = self._supervisor.launched and router.in_sync and all(row["state"] == "ready" for row in rows)
         if earlier is None or self._queue.busy or not is_steady or {row["role"] for row in rows} != set(SECTIONS):
             return None
         then, before = earlier

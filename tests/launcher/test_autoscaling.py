@@ -1,13 +1,18 @@
 """The autoscaler's policy, alone and against a simulated deployment whose queues and gaps follow from its size."""
 
+import asyncio
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.config.deployment import load_config
+from launcher.ray.actors import GapTotals
+from launcher.supervisor.autoscaler import Autoscaler
 from launcher.supervisor.autoscaling import UP_SECONDS, AutoscaleLimits, AutoscalePolicy, LoadSample
 from topology.errors import Refused
 
@@ -154,3 +159,15 @@ def test_a_launch_begins_at_the_lower_bounds():
 def test_bounds_that_make_no_sense_are_refused(options, words):
     with pytest.raises(Refused, match=words):
         load_config(None, {"autoscale": True} | BOUNDS | options)
+
+
+def test_no_load_is_sampled_while_the_launch_waits_for_a_link():
+    """A change that followed from it would be refused, and that would end the launch."""
+    idle = dict(state="ready", running=0, waiting=0, queued_tokens=0, free_blocks=1, total_blocks=1)
+    report = {"instances": [idle | {"role": role} for role in TWO_AND_TWO]}
+    router = SimpleNamespace(in_sync=True, report=report, gap_totals=AsyncMock(return_value=GapTotals(0, 0)))
+    supervisor = SimpleNamespace(router=router, launched=False)
+    autoscaler = Autoscaler(supervisor, SimpleNamespace(busy=False))
+    assert [asyncio.run(autoscaler._sample()) for _ in range(2)] == [None, None]
+    supervisor.launched = True
+    assert asyncio.run(autoscaler._sample()).ready == {"prefill": 1, "decode": 1}
