@@ -167,13 +167,14 @@ def check_vllm_options(config: DeploymentConfig, dtype: str) -> None:
         if role.kv_cache_dtype == "float32" and config.dtype != "float32":
             raise Refused("vLLM keeps KV in float32 only for a model in float32. Add --dtype float32.")
     connector = connector_setting(config, "kv_connector")
-    if not config.colocated and config.prefill.pp > 1 and connector in NIXL_PULL_CONNECTORS:
+    if config.colocated or connector not in NIXL_PULL_CONNECTORS:
+        return
+    if config.prefill.pp > 1:
         raise Refused(
             f"vLLM's {connector} cannot read KV from a prefill with pipeline stages, so every hand-off would fail. "
             "Use --kv-connector NixlPushConnector, or --prefill-tp in place of --prefill-pp."
         )
-    if not config.colocated and config.kv_connector == "NixlConnector":
-        _check_nixl_connector(config, dtype)
+    _check_nixl_connector(config, dtype)
 
 
 def connector_setting(config: DeploymentConfig, name: Literal["kv_connector", "kv_buffer_device"]) -> str | None:

@@ -95,6 +95,7 @@ def test_colocated_instances_have_no_connector():
         ({"vllm_args": ["--kv-transfer-config", "{"]}, "one JSON object"),
         ({"vllm_args": ["--kv-transfer-config.kv_port", "1"]}, "one JSON object"),
         ({"num_gpus": 3, "prefill": {"pp": 2}}, "Use --kv-connector NixlPushConnector"),
+        ({"kv_connector": "NixlPullConnector", "decode": {"kv_cache_dtype": "fp8"}}, "one KV dtype on both sides"),
         ({"local_prefill_tokens": 8}, "--local-prefill-tokens needs the built-in engine"),
         ({"kv_cache_dtype": "float32"}, "Add --dtype float32"),
         ({"inventory": ROOT / "examples/inventory.yaml", "decode": {"tp": 12}}, "decode-0 would span the nodes"),
@@ -111,6 +112,12 @@ def test_what_cannot_work_is_refused_while_planning(options, words):
 def test_pipeline_stages_are_refused_only_where_nixl_would_read_them(options):
     first = next(iter(commands(num_gpus=3, prefill={"pp": 2}, **options).values()))
     assert value(first, "--pipeline-parallel-size") == "2"
+
+
+def test_nixls_limits_do_not_bind_a_connector_that_vllm_args_name():
+    other = ["--kv-transfer-config", '{"kv_connector": "MooncakeConnector"}']
+    planned = commands(num_gpus=5, prefill={"tp": 2}, decode={"tp": 3}, vllm_args=other)
+    assert value(planned["decode-0"], "--tensor-parallel-size") == "3"
 
 
 def test_a_dry_run_shows_commands_and_no_secret(tmp_path):
