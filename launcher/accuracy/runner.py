@@ -48,9 +48,9 @@ def list_runs(
     models = [None] if overrides.get("model") is None else _split_models(overrides["model"])
     paths: Sequence[Path | None] = files if files else [None]
     for path in paths:
-        config, gsm8k_keys = _read_file(path) if path else (load_config(None, {}), {})
         for model in models:
-            server = ServerUnderTest(override(config, {**overrides, "model": model}), url)
+            config, gsm8k_keys = _load_run(path, {**overrides, "model": model})
+            server = ServerUnderTest(config, url)
             name = f"{path} ({model})" if path and model else str(path or model or url or "")
             runs.append(EvalRun(name, server, Gsm8kOptions.from_flags({**gsm8k_keys, **gsm8k_flags})))
     return runs
@@ -63,13 +63,13 @@ def _split_models(names: str) -> list[str]:
     return names.replace(",", " ").split() or [""]  # the config refuses the empty name
 
 
-def _read_file(path: Path) -> tuple[DeploymentConfig, Overrides]:
-    """The deployment that a config or an eval file describes, and the file's GSM8K options."""
-    content = read_mapping(path)
-    if not EvalFile.recognizes(content):
-        return load_config(path, {}), {}
+def _load_run(path: Path | None, overrides: Overrides) -> tuple[DeploymentConfig, Overrides]:
+    """The deployment that a config or an eval file describes, with the flags applied, and the file's GSM8K options."""
+    content = read_mapping(path) if path else {}
+    if path is None or not EvalFile.recognizes(content):
+        return load_config(path, overrides), {}
     eval_file = EvalFile.from_data(content, path)
-    return load_config(None, eval_file.deployment_options(path)), eval_file.gsm8k_options()
+    return override(load_config(None, eval_file.deployment_options(path)), overrides), eval_file.gsm8k_options()
 
 
 def _refuse_conflicts(

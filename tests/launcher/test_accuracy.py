@@ -316,6 +316,12 @@ def test_an_eval_file_becomes_a_config_and_flags_override_it(tmp_path):
     assert config.vllm_args == ["--speculative-config", '{"method": "mtp"}', "--kv-cache-dtype", "nvfp4"]
 
 
+def test_flags_may_complete_a_config_file(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("model: a\nexpert_parallel: true\ndual_batch_overlap: true")
+    (run,) = list_runs([path], {"decode": {"dp": 2}}, {}, AccuracyOptions())
+    assert run.server.config == load_config(path, {"decode": {"dp": 2}})
+
+
 def test_the_example_eval_files_are_read():
     runs = list_runs(sorted((ROOT / "examples/evals").glob("*.yaml")), {}, {}, AccuracyOptions())
     granite = next(run for run in runs if "granite" in run.name)
