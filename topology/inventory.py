@@ -123,6 +123,8 @@ def format_gpu_ids(ids: Iterable[GpuId]) -> str:
 
 
 def format_size(size: float) -> str:
+    if 0 < size < 1024:  # probably given without its unit
+        return f"{size:.0f} bytes"
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.4g} MiB"
 
 

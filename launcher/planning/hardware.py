@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from launcher.config.deployment import DeploymentConfig
+from launcher.config.deployment import SECTIONS, DeploymentConfig
 from launcher.config.parsing import Count, GpuIds, NonEmptyStr, Schema, Size, parse_size, read_mapping
 from topology.discovery import VISIBLE_DEVICES, apply_visible_devices, local_node, read_visible_devices
 from topology.errors import Refused
@@ -23,8 +23,10 @@ def find_hardware(
     """The inventory, and notes for the user. It has no GPU if the deployment runs on the CPU."""
     if config.inventory and not trust_hardware:
         raise Refused("--inventory is for `disagg plan` and --dry-run. To launch on several nodes, use --address.")
-    if config.gpu_memory and config.gpu_memory < MIB:
-        raise Refused(f"--gpu-memory {config.gpu_memory} is in bytes. Give it a unit, such as 80GiB.")
+    host_caches = [("--host-cache-memory", config.role(section).host_cache_memory) for section in SECTIONS]
+    for flag, size in (("--gpu-memory", config.gpu_memory), *host_caches):
+        if size and size < MIB:
+            raise Refused(f"{flag} {size} is in bytes. Give it a unit, such as 80GiB.")
     given = cluster
     if given is None and config.inventory:
         given = read_inventory(config.inventory)
@@ -87,8 +89,9 @@ def _described_inventory(config: DeploymentConfig, gpu_memory: int) -> tuple[Inv
 
 
 def _host_with(gpu_ids: tuple[GpuId, ...]) -> Inventory:
+    """A stand-in for the host that has these GPUs. How much memory that one has is not known."""
     gpus = tuple(Gpu(gpu_id, _uuid_of(gpu_id)) for gpu_id in gpu_ids)
-    return Inventory((replace(local_node(with_gpus=False), gpus=gpus),))
+    return Inventory((replace(local_node(with_gpus=False), gpus=gpus, memory=None),))
 
 
 def _with_gpu_memory(inventory: Inventory, size: int) -> Inventory:

@@ -146,6 +146,9 @@ class ModelSizer:
     def notes(self, hardware: Inventory, plan: DeploymentPlan) -> tuple[str, ...]:
         """What could not be checked."""
         notes = list(self._size_notes)
+        has_host_cache = any(settings.host_cache_bytes for settings in self.settings.values())
+        if has_host_cache and any(node.memory is None for node in hardware.nodes):
+            notes.append("The host caches are not checked, as the host's memory is not known.")
         if is_memory_known(hardware, plan):
             return unique(notes)
         if self._device == "cuda":

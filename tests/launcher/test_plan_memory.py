@@ -267,3 +267,20 @@ def test_a_launch_goes_by_the_real_gpus(resolved, host):
 def test_the_rope_table_takes_its_memory_from_the_cache(resolved):
     short, long = (ranks(resolved(LLAMA_8B, gpu_memory="80GiB", max_model_len=n))[1] for n in (65536, 131072))
     assert short["kv_cache_bytes"] - long["kv_cache_bytes"] == pytest.approx(65536 * 128 * 4, abs=8)
+
+
+def test_host_caches_are_checked_only_against_the_host_that_is_planned_for(resolved, host):
+    for elsewhere in ({"gpu_memory": "80GiB"}, {"num_gpus": 2}):
+        notes = resolved(LLAMA_8B, host_cache_memory="64GiB", **elsewhere).notes
+        assert any("host caches are not checked" in note for note in notes)
+    host(2)
+    with pytest.raises(Refused, match=r"need 128.0 GiB on host, which has 32.0 GiB"):
+        resolved(LLAMA_8B, host_cache_memory="64GiB")
+
+
+def test_a_size_that_lacks_its_unit_is_shown_to_be_bytes(resolved, tmp_path):
+    with pytest.raises(Refused, match="--host-cache-memory 64 is in bytes"):
+        resolved(LLAMA_8B, num_gpus=2, decode={"host_cache_memory": 64})
+    (tmp_path / "nodes.yaml").write_text("nodes: [{name: a, gpus: 2, gpu_memory: 80}]")
+    with pytest.raises(Refused, match="of its 80 bytes"):
+        resolved(LLAMA_8B, inventory=tmp_path / "nodes.yaml")
