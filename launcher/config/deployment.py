@@ -27,7 +27,7 @@ from launcher.config.parsing import (
     option,
     read_mapping,
 )
-from launcher.config.vllm_options import AcceptsVllmKeys
+from launcher.config.vllm_options import FIT_TO_MEMORY, AcceptsVllmKeys
 from topology.errors import Refused
 from topology.plan import Section
 
@@ -59,6 +59,12 @@ def _check_quantization(value: Any) -> str:
     return name
 
 
+def _auto_to_none(value: Any) -> Any:
+    """None is the default. Given in this way it counts as set, so it overrides an earlier value."""
+    return None if str(value).strip().lower() in FIT_TO_MEMORY else value
+
+
+ContextLength = Annotated[Positive | None, BeforeValidator(_auto_to_none)]
 QuantizationName = Annotated[Literal["fp8"], BeforeValidator(_check_quantization)]
 DtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_normalize_dtype)]
 KVDtypeName = Annotated[
@@ -116,7 +122,7 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
     served_model_name: NonEmptyStr | None = option(None, "NAME", "The model's name in the API, if not --model.")
     dtype: DtypeName = option("auto", "TYPE", "auto, float32, bfloat16 or float16.")
     quantization: QuantizationName | None = option(None, "fp8", "Quantize a 16-bit checkpoint as it loads.")
-    max_model_len: Positive | None = option(None, "N", "The most tokens in a prompt and its answer.")
+    max_model_len: ContextLength = option(None, "N", "The most tokens in a prompt and its answer.")
     load_format: Annotated[Literal["auto", "dummy"], Lowercase] = option("auto", "auto|dummy", "dummy: random weights.")
     trust_remote_code: bool = option(False, "", "Let the model's own Python code run.")
     engine: Annotated[Literal["auto", "native", "vllm"], Lowercase] = option(
@@ -208,10 +214,10 @@ def given_options(path: Path | None, overrides: Overrides) -> dict[str, Any]:
 def amend(config: DeploymentConfig, options: Overrides, unset: Iterable[str] = ()) -> DeploymentConfig:
     """Like `override`, but `env` and `vllm_args` are replaced too, so the same options can be applied twice.
 
-    The keys in `unset` first go back to their defaults.
+    The keys in `unset`, and those whose value is None, first go back to their defaults.
     """
     old = _explicit_options(config)
-    for key in unset:
+    for key in (*unset, *(name for name, value in options.items() if value is None)):
         _remove_option(old, key)
     new = _explicit_options(DeploymentConfig.from_flags(options))
     for old_level, new_level in [(old, new), *((old.get(each, {}), new.get(each, {})) for each in SECTIONS)]:
@@ -288,7 +294,8 @@ def _check_combination(config: DeploymentConfig) -> None:
         raise Refused("--prefill-instances and --decode-instances must be at least 1; with --colocated, one may be 0.")
     if config.decode.pp > 1:
         raise Refused("Only prefill has pipeline parallelism (pp); for decode, raise --decode-tp.")
-    if config.colocated and config.prefill.pp > 1 and config.role("prefill").target_gap_ms:
+    prefill = config.role("prefill")
+    if config.colocated and prefill.instances and prefill.pp > 1 and prefill.target_gap_ms:
         raise Refused("--target-gap-ms cannot be kept by instances that decode through --prefill-pp. Leave one out.")
     _check_overlap(config)
     if config.inventory and config.address:

@@ -115,10 +115,7 @@ def _translate_keys(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _translate_value(name: str, value: Any) -> Any:
-    text = str(value).strip().lower()
-    if name == "max_model_len" and text in FIT_TO_MEMORY:
-        return None  # which is our default
-    if name == "load_format" and text == "safetensors":
+    if name == "load_format" and str(value).strip().lower() == "safetensors":
         return "auto"
     return parse_token_count(value) if name in TOKEN_COUNTS else value
 

@@ -295,6 +295,8 @@ def test_a_sweep_fills_the_gpus_in_every_way_that_the_model_allows(tiny, disagg)
     held = swept(disagg, "--model", tiny("llama-linear"), "--num-gpus", 4, "--prefill-tp", 3)
     assert held == ["1 prefill TP 3 + 1 decode", "4 colocated", "2 colocated TP 2", "1 colocated TP 3"]
     assert swept(disagg, "--num-gpus", 1, "--share-gpus") == ["1 prefill + 1 decode", "1 colocated"]
+    staged = swept(disagg, "--num-gpus", 3, "--prefill-pp", 2, "--target-gap-ms", 20)
+    assert staged == ["1 prefill PP 2 + 1 decode", "3 colocated", "1 colocated TP 2"]
     assert "Add --share-gpus" in disagg("bench", "--sweep", "--dry-run", "--num-gpus", 1).err
 
 

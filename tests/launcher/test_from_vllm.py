@@ -87,6 +87,7 @@ def test_vllms_config_file(parse, tmp_path):
     )
     ours = "a --prefill-tp 2 --decode-tp 4 --max-model-len 8192 --no-prefix-caching --load-format auto"
     assert load_config(path, {}) == parse(ours)
+    assert parse("vllm.yaml --max-model-len auto").max_model_len is None
     for content, message in {
         "seed: 1": "under 'vllm_args'",
         "enable-chunked-prefill: false": "under 'vllm_args'",
