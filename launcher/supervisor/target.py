@@ -137,6 +137,7 @@ def instance_options(resolved: ResolvedConfig, section: Section) -> dict[str, An
     options["expert_parallel"] = config.expert_parallel and (section == "decode" or role.dp > 1)
     if resolved.engine == "vllm":
         del options["target_gap_ms"]  # only the autoscaler reads it
+        options |= config.model_dump(include={"tool_call_parser", "reasoning_parser"})  # vLLM parses, not the router
     return options
 
 

@@ -263,3 +263,15 @@ def test_a_file_can_be_applied_twice_and_its_secrets_are_not_shown(tmp_path):
     shown = "\n".join(map(str, target.changes_from(running.target)))
     assert 'decode.env: ["OLD"] -> ["TOKEN"]' in shown and "--hf-token" in shown and "hunter2" not in shown
     assert target.with_options(given_options(path, {}), running.inventory, 3).changes_from(target) == []
+
+
+@pytest.mark.parametrize("option", [{"tool_call_parser": "hermes"}, {"reasoning_parser": "qwen3"}])
+def test_a_parser_needs_new_instances_only_where_vllm_runs_it(option):
+    assert Running(gpus(2)).steps(**option) == []
+    steps = Running(gpus(2), engine="vllm").steps(**option)
+    assert [step.split(",")[0] for step in steps] == ["drain and stop prefill-0", "drain and stop decode-0"]
+
+
+def test_a_context_of_auto_replaces_one_that_was_set():
+    target, _ = Running(gpus(2), max_model_len=64).plan(**given_options(None, {"max_model_len": "auto"}))
+    assert (target.version, target.config.max_model_len) == (2, None)
