@@ -83,7 +83,8 @@ def vllm_footprint(
     token_items = sum(_items_per_token(layer, role.tp, settings.max_model_len) for layer in _attention_layers(model))
     context_ranks = _number(flags, "--decode-context-parallel-size") or _number(flags, "-dcp") or 1
     token_bytes = token_items * kv_item_bytes / role.pp / context_ranks
-    block_size = int(_number(flags, "--block-size") or role.block_size or (16 if settings.device == "cuda" else 128))
+    default_block_size = role.block_size or (16 if settings.device == "cuda" else 128)
+    block_size = ceil(_number(flags, "--block-size") or default_block_size)
     has_cache = token_bytes > 0 and "--num-gpu-blocks-override" not in flags
 
     notes = [f"The memory of {what} is not counted." for flag, what in UNCOUNTED_FLAGS.items() if flag in flags]

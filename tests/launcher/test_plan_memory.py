@@ -284,3 +284,9 @@ def test_a_size_that_lacks_its_unit_is_shown_to_be_bytes(resolved, tmp_path):
     (tmp_path / "nodes.yaml").write_text("nodes: [{name: a, gpus: 2, gpu_memory: 80}]")
     with pytest.raises(Refused, match="of its 80 bytes"):
         resolved(LLAMA_8B, inventory=tmp_path / "nodes.yaml")
+
+
+@pytest.mark.parametrize("value", ["0", "0.5", "many"])
+def test_a_block_size_that_makes_no_sense_is_left_for_vllm_to_report(resolved, value):
+    chosen = resolved(QWEN, gpu_memory="80GiB", vllm_args=["--block-size", value])
+    assert preview_commands(chosen)["decode-0"].words.count(value) == 1
