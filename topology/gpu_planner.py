@@ -172,7 +172,7 @@ class GpuPlanner:
 
 
 def _in_device_order(gpus: list[NodeGpu]) -> list[NodeGpu]:
-    """NCCL's NVLS all-gather orders its result by device, not by rank (nccl#1906), so the two orders must agree.
+    """NCCL's NVLS all-gather orders its result by device, not by rank, so the two orders must agree.
 
     The ranks of a node, and of an NVLink island, stay together. Ranks that share a GPU or use MIG do not use NCCL.
     """

@@ -9,7 +9,7 @@ from launcher.bench.lengths import Lengths
 from launcher.config.parsing import Count, NonEmptyStr, Positive, PositiveNumber, Schema, flag_name, option
 
 GENERATED_WORKLOADS = ("random", "shared-prefix", "chat")
-NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty")
+NON_OPENAI_FIELDS = ("top_k", "min_p", "repetition_penalty")
 
 
 def _split_list(value: Any) -> Any:
@@ -120,7 +120,7 @@ class BenchOptions(RequestSampling, TrafficOptions):
             raise ValueError("--rate and --concurrency both say when to send; give one")
         if self.duration and (not self.rate or self.requests):
             raise ValueError("--duration needs --rate, and takes the place of --requests")
-        if self.plain and (extensions := given.intersection(NOT_OPENAIS)):
+        if self.plain and (extensions := given.intersection(NON_OPENAI_FIELDS)):
             raise ValueError(f"{flag_name((min(extensions),))} is not one of OpenAI's fields; leave it or --plain out")
         if "turns" in given and self.workload_kind != "chat":
             raise ValueError("--turns needs --workload chat")

@@ -44,7 +44,7 @@ def sweep_configs(
         cluster = cluster_inventory(config.address)
     inventory, _ = find_hardware(config, trust_hardware, cluster)
     model, _ = inspect_model(config, optional=trust_hardware)
-    configured_ranks = sum(role.instances * role.tp * role.dp * role.pp for role in (config.prefill, config.decode))
+    configured_ranks = sum(role.instances * role.world_size for role in (config.prefill, config.decode))
     if inventory.gpu_count:
         tps = model.valid_tps or COMMON_TPS
         ranks = max(inventory.gpu_count, configured_ranks) if config.share_gpus else inventory.gpu_count

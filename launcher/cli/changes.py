@@ -13,6 +13,7 @@ from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.deployment import given_options
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed
+from launcher.harness import note
 from launcher.supervisor.record import call_launcher
 from topology.errors import Refused
 
@@ -64,10 +65,10 @@ def _follow(port: int, change: dict[str, Any], as_json: bool) -> None:
             raise Failed(f"The change has not finished. {error}") from None
         except KeyboardInterrupt:
             if interrupted:
-                _say(f"The launcher goes on by itself. `disagg status --port {port}` shows how far it is.")
+                note(f"The launcher goes on by itself. `disagg status --port {port}` shows how far it is.")
                 raise typer.Exit(INTERRUPTED_STATUS) from None
             interrupted = True
-            _say("Cancelling. A second Ctrl-C stops waiting for that.")
+            note("Cancelling. A second Ctrl-C stops waiting for that.")
             change = call_launcher(port, f"{path}/cancel", {})
 
     if change["state"] == "refused":
@@ -75,12 +76,12 @@ def _follow(port: int, change: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(change))
     if change["state"] == "cancelled":
-        _say(change["error"] or "Nothing has changed.")
+        note(change["error"] or "Nothing has changed.")
         raise typer.Exit(INTERRUPTED_STATUS)
     if change["error"]:
         raise Failed(change["error"])
     if change["state"] == "done" and (change["steps"] or change["options"]):
-        _say("Done.")
+        note("Done.")
 
 
 class ChangePrinter:
@@ -97,19 +98,15 @@ class ChangePrinter:
         if is_planned and not self._has_shown_plan and not (is_empty and change["state"] in ("cancelled", "failed")):
             self._has_shown_plan = True
             print(_describe_plan(change), file=sys.stderr if self._as_json else sys.stdout, flush=True)
-            for note in change["notes"]:
-                _say(f"note: {note}")
+            for text in change["notes"]:
+                note(f"note: {text}")
         progress = describe_progress(change)
         if progress and progress != self._last_progress:
             self._last_progress = progress
-            _say(progress[0].upper() + progress[1:])
+            note(progress[0].upper() + progress[1:])
 
 
 def _describe_plan(change: dict[str, Any]) -> str:
     lines = [each["text"] for each in change["options"]]
     lines += [f"{number}. {step['text']}" for number, step in enumerate(change["steps"], 1)]
     return "\n".join(lines) or "The deployment already has these settings."
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

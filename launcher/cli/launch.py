@@ -21,6 +21,9 @@ from launcher.planning import ResolvedConfig, plan_json, plan_table, resolve
 from launcher.processes import STOP_SIGNALS, Stopped, shell_status
 from launcher.vllm.command import preview_commands
 
+if TYPE_CHECKING:
+    from launcher.supervisor.deployment import Deployment
+
 
 @deployment_options
 def plan(overrides: Overrides, config: ConfigFile = None, as_json: JsonFlag = False) -> None:
@@ -44,10 +47,6 @@ def print_plan(resolved: ResolvedConfig, *, as_json: bool = False, more: dict[st
         print(json.dumps(plan_json(resolved) | (more or {})))
     else:
         print(plan_table(resolved))
-
-
-if TYPE_CHECKING:
-    from launcher.supervisor.deployment import Deployment
 
 
 @deployment_options

@@ -109,6 +109,11 @@ class RoleConfig(EngineOptions):
     gpus: GpuIds | None = option(None, "LIST", "GPUs set aside for the role.")
     kv_layout: Annotated[Literal["HND", "NHD"], Uppercase] | None = option(None, "HND|NHD", "KV layout (vLLM).")
 
+    @property
+    def world_size(self) -> int:
+        """The ranks in one instance."""
+        return self.tp * self.dp * self.pp
+
     @classmethod
     def key_suggestions(cls) -> dict[str, str]:
         top_level = {name: f"{name!r} at the top level" for name in DeploymentConfig.model_fields}

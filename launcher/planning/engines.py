@@ -202,14 +202,15 @@ def check_kernels(instances: Iterable[InstancePlan], settings: Mapping[Section, 
     """Refuses what the built-in engine's kernels cannot do on these GPUs. Triton would fail after the weights load."""
     for instance in instances:
         options = settings[instance.section]
-        widest_old_head = 128 if options.dtype == "float32" else 64  # wider ones overflow 64 KiB of shared memory
+        # Before Ampere (8.0), a larger head overflows the GPU's 64 KiB of shared memory.
+        max_head_dim_before_ampere = 128 if options.dtype == "float32" else 64
         for gpu in (rank.gpu for rank in instance.ranks):
             if gpu is None or gpu.capability is None:
                 continue
             has = f"{instance.name}'s GPU {gpu.id} has {'.'.join(map(str, gpu.capability))}"
             if options.kv_cache_dtype == "fp8" and gpu.capability < (8, 9):
                 raise Refused(f"--kv-cache-dtype fp8 needs compute capability 8.9, and {has}. Leave the option out.")
-            if head_dim > widest_old_head and gpu.capability < (8, 0):
+            if head_dim > max_head_dim_before_ampere and gpu.capability < (8, 0):
                 raise Refused(f"Heads of {head_dim} need compute capability 8.0, and {has}. Use --engine vllm.")
 
 

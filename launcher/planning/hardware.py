@@ -79,11 +79,11 @@ def _local_inventory(config: DeploymentConfig, trust_hardware: bool) -> tuple[In
 
 def _described_inventory(config: DeploymentConfig, gpu_memory: int) -> tuple[Inventory, list[str]]:
     """For --gpu-memory: the GPUs that the options name, or else as many as are needed, whatever this host has."""
-    roles = [(role.instances, role.tp * role.dp * role.pp) for role in (config.prefill, config.decode)]
+    roles = (config.prefill, config.decode)
     if config.share_gpus:  # the largest instance's, which the others share
-        num_gpus = max(ranks for instances, ranks in roles if instances)
+        num_gpus = max(role.world_size for role in roles if role.instances)
     else:
-        num_gpus = sum(instances * ranks for instances, ranks in roles)
+        num_gpus = sum(role.instances * role.world_size for role in roles)
     assumed = _assumed_gpus(config) or tuple(range(min(num_gpus, MAX_RANKS)))
     return _host_with(assumed), [f"Assuming GPUs {format_gpu_ids(assumed)}, with {format_size(gpu_memory)} each."]
 

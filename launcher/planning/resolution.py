@@ -25,8 +25,6 @@ from topology.inventory import Inventory
 from topology.plan import DeploymentPlan, Device, InstancePlan, Requirements, Section
 from topology.planner import plan_deployment
 
-__all__ = ["ResolvedConfig", "resolve", "section_settings"]
-
 
 @dataclass(frozen=True)
 class ResolvedConfig:

@@ -101,8 +101,7 @@ class RolloutPlanner:
         """A role whose instances shrink goes first, as the other may need the GPUs that it frees."""
 
         def growth(plan: InstancePlan) -> int:
-            role = self._target.config.role(plan.section)
-            return role.tp * role.dp * role.pp - len(plan.ranks)
+            return self._target.config.role(plan.section).world_size - len(plan.ranks)
 
         plans = [self._outdated[uid] for uid in self._unreplaced]
         wanted = [plan for plan in plans if len(self._current(plan.section)) < self._target.counts[plan.section]]

@@ -212,7 +212,7 @@ def _connector_config(resolved: ResolvedConfig, instance: InstancePlan) -> dict[
 def kv_mapping_role(resolved: ResolvedConfig) -> Role | None:
     """The role that maps the other's whole KV cache through CUDA IPC, if any does.
 
-    vLLM keeps such a mapping after its peer has ended, and the peer's GPU memory stays allocated with it (vllm#58063).
+    vLLM keeps such a mapping after its peer has ended, and the peer's GPU memory stays allocated with it.
     """
     config = resolved.config
     if resolved.engine != "vllm" or resolved.device != "cuda" or config.colocated:
