@@ -144,6 +144,7 @@ class SupervisedService(ABC):
     async def _serve(self) -> None:
         await self._start_actors()
         await self.actors.wait_until_ready(poll_seconds=0.1)
+        await self.actors.copy_logs()  # so that `disagg logs` has its whole start as soon as it is ready
         await self._prepare_to_serve()
         if self.restarts:
             log.info("%s is back", self.name)
