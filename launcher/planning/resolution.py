@@ -145,4 +145,5 @@ def _choose_dtype(config: DeploymentConfig, model: ModelInfo, device: Device) ->
     if device == "cpu":
         return "float32"
     checkpoint_dtype = model.hf_config.get("dtype") or model.hf_config.get("torch_dtype")
-    return "float16" if checkpoint_dtype == "float16" else "bfloat16"
+    overflows_float16 = model.spec is not None and model.spec.overflows_float16
+    return "float16" if checkpoint_dtype == "float16" and not overflows_float16 else "bfloat16"

@@ -294,3 +294,9 @@ def test_a_cached_model_needs_no_network_but_half_of_one_does(tmp_path):
             download("org/tiny", weights=weights)
         (snapshot / name).touch()
         assert download("org/tiny", weights=weights) == snapshot
+
+
+def test_a_float16_checkpoint_keeps_its_dtype_on_a_gpu_unless_it_would_overflow(host, resolved):
+    host(2)
+    assert resolved(SMOL | {"dtype": "float16"}).dtype == "float16"
+    assert resolved(shape("Gemma3", 1152, 6912, 26, 4, 1, 262144, 32768, dtype="float16")).dtype == "bfloat16"
