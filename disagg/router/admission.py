@@ -46,12 +46,11 @@ class Account:
     def __init__(self, budget: MemoryBudget, on_evict: Callable[[ApiError], None]) -> None:
         self.size = 0
         self._budget = budget
-        self._on_evict = on_evict
-        self._is_open = True
+        self._on_evict: Callable[[ApiError], None] | None = on_evict  # None once the account is closed
 
     def add(self, num_bytes: int) -> None:
         """A negative number gives bytes back. A closed account counts nothing."""
-        if self._is_open:
+        if self._on_evict:
             self._budget.resize(self, max(self.size + num_bytes, 0))
             self._budget.make_room()
 
@@ -61,11 +60,13 @@ class Account:
             error = ApiError(400, f"The request and its answer need more than {budget}. Ask for less at once.")
         else:
             error = ApiError(429, f"The router's {budget} for requests are full. Try again shortly.")
+        on_evict = self._on_evict
+        assert on_evict  # a closed account has no size, so it is never chosen
         self.close()
-        self._on_evict(error)
+        on_evict(error)
 
     def close(self) -> None:
-        self._is_open = False
+        self._on_evict = None  # it refers to the owner, which would otherwise wait for the garbage collector
         self._budget.resize(self, 0)
 
 

@@ -1,12 +1,14 @@
 """Clients that ask for too much, send too slowly or read nothing. The engines are doubles."""
 
 import asyncio
+import gc
 import gzip
 import json
 import resource
 import select
 import socket
 import tracemalloc
+import weakref
 from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
@@ -333,3 +335,24 @@ def test_the_soft_limit_on_descriptors_is_raised(tiny):
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
     with double_stack(tiny("llama"), []):
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)
+
+
+def test_an_ended_request_is_freed_without_the_garbage_collector(stack, monkeypatch):
+    """What a crowd left to the collector would pause every stream."""
+    owners, open_account = [], Account.__init__
+
+    def record_owner(account, budget, on_evict):
+        owners.append(weakref.ref(on_evict.__self__))
+        open_account(account, budget, on_evict)
+
+    monkeypatch.setattr(Account, "__init__", record_owner)
+    gc.disable()
+    try:
+        for options, status in [({}, 200), ({"stream": True}, 200), ({"n": 2}, 200), ({"n": 0}, 400)] * 3:
+            with closing(send(stack, prompt="Hi", max_tokens=1, **options)) as client:
+                assert status_of(client) == status
+        assert len(owners) == 24  # each request's connection and its ticket
+        # A variable of the sweep's loop, and one of the engine's reader, may still hold the last that each has seen.
+        eventually(lambda: sum(owner() is not None for owner in owners) <= 2, 10)
+    finally:
+        gc.enable()
