@@ -13,9 +13,9 @@ import requests
 from disagg.runner.model_runner import ModelRunner
 from disagg.wire import connect
 from kv_transfer.nixl_transport import NixlTransport
-from tests.answers import together
 from tests.deployments import eventually
 from tests.local_stack import Stack, events, local_stack, random_prompt
+from tests.token_gate import TokenGate
 
 PROMPT = random_prompt(300)
 LONG = dict(max_tokens=400, ignore_eos=True, return_token_ids=True, temperature=0.8, seed=1, frequency_penalty=0.2)
@@ -34,7 +34,9 @@ def faulty(fault, times):
                     notice = b""
             return super().write(peer, offset, peer_offset, size, notice)
 
-    return {"prefill-0": dict(run=dict(open_transport=Faulty)), "decode-0": dict(run=dict(transfer_timeout=2))}
+    # Only a deadline finds a lost frame. It applies to sound frames too, so it must outlast a pause of this process.
+    decode = dict(run=dict(transfer_timeout=6)) if fault == "lost" else {}
+    return {"prefill-0": dict(run=dict(open_transport=Faulty)), "decode-0": decode}
 
 
 def metric(stack, name):
@@ -54,7 +56,9 @@ def test_a_bad_frame_costs_a_retry_and_no_token(tiny, fault):
         stack.wait_until_idle()
 
 
-def test_wrong_kv_is_an_error_and_never_text(tiny):
+def test_wrong_kv_is_an_error_and_never_text(tiny, monkeypatch):
+    # Otherwise the router may probe the link and take it down during the last attempt, which then fails for that.
+    monkeypatch.setattr("disagg.router.backends.links.retry_delay", lambda num_failures: 600)
     with local_stack(tiny("llama"), faulty("corrupt", 10_000)) as stack:
         reply = stack.post(prompt=PROMPT, ignore_eos=True)
         assert reply.status_code == 503 and "checksum" in reply.json()["error"]["message"]
@@ -78,25 +82,29 @@ def test_instances_with_different_weights_never_link(tiny):
         assert requests.get(f"{stack.url}/health", timeout=30).status_code == 503
 
 
-def test_a_stream_moves_to_a_spare_then_waits_for_a_restart_unchanged(tiny):
+def test_a_stream_moves_to_a_spare_then_waits_for_a_restart_unchanged(tiny, monkeypatch):
     with local_stack(tiny("llama"), {"prefill-0": {}, "decode-0": {}, "decode-1": {}}) as stack:
         expected = stack.complete(PROMPT, **LONG)["token_ids"]
+        gate = TokenGate(monkeypatch, limit=1)
         stream, tokens = events(stack.post(prompt=PROMPT, stream=True, **LONG)), []
-        for _ in range(2):
-            tokens += streamed(islice(stream, 3))
+        for num_read in (3, 150):  # the first decode instance cannot get as far as the second number
+            gate.limit = num_read + 100
+            tokens += streamed(islice(stream, num_read - len(tokens)))
             busy = eventually(lambda: [e["name"] for e in stack.status()["instances"][1:] if e["running"]])[0]
             stack.stop(busy)
             stack.set(busy, state="restarting")
         assert requests.get(f"{stack.url}/health", timeout=30).status_code == 503
+        gate.open()
         stack.start("decode-0")
         assert tokens + streamed(stream) == expected
         assert metric(stack, 'disagg_retries_total{cause="crash"}') == "2.0"
         stack.wait_until_idle()
 
 
-def test_with_nothing_left_a_stream_ends_in_an_error_event_and_a_new_request_gets_a_503(tiny):
+def test_with_nothing_left_a_stream_ends_in_an_error_event_and_a_new_request_gets_a_503(tiny, monkeypatch):
+    TokenGate(monkeypatch, limit=100)
     with local_stack(tiny("llama")) as stack:
-        stream = events(stack.post(prompt=PROMPT, stream=True, **LONG | dict(max_tokens=1500)))
+        stream = events(stack.post(prompt=PROMPT, stream=True, **LONG))
         next(stream)
         stack.stop("decode-0")
         stack.set("decode-0", state="failed")
@@ -127,7 +135,8 @@ def test_a_poisonous_request_does_not_take_down_every_instance(tiny, monkeypatch
         stack.complete("And on")
 
 
-def test_clients_that_leave_at_any_stage_leak_nothing_and_stop_their_work(tiny):
+def test_clients_that_leave_at_any_stage_leak_nothing_and_stop_their_work(tiny, monkeypatch):
+    TokenGate(monkeypatch, limit=100)  # no sequence can finish, so only an abort frees its blocks
     with local_stack(tiny("llama"), max_num_batched_tokens=32) as stack:
 
         def leave(patience):
@@ -139,17 +148,21 @@ def test_clients_that_leave_at_any_stage_leak_nothing_and_stop_their_work(tiny):
             leave(patience)
         with stack.post(prompt="Hi", max_tokens=2000, ignore_eos=True, stream=True) as reply:
             next(events(reply))
-        stack.wait_until_idle()
         eventually(lambda: stack.status()["active_requests"] == 0)
-        assert float(metric(stack, "disagg_token_gap_seconds_count")) < 1100
+        stack.wait_until_idle()
 
 
-def test_ten_times_more_than_the_pools_hold_all_finish_or_get_a_429(tiny):
+def test_ten_times_more_than_the_pools_hold_all_finish_or_get_a_429(tiny, monkeypatch):
+    gate = TokenGate(monkeypatch, limit=1)  # no request gives up its place until all have arrived
     with local_stack(tiny("llama"), router=dict(max_queued_requests=30), kv_cache_bytes=256 * 768) as stack:
         body = dict(max_tokens=30, ignore_eos=True)
-        replies = together(lambda seed: stack.post(prompt=random_prompt(70, seed), **body), range(60))
+        with ThreadPoolExecutor(60) as pool:
+            posts = [pool.submit(stack.post, prompt=random_prompt(70, seed), **body) for seed in range(60)]
+            eventually(lambda: sum(post.done() for post in posts) >= 30)
+            gate.open()
+        replies = [post.result() for post in posts]
         served = [reply for reply in replies if reply.ok]
-        assert 30 <= len(served) < 60 and all(reply.json()["usage"]["completion_tokens"] == 30 for reply in served)
+        assert len(served) == 30 and all(reply.json()["usage"]["completion_tokens"] == 30 for reply in served)
         assert all(reply.ok or (reply.status_code, reply.headers["Retry-After"]) == (429, "1") for reply in replies)
         stack.wait_until_idle()
 

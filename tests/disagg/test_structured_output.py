@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -11,6 +12,7 @@ from tests.local_stack import local_stack, random_prompt
 from tests.schemas import SCHEMAS, sampling_answers
 from tests.scripted_model import QUESTION
 from tests.tiny_models import reference_logprobs
+from tests.token_gate import TokenGate
 
 CHAT = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": {"name": f"tool_{n}", "parameters": SCHEMAS[n]}} for n in range(3)]
@@ -33,12 +35,17 @@ def test_200_answers_to_20_schemas_all_validate_though_decode_dies(stack):
     assert len({answer.result() for answer in answers}) > 150
 
 
-def test_answers_are_the_same_on_tp_ranks_and_after_preemption(stack, tiny):
+def test_answers_are_the_same_on_tp_ranks_and_after_preemption(stack, tiny, monkeypatch):
+    gate = TokenGate(monkeypatch, limit=1)  # blocks run out only if the choices decode together
     cramped = dict(tp=2, kv_cache_bytes=160 << 10)
     with local_stack(tiny("llama"), {"prefill-0": dict(tp=2), "decode-0": cramped}) as other:
         pattern = "(é|[a-f]{2}){40}"
         body = dict(prompt="Hi", n=8, seed=0, max_tokens=100, structured_outputs={"regex": pattern})
-        texts = [choice["text"] for choice in other.post(**body).json()["choices"]]
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(other.post, **body)
+            eventually(lambda: other.total("running", "decode") == 8 and not other.total("running", "prefill"))
+            gate.open()
+        texts = [choice["text"] for choice in reply.result().json()["choices"]]
         assert all(re.fullmatch(pattern, text) for text in texts)
         assert texts == [choice["text"] for choice in stack.post(**body).json()["choices"]]
         eventually(lambda: other.total("tokens_recomputed"), 10)
