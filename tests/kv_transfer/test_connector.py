@@ -1,6 +1,5 @@
 import itertools
 import random
-import time
 from array import array
 from collections import defaultdict
 from functools import partial
@@ -12,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kv_transfer import probe, staging
-from kv_transfer.connector import Connector
+from kv_transfer import flow_control, probe, receiver, staging
+from kv_transfer.connector import TIMEOUT, Connector
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import (
     Link,
@@ -71,7 +70,7 @@ class MemoryTransport:
 
 
 class Side:
-    def __init__(self, layout, block_size, tokens, open_transport, timeout, model):
+    def __init__(self, layout, block_size, tokens, open_transport, model):
         self.layout, self.block_size = layout, block_size
         blocks = -(-tokens // block_size)
         self.blocks = array("i", random.Random(block_size).sample(range(1, blocks + 3), blocks))
@@ -79,7 +78,7 @@ class Side:
         for cache in self.caches:
             cache.values.view(torch.uint8).zero_()
         self.ranks = [
-            Connector(model, [layout], [cache], rank, [block_size], open_transport, timeout)
+            Connector(model, [layout], [cache], rank, [block_size], open_transport)
             for rank, cache in enumerate(self.caches)
         ]
 
@@ -93,19 +92,12 @@ class Side:
 
 class Pair:
     def __init__(
-        self,
-        source=LAYOUT,
-        target=LAYOUT,
-        tokens=100,
-        block_sizes=(16, 16),
-        transport=None,
-        timeout=20,
-        target_model="model",
+        self, source=LAYOUT, target=LAYOUT, tokens=100, block_sizes=(16, 16), transport=None, target_model="model"
     ):
         self.network, self.tokens, self.events = {}, tokens, defaultdict(list)
         transport = transport or partial(MemoryTransport, self.network)
-        self.source = Side(source, block_sizes[0], tokens, transport, timeout, "model")
-        self.target = Side(target, block_sizes[1], tokens, transport, timeout, target_model)
+        self.source = Side(source, block_sizes[0], tokens, transport, "model")
+        self.target = Side(target, block_sizes[1], tokens, transport, target_model)
         self.ranks = self.source.ranks + self.target.ranks
         numbers = torch.randn(source.layers, source.parts, source.heads, tokens, source.dim)
         self.kv = KVTensor.quantize(numbers, TORCH_DTYPES[source.dtype])
@@ -159,6 +151,28 @@ def small_frames():
         yield
 
 
+class Clock:
+    """Stands in for the `time` module, so that rates and deadlines do not depend on the machine."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def monotonic(self):
+        self.now += 1e-6  # a write that took no time would have no rate
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (flow_control, probe, receiver):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
 @settings(max_examples=40)
 @given(layout_pairs(list(TORCH_DTYPES)), st.tuples(st.integers(1, 50), st.integers(1, 50)), st.data())
 def test_resharding_is_exact_for_any_layouts_blocks_chunks_and_cached_prefix(layouts, block_sizes, data):
@@ -184,7 +198,7 @@ def is_host_ring(ring):
 
 
 @pytest.fixture
-def throttled(monkeypatch):
+def throttled(monkeypatch, clock):
     """throttled(transport, ...) makes a write take as long as `direct()` or `host()` says, by the ring it leaves."""
     monkeypatch.setitem(probe.SLOW_BYTES_PER_SECOND, "cpu", 1e6)  # a frame in 16 ms
     monkeypatch.setattr(probe, "PROBE_MEBIBYTES", (2, 2, 2))
@@ -195,7 +209,7 @@ def throttled(monkeypatch):
         def open_throttled(ring):
             transport = open_transport(ring)
             write, seconds = transport.write, host if is_host_ring(ring) else direct
-            transport.write = lambda *arguments: time.sleep(seconds()) or write(*arguments)
+            transport.write = lambda *arguments: clock.sleep(seconds()) or write(*arguments)
             return transport
 
         return open_throttled
@@ -227,7 +241,7 @@ def test_a_fast_link_takes_no_host_memory_even_if_it_stalls_at_first(throttled):
 
 
 @pytest.mark.parametrize("problem", ["slower", "sender", "receiver", "silence"])
-def test_a_slow_link_stays_direct_if_host_memory_is_no_help(throttled, problem):
+def test_a_slow_link_stays_direct_if_host_memory_is_no_help(throttled, clock, problem):
     network = {}
 
     def open_transport(ring):
@@ -236,11 +250,13 @@ def test_a_slow_link_stays_direct_if_host_memory_is_no_help(throttled, problem):
         transport = MemoryTransport(network, ring)
         if problem == "silence":
             send = transport.notify
-            transport.notify = lambda peer, notification: b"HostPathOpened" in notification or send(peer, notification)
+            transport.notify = lambda peer, notification: (
+                clock.sleep(TIMEOUT) if b"HostPathOpened" in notification else send(peer, notification)
+            )
         return transport
 
     slow = throttled(open_transport, host=lambda: 0.11 * (problem == "slower"))
-    pair = Pair(tokens=4, transport=slow, timeout=1 if problem == "silence" else 20)
+    pair = Pair(tokens=4, transport=slow)
     assert paths_taken(pair) == {"direct"}
     pair.open()
     pair.compute()
@@ -276,16 +292,15 @@ def test_early_layers_arrive_while_later_ones_are_still_to_be_computed():
     assert not pair.events[TransferDone]
 
 
-def test_a_frame_still_being_computed_takes_one_slot_of_the_sender_and_none_of_the_receiver():
-    pair, device = Pair(timeout=0.05), SimpleNamespace(query=lambda: False)
+def test_a_frame_still_being_computed_takes_one_slot_of_the_sender_and_none_of_the_receiver(clock):
+    pair, device = Pair(), SimpleNamespace(query=lambda: False)
     pair.source.ranks[0]._codec.record_event = lambda: device
     pair.open()
     pair.compute()
     for _ in range(2):  # no deadline runs meanwhile
         pair.poll()
         assert [rank.paths.slots_in_use for rank in pair.ranks] == [1, 0] and not pair.events[TransferFailed]
-        time.sleep(0.1)
-    pair.ranks[0]._send_queue._timeout = pair.ranks[1]._receiver.queue._timeout = 20
+        clock.sleep(2 * TIMEOUT)
     device.query = lambda: True
     pair.assert_arrived()
 
@@ -298,8 +313,8 @@ def test_peers_with_other_models_do_not_link(change):
 
 
 @pytest.mark.parametrize("lost", [b"Offer", b"Credit", b"Written"])
-def test_a_lost_notification_ends_at_a_deadline(lost):
-    pair = Pair(timeout=0.5)
+def test_a_lost_notification_ends_at_a_deadline(clock, lost):
+    pair = Pair()
     for transport in pair.network.values():
         transport.notify = lambda peer, notification, send=transport.notify: (
             lost in notification or send(peer, notification)
@@ -307,18 +322,28 @@ def test_a_lost_notification_ends_at_a_deadline(lost):
     pair.open()
     pair.compute()
     pair.target.ranks[0].apply(StartDeadline(1))
-    assert "0.5 s" in pair.wait_for(TransferFailed)[0].reason
-    eventually(lambda: pair.poll() or not any(rank.paths.slots_in_use or rank.busy for rank in pair.ranks))
+    pair.poll()
+    assert not pair.events[TransferFailed]
+    clock.sleep(TIMEOUT)
+    assert f"{TIMEOUT:g} s" in pair.wait_for(TransferFailed)[0].reason
+
+    def is_idle_after_another_deadline():
+        clock.sleep(TIMEOUT)
+        pair.poll()
+        return not any(rank.paths.slots_in_use or rank.busy for rank in pair.ranks)
+
+    eventually(is_idle_after_another_deadline)
 
 
-def test_other_traffic_does_not_keep_a_lost_frame_alive():
-    pair, sender = Pair(timeout=0.5), "0"
+def test_other_traffic_does_not_keep_a_lost_frame_alive(clock):
+    pair, sender = Pair(), "0"
     send, lose, handoffs = pair.network[sender].notify, [b"Written"], itertools.count(1)
     pair.network[sender].notify = lambda peer, notification: (
         lose.pop() if lose and lose[0] in notification else send(peer, notification)
     )
 
     def traffic_until_a_failure():
+        clock.sleep(TIMEOUT / 10)
         pair.open(handoff=(handoff := next(handoffs)))
         pair.compute(handoff=handoff)
         pair.poll()
