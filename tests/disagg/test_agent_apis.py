@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -228,14 +229,23 @@ def test_what_cannot_be_enforced_gets_a_400_that_names_it(stack, options, named)
     assert reply.status_code == 400 and named in reply.json()["error"]["message"]
 
 
-def test_a_grammar_that_takes_too_long_keeps_no_other_waiting(stack):
+def test_a_grammar_that_takes_too_long_keeps_no_other_waiting(stack, monkeypatch):
     stack.writes("{}")
     [model] = stack.router._models.by_version.values()
+    compiler, quick_is_answered = model.tokenizer.grammars._slow, threading.Event()
+
+    def exchange(job, real=compiler._exchange):
+        outcome = real(job)
+        quick_is_answered.wait(60)  # the slow job must not end first, however fast the machine is
+        return outcome
+
+    monkeypatch.setattr(compiler, "_exchange", exchange)
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(stack.post, CHAT, messages=QUESTION, structured_outputs={"regex": "a?" * 100_000})
-        eventually(model.tokenizer.grammars._slow._queue.locked)
+        eventually(compiler._queue.locked)
         assert stack.post(CHAT, messages=QUESTION, **schema_format({"title": "quick"})).ok
-        assert not slow.done()
+        assert compiler._queue.locked() and not slow.done()
+        quick_is_answered.set()
         assert "too deep or too complex" in slow.result().json()["error"]["message"]
 
 

@@ -44,7 +44,7 @@ def stack(tiny, monkeypatch):
 def connect(stack, data=b""):
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    client.settimeout(10)
+    client.settimeout(50)  # less than any of the router's own limits
     client.connect(("127.0.0.1", stack.port))
     with suppress(ConnectionError):
         client.sendall(data)
@@ -190,7 +190,7 @@ def test_a_prompt_that_cannot_fit_is_neither_decoded_nor_tokenized_whole(shared,
 
 def test_finished_choices_give_up_their_places_and_a_late_reader_gets_everything(stack):
     with stack.post(**MEGABYTES_OF_OUTPUT, stream=True) as unread:
-        eventually(lambda: stack.post(prompt="Hi", n=16).ok, 20)
+        eventually(lambda: stack.post(prompt="Hi", n=16).ok, 50)
         assert len(list(events(unread))) == 16 * 600
     eventually(lambda: stack.status()["active_requests"] == 0 and held_bytes(stack) == 0)
 
@@ -200,7 +200,7 @@ def test_a_client_that_reads_nothing_is_cut_off(stack, monkeypatch, stream):
     monkeypatch.setattr(f"{LIMITS}.UNREAD_SECONDS", 0.3)
     with closing(send(stack, **MEGABYTES_OF_OUTPUT, stream=stream)) as client:
         assert status_of(client) == 200
-        eventually(lambda: stack.status()["active_requests"] == 0, 20)
+        eventually(lambda: stack.status()["active_requests"] == 0, 50)
         assert not read_until_closed(client).endswith((b"0\r\n\r\n", b"}}}"))
     eventually(lambda: held_bytes(stack) == 0)
 
@@ -210,7 +210,7 @@ def test_unread_output_is_bounded_in_total_and_its_owner_pays(stack, monkeypatch
     endless = MEGABYTES_OF_OUTPUT | dict(n=8, max_tokens=30_000)
     with closing(send(stack, **endless, stream=True)) as client:
         assert status_of(client) == 200
-        eventually(lambda: stack.post(prompt="Hi").raise_for_status() or not stack.status()["active_requests"], 20)
+        eventually(lambda: stack.post(prompt="Hi").raise_for_status() or not stack.status()["active_requests"], 50)
     reply = stack.post(**endless)
     assert reply.status_code in (400, 429) and "1 MiB" in reply.text
     eventually(lambda: held_bytes(stack) == 0 and not stack.total("active_requests"))
@@ -299,12 +299,12 @@ def test_a_crowd_of_requests_waits_in_line_and_health_checks_pass_it(stack, monk
 
 def test_a_stalled_upload_and_a_silent_connection_are_timed_out(stack, monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.UPLOAD_SECONDS", 0.3)
-    monkeypatch.setattr(f"{LIMITS}.IDLE_SECONDS", 1)
     stack.engines["decode-0"].stepping = False
     with ExitStack() as clients:
         waiting = clients.enter_context(send(stack, prompt="Hi"))
         upload, *silent = (clients.enter_context(connect(stack, data)) for data in (head(9) + b"{", b"", b"GET / HT"))
         assert status_of(upload) == 408
+        monkeypatch.setattr(f"{LIMITS}.IDLE_SECONDS", 0.3)  # only now, or a pause could cut off the other two as idle
         assert [read_until_closed(client) for client in silent] == [b"", b""]
         stack.engines["decode-0"].stepping = True
         assert status_of(waiting) == 200  # it was the router that kept this one waiting

@@ -3,22 +3,21 @@
 import pytest
 import requests
 
+from disagg.router.backends import links
 from tests.deployments import eventually
 from tests.engine_double import double_stack
-
-LINKS = "disagg.router.backends.links"
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr("disagg.router.pool.FIRST_RETRY_SECONDS", 0.02)
     monkeypatch.setattr("disagg.router.pool.MAX_RETRY_SECONDS", 0.1)
-    monkeypatch.setattr(f"{LINKS}.GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(links, "GRACE_SECONDS", 0.2)
 
 
 def ask(stack, route=None):
     headers = {"X-Disagg-Route": route, "X-Request-Id": "client"}
-    return requests.post(f"{stack.url}/v1/completions", json={"prompt": "Hi"}, headers=headers, timeout=15)
+    return requests.post(f"{stack.url}/v1/completions", json={"prompt": "Hi"}, headers=headers, timeout=50)
 
 
 def test_a_link_that_loses_every_frame_is_marked_avoided_retried_and_shown(tiny):
@@ -56,7 +55,12 @@ def test_when_every_link_fails_requests_get_a_503_with_the_cause_until_one_works
     [(dict(link_error="different models"), "different models"), (dict(answers_links=False), "did not answer")],
 )
 def test_a_request_does_not_wait_for_a_link_that_cannot_connect(tiny, monkeypatch, behaviour, cause):
-    monkeypatch.setattr(f"{LINKS}.LINK_TIMEOUT_SECONDS", 0.5)
+    async def ask_to_link(engine, peer, sending, real=links._ask_to_link):
+        """Only a silent engine gets a short timeout, which a pause could make any other miss."""
+        monkeypatch.setattr(links, "LINK_TIMEOUT_SECONDS", 60 if stack.engines[engine.name].answers_links else 0.5)
+        return await real(engine, peer, sending)
+
+    monkeypatch.setattr(links, "_ask_to_link", ask_to_link)
     with double_stack(tiny("llama"), ["prefill-0"]) as stack:
         stack.start("decode-0", **behaviour)
         reply = ask(stack)

@@ -3,6 +3,7 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 import requests
@@ -113,8 +114,10 @@ def test_load_is_spread_then_refused_and_a_disconnect_stops_the_work(shared):
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     for reply in replies:
         reply.close()
-    with pytest.raises(requests.Timeout):  # this one leaves during prefill
-        requests.post(f"{shared.url}/v1/completions", json={"prompt": "stuck"}, timeout=1)
+    eventually(lambda: not shared.total("running") and not shared.status()["active_requests"])
+    with closing(HTTPConnection(shared.url.removeprefix("http://"))) as client:  # this one leaves during prefill
+        client.request("POST", "/v1/completions", '{"prompt": "stuck"}')
+        eventually(lambda: shared.total("running", "prefill"))
     eventually(lambda: not shared.total("running") and not shared.total("active_requests"))
     assert shared.post(prompt="a").ok
 

@@ -187,7 +187,8 @@ async def test_followers_run_the_leaders_plans_in_its_order():
 
 
 @run_async
-async def test_a_mask_waits_for_the_token_before_it_and_reaches_every_rank():
+async def test_a_mask_waits_for_the_token_before_it_and_reaches_every_rank(monkeypatch):
+    monkeypatch.setattr("disagg.scheduler.constraints.STEP_BUDGET_SECONDS", 60)  # or a pause would defer a mask
     async with tp_group(2) as group:
         leader, follower = group.ranks
         leader.device_is_stuck = True
