@@ -7,6 +7,7 @@ import threading
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import psutil
 import requests
@@ -15,6 +16,7 @@ import torch
 from disagg.models import parse_config
 from disagg.router.pool import InstanceInfo
 from disagg.router.server import RouterServer
+from disagg.scheduler.scheduler import Scheduler
 from disagg.settings import EngineSettings, RouterSettings
 from disagg.worker.distributed import GlooCommunicator
 from disagg.worker.worker import Worker
@@ -61,6 +63,19 @@ def events(reply):
     for line in reply.iter_lines(chunk_size=None):
         if line.startswith(b"data: {"):
             yield json.loads(line[6:])
+
+
+@contextmanager
+def overlapping(num_requests):
+    """No engine takes a step until that many requests have arrived, so they overlap however slowly they are sent."""
+    arrived, schedule = set(), Scheduler.schedule
+
+    def held_up(scheduler):
+        arrived.update(sequence.request_id for sequence in scheduler.sequences.values())
+        return schedule(scheduler) if len(arrived) >= num_requests else None
+
+    with patch.object(Scheduler, "schedule", held_up):
+        yield
 
 
 class ThreadWorker(Worker):

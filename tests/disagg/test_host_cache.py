@@ -6,7 +6,7 @@ from kv_transfer.host_store import HostStore
 from launcher.config.deployment import load_config
 from launcher.planning import resolve
 from tests.answers import assert_greedy_like_transformers
-from tests.local_stack import local_stack, random_prompt
+from tests.local_stack import local_stack, overlapping, random_prompt
 from topology.errors import Refused
 
 CHATS = [random_prompt(200, seed) for seed in range(5)]
@@ -52,7 +52,7 @@ def test_a_damaged_block_is_computed_again_and_stored_afresh(tiny, monkeypatch):
 
 def test_a_preempted_sequence_comes_back_from_the_host(tiny):
     instances = {"prefill-0": {}, "decode-0": dict(HOST, kv_cache_bytes=14 * LLAMA_BLOCK)}
-    with local_stack(tiny("llama"), instances) as stack:
+    with local_stack(tiny("llama"), instances) as stack, overlapping(6):
         assert_greedy_like_transformers(stack, tiny("llama"), [random_prompt(20, n) for n in range(6)], max_tokens=150)
         assert 0 < stack.total("tokens_recomputed") <= 16 * stack.total("preemptions")
 

@@ -13,7 +13,7 @@ from disagg.worker import worker
 from kv_transfer.codec import TorchCodec
 from tests.answers import assert_greedy_like_transformers, together
 from tests.deployments import eventually
-from tests.local_stack import local_stack, random_prompt
+from tests.local_stack import local_stack, overlapping, random_prompt
 from tests.tiny_models import COMMON
 
 PROMPTS = [random_prompt(length) for length in (1, 49, 129, 300)]
@@ -54,11 +54,12 @@ def test_a_pipeline_also_decodes_with_every_kind_of_sampling(tiny):
         dict(allowed_token_ids=[5, 6], presence_penalty=0.1),
     ]
     instances = {"colocated-0": {}, "colocated-1": dict(pp=3, speculate="ngram", kv_cache_bytes=21 * 16 * 256)}
+    # The prompts share no blocks, so any two of them outgrow the pipeline's 21, in whichever order they arrive.
+    cases = [dict(options, prompt=random_prompt(129, seed)) for seed, options in enumerate(requests)]
     with local_stack(tiny("llama"), instances) as stack:
-        expected, answers = (
-            together(lambda each, name=name: stack.complete(PROMPTS[2], name, max_tokens=60, **each), requests)
-            for name in instances
-        )
+        expected = [stack.complete(route="colocated-0", max_tokens=60, **case) for case in cases]
+        with overlapping(len(cases)):
+            answers = together(lambda case: stack.complete(route="colocated-1", max_tokens=60, **case), cases)
         assert [each["token_ids"] for each in answers] == [each["token_ids"] for each in expected]
         scores, expected_scores = (each[2]["logprobs"]["token_logprobs"][1:] for each in (answers, expected))
         assert scores == pytest.approx(expected_scores, abs=1e-4)

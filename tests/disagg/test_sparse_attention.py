@@ -19,7 +19,7 @@ from tests import kv_faults
 from tests.answers import assert_greedy_like_transformers, logprob_errors
 from tests.bare_engine import Engine
 from tests.disagg.test_speculation import Oracle
-from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
+from tests.local_stack import SETTINGS, local_stack, overlapping, random_prompt, replace
 from tests.quantized_models import Fp8Blocks, PublishedV4, quantize_checkpoint
 from topology.errors import Refused
 
@@ -100,7 +100,8 @@ def test_fp8_kv_stays_close(tiny, family, dtype):
 
 @pytest.mark.parametrize(("family", "kibibytes"), [slow("glm5", 200), slow("deepseek-v4", 800)])
 def test_preempted_sequences_are_rebuilt(tiny, family, kibibytes):
-    with local_stack(tiny(family), {"colocated-0": dict(kv_cache_bytes=kibibytes << 10, max_model_len=200)}) as stack:
+    instances = {"colocated-0": dict(kv_cache_bytes=kibibytes << 10, max_model_len=200)}
+    with local_stack(tiny(family), instances) as stack, overlapping(4):
         assert_greedy_like_transformers(stack, tiny(family), [random_prompt(20, n) for n in range(4)], max_tokens=130)
         assert stack.total("tokens_recomputed") > 0
         stack.wait_until_idle()

@@ -15,7 +15,7 @@ from kv_transfer.codec import TorchCodec
 from tests.answers import assert_greedy_like_transformers, logprob_errors, together
 from tests.deployments import eventually
 from tests.disagg.test_expert_parallel import on_each_rank
-from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
+from tests.local_stack import SETTINGS, local_stack, overlapping, random_prompt, replace
 
 PROMPTS = [random_prompt(length) for length in (1, 15, 48, 49, 150)]
 EP = dict(expert_parallel=True)
@@ -69,7 +69,7 @@ def test_ranks_with_sharded_experts_keep_step_through_unequal_batches_and_an_odd
 
 def test_load_spreads_over_several_instances(tiny):
     instances = {"prefill-0": {}, "prefill-1": {}, "decode-0": dict(block_size=48), "decode-1": dict(block_size=48)}
-    with local_stack(tiny("qwen2"), instances) as stack:
+    with local_stack(tiny("qwen2"), instances) as stack, overlapping(12):
         assert_greedy_like_transformers(stack, tiny("qwen2"), [random_prompt(200, seed) for seed in range(12)])
         work = [each["prompt_tokens_computed"] + each["kv_tokens_received"] for each in stack.status()["instances"]]
         assert sum(work) == 2 * 12 * 200 and min(work) >= 3 * 200
@@ -94,7 +94,7 @@ def test_fp8_kv_gives_the_colocated_answer(tiny):
 
 def test_preempted_sequences_resume_unchanged(tiny):
     instances = {"prefill-0": {}, "decode-0": dict(kv_cache_bytes=12 * 16 * 768)}  # twelve blocks
-    with local_stack(tiny("llama"), instances) as stack:
+    with local_stack(tiny("llama"), instances) as stack, overlapping(8):
         prompts = [random_prompt(20, seed) for seed in range(8)]
         assert_greedy_like_transformers(stack, tiny("llama"), prompts, max_tokens=100)
         assert stack.total("tokens_recomputed") > 0 and stack.total("prompt_tokens_computed", "decode") == 0

@@ -9,7 +9,7 @@ import transformers
 
 from disagg.models import parse_config
 from tests.answers import assert_greedy_like_transformers
-from tests.local_stack import events, local_stack, random_prompt
+from tests.local_stack import events, local_stack, overlapping, random_prompt
 from tests.tiny_models import reference_logprobs, reference_model
 
 UNEQUAL = {"prefill-0": dict(tp=2, block_size=8, max_num_batched_tokens=50), "decode-0": dict(block_size=24)}
@@ -81,7 +81,8 @@ def test_an_answer_survives_the_loss_of_decode(tiny, family, num_tokens, num_bef
 
 @pytest.mark.parametrize(("family", "kibibytes"), [("gpt-oss", 200), ("qwen3.5", 640)])
 def test_preempted_sequences_are_rebuilt(tiny, family, kibibytes):
-    with local_stack(tiny(family), {"colocated-0": dict(kv_cache_bytes=kibibytes << 10, max_model_len=200)}) as stack:
+    instances = {"colocated-0": dict(kv_cache_bytes=kibibytes << 10, max_model_len=200)}
+    with local_stack(tiny(family), instances) as stack, overlapping(8):
         assert_greedy_like_transformers(stack, tiny(family), [random_prompt(20, n) for n in range(8)], max_tokens=150)
         assert stack.total("tokens_recomputed") > 0
         stack.wait_until_idle()
