@@ -18,11 +18,16 @@ def with_template(tiny, tmp_path, template):
     return double_stack(folder, [])
 
 
-def render(stack, *roles):
-    reply = stack.post("/tokenize", messages=[{"role": role, "content": " Hi "} for role in roles])
+def prompt_or_refusal(stack, messages, **options):
+    reply = stack.post("/tokenize", messages=messages, **options)
     if not reply.ok:
-        return reply.status_code, reply.json()["error"]["message"]
+        assert reply.status_code == 400
+        return reply.json()["error"]["message"]
     return stack.post("/detokenize", tokens=reply.json()["tokens"]).json()["prompt"]
+
+
+def render(stack, *roles):
+    return prompt_or_refusal(stack, [{"role": role, "content": " Hi "} for role in roles])
 
 
 def test_a_developer_message_is_read_as_system_unless_the_template_knows_the_role(tiny, tmp_path):
@@ -34,8 +39,7 @@ def test_a_developer_message_is_read_as_system_unless_the_template_knows_the_rol
 
 def test_a_message_that_the_template_would_drop_is_refused_by_its_place_and_role(tiny, tmp_path):
     with with_template(tiny, tmp_path, ONLY_KNOWN_ROLES) as stack:
-        status, message = render(stack, "system", "user", "system", "critic")[:2]
-        assert status == 400 and "messages.3" in message and "'critic'" in message
+        assert "leave out messages.3, whose role is 'critic'" in render(stack, "system", "user", "system", "critic")
 
 
 EVERY_ROLE = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}assistant:"
@@ -52,10 +56,7 @@ UNFIT_FOR_A_LATER_SYSTEM_MESSAGE = {
 
 def render_with_later_instructions(stack):
     roles = ["system", "developer", "user", "system", "assistant", "developer", "user", "assistant", "tool", "system"]
-    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
-    return stack.post("/detokenize", tokens=stack.post("/tokenize", messages=messages).json()["tokens"]).json()[
-        "prompt"
-    ]
+    return prompt_or_refusal(stack, [{"role": role, "content": str(index)} for index, role in enumerate(roles)])
 
 
 def test_a_later_system_message_keeps_its_place_and_its_role_if_the_template_can_show_that(tiny, tmp_path):
@@ -79,12 +80,7 @@ def render_tool_loop(stack):
     calls = [{"id": id, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}} for id in "ab"]
     results = [{"role": "tool", "tool_call_id": id, "content": f"result {id}"} for id in "ab"]
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION, {"role": "assistant", "tool_calls": calls}]
-    reply = stack.post("/tokenize", messages=messages + results, tools=[WEATHER]).json()
-    return (
-        reply["error"]["message"]
-        if "error" in reply
-        else stack.post("/detokenize", tokens=reply["tokens"]).json()["prompt"]
-    )
+    return prompt_or_refusal(stack, messages + results, tools=[WEATHER])
 
 
 def test_a_template_that_knows_nothing_of_tools_gets_them_as_text(tiny, tmp_path):

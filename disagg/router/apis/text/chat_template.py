@@ -73,24 +73,25 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise ApiError(400, f"The model's chat template refused the messages: {error}", "messages") from None
 
-    def _probe_tools(self) -> ToolSupport:
-        """Finds out by rendering a short chat."""
-        function = {"name": "probed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        options = {"tools": [{"type": "function", "function": function}], "add_generation_prompt": True}
-        question = {"role": "user", "content": "Hi"}
+    def _probe(self, messages: list[Json], **options: Any) -> str:
+        """The prompt for a made-up chat, or nothing if the template refuses it."""
+        try:
+            return self._apply(messages, options | {"add_generation_prompt": True})
+        except ApiError:
+            return ""
 
-        def shows(text: str, messages: list[Json]) -> bool:
-            try:
-                return text in self._apply(messages, options)
-            except ApiError:
-                return False
+    def _probe_tools(self) -> ToolSupport:
+        function = {"name": "probed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": function}]
+        question = {"role": "user", "content": "Hi"}
 
         def shows_call(arguments: Json | str) -> bool:
             call = {"id": "123456789", "type": "function", "function": {"name": "probed_call", "arguments": arguments}}
             result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
-            return shows("probed_call", [question, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+            answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+            return "probed_call" in self._probe([question, answer, result], tools=tools)
 
-        shows_tools = shows("probed_tool", [question])
+        shows_tools = "probed_tool" in self._probe([question], tools=tools)
         takes_objects = shows_call({"key": "value"})
         shows_calls = takes_objects or shows_call("{}")
         knows_results = shows_tools or shows_calls or self._names_role("tool")
@@ -99,11 +100,7 @@ class ChatTemplate:
     def _shows_in_place(self, role: str) -> bool:
         """Whether a later message of this role stays where it is, with the start of the answer after it."""
         messages = [{"role": "user", "content": "probed_question"}, {"role": role, "content": "probed_instruction"}]
-        try:
-            prompt = self._apply(messages, {"add_generation_prompt": True})
-        except ApiError:
-            return False
-        return bool(re.search(r"probed_question.*probed_instruction\s*\S", prompt, re.DOTALL))
+        return bool(re.search(r"probed_question.*probed_instruction\s*\S", self._probe(messages), re.DOTALL))
 
     def _names_role(self, role: str) -> bool:
         return bool(re.search(rf"""["']{role}\\?["']""", self.source))
