@@ -16,6 +16,7 @@ MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 128
 MAX_BAD_WORD_LENGTH = 128
 MAX_TOOLS = 512
+MAX_TOOL_NAME_LENGTH = 128
 MAX_TOOL_VALUES = 100_000  # in the JSON of all tools, and of all documents
 MAX_TOOL_DEPTH = 64  # likewise; some chat templates indent that JSON, so its text grows with both
 MAX_GRAMMAR_BYTES = 256 << 10  # the JSON of a schema or a grammar, and of the tools whose calls are constrained

@@ -27,6 +27,7 @@ VALID_BODIES = [
     ("/detokenize", {"tokens": [5]}),
 ]
 FUNCTION = {"name": "f", "description": "d", "parameters": CITY, "strict": True}
+RESPONSES_FUNCTION = {"type": "function", **FUNCTION}
 SCHEMA_FORMAT = {"type": "json_schema", "name": "n", "schema": CITY}
 ANTHROPIC_PROMPT = {
     "messages": [
@@ -61,11 +62,11 @@ AGENTS_BODIES = {
     "/v1/responses": {
         "input": [
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
-            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+            {"type": "function_call", "call_id": "a", "namespace": "n", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "b"},
             *HELLO,
         ],
-        "tools": [{"type": "function", **FUNCTION}],
+        "tools": [RESPONSES_FUNCTION, {"type": "namespace", "name": "n", "tools": [RESPONSES_FUNCTION]}],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
         "text": {"format": SCHEMA_FORMAT},
         "reasoning": {"effort": "low"},

@@ -60,7 +60,7 @@ class StructuredOutputs(Options):
 
 
 class Function(Options):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]+$", max_length=limits.MAX_TOOL_NAME_LENGTH)
     description: str = ""
     parameters: Json = Field(NO_PARAMETERS)
     strict: bool = False

@@ -7,8 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from pydantic import BeforeValidator, Field
 
-from disagg.router import limits
 from disagg.router.apis.request_body import UNUSED_FIELDS, Options, limit_parts
+from disagg.router.apis.translated.response_tools import (
+    ResponseTools,
+    chat_name,
+    chat_tool_choice,
+    chat_tools,
+    namespaced_functions,
+)
 from disagg.router.apis.translated.translation import (
     Block,
     ReplyTranslator,
@@ -64,6 +70,7 @@ class ReasoningItem(Options):
 class CallItem(Options):
     type: Literal["function_call"]
     call_id: str
+    namespace: str = ""
     name: str
     arguments: str
 
@@ -85,17 +92,6 @@ def _with_types(items: Any) -> Any:
 
 Item = Annotated[MessageItem | ReasoningItem | CallItem | CallOutputItem, Field(discriminator="type")]
 Items = Annotated[list[Item], Field(fail_fast=True), BeforeValidator(_with_types), limit_parts("content")]
-
-
-class FunctionTool(Options):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def to_chat(self) -> Json:
-        return {"type": "function", "function": without_nulls({name: value for name, value in self if name != "type"})}
 
 
 class TextOptions(Options):
@@ -120,7 +116,7 @@ class ResponsesRequest(TranslatedRequest):
     input: Items
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[FunctionTool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: ResponseTools = Field([])
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
@@ -130,8 +126,8 @@ class ResponsesRequest(TranslatedRequest):
         return {
             "messages": join_system_messages([{"role": "system", "content": self.instructions}, *self._messages()]),
             "max_completion_tokens": self.max_output_tokens,
-            "tools": [tool.to_chat() for tool in self.tools] or None,
-            "tool_choice": self._tool_choice(),
+            "tools": chat_tools(self.tools) or None,
+            "tool_choice": chat_tool_choice(self.tool_choice, self.tools),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self._response_format(),
             "reasoning_effort": self.reasoning.effort,
@@ -157,28 +153,12 @@ class ResponsesRequest(TranslatedRequest):
                 case MessageItem():
                     messages.append({"role": item.role, "content": _text(item.content)})
                 case CallItem():
-                    function = {"name": item.name, "arguments": item.arguments}
+                    function = {"name": chat_name(item.namespace, item.name), "arguments": item.arguments}
                     call = {"id": item.call_id, "type": "function", "function": function}
                     assistant().setdefault("tool_calls", []).append(call)
                 case CallOutputItem():
                     messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
         return messages
-
-    def _tool_choice(self) -> Any:
-        def named(tool: Any) -> Json:
-            match tool:
-                case {"type": "function", "name": name}:
-                    return {"type": "function", "function": {"name": name}}
-            raise ApiError(400, "tool_choice can name only functions.", "tool_choice")
-
-        match self.tool_choice:
-            case "auto" | "none" if not self.tools:
-                return None
-            case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-                return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named, tools))}}
-            case dict():
-                return named(self.tool_choice)
-        return self.tool_choice
 
     def _response_format(self) -> Json | None:
         fields = dict(self.text.format)
@@ -198,12 +178,13 @@ async def create_response(chat: GenerationHandler, request: ApiRequest) -> Paylo
             message = f"{name} is not supported, as this server stores nothing. Send the whole conversation in input."
             raise ApiError(400, message, name)
     body = ResponsesRequest.parse(request.body)
-    return await ResponsesTranslator(request).run(chat, request, body)
+    return await ResponsesTranslator(request, body.tools).run(chat, request, body)
 
 
 class ResponsesTranslator(ReplyTranslator):
-    def __init__(self, request: ApiRequest) -> None:
+    def __init__(self, request: ApiRequest, tools: ResponseTools) -> None:
         super().__init__(request)
+        self._namespaced_functions = namespaced_functions(tools)
         given = REPEATED_FIELDS | without_nulls(request.body)
         self._repeated = {name: msgspec.Raw(msgspec.json.encode(given[name])) for name in REPEATED_FIELDS}
         request.ticket.hold(sum(map(len, self._repeated.values())))
@@ -249,7 +230,7 @@ class ResponsesTranslator(ReplyTranslator):
         text_done = f"{TEXT_EVENTS[block.kind]}.done"
         item_done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
         if block.kind == "call":
-            return [self._event(text_done, block, name=block.name, arguments=block.text), item_done]
+            return [self._event(text_done, block, name=item["name"], arguments=block.text), item_done]
         logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
         part_done = self._event("response.content_part.done", block, part=item["content"][0])
         return [self._event(text_done, block, text=block.text, **logprobs), part_done, item_done]
@@ -284,7 +265,7 @@ class ResponsesTranslator(ReplyTranslator):
             return item | {
                 "type": "function_call",
                 "call_id": block.call_id,
-                "name": block.name,
+                **self._namespaced_functions.get(block.name, {"name": block.name}),
                 "arguments": block.text,
             }
         if block.kind == "reasoning":
