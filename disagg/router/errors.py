@@ -27,7 +27,9 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> Json:
         error_type = ANTHROPIC_ERROR_TYPES.get(self.status, self.type if self.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": error_type, "message": str(self)}}
+        # This format has no codes. Agents know by these words that it is time to compact their history.
+        message = f"prompt is too long: {self}" if self.code == "context_length_exceeded" else str(self)
+        return {"type": "error", "error": {"type": error_type, "message": message}}
 
     def response(self, for_anthropic: bool = False) -> web.Response:
         headers = {"Retry-After": "1"} if self.status in (429, 503) else {}

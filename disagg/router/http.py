@@ -55,6 +55,7 @@ class ApiRequest:
     body_bytes: int  # about how much memory the body takes
     stream: bool
     summary: RequestSummary  # a handler fills in what it knows
+    may_lower_max_tokens: bool = False  # to what the context has room for; otherwise such a request is refused
 
 
 # Returns the JSON of the response.

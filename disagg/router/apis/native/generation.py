@@ -69,7 +69,7 @@ class Generation:
     async def add_prompt(self, token_ids: list[int], param: str, echo: bool = False, text: str | None = None) -> None:
         """Adds the prompt's `n` choices. `text` is what the tokens were made from, if the client sent text."""
         model = self.model
-        max_tokens = self.body.resolve_max_tokens(model, len(token_ids))
+        max_tokens = self.body.resolve_max_tokens(model, len(token_ids), self._request.may_lower_max_tokens)
         model.tokenizer.check_token_ids(token_ids, param)
         prompt = Prompt(token_ids, self.body.cache_salt)
         self._ticket.hold(prompt.num_bytes)

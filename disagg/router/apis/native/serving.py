@@ -201,12 +201,14 @@ class GenerationRequest(RequestBody):
     def requested_max_tokens(self) -> int | None:
         return self.max_tokens
 
-    def resolve_max_tokens(self, model: ServedModel, prompt_len: int) -> int:
+    def resolve_max_tokens(self, model: ServedModel, prompt_len: int, may_lower: bool) -> int:
         """How many tokens may follow the prompt. Refuses a request that does not fit the context."""
         if prompt_len == 0:
             raise ApiError(400, "The prompt is empty.", "prompt")
         max_tokens = self.requested_max_tokens()
         room = model.max_model_len - prompt_len
+        if max_tokens and may_lower:
+            max_tokens = min(max_tokens, room) if room > 0 else None
         needed = 1 if max_tokens is None else max_tokens
         if needed > room:
             message = f"The model's context length is {model.max_model_len} tokens, but the prompt has {prompt_len}"

@@ -182,7 +182,9 @@ def _text(blocks: list[TextBlock]) -> str:
 
 
 async def create_message(chat: GenerationHandler, request: ApiRequest) -> Payloads:
-    return await MessagesTranslator(request).run(chat, request, MessagesRequest.parse(request.body))
+    body = MessagesRequest.parse(request.body)
+    request.may_lower_max_tokens = True  # this API requires the option, so agents ask for far more than they need
+    return await MessagesTranslator(request, body.max_tokens).run(chat, request, body)
 
 
 class TokenCount(msgspec.Struct):
@@ -198,6 +200,10 @@ async def count_tokens(tokenize: JsonHandler, request: ApiRequest) -> bytes:
 
 
 class MessagesTranslator(ReplyTranslator):
+    def __init__(self, request: ApiRequest, max_tokens: int) -> None:
+        super().__init__(request)
+        self._max_tokens = max_tokens
+
     def response(self) -> Json:
         content = [_whole_block(block) for block in self.blocks]
         return self._empty_message() | self._stop() | {"content": content}
@@ -235,6 +241,8 @@ class MessagesTranslator(ReplyTranslator):
 
     def _stop(self) -> Json:
         reason = STOP_REASONS.get(self.finish_reason or "") or ("stop_sequence" if self.stop_string else "end_turn")
+        if reason == "max_tokens" and self.usage.completion_tokens < self._max_tokens:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": self.stop_string if reason == "stop_sequence" else None}
 
     def _usage(self) -> Json:
