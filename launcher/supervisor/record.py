@@ -104,8 +104,11 @@ def find_running(port: int) -> LaunchRecord | None:
 
 
 def find_latest(port: int) -> LaunchRecord | None:
-    """The launch that is running on the port, or else the last one that did."""
-    return find_running(port) or next((record for record in all_records() if record.port == port), None)
+    """The launch that is running on the port, or else the last one that did.
+
+    Port 0 stands for any. A failed launch's error may name it just before the router takes a port.
+    """
+    return find_running(port) or next((record for record in all_records() if port in (0, record.port)), None)
 
 
 def check_no_unrecorded(port: int) -> None:

@@ -12,8 +12,10 @@ import psutil
 import pytest
 import requests
 
+from launcher.supervisor.record import LaunchRecord
 from tests.chaos.load import stream
 from tests.deployments import command, deploy, disagg, environment, eventually, survivors
+from tests.rank_gate import RankGate
 
 SMALL = ["--device", "cpu", "--kv-cache-memory", "16MiB"]
 
@@ -81,8 +83,20 @@ def test_a_worker_that_cannot_start_shows_its_error_and_keeps_its_log(tiny, tmp_
     assert "'${no}_such_$HOME' is not available" in disagg(*hint, env=env).stdout  # UCX's own words
 
 
-def test_ctrl_c_during_the_start(tiny):
-    status, _, seen = watched_launch("--model", tiny("llama"), interrupt=signal.SIGINT)
+def test_port_0_finds_a_launch_whose_router_took_a_port_after_the_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    record = LaunchRecord.create(0, drain_timeout=0)
+    record.log_path("decode-0").write_text("the cause\n")
+    record.port = 40001
+    record.save()
+    record.mark_ended()
+    assert disagg("logs", "decode-0", "--port", 0, env={"XDG_STATE_HOME": str(tmp_path)}).stdout == "the cause\n"
+
+
+def test_ctrl_c_during_the_start(tiny, tmp_path):
+    gate = RankGate(tmp_path)
+    with gate.closed():
+        status, _, seen = watched_launch("--model", tiny("llama"), env=gate.env, interrupt=signal.SIGINT)
     assert status == 130 and seen
 
 
@@ -95,10 +109,10 @@ def test_a_role_changes_in_place_and_a_stop_lets_a_stream_finish(tiny):
         assert deployment.instance("decode-1")["pids"] == pids
 
         processes, tokens = deployment.processes(), stream(deployment.url, body | {"return_token_ids": True})
-        next(tokens)
         decoders = [psutil.Process(deployment.instance(f"decode-{number}")["pids"][0]) for number in range(2)]
         for process in decoders:  # so that the stream is still open when the drain begins
             process.suspend()
+        next(tokens)  # prefill samples this one
         deployment.launcher.send_signal(signal.SIGINT)
         eventually(lambda: not deployment.status()["ready"])
         assert requests.post(f"{deployment.url}/v1/completions", json=body, timeout=30).status_code == 503
