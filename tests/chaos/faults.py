@@ -10,11 +10,13 @@ from itertools import cycle
 import requests
 
 from kv_transfer.connector import TIMEOUT as FRAME_TIMEOUT
+from kv_transfer.staging import NUM_SLOTS
 from tests.answers import together
 from tests.chaos.clients import CLIENTS, HUNG_UP, Target, misbehave
 from tests.deployments import eventually
 
 CONTEXT = 512
+MOST_CORRUPT_FRAMES = 3  # for one fault
 
 
 def wait_for(condition, seconds=120):
@@ -34,6 +36,9 @@ class Faults:
 
     def inject(self, kind):
         getattr(self, kind)()
+        wait_for(self._is_healthy)
+        # A hand-off whose frame was lost waits for its deadline even if the link has healed, and then fails the link.
+        self._load.wait_for_open_requests()
         wait_for(self._is_healthy)
 
     def kill(self):
@@ -58,6 +63,8 @@ class Faults:
         wait_for(lambda: all(link["error"] for link in self._links_from(victim)))
         self.seconds["a dead link was shown"].append(time.monotonic() - start)
 
+        wait_for(lambda: self._has_moved_away_from(victim))
+
         # A request that took a dead link would wait for the deadline of its first frame.
         start = time.monotonic()
         together(self._load.check_one, self._rng.sample(range(len(self._load.bodies)), 16))
@@ -74,8 +81,14 @@ class Faults:
     def corrupt(self):
         before, victim = self._retries("transfer"), self._victim("prefill")
         trigger = self._triggers / f"{self._rng.choice(victim['pids'])}.corrupt"
-        trigger.touch()
-        eventually(lambda: not trigger.exists() and self._retries("transfer") > before)
+        # No request is retried for a frame of a link's test, or of a hand-off that has been preempted.
+        for _ in range(MOST_CORRUPT_FRAMES):
+            trigger.touch()
+            eventually(lambda: not trigger.exists())
+            self._load.wait_for_open_requests()
+            if self._retries("transfer") > before:
+                return
+        raise AssertionError(f"{MOST_CORRUPT_FRAMES} corrupt frames made no request start again")
 
     def disconnect(self):
         cuts = [(self._rng.choice(self._load.bodies), self._rng.randint(1, 10)) for _ in range(4)]
@@ -109,6 +122,22 @@ class Faults:
         status = self._deployment.status()
         ready = all(each["state"] == "ready" for each in status["instances"])
         return ready and all(link["bytes_per_second"] and not link["error"] for link in status["links"])
+
+    def _has_moved_away_from(self, victim):
+        """Whether its dead links carry only the router's tests, and hold up no other link.
+
+        A lost frame keeps its staging slot on decode until its deadline. With none free, working links wait too.
+        """
+        status = self._deployment.status()
+        rows = {each["name"]: each for each in status["instances"]}
+        other_links = [link for link in status["links"] if link["source"] != victim["name"]]
+        num_dead_links = len(status["links"]) - len(other_links)
+        decodes = [each for each in rows.values() if each["role"] == "decode"]
+        return (
+            rows[victim["name"]]["active_requests"] <= num_dead_links
+            and all(each["staging_in_use"] < 0.75 * NUM_SLOTS["cpu"] for each in decodes)
+            and not any(link["error"] for link in other_links)
+        )
 
     def _victim(self, role):
         return self._rng.choice([each for each in self._deployment.status()["instances"] if each["role"] == role])

@@ -11,6 +11,8 @@ from itertools import islice
 import aiohttp
 import requests
 
+from tests.deployments import eventually
+
 HANG_SECONDS = 180
 MOST_IN_FLIGHT = 48
 
@@ -54,6 +56,7 @@ class Load:
         self.refused = 0  # with a 429, and then sent again
         self.longest_wait = 0.0  # for any token
         self.problems = []
+        self._open_requests = set()  # their tasks
 
     @contextmanager
     def running(self, seed):
@@ -66,6 +69,11 @@ class Load:
         finally:
             stop.set()
         thread.join()
+
+    def wait_for_open_requests(self):
+        """Returns when those that are open now have ended. New ones go on starting."""
+        tasks = self._open_requests.copy()
+        eventually(lambda: all(task.done() for task in tasks), 2 * HANG_SECONDS)
 
     def check_one(self, number):
         tokens = list(stream(self.url, self.bodies[number]))
@@ -85,6 +93,8 @@ class Load:
             while not stop.is_set():
                 await places.acquire()
                 task = group.create_task(self._check(session, rng.randrange(len(self.bodies))))
+                self._open_requests.add(task)
+                task.add_done_callback(self._open_requests.discard)
                 task.add_done_callback(lambda _: places.release())
                 await asyncio.sleep(rng.expovariate(self._rate))
 
