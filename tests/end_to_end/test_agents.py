@@ -36,7 +36,8 @@ def test_the_openai_and_anthropic_clients():
         claude = anthropic.Anthropic(base_url=deployment.url, api_key=KEY, max_retries=0)
         options = dict(model=SMOL, tools=[{"name": "locate", "input_schema": Place.model_json_schema()}])
         named = {"type": "tool", "name": "locate"}
-        with claude.messages.stream(**options, messages=question, tool_choice=named, max_tokens=200) as stream:
+        greedy = dict(max_tokens=200, extra_body={"temperature": 0})  # a sample could spend its tokens on white space
+        with claude.messages.stream(**options, **greedy, messages=question, tool_choice=named) as stream:
             first = stream.get_final_message()
         [call] = first.content
         assert first.stop_reason == "tool_use" and Place.model_validate(call.input)

@@ -15,6 +15,7 @@ import requests
 
 from tests.deployments import command, deploy, disagg, environment, eventually, survivors
 from tests.local_stack import events
+from tests.rank_gate import RankGate
 from tests.tiny_models import make_checkpoint, reference_logprobs
 
 API_KEY = "the-key-of-the-api"
@@ -26,11 +27,14 @@ NEW_TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}"
 def deployment(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("apply")
     options = ["--device", "cpu", "--kv-cache-memory", "16MiB", "--served-model-name", "m", "--drain-timeout", 0.2]
+    gate = RankGate(folder)
+    env = gate.env | {"DISAGG_API_KEY": API_KEY}
     with (
         (folder / "terminal").open("w") as terminal,
-        deploy("--model", tiny("llama"), *options, env={"DISAGG_API_KEY": API_KEY}, stderr=terminal) as running,
+        deploy("--model", tiny("llama"), *options, env=env, stderr=terminal) as running,
     ):
         running.folder = folder
+        running.gate = gate
         running.weights = [tiny("llama"), make_checkpoint("llama", folder / "v2", seed=1)]
         (folder / "v2/chat_template.jinja").write_text(NEW_TEMPLATE)
         running.config = folder / "config.yaml"
@@ -42,9 +46,12 @@ def view(deployment):
     return json.loads(disagg("status", deployment.config, "--json").stdout)
 
 
+def router_status(deployment):
+    return requests.get(f"{deployment.url}/status", headers=HEADERS, timeout=30).json()
+
+
 def instances(deployment, *fields):
-    rows = requests.get(f"{deployment.url}/status", headers=HEADERS, timeout=30).json()["instances"]
-    return {row["name"]: [row[field] for field in fields] for row in rows}
+    return {row["name"]: [row[field] for field in fields] for row in router_status(deployment)["instances"]}
 
 
 def stream(deployment, text, max_tokens):
@@ -84,13 +91,14 @@ def load(deployment, *versions):
             answers.add(stream(deployment, text, max_tokens))
         return answers | {stream(deployment, text, 8)}
 
+    before_the_change = stream(deployment, "a long answer", 8)
     with ThreadPoolExecutor() as threads:
         clients = [threads.submit(client, "a long answer", 600, 0), threads.submit(client, "a short one " * 9, 8, 0.1)]
         try:
             yield
         finally:
             stop.set()
-    answers = {answer for each in clients for answer in each.result()}
+    answers = {before_the_change}.union(*(each.result() for each in clients))
     matches = [{each for each in versions if is_answer_of(deployment.weights[each - 1], *answer)} for answer in answers]
     assert all(matches) and set().union(*matches) == set(versions)
 
@@ -109,11 +117,15 @@ def test_a_dry_run_or_a_refusal_changes_nothing(deployment):
 def test_a_new_block_size_and_then_a_new_tp_size_from_two_commands_at_once(deployment):
     old_ranks = [each for each in deployment.processes() if [[each.pid]] in instances(deployment, "pids").values()]
     with load(deployment, 1), ThreadPoolExecutor() as threads:
-        first = threads.submit(deployment.disagg, "apply", "--decode-block-size", 32)
-        eventually(lambda: "decode-0-new" in instances(deployment))
-        second = deployment.disagg("apply", "--prefill-tp", 2)
-        assert (first.result().returncode, second.returncode) == (0, 0), second.stderr
-    assert "decode.block_size: null -> 32" in first.result().stdout and "Waiting for an earlier" in second.stderr
+        with deployment.gate.closed():  # so that the first change lasts until the second has had to wait
+            first = threads.submit(deployment.disagg, "apply", "--decode-block-size", 32)
+            eventually(lambda: "decode-0-new" in instances(deployment))
+            apply = command("apply", "--prefill-tp", 2, "--port", deployment.port)
+            second = subprocess.Popen(apply, env=environment(), stderr=subprocess.PIPE, text=True)
+            first_line = second.stderr.readline()
+        _, said = second.communicate()
+        assert (first.result().returncode, second.returncode) == (0, 0), first_line + said
+    assert "decode.block_size: null -> 32" in first.result().stdout and "Waiting for an earlier" in first_line
     assert instances(deployment, "block_size", "tp") == {"prefill-0": [16, 2], "decode-0": [32, 1]}
     assert len(old_ranks) == 2 and not survivors(old_ranks)
 
@@ -156,7 +168,10 @@ def test_a_broken_config_is_taken_back(deployment):
 
 def test_ctrl_c_takes_a_restart_back(deployment):
     before = instances(deployment, "pids", "state")
-    with subprocess.Popen(command("restart", deployment.config), env=environment(), stderr=subprocess.PIPE) as restart:
+    with (
+        deployment.gate.closed(),  # so that no old instance has stopped when Ctrl-C comes
+        subprocess.Popen(command("restart", deployment.config), env=environment(), stderr=subprocess.PIPE) as restart,
+    ):
         assert b"Step 1 of 4" in restart.stderr.readline()
         restart.send_signal(signal.SIGINT)
         assert b"cancelled" in restart.stderr.read()
@@ -167,7 +182,8 @@ def test_the_routers_options_change_at_once(deployment):
     before = instances(deployment, "pids")
     deployment.config.write_text(f"port: {deployment.port}\napi_key: {API_KEY}\nlocal_prefill_tokens: 4\n")
     assert disagg("apply", deployment.config).stdout == "local_prefill_tokens: 0 -> 4\n"
-    assert view(deployment)["local_prefill_tokens"] == 4 and instances(deployment, "pids") == before
+    assert router_status(deployment)["local_prefill_tokens"] == 4 and instances(deployment, "pids") == before
+    eventually(lambda: view(deployment)["local_prefill_tokens"] == 4)  # the launcher asks the router twice a second
     assert deployment.disagg("apply", "--unset", "local_prefill_tokens").stdout == "local_prefill_tokens: 4 -> 0\n"
 
 

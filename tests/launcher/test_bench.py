@@ -1,4 +1,5 @@
 import json
+import socket
 import statistics
 import threading
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.api_client import ApiClient
 from launcher.bench.config import BenchOptions
 from launcher.bench.lengths import parse_lengths
 from launcher.bench.report import summarize
@@ -46,7 +48,13 @@ def stack(tiny):
         yield stack
 
 
-def test_stages_kv_and_files_from_a_real_deployment(stack, disagg):
+def test_stages_kv_and_files_from_a_real_deployment(stack, disagg, monkeypatch):
+    def status_when_idle(client):
+        stack.wait_until_idle()  # prefill may count its last bytes after decode has finished the answer
+        return settled_status(client)
+
+    settled_status = ApiClient.settled_status
+    monkeypatch.setattr(ApiClient, "settled_status", status_when_idle)
     flags = ("--requests", 6, *SMALL, "--max-gap-ms", 1e6, "--output", "out/report.json", "--plot", "plot.PNG")
     result = disagg("bench", "--url", stack.url, *flags)
     assert result.status == 0, result.err
@@ -267,9 +275,9 @@ def test_several_rates_make_a_goodput_curve(stack, disagg):
 
 
 def test_a_url_where_nothing_listens_is_refused(disagg):
-    with fake_server() as server:
-        pass
-    result = disagg("bench", "--url", server.url)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # so that no other test's server gets the port
+        result = disagg("bench", "--url", f"127.0.0.1:{deaf.getsockname()[1]}")
     assert result.status == 2
     assert "Check --url" in result.err
 

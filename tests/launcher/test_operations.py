@@ -7,6 +7,7 @@ import re
 import signal
 import stat
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -43,7 +44,10 @@ def ask_ray(deployment, url):
 
 
 def test_every_socket_stays_on_loopback(deployment):
-    connections = [each for process in survivors(deployment.processes()) for each in process.net_connections()]
+    connections = []
+    for process in deployment.processes():
+        with suppress(psutil.NoSuchProcess):  # Ray ends its idle workers
+            connections += process.net_connections()
     addresses = {address.ip for each in connections for address in (each.laddr, each.raddr) if address}
     assert addresses and all(ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses)
 
@@ -99,7 +103,8 @@ def test_grafanas_metrics_are_served_by_the_router_and_by_ray(deployment):
     served = set(re.findall(r"disagg_\w+", requests.get(f"{deployment.url}/metrics", timeout=30).text))
     assert len(used) > 15 and used <= served
     discovery = ask_ray(deployment, f"{deployment.dashboard}/api/prometheus/sd")
-    scrape = ask_ray(deployment, f"http://{eventually(lambda: discovery().json()[0]['targets'])[0]}/metrics")
+    [job] = eventually(lambda: [each for each in discovery().json() if each["targets"]])  # Ray lists them every 5 s
+    scrape = ask_ray(deployment, f"http://{job['targets'][0]}/metrics")
     assert eventually(lambda: re.search(r'ray_disagg_kv_bytes_sent_total{.*name="prefill-0".*} [1-9]', scrape().text))
 
 
@@ -132,14 +137,14 @@ def test_a_neighbour_comes_and_is_killed_without_a_trace(deployment, tiny):
 
 
 def test_a_dead_router_comes_back_on_its_port(deployment):
-    before = view(deployment)
-    os.kill(before["router"]["pids"][0], signal.SIGKILL)
-
     def recovered():
         now = view(deployment)
         return now if now["router"]["restarts"] and now["ready"] else None
 
-    after = eventually(recovered)
+    before = view(deployment)
+    with deployment.port_kept():
+        os.kill(before["router"]["pids"][0], signal.SIGKILL)
+        after = eventually(recovered)
     assert [each["pids"] for each in after["instances"]] == [each["pids"] for each in before["instances"]]
     assert deployment.complete(PROMPT)["choices"] == deployment.answer
 
@@ -147,6 +152,7 @@ def test_a_dead_router_comes_back_on_its_port(deployment):
 def test_a_dead_rank_restarts_its_instance_up_to_the_limit_and_scale_replaces_it(deployment):
     old = [psutil.Process(pid) for pid in deployment.instance("decode-0")["pids"]]
     old[1].send_signal(signal.SIGABRT)
+    eventually(lambda: not survivors([old[1]]))  # its engine goes on serving while Ray's handler prints the stack
     assert deployment.complete(PROMPT)["choices"] == deployment.answer  # it waits, and then crosses a new link
     assert not survivors(old) and deployment.instance("decode-0")["restarts"] == 1
     assert "SIGABRT" in deployment.disagg("logs", "decode-0").stdout  # which native code wrote

@@ -19,7 +19,11 @@ TREE = ["bash", "-c", "trap '' TERM; (setsid sleep 1001 &); sleep 1002; true"]
 def grown_tree(pid):
     def tree():
         below = psutil.Process(pid).children(recursive=True)
-        return below if sum(each.name() == "sleep" for each in survivors(below)) == 2 else None
+        try:
+            names = [each.name() for each in survivors(below)]
+        except psutil.NoSuchProcess:  # the subshell has just ended
+            return None
+        return below if names.count("sleep") == 2 else None
 
     return eventually(tree)
 

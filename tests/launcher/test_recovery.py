@@ -13,6 +13,7 @@ import pytest
 import requests
 
 from tests.deployments import command, deploy, environment, eventually
+from tests.rank_gate import RankGate
 from tests.tiny_models import make_checkpoint
 
 # A sitecustomize.py. While the file `busy` is beside it, the router computes without letting go of the GIL.
@@ -39,10 +40,12 @@ def deployment(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recovery")
     model = shutil.copytree(tiny("llama"), folder / "model")
     (folder / "sitecustomize.py").write_text(BUSY_ROUTER)
-    env = {"XDG_STATE_HOME": str(folder / "state"), "PYTHONPATH": str(folder)}
+    gate = RankGate(folder)
+    env = gate.env | {"XDG_STATE_HOME": str(folder / "state")}
     options = ["--device", "cpu", "--kv-cache-memory", "16MiB", "--decode-dp", 2, "--max-restarts", 1]
     with deploy("--model", model, *options, env=env) as running:
         running.folder = folder
+        running.gate = gate
         running.answer = running.complete("Hello")["choices"]
         yield running
 
@@ -71,8 +74,9 @@ def test_the_router_restarts_beyond_the_limit_even_on_a_full_disk(deployment):
     Path(view(deployment)["logs"], "state.draft").symlink_to("/dev/full")
     for _ in range(2):
         router = view(deployment)["router"]
-        os.kill(router["pids"][0], signal.SIGKILL)
-        eventually(lambda old=router: (now := view(deployment))["ready"] and now["router"]["pids"] != old["pids"])
+        with deployment.port_kept():
+            os.kill(router["pids"][0], signal.SIGKILL)
+            eventually(lambda old=router: (now := view(deployment))["ready"] and now["router"]["pids"] != old["pids"])
     assert deployment.complete("Hello")["choices"] == deployment.answer
 
 
@@ -110,7 +114,10 @@ def test_a_rank_that_freezes_while_it_starts_is_noticed(deployment):
 
     before = set(deployment.processes())
     scale = command("scale", "--prefill-instances", 2, "--port", deployment.port)
-    with subprocess.Popen(scale, env=environment(deployment.env), stderr=subprocess.PIPE, text=True) as scaling:
+    with (
+        deployment.gate.closed(),
+        subprocess.Popen(scale, env=environment(deployment.env), stderr=subprocess.PIPE, text=True) as scaling,
+    ):
         try:
             eventually(new_rank).suspend()
             frozen_at = time.monotonic()

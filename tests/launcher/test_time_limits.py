@@ -18,10 +18,15 @@ from launcher.supervisor.supervisor import Supervisor
 
 
 def fake_actor(**methods):
-    """Like a Ray handle: `actor.method.remote()` is awaitable."""
+    """Like a Ray handle: `actor.method.remote()` is awaitable. It answers at once, so it never looks frozen."""
 
     def remote(method):
-        return SimpleNamespace(remote=lambda *_: asyncio.ensure_future(asyncio.to_thread(method)))
+        def call(*_):
+            answer = asyncio.Future()
+            answer.set_result(method())
+            return answer
+
+        return SimpleNamespace(remote=call)
 
     return SimpleNamespace(**{name: remote(method) for name, method in methods.items()})
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shlex
 import socket
 import sys
@@ -174,12 +175,18 @@ def test_a_failure_names_its_cause(arguments, words):
     assert not vllm.pids
 
 
-def test_a_start_that_only_waits_makes_no_progress_and_a_stopped_one_is_frozen(monkeypatch, capsys):
+def test_a_start_that_only_waits_makes_no_progress_and_a_stopped_one_is_frozen(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("launcher.vllm.actor.FROZEN_CHECKS", 1)
+    go = tmp_path / "go"
+    os.mkfifo(go)
+    # The shell starts the double as a new process, once it has read a line.
+    program = shlex.join(["sh", "-c", 'read line < "$0"; "$@"; exit', str(go), sys.executable, vllm_double.__file__])
     with claimed_ports("127.0.0.1") as ports:
-        command = VllmInvocation(DOUBLE, ["serve", "m", "--hang"], {}, 1).command("127.0.0.1", {}, ports, "key")
+        command = VllmInvocation(program, ["serve", "m", "--hang"], {}, 1).command("127.0.0.1", {}, ports, "key")
         with closing(VllmProcess(command, ("127.0.0.1", ports.http))) as vllm:
-            first = vllm.progress
+            with go.open("w") as line:  # returns when the shell is reading
+                first = vllm.progress
+                line.write("\n")
             eventually(lambda: "Waiting" in capsys.readouterr().err)
             waiting = vllm.progress
             time.sleep(0.3)
