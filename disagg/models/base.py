@@ -56,8 +56,8 @@ class DecoderLayer(Module, ABC):
         return self.forward(hidden, batch)
 
 
-class MoELayer(DecoderLayer):
-    """A layer that may have experts. Its equations are written once, in `forward_pausing`."""
+class PausingLayer(DecoderLayer):
+    """A layer that pauses while its experts' tokens travel. Its equations are written once, in `forward_pausing`."""
 
     def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
         return run_through(self.forward_pausing(hidden, batch))

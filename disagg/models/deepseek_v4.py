@@ -22,7 +22,15 @@ from disagg.layers.quant.config import Quantization
 from disagg.layers.quant.fp8 import Fp8Scheme
 from disagg.layers.quant.mxfp4 import RowMxfp4Scheme
 from disagg.layers.rope import RopeConfig, RotaryEmbedding
-from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, MoELayer, UnsupportedModel, parse_rope
+from disagg.models.base import (
+    ConfigJson,
+    Decoder,
+    DecoderLayer,
+    ModelConfig,
+    PausingLayer,
+    UnsupportedModel,
+    parse_rope,
+)
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
 
@@ -33,7 +41,7 @@ USUAL_RATIOS = {WINDOW_ONLY: 0, INDEXED: 4, HEAVILY_COMPRESSED: 128}
 MLP_NAMES = ("w1", "w3", "w2")  # the gate, up and down
 
 
-class DeepseekV4Layer(MoELayer):
+class DeepseekV4Layer(PausingLayer):
     def __init__(self, context: BuildContext, config: "DeepseekV4Config", index: int, rope: RotaryEmbedding) -> None:
         name = f"model.layers.{index}"
         self.attention_streams = HyperConnection(f"{name}.hc_attn", config.streams)

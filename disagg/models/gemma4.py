@@ -16,7 +16,7 @@ from disagg.layers.linear import ColumnParallelLinear, Projection, VocabParallel
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight, as_slice
 from disagg.layers.norm import RMSNorm, UnscaledRMSNorm
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, DecoderLayer, MoELayer, UnsupportedModel, parse_rope
+from disagg.models.base import ConfigJson, DecoderLayer, PausingLayer, UnsupportedModel, parse_rope
 from disagg.models.gemma3 import GemmaConfig
 
 DEFAULT_ROPE = {
@@ -92,7 +92,7 @@ class Gemma4Config(GemmaConfig):
         return SharedKVAttention(context, name, config, rope, source)
 
 
-class Gemma4Layer(MoELayer):
+class Gemma4Layer(PausingLayer):
     def __init__(self, context: BuildContext, config: Gemma4Config, index: int, rope: RotaryEmbedding | None) -> None:
         name = f"model.layers.{index}"
         is_wide = config.sharing_doubles_mlp and index >= config.num_caching_layers

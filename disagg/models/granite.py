@@ -10,7 +10,7 @@ from disagg.layers.linear import ALL
 from disagg.layers.module import Tensor, as_slice
 from disagg.layers.quant.interface import ExpertMatrices, Matrix
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, MoELayer
+from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, PausingLayer
 
 
 class GraniteDecoder(Decoder):
@@ -42,7 +42,7 @@ class GraniteMoeConfig(ModelConfig):
         return GraniteMoeLayer(context, f"model.layers.{index}", self, rope)
 
 
-class GraniteMoeLayer(MoELayer):
+class GraniteMoeLayer(PausingLayer):
     def __init__(
         self, context: BuildContext, name: str, config: GraniteMoeConfig, rope: RotaryEmbedding | None
     ) -> None:

@@ -8,7 +8,7 @@ from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import MLP, FeedForward
 from disagg.layers.module import Tensor
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, DecoderLayer, ModelConfig, MoELayer
+from disagg.models.base import ConfigJson, DecoderLayer, ModelConfig, PausingLayer
 
 
 class LlamaConfig(ModelConfig):
@@ -36,7 +36,7 @@ class MistralConfig(LlamaConfig):
     has_windows = True
 
 
-class LlamaLayer(MoELayer):
+class LlamaLayer(PausingLayer):
     """The pre-norm block. Families with the same equations use it, with their own attention and MLP."""
 
     def __init__(
