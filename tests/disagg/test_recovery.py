@@ -101,6 +101,23 @@ def test_a_stream_moves_to_a_spare_then_waits_for_a_restart_unchanged(tiny, monk
         stack.wait_until_idle()
 
 
+def test_a_stream_does_not_move_to_another_rank_of_an_instance_that_is_dying(tiny, monkeypatch):
+    """It would see one death as several, and be taken for their cause."""
+    with local_stack(tiny("llama"), {"colocated-0": dict(dp=3)}) as stack:
+        expected = stack.complete(PROMPT, "colocated-0/0", **LONG)["token_ids"]  # that rank now has the prompt cached
+        gate = TokenGate(monkeypatch, limit=100)
+        stream = events(stack.post(prompt=PROMPT, stream=True, **LONG))
+        tokens = streamed(islice(stream, 3))
+        first_rank, *_ = stack.ranks["colocated-0"]
+        first_rank.stop()
+        eventually(lambda: requests.get(f"{stack.url}/health", timeout=30).status_code == 503, 20)
+        stack.stop("colocated-0")
+        gate.open()
+        stack.start("colocated-0")
+        assert tokens + streamed(stream) == expected
+        assert metric(stack, 'disagg_retries_total{cause="crash"}') == "1.0"
+
+
 def test_with_nothing_left_a_stream_ends_in_an_error_event_and_a_new_request_gets_a_503(tiny, monkeypatch):
     TokenGate(monkeypatch, limit=100)
     with local_stack(tiny("llama")) as stack:

@@ -14,6 +14,7 @@ from disagg.router.backends.links import EngineLink
 from disagg.router.pool import InstanceInfo, InstancePool, LinkState
 from disagg.settings import RouterSettings
 from disagg.wire import HANDSHAKE_SECONDS, Channel, connect
+from topology.plan import Role
 
 RECONNECT_SECONDS = 0.5
 
@@ -39,6 +40,12 @@ class NativePool(InstancePool[EngineClient]):
     def notify_changed(self) -> None:
         self._update_links()
         super().notify_changed()
+
+    def available(self, role: Role | None, version: int | None) -> list[EngineClient]:
+        """An instance that has lost a rank is about to lose the others, so none of them takes a request."""
+        engines = super().available(role, version)
+        num_ranks = Counter(engine.instance.incarnation for engine in engines)
+        return [each for each in engines if num_ranks[each.instance.incarnation] == len(each.instance.addresses)]
 
     def link_state(self, prefill: EngineClient, decode: EngineClient) -> LinkState:
         link = self._links.get((prefill, decode))
