@@ -75,6 +75,35 @@ def test_otherwise_it_joins_the_turn_beside_it(tiny, tmp_path, fault):
         )
 
 
+def alternating(turns):
+    """A template that refuses a chat unless the user has every other one of these turns."""
+    check = "{{ raise_exception('Roles must alternate') if (m.role == 'user') != loop.index is odd }}"
+    return f"{{% for m in {turns} %}}{check}{{% endfor %}}{EVERY_ROLE}"
+
+
+def test_it_also_joins_if_the_template_would_count_it_as_an_answer(tiny, tmp_path):
+    with with_template(tiny, tmp_path, alternating("messages[(messages[0].role == 'system') | int :]")) as stack:
+        prompt = render(stack, "system", "user", "system", "assistant", "user")
+    assert prompt == "system:  Hi ;user:  Hi \n\n Hi ;assistant:  Hi ;user:  Hi ;assistant:"
+
+
+def test_the_system_message_begins_the_first_question_if_the_template_has_no_such_role(tiny, tmp_path):
+    with with_template(tiny, tmp_path, alternating("messages")) as stack:
+        system = {"role": "system", "content": "Be brief."}
+        assert prompt_or_refusal(stack, [system, *QUESTION]) == "user: Be brief.\n\nRain?;assistant:"
+        assert prompt_or_refusal(stack, [system]) == "user: Be brief.;assistant:"
+        first_turn, _ = render_tool_loop(stack).split(";assistant: ")
+    assert first_turn.startswith("user: Be brief.") and "Looks outside." in first_turn and first_turn.endswith("Rain?")
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(tiny, tmp_path):
+    template = "{{ raise_exception('Bad effort') if reasoning_effort not in ['low', 'medium', 'xhigh'] }}"
+    with with_template(tiny, tmp_path, template + "{{ reasoning_effort }} {{ messages[0].content }}") as stack:
+        for asked, taken in dict(minimal="low", medium="medium", high="xhigh", max="xhigh").items():
+            assert prompt_or_refusal(stack, QUESTION, reasoning_effort=asked) == f"{taken} Rain?"
+        assert "Bad effort" in prompt_or_refusal(stack, QUESTION, reasoning_effort="none")
+
+
 def render_tool_loop(stack):
     """A prompt with two calls and their results."""
     calls = [{"id": id, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}} for id in "ab"]

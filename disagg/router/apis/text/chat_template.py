@@ -9,6 +9,9 @@ from typing import Any
 
 from disagg.router.errors import ApiError, Json
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, in rising order
+PROBED_QUESTION = {"role": "user", "content": "probed_question"}
+
 
 @dataclass(frozen=True)
 class ToolSupport:
@@ -29,6 +32,8 @@ class ChatTemplate:
         self._marker = str(secrets.randbits(64))  # digits, as they survive escaping and changes of case
         self.tool_support = self._probe_tools()
         self._first_only_roles = {role for role in ("system", "developer") if not self._shows_in_place(role)}
+        self._refuses_system = self._refuses_first("system")
+        self._efforts = [effort for effort in EFFORTS if self._takes_effort(effort)]
 
     def render(
         self,
@@ -53,7 +58,12 @@ class ChatTemplate:
         if not self._knows_developer:
             as_read = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         as_read = _join_later_instructions(as_read, self._first_only_roles)
+        if self._refuses_system:
+            as_read = _with_system_in_first_question(_with_instructions(as_read, instructions))
+            instructions = ""
         options = template_kwargs | {"add_generation_prompt": add_generation_prompt, "tools": tools or None}
+        if template_kwargs.get("reasoning_effort") in EFFORTS:
+            options["reasoning_effort"] = self._nearest_effort(template_kwargs["reasoning_effort"])
         dropped = self._find_dropped(as_read, options)
         if dropped == 0 and as_read[0]["role"] == "system" and as_read[-1]["role"] == "tool":
             as_read = _with_system_in_last_question(as_read)
@@ -66,6 +76,11 @@ class ChatTemplate:
             message = f"The model's chat template would leave out messages.{index}, whose role is {role!r}."
             raise ApiError(400, message, "messages")
         return prompt
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Agents send an effort unasked, and some templates refuse those that the model was not trained on."""
+        highest_first = reversed(self._efforts)  # so that the higher wins a tie
+        return min(highest_first, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)), default=effort)
 
     def _apply(self, messages: list[Json], options: Json) -> str:
         try:
@@ -83,24 +98,31 @@ class ChatTemplate:
     def _probe_tools(self) -> ToolSupport:
         function = {"name": "probed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": function}]
-        question = {"role": "user", "content": "Hi"}
 
         def shows_call(arguments: Json | str) -> bool:
             call = {"id": "123456789", "type": "function", "function": {"name": "probed_call", "arguments": arguments}}
             result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
             answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-            return "probed_call" in self._probe([question, answer, result], tools=tools)
+            return "probed_call" in self._probe([PROBED_QUESTION, answer, result], tools=tools)
 
-        shows_tools = "probed_tool" in self._probe([question], tools=tools)
+        shows_tools = "probed_tool" in self._probe([PROBED_QUESTION], tools=tools)
         takes_objects = shows_call({"key": "value"})
         shows_calls = takes_objects or shows_call("{}")
         knows_results = shows_tools or shows_calls or self._names_role("tool")
         return ToolSupport(shows_tools, shows_calls, takes_objects, knows_results)
 
     def _shows_in_place(self, role: str) -> bool:
-        """Whether a later message of this role stays where it is, with the start of the answer after it."""
-        messages = [{"role": "user", "content": "probed_question"}, {"role": role, "content": "probed_instruction"}]
-        return bool(re.search(r"probed_question.*probed_instruction\s*\S", self._probe(messages), re.DOTALL))
+        """Whether a later message of this role stays where it is, before the answer, and the chat can then go on."""
+        messages = [PROBED_QUESTION, {"role": role, "content": "probed_instruction"}]
+        is_in_place = re.search(r"probed_question.*probed_instruction\s*\S", self._probe(messages), re.DOTALL)
+        return bool(is_in_place and self._probe([*messages, {"role": "assistant", "content": "Hi"}, PROBED_QUESTION]))
+
+    def _refuses_first(self, role: str) -> bool:
+        with_role = [{"role": role, "content": "Hi"}, PROBED_QUESTION]
+        return bool(self._probe([PROBED_QUESTION])) and not self._probe(with_role)
+
+    def _takes_effort(self, effort: str) -> bool:
+        return bool(self._probe([PROBED_QUESTION], reasoning_effort=effort, **thinking_switches(True)))
 
     def _names_role(self, role: str) -> bool:
         return bool(re.search(rf"""["']{role}\\?["']""", self.source))
@@ -149,6 +171,15 @@ def _join_later_instructions(messages: list[Json], roles: set[str]) -> list[Json
         return turn[0] | {"content": "\n\n".join(each["content"] for each in turn if each["content"])}
 
     return [join(turn) if len(turn) > 1 else turn[0] for turn in turns]
+
+
+def _with_system_in_first_question(messages: list[Json]) -> list[Json]:
+    system, *rest = messages
+    if system["role"] != "system":
+        return messages
+    if not rest or rest[0]["role"] != "user":
+        return [system | {"role": "user"}, *rest]
+    return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
 
 
 def _with_system_in_last_question(messages: list[Json]) -> list[Json]:
