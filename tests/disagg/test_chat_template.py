@@ -112,8 +112,9 @@ def render_tool_loop(stack):
     return prompt_or_refusal(stack, messages + results, tools=[WEATHER])
 
 
-def test_a_template_that_knows_nothing_of_tools_gets_them_as_text(tiny, tmp_path):
-    with with_template(tiny, tmp_path, ONLY_KNOWN_ROLES) as stack:
+@pytest.mark.parametrize("check", ["", "{{ raise_exception('No') if 'tool' in messages | map(attribute='role') }}"])
+def test_a_template_that_knows_nothing_of_tools_gets_them_as_text(tiny, tmp_path, check):
+    with with_template(tiny, tmp_path, check + ONLY_KNOWN_ROLES) as stack:
         system, _, rest = render_tool_loop(stack).partition(";user: Rain?;")
     assert system.startswith("system: Be brief.") and "Looks outside." in system and "<tool_call>" in system
     results = "<tool_response>\nresult a\n</tool_response>\n<tool_response>\nresult b\n</tool_response>"

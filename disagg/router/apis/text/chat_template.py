@@ -11,6 +11,7 @@ from disagg.router.errors import ApiError, Json
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, in rising order
 PROBED_QUESTION = {"role": "user", "content": "probed_question"}
+PROBED_ANSWER = {"role": "assistant", "content": "probed_answer"}
 
 
 @dataclass(frozen=True)
@@ -98,24 +99,27 @@ class ChatTemplate:
     def _probe_tools(self) -> ToolSupport:
         function = {"name": "probed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": function}]
+        call_id = "123456789"
+        result = {"role": "tool", "tool_call_id": call_id, "content": "probed_result"}
 
         def shows_call(arguments: Json | str) -> bool:
-            call = {"id": "123456789", "type": "function", "function": {"name": "probed_call", "arguments": arguments}}
-            result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
+            call = {"id": call_id, "type": "function", "function": {"name": "probed_call", "arguments": arguments}}
             answer = {"role": "assistant", "content": "", "tool_calls": [call]}
             return "probed_call" in self._probe([PROBED_QUESTION, answer, result], tools=tools)
 
         shows_tools = "probed_tool" in self._probe([PROBED_QUESTION], tools=tools)
         takes_objects = shows_call({"key": "value"})
         shows_calls = takes_objects or shows_call("{}")
-        knows_results = shows_tools or shows_calls or self._names_role("tool")
+        # A template may name the role only to refuse it.
+        shows_result = "probed_result" in self._probe([PROBED_QUESTION, PROBED_ANSWER, result])
+        knows_results = shows_tools or shows_calls or (shows_result and self._names_role("tool"))
         return ToolSupport(shows_tools, shows_calls, takes_objects, knows_results)
 
     def _shows_in_place(self, role: str) -> bool:
         """Whether a later message of this role stays where it is, before the answer, and the chat can then go on."""
         messages = [PROBED_QUESTION, {"role": role, "content": "probed_instruction"}]
         is_in_place = re.search(r"probed_question.*probed_instruction\s*\S", self._probe(messages), re.DOTALL)
-        return bool(is_in_place and self._probe([*messages, {"role": "assistant", "content": "Hi"}, PROBED_QUESTION]))
+        return bool(is_in_place and self._probe([*messages, PROBED_ANSWER, PROBED_QUESTION]))
 
     def _refuses_first(self, role: str) -> bool:
         with_role = [{"role": role, "content": "Hi"}, PROBED_QUESTION]
