@@ -15,7 +15,7 @@ from disagg.router.apis.request_body import NOT_SUPPORTED, Options, RequestBody,
 from disagg.router.apis.structured.options import AnyToolChoice, Function, ToolChoice, Tools
 from disagg.router.apis.structured.output_parser import CallDelta, MessageDelta, OutputFormat
 from disagg.router.apis.structured.syntax import HERMES, ToolSyntax
-from disagg.router.apis.text.chat_template import thinking_switches
+from disagg.router.apis.text.chat_template import ReasoningEffort, thinking_switches
 from disagg.router.apis.text.tool_prompt import adapt_messages, describe_tools
 from disagg.router.body import parsed_size
 from disagg.router.errors import ApiError, Json
@@ -87,7 +87,7 @@ class ChatPrompt(RequestBody):
     chat_template_kwargs: Json = Field({})
     tools: Tools = Field([])
     documents: list[Json] | None = Field(None, fail_fast=True)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Literal["none", ReasoningEffort] | None = None
 
     @field_validator("tools", "documents", mode="before")
     @classmethod

@@ -5,11 +5,12 @@ import re
 import secrets
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, get_args
 
 from disagg.router.errors import ApiError, Json
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, in rising order
+ReasoningEffort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]  # in rising order
+EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
 PROBED_QUESTION = {"role": "user", "content": "probed_question"}
 PROBED_ANSWER = {"role": "assistant", "content": "probed_answer"}
 
