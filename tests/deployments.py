@@ -77,6 +77,12 @@ class RunningDeployment:
         assert reply.ok, reply.text
         return reply.json()
 
+    def view(self):
+        """What `disagg status --json` prints."""
+        done = self.disagg("status", "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
     @contextmanager
     def port_kept(self):
         """While a connection lingers on a dead router's port, the kernel gives that port to no other program."""

@@ -1,6 +1,5 @@
 """Rollouts beyond test_apply.py's: of a hub model, and of vLLM's stand-in on GPUs that Ray only believes in."""
 
-import json
 import shlex
 import sys
 import threading
@@ -20,10 +19,6 @@ from topology.inventory import Gpu
 pytestmark = pytest.mark.slow
 
 
-def view(deployment):
-    return json.loads(deployment.disagg("status", "--json").stdout)
-
-
 def test_a_restart_keeps_the_commit_and_apply_moves_to_another(tmp_path):
     def push(seed):
         folder = make_checkpoint("llama", tmp_path / str(seed), seed=seed)
@@ -41,7 +36,7 @@ def test_a_restart_keeps_the_commit_and_apply_moves_to_another(tmp_path):
             second = push(seed=1)
             psutil.Process(deployment.instance("decode-0")["pids"][0]).kill()
             assert deployment.disagg("restart", "prefill-0").returncode == 0
-            assert answer() == old_answer and view(deployment)["revision"] == first
+            assert answer() == old_answer and deployment.view()["revision"] == first
 
             refused = deployment.disagg("apply", "--revision", "unstable")
             assert refused.returncode == 2 and "Check --revision" in refused.stderr
@@ -79,7 +74,7 @@ def test_vllm_is_replaced_and_taken_back_with_or_without_spare_gpus(num_gpus, tm
     cluster = PrivateRay([Gpu(index) for index in range(num_gpus)], False, tmp_path / "ray.log")
 
     def command_lines():
-        return [" ".join(psutil.Process(each["pids"][0]).cmdline()) for each in view(deployment)["instances"]]
+        return [" ".join(psutil.Process(each["pids"][0]).cmdline()) for each in deployment.view()["instances"]]
 
     with closing(cluster.process):
         options = ["--address", cluster.wait(), "--vllm-command", double]
@@ -92,5 +87,5 @@ def test_vllm_is_replaced_and_taken_back_with_or_without_spare_gpus(num_gpus, tm
                 broken = deployment.disagg("apply", "--vllm-arg=--crash")
                 assert broken.returncode == 1 and "No memory for the cache" in broken.stderr
                 assert "back at its earlier settings" in broken.stderr
-            eventually(lambda: view(deployment)["ready"])
+            eventually(lambda: deployment.view()["ready"])
             assert [("--block-size 32" in each, "--crash" in each) for each in command_lines()] == [(True, False)] * 2

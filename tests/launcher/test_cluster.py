@@ -38,10 +38,6 @@ def free_gpus():
     return ray.available_resources().get("GPU", 0)
 
 
-def view(deployment):
-    return json.loads(deployment.disagg("status", "--json").stdout)
-
-
 def test_each_actor_is_on_its_planned_gpu(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     nodes = cluster_nodes()
@@ -111,8 +107,8 @@ def test_vllms_prefill_gets_its_memory_back_from_the_decode_that_mapped_it(clust
         text = deployment.complete("a b c")["choices"][0]["text"]
         psutil.Process(deployment.instance("prefill-0")["pids"][0]).kill()
         assert deployment.complete("a b c")["choices"][0]["text"] == text
-        eventually(lambda: view(deployment)["ready"])  # the launcher hears that from the router a moment later
-        instances = view(deployment)["instances"]
+        eventually(lambda: deployment.view()["ready"])  # the launcher hears that from the router a moment later
+        instances = deployment.view()["instances"]
         assert [(each["state"], each["restarts"]) for each in instances] == [("ready", 1), ("ready", 1)]
         assert "KV cache mapped" in instances[1]["last_error"]
 

@@ -33,12 +33,8 @@ def deployment(tiny, tmp_path_factory):
         assert running.launcher.stdout.read() == ""  # after the one line of JSON, whatever has died since
 
 
-def view(deployment):
-    return json.loads(deployment.disagg("status", "--json").stdout)
-
-
 def ask_ray(deployment, url):
-    token = Path(view(deployment)["logs"], "dashboard-token").read_text()
+    token = Path(deployment.view()["logs"], "dashboard-token").read_text()
     assert requests.get(url, timeout=30).status_code in (401, 403)
     return lambda: requests.get(url, headers={"Authorization": f"Bearer {token}"}, timeout=30)
 
@@ -53,7 +49,7 @@ def test_every_socket_stays_on_loopback(deployment):
 
 
 def test_ranks_run_on_their_planned_cores_and_the_launcher_has_no_torch(deployment):
-    cores = [psutil.Process(pid).cpu_affinity() for each in view(deployment)["instances"] for pid in each["pids"]]
+    cores = [psutil.Process(pid).cpu_affinity() for each in deployment.view()["instances"] for pid in each["pids"]]
     assert len(cores) == 3 and sum(map(len, cores)) == max(3, len(os.sched_getaffinity(0)))
     assert "libtorch" not in Path(f"/proc/{deployment.launcher.pid}/maps").read_text()
 
@@ -69,7 +65,7 @@ def test_status_shows_instances_and_links(deployment):
 
 
 def test_only_the_owner_of_the_state_file_can_operate(deployment):
-    folder = Path(view(deployment)["logs"])
+    folder = Path(deployment.view()["logs"])
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "state.json", folder / "dashboard-token")]
     assert modes == [0o700, 0o600, 0o600]
     url = f"http://127.0.0.1:{json.loads((folder / 'state.json').read_text())['control_port']}"
@@ -82,7 +78,7 @@ def test_logs_follow_a_request_and_hold_no_prompt_or_token(deployment):
     request = deployment.complete(PROMPT)["id"].removeprefix("cmpl-")
     for name in ("router", "prefill-0", "decode-0"):
         eventually(lambda name=name: request in deployment.disagg("logs", name).stdout)
-    folder, text = Path(view(deployment)["logs"]), deployment.disagg("logs").stdout
+    folder, text = Path(deployment.view()["logs"]), deployment.disagg("logs").stdout
     tokens = [json.loads((folder / "state.json").read_text())["token"], (folder / "dashboard-token").read_text()]
     assert "decode-0 | [rank 1]" in text and not any(secret in text for secret in (PROMPT, *tokens))
     unknown = deployment.disagg("logs", "../state")
@@ -138,10 +134,10 @@ def test_a_neighbour_comes_and_is_killed_without_a_trace(deployment, tiny):
 
 def test_a_dead_router_comes_back_on_its_port(deployment):
     def recovered():
-        now = view(deployment)
+        now = deployment.view()
         return now if now["router"]["restarts"] and now["ready"] else None
 
-    before = view(deployment)
+    before = deployment.view()
     with deployment.port_kept():
         os.kill(before["router"]["pids"][0], signal.SIGKILL)
         after = eventually(recovered)

@@ -1,6 +1,5 @@
 """Faults that a deployment must come through, or else name. The tests share one, and the last of them ends it."""
 
-import json
 import os
 import shutil
 import signal
@@ -50,33 +49,27 @@ def deployment(tiny, tmp_path_factory):
         yield running
 
 
-def view(deployment):
-    done = deployment.disagg("status", "--json")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
 def test_status_shows_a_link_to_each_data_parallel_rank(deployment):
-    links = view(deployment)["links"]
+    links = deployment.view()["links"]
     assert sorted(link["target"] for link in links) == ["decode-0/0", "decode-0/1"]
     assert all(link["bytes_per_second"] for link in links)
 
 
 def test_a_busy_router_is_left_alone(deployment):
-    before = view(deployment)["router"]
+    before = deployment.view()["router"]
     (flag := deployment.folder / "busy").touch()
     eventually(lambda: not flag.exists() or not psutil.pid_exists(before["pids"][0]))
     flag.unlink(missing_ok=True)
-    assert view(deployment)["router"] == before
+    assert deployment.view()["router"] == before
 
 
 def test_the_router_restarts_beyond_the_limit_even_on_a_full_disk(deployment):
-    Path(view(deployment)["logs"], "state.draft").symlink_to("/dev/full")
+    Path(deployment.view()["logs"], "state.draft").symlink_to("/dev/full")
     for _ in range(2):
-        router = view(deployment)["router"]
+        router = deployment.view()["router"]
         with deployment.port_kept():
             os.kill(router["pids"][0], signal.SIGKILL)
-            eventually(lambda old=router: (now := view(deployment))["ready"] and now["router"]["pids"] != old["pids"])
+            eventually(lambda old=router: (now := deployment.view())["ready"] and now["router"]["pids"] != old["pids"])
     assert deployment.complete("Hello")["choices"] == deployment.answer
 
 
@@ -87,13 +80,13 @@ def test_changed_weights_are_named_and_never_served(deployment, tiny):
         weights.replace(model / weights.name)
     os.kill(deployment.instance("prefill-0")["pids"][0], signal.SIGKILL)
     eventually(lambda: deployment.instance("prefill-0")["state"] == "failed", 90)
-    assert "have changed since decode-0" in view(deployment)["instances"][0]["last_error"]
+    assert "have changed since decode-0" in deployment.view()["instances"][0]["last_error"]
     body = {"model": str(model), "prompt": "Hello"}
     assert requests.post(f"{deployment.url}/v1/completions", json=body, timeout=10).status_code == 503
 
     done = deployment.disagg("scale", "--decode-instances", 1)
     assert done.returncode == 1 and "have changed" in done.stderr and "UCX" not in done.stderr
-    assert [each["state"] for each in view(deployment)["instances"]] == ["failed", "ready"]
+    assert [each["state"] for each in deployment.view()["instances"]] == ["failed", "ready"]
 
     for weights in tiny("llama").glob("*.safetensors"):
         shutil.copy(weights, model)
