@@ -4,14 +4,19 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Reversible
 from hashlib import sha256
+from itertools import chain, repeat, takewhile
+
+HASHES_AT_ONCE = 128  # in a search, which stops at the first miss
 
 
 def hash_root(salt: str) -> bytes:
     return sha256(salt.encode()).digest()
 
 
-def hash_block(parent: bytes, token_ids: bytes) -> bytes:
-    return sha256(parent + token_ids).digest()
+def hash_blocks(parent: bytes, token_ids: bytes, block_bytes: int) -> list[bytes]:
+    """A hash for each full block, which depends on the one before it."""
+    ends = range(block_bytes, len(token_ids) + 1, block_bytes)
+    return [parent := sha256(parent + token_ids[end - block_bytes : end]).digest() for end in ends]
 
 
 def short_hash(block_hash: bytes) -> int:
@@ -32,18 +37,23 @@ class BlockHashes:
         self._hashes: list[bytes] = []
 
     def __getitem__(self, block: int) -> bytes:
-        for new_block in range(len(self._hashes), block + 1):
-            parent = self._hashes[-1] if self._hashes else self._root
-            start = new_block * self._block_size
-            self._hashes.append(hash_block(parent, self._token_ids[start : start + self._block_size].tobytes()))
-        return self._hashes[block]
+        return self.between(block, block + 1)[0]
+
+    def between(self, start: int, end: int) -> list[bytes]:
+        hashes, size = self._hashes, self._block_size
+        if end > len(hashes):
+            new = self._token_ids[len(hashes) * size : end * size]
+            hashes += hash_blocks(hashes[-1] if hashes else self._root, new.tobytes(), size * new.itemsize)
+        return hashes[start:end]
 
     def num_full_blocks(self, num_tokens: int) -> int:
         return min(num_tokens, len(self._token_ids)) // self._block_size
 
     def up_to(self, num_tokens: int) -> Iterator[bytes]:
         """The hashes of the full blocks within the first `num_tokens`."""
-        return (self[block] for block in range(self.num_full_blocks(num_tokens)))
+        end = self.num_full_blocks(num_tokens)
+        starts = range(0, end, HASHES_AT_ONCE)
+        return chain.from_iterable(self.between(start, min(start + HASHES_AT_ONCE, end)) for start in starts)
 
 
 class BlockPool:
@@ -68,18 +78,20 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    def look_up(self, block_hashes: Iterable[bytes]) -> Iterator[int]:
+        """The cached block for each of these hashes, or 0."""
+        return map(self._block_by_hash.get, block_hashes, repeat(0))
+
     def find(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks for these hashes, up to the first miss."""
-        blocks = []
-        for block_hash in block_hashes:
-            if block_hash not in self._block_by_hash:
-                break
-            blocks.append(self._block_by_hash[block_hash])
-        return blocks
+        return list(takewhile(bool, self.look_up(block_hashes)))
+
+    def missing(self, block_hashes: Iterable[bytes]) -> list[bytes]:
+        return [block_hash for block_hash in block_hashes if block_hash not in self._block_by_hash]
 
     def num_free_after(self, cached: list[int], num_new: int) -> int:
         """What `num_free` would be after `allocate`."""
-        return self.num_free - num_new - sum(block in self._evictable for block in cached)
+        return self.num_free - num_new - sum(map(self._evictable.__contains__, cached))
 
     def allocate(self, cached: list[int], num_new: int) -> list[int]:
         """Takes a reference to the cached blocks, and returns them followed by new ones."""

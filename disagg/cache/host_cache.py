@@ -14,8 +14,6 @@ from kv_transfer.messages import BlockCopy, BlocksCopied, CopyBlocks
 
 log = logging.getLogger(__name__)
 
-CachedBlock = tuple[int, bytes]  # a cache group, and a hash
-
 
 @dataclass
 class _CopyJob:
@@ -24,7 +22,7 @@ class _CopyJob:
     command: CopyBlocks
     hashes: list[bytes]  # of the command's copies
     num_ranks_left: int
-    kept: list[tuple[int, int]]  # the rest of a prefix that is being loaded: cache groups and device blocks
+    kept: list[list[int]]  # the rest of a prefix that is being loaded: each cache group's device blocks
     damaged: set[BlockCopy] = field(default_factory=set)
 
 
@@ -37,13 +35,17 @@ class HostCache:
         self._job_ids = itertools.count(1)
         self._unsent: list[CopyBlocks] = []
         self._stores: dict[BlockCopy, bytes] = {}  # with their hashes; those of a whole step become one job
-        # What is under way, so that sequences with a common prefix copy it only once.
-        self._storing: set[CachedBlock] = set()
-        self._loading: dict[CachedBlock, int] = {}  # with its job
+        # What is under way in each cache group, so that sequences with a common prefix copy it only once.
+        self._storing: list[set[bytes]] = [set() for _ in pool_sizes]
+        self._loading: list[dict[bytes, int]] = [{} for _ in pool_sizes]  # with its job
 
     @property
     def is_copying(self) -> bool:
         return bool(self._jobs or self._stores)
+
+    @property
+    def is_loading(self) -> bool:
+        return any(self._loading)
 
     def is_running(self, job: int) -> bool:
         return job in self._jobs
@@ -55,35 +57,33 @@ class HostCache:
         commands, self._unsent = self._unsent, []
         return commands
 
-    def store(self, blocks: Iterable[CachedBlock]) -> None:
+    def store(self, group: int, hashes: Iterable[bytes]) -> None:
         """Copies those that the host lacks. They are on the device, and computed."""
-        for group, block_hash in blocks:
-            device, host = self._device_pools[group], self.pools[group]
-            if block_hash not in host and host.num_free and (group, block_hash) not in self._storing:
-                self._storing.add((group, block_hash))
-                (device_block,) = device.allocate(device.find([block_hash]), 0)
-                (host_block,) = host.allocate([], 1)
-                self._stores[BlockCopy(group, device_block, host_block, short_hash(block_hash))] = block_hash
+        device, host = self._device_pools[group], self.pools[group]
+        new = [block_hash for block_hash in host.missing(hashes) if block_hash not in self._storing[group]]
+        del new[host.num_free :]
+        self._storing[group].update(new)
+        copies = _copies(group, device.allocate(device.find(new), 0), host.allocate([], len(new)), new)
+        self._stores.update(zip(copies, new, strict=True))
 
-    def load(self, blocks: Sequence[CachedBlock]) -> int:
-        """Brings to the device those that it lacks, and returns the job to wait for. It must have room for them."""
-        missing = [(group, block_hash) for group, block_hash in blocks if block_hash not in self._device_pools[group]]
-        to_copy = [block for block in missing if block not in self._loading]
-        if not to_copy:
-            return max(self._loading[block] for block in missing)  # loads finish in the order in which they start
-        kept = [
-            (group, block)
-            for group, block_hash in blocks
-            for block in self._device_pools[group].allocate(self._device_pools[group].find([block_hash]), 0)
-        ]
-        copies = []
-        for group, block_hash in to_copy:
+    def load(self, hashes: Sequence[list[bytes]]) -> int:
+        """Brings to the device those of each cache group that it lacks, and returns the job to wait for.
+
+        The device must have room for them.
+        """
+        missing = [pool.missing(own) for pool, own in zip(self._device_pools, hashes, strict=True)]
+        to_copy = [[each for each in own if each not in self._loading[group]] for group, own in enumerate(missing)]
+        if not any(to_copy):  # loads finish in the order in which they start
+            return max(self._loading[group][each] for group, own in enumerate(missing) for each in own)
+        kept = []
+        copies: list[BlockCopy] = []
+        for group, new in enumerate(to_copy):
             device, host = self._device_pools[group], self.pools[group]
-            (device_block,) = device.allocate([], 1)
-            (host_block,) = host.allocate(host.find([block_hash]), 0)
-            copies.append(BlockCopy(group, device_block, host_block, short_hash(block_hash)))
-        job = self._start(False, copies, [block_hash for _, block_hash in to_copy], kept)
-        self._loading.update(dict.fromkeys(to_copy, job))
+            kept.append(device.allocate([block for block in device.look_up(hashes[group]) if block], 0))
+            copies += _copies(group, device.allocate([], len(new)), host.allocate(host.find(new), 0), new)
+        job = self._start(False, copies, list(itertools.chain(*to_copy)), kept)
+        for loading, new in zip(self._loading, to_copy, strict=True):
+            loading.update(dict.fromkeys(new, job))
         return job
 
     def touch(self, group: int, hashes: Iterable[bytes]) -> None:
@@ -101,24 +101,33 @@ class HostCache:
         del self._jobs[event.job]
         if job.damaged:
             log.warning("%d blocks in host memory failed their checksums, and will be computed again", len(job.damaged))
-        for copy, block_hash in zip(reversed(job.command.copies), reversed(job.hashes), strict=True):
-            device, host = self._device_pools[copy.group], self.pools[copy.group]
-            if job.command.to_host:
-                self._storing.remove((copy.group, block_hash))
-                host.cache(copy.host_block, block_hash)
-            else:
-                del self._loading[copy.group, block_hash]
-                if copy in job.damaged:
-                    host.uncache(copy.host_block)
+        for group, (device, host) in enumerate(zip(self._device_pools, self.pools, strict=True)):
+            device_blocks, host_blocks = [], []
+            for copy, block_hash in zip(job.command.copies, job.hashes, strict=True):
+                if copy.group != group:
+                    continue
+                device_blocks.append(copy.device_block)
+                host_blocks.append(copy.host_block)
+                if job.command.to_host:
+                    self._storing[group].remove(block_hash)
+                    host.cache(copy.host_block, block_hash)
                 else:
-                    device.cache(copy.device_block, block_hash)
-            device.free([copy.device_block])
-            host.free([copy.host_block])
-        for group, block in reversed(job.kept):
-            self._device_pools[group].free([block])
+                    del self._loading[group][block_hash]
+                    if copy in job.damaged:
+                        host.uncache(copy.host_block)
+                    else:
+                        device.cache(copy.device_block, block_hash)
+            device.free(device_blocks)
+            host.free(host_blocks)
+        for device, blocks in zip(self._device_pools, job.kept, strict=False):
+            device.free(blocks)
 
-    def _start(self, to_host: bool, copies: list[BlockCopy], hashes: list[bytes], kept: list[tuple[int, int]]) -> int:
+    def _start(self, to_host: bool, copies: list[BlockCopy], hashes: list[bytes], kept: list[list[int]]) -> int:
         command = CopyBlocks(next(self._job_ids), to_host, tuple(copies))
         self._jobs[command.job] = _CopyJob(command, hashes, self._num_ranks, kept)
         self._unsent.append(command)
         return command.job
+
+
+def _copies(group: int, device_blocks: list[int], host_blocks: list[int], hashes: list[bytes]) -> list[BlockCopy]:
+    return list(map(BlockCopy, itertools.repeat(group), device_blocks, host_blocks, map(short_hash, hashes)))

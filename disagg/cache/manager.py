@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from math import ceil
 
 from disagg.cache.block_pool import BlockHashes, BlockPool, short_hash
@@ -34,7 +34,7 @@ class BlockTable:
     reused: set[int] = field(default_factory=set)  # entries whose block a later entry overwrites, and then owns
 
     def owned(self, start: int, end: int) -> Iterator[int]:
-        return (entry for entry in range(start, end) if entry not in self.reused)
+        return filterfalse(self.reused.__contains__, range(start, end))
 
 
 @dataclass
@@ -85,13 +85,14 @@ class CacheManager:
         """The short hashes of the blocks that have entered the prefix cache since the last call, and of those gone."""
         if everything:
             self._changes.update(*self._reported_pools)
-        added: list[int] = []
-        removed: list[int] = []
-        for block_hash in self._changes:
-            is_held = any(block_hash in pool for pool in self._reported_pools)
-            (added if is_held else removed).append(short_hash(block_hash))
+        if not self._changes:
+            return [], []
+        removed: Iterable[bytes] = self._changes
+        for pool in self._reported_pools:
+            removed = pool.missing(removed)
+        added = self._changes.difference(removed)
         self._changes.clear()
-        return added, removed
+        return list(map(short_hash, added)), list(map(short_hash, removed))
 
     def find_prefix(self, block_hashes: BlockHashes, max_tokens: int, is_for_handoff: bool = False) -> PrefixHit:
         """The longest prefix on the device, of at most `max_tokens`, that every group can reuse."""
@@ -105,8 +106,7 @@ class CacheManager:
         """Starts to bring a prefix back from the host, and returns the job. Ask `can_allocate` first."""
         assert self.host
         end = hit.num_tokens // self._block_size
-        entries = [(group, entry) for group, blocks in enumerate(hit.blocks) for entry in range(end - len(blocks), end)]
-        return self.host.load([(group, block_hashes[entry]) for group, entry in entries])
+        return self.host.load([block_hashes.between(end - len(blocks), end) for blocks in hit.blocks])
 
     def _find_on_device(self, group: int, hashes: Iterable[bytes]) -> list[int]:
         return self._pools[group][1].find(hashes)
@@ -114,10 +114,11 @@ class CacheManager:
     def _find_in_either_tier(self, group: int, hashes: Iterable[bytes]) -> list[int]:
         assert self.host
         device, host = self._pools[group][1], self.host.pools[group]
-        held = takewhile(lambda block_hash: block_hash in device or block_hash in host, hashes)
-        return [device.find([block_hash])[0] if block_hash in device else 0 for block_hash in held]
+        return list(device.look_up(takewhile(lambda block_hash: block_hash in host or block_hash in device, hashes)))
 
     def _find_prefix(self, find: Finder, block_hashes: BlockHashes, max_tokens: int, is_for_handoff: bool) -> PrefixHit:
+        if not self.prefix_caching:  # nothing need be hashed
+            max_tokens = 0
         found = [
             [] if group.reach else find(index, block_hashes.up_to(max_tokens))
             for index, group in enumerate(self.groups)
@@ -199,16 +200,19 @@ class CacheManager:
                 # The last block is not final even when it is full, as a recurrent state goes on changing in it.
                 num_final = min(block_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)
                 self._cache_blocks(pool, table, block_hashes, num_final)
-            if self.host:
-                end = min(table.num_hashed, num_tokens // self._block_size)
-                # Another sequence's block may hold the same hash, and not have been computed yet.
-                own = [
-                    entry
-                    for entry in table.owned(table.num_stored, end)
-                    if pool.find([block_hashes[entry]]) == [table.ids[entry]]
-                ]
-                self.host.store((index, block_hashes[entry]) for entry in own)
-                table.num_stored = max(table.num_stored, end)
+            end = min(table.num_hashed, num_tokens // self._block_size)
+            if self.host and end > table.num_stored:
+                hashes = block_hashes.between(table.num_stored, end)
+                if self.host.pools[index].missing(hashes):
+                    # Another sequence's block may hold the same hash, and not have been computed yet.
+                    held = zip(range(table.num_stored, end), hashes, pool.look_up(hashes), strict=True)
+                    own = [
+                        block_hash
+                        for entry, block_hash, block in held
+                        if block == table.ids[entry] and entry not in table.reused
+                    ]
+                    self.host.store(index, own)
+                table.num_stored = end
             if group.reach:
                 self._release(pool, table, group.first_needed(num_tokens))
 
@@ -242,8 +246,10 @@ class CacheManager:
 
     def _cache_blocks(self, pool: BlockPool, table: BlockTable, block_hashes: BlockHashes, end: int) -> None:
         if self.prefix_caching and end > table.num_hashed:
-            for entry in table.owned(table.num_hashed, end):
-                pool.cache(table.ids[entry], block_hashes[entry])
+            start = table.num_hashed
+            hashes = block_hashes.between(start, end)
+            for entry in table.owned(start, end):
+                pool.cache(table.ids[entry], hashes[entry - start])
             table.num_hashed = end
 
     def _release(self, pool: BlockPool, table: BlockTable, end: int) -> None:

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from disagg import protocol
-from disagg.cache.block_pool import hash_block, hash_root, short_hash
+from disagg.cache.block_pool import hash_blocks, hash_root, short_hash
 from disagg.router.admission import Ticket
 from disagg.router.backends.engine_client import EngineClient
 from disagg.router.backends.native_pool import NativePool
@@ -51,11 +51,8 @@ class Prompt:
 
 def _chain_hashes(data: bytes, block_bytes: int, parent: bytes) -> tuple[list[int], bytes]:
     """The short hashes, and the last one in full."""
-    hashes = []
-    for end in range(block_bytes, len(data) + 1, block_bytes):
-        parent = hash_block(parent, data[end - block_bytes : end])
-        hashes.append(short_hash(parent))
-    return hashes, parent
+    hashes = hash_blocks(parent, data, block_bytes)
+    return list(map(short_hash, hashes)), hashes[-1] if hashes else parent
 
 
 @dataclass
@@ -115,6 +112,8 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         return len(self.generated)
 
     def block_hashes(self, engine: EngineClient) -> list[int]:
+        if not engine.info.prefix_caching:
+            return []
         return self.prompt.block_hashes(engine.info.block_size, self.generated)
 
     def uncached_tokens(self, engine: EngineClient) -> int:
