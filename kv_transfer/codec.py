@@ -38,6 +38,12 @@ class Codec(Protocol):
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
         """By the time the event completes, `corrupt[0]` has been set if a checksum was wrong."""
 
+    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
+        """Packs frames that have been computed, or unpacks them if given flags. Each has a row of both tensors."""
+
+    def record_copies(self) -> DeviceEvent:
+        """An event for the packing and unpacking that has been launched so far."""
+
     def wait_for_unpacking(self) -> None:
         """Makes the model's future work wait for the unpacking launched so far."""
 
@@ -69,6 +75,17 @@ class TorchCodec:
         region.write(slots, staged.kv)
         # Checked after the copy, so that a late write during the copy is caught too.
         corrupt[0] = (staged.checksums != _checksum(staged)).any()
+        return CompletedEvent()
+
+    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
+        for row, staged in enumerate(frames):
+            if corrupt is None:
+                self.pack(staged, block_tables[row], CompletedEvent())
+            else:
+                self.unpack(staged, block_tables[row], corrupt[row])
+        return CompletedEvent()
+
+    def record_copies(self) -> DeviceEvent:
         return CompletedEvent()
 
     def wait_for_unpacking(self) -> None:

@@ -83,7 +83,9 @@ class Connector:
                 self._receiver.release(handoff)
             case messages.CopyBlocks():
                 assert self._host_store
-                self._host_store.start(command)
+                # No step uses the free blocks that a load fills, but an aborted hand-off may still be unpacking there.
+                ready = self._codec.record_event() if command.to_host else self._codec.record_copies()
+                self._host_store.start(command, ready)
 
     def poll(self) -> list[messages.ConnectorEvent]:
         """Moves every frame along as far as it can go now, and returns what has happened."""

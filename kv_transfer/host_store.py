@@ -23,7 +23,7 @@ ALIGNED_INTS = 4  # Triton compiles a kernel again for a tensor that does not st
 @dataclass
 class _Job:
     command: CopyBlocks
-    ready: DeviceEvent  # the work that was launched before it came, which may use its blocks
+    ready: DeviceEvent  # earlier work that may still write to its blocks
     num_launched: int = 0
     damaged: tuple[BlockCopy, ...] = ()
 
@@ -38,7 +38,7 @@ class _Batch(NamedTuple):
 
 def stored_block_bytes(layout: KVLayout, block_size: int) -> int:
     """One rank's part of a block, with its checksums."""
-    *_, num_bytes = frame_offsets(_frame(0, 0, layout, 0, block_size), layout)
+    *_, num_bytes = frame_offsets(_frame(0, layout, 0, block_size), layout)
     return align(num_bytes)
 
 
@@ -54,14 +54,16 @@ class HostStore:
         emit: Callable[[BlocksCopied], None],
     ) -> None:
         """The first three have an entry for each cache group. Blocks are numbered from 1."""
-        self._groups = list(zip(layouts, block_sizes, strict=True))
-        self._rank = rank
         self._codec = codec
         self._on_gpu = on_gpu
         self._emit = emit
         self._memory = [
-            torch.empty(size, stored_block_bytes(*group), dtype=torch.uint8)
-            for group, size in zip(self._groups, pool_sizes, strict=True)
+            torch.empty(pool_size, stored_block_bytes(layout, block_size), dtype=torch.uint8)
+            for layout, block_size, pool_size in zip(layouts, block_sizes, pool_sizes, strict=True)
+        ]
+        self._frames = [
+            StagedFrame(_frame(group, layout, rank, block_sizes[group]), layout, self._memory[group])
+            for group, layout in enumerate(layouts)
         ]
         if on_gpu:
             for memory in self._memory:
@@ -74,8 +76,8 @@ class HostStore:
     def busy(self) -> bool:
         return bool(self._loads or self._stores or self._in_flight)
 
-    def start(self, command: CopyBlocks) -> None:
-        (self._stores if command.to_host else self._loads).append(_Job(command, self._codec.record_event()))
+    def start(self, command: CopyBlocks, ready: DeviceEvent) -> None:
+        (self._stores if command.to_host else self._loads).append(_Job(command, ready))
 
     def advance(self) -> None:
         """Loads go first, as a request waits for them."""
@@ -91,24 +93,17 @@ class HostStore:
                 self._emit(BlocksCopied(job.command.job, job.damaged))
 
     def _launch(self, job: _Job) -> _Batch:
-        copies = job.command.copies[job.num_launched :][:BLOCKS_AT_ONCE]
+        copies = job.command.copies[job.num_launched : job.num_launched + BLOCKS_AT_ONCE]
         job.num_launched += len(copies)
         blocks = array("i", [copy.device_block for copy in copies for _ in range(ALIGNED_INTS)])
         block_tables = self._codec.upload_table(blocks.tobytes()).view(len(copies), -1)
         corrupt = torch.zeros(len(copies), ALIGNED_INTS, dtype=torch.int32, pin_memory=self._on_gpu)
-        done = job.ready
-        for copy, block_table, flag in zip(copies, block_tables, corrupt, strict=True):
-            layout, block_size = self._groups[copy.group]
-            frame = _frame(copy.key, copy.group, layout, self._rank, block_size)
-            staged = StagedFrame(frame, layout, self._memory[copy.group][copy.host_block - 1])
-            if job.command.to_host:
-                done = self._codec.pack(staged, block_table, job.ready)
-            else:
-                done = self._codec.unpack(staged, block_table, flag)
+        # The checksum depends on the key, so a block that holds other tokens fails it.
+        frames = [self._frames[copy.group].in_slot(copy.host_block - 1, copy.key) for copy in copies]
+        done = self._codec.copy_frames(frames, block_tables, None if job.command.to_host else corrupt)
         return _Batch(job, copies, job.num_launched == len(job.command.copies), corrupt, done)
 
 
-def _frame(key: int, group: int, layout: KVLayout, rank: int, block_size: int) -> Frame:
-    """The checksum depends on the key, so a block that holds other tokens fails it."""
+def _frame(group: int, layout: KVLayout, rank: int, block_size: int) -> Frame:
     heads = layout.heads_of(rank)
-    return Frame(key, group, (0, layout.rank_layers), (heads.start, heads.stop), (0, block_size), layout.dtype)
+    return Frame(0, group, (0, layout.rank_layers), (heads.start, heads.stop), (0, block_size), layout.dtype)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kv_transfer.cuda_driver import DriverMemory, pin
@@ -50,17 +52,31 @@ class StagedFrame:
     """Views of a frame in a slot: its values, then their scales, then the checksums."""
 
     def __init__(self, frame: Frame, layout: KVLayout, slot: Tensor) -> None:
-        shape = _vectors_shape(frame, layout)
+        """`slot` is [bytes], or [slots, bytes] for use with `in_slot`."""
+        shape = (*slot.shape[:-1], *_vectors_shape(frame, layout))
         value_bytes, scales_offset, checksums_offset, self.num_bytes = frame_offsets(frame, layout)
-        values = slot[:value_bytes].view(TORCH_DTYPES[frame.dtype]).view(*shape, layout.dim)
+        values = slot[..., :value_bytes].view(TORCH_DTYPES[frame.dtype]).view(*shape, layout.dim)
         scales = None
         if frame.dtype == "fp8":
-            scales = slot[scales_offset:][: math.prod(shape) * SCALE_BYTES].view(torch.float32).view(shape)
+            scales_end = scales_offset + math.prod(shape[-4:]) * SCALE_BYTES
+            scales = slot[..., scales_offset:scales_end].view(torch.float32).view(shape)
         self.frame = frame
         self.first_cache_layer = layout.index_in_cache(frame.layers[0])
         self.kv = KVTensor(values, scales)  # [layers, parts, heads, tokens, dim]
-        self.payload = slot[:checksums_offset]
-        self.checksums = slot[checksums_offset : self.num_bytes].view(torch.int64)
+        self.checksums = slot[..., checksums_offset : self.num_bytes].view(torch.int64)
+        self._slot = slot
+        self._checksums_offset = checksums_offset
+
+    @property
+    def payload(self) -> Tensor:
+        return self._slot[: self._checksums_offset]
+
+    def in_slot(self, index: int, handoff: int) -> "StagedFrame":
+        """A frame of this shape in one of the slots. That takes less time than making new views."""
+        staged = copy(self)
+        staged.frame = replace(self.frame, handoff=handoff)
+        staged.kv, staged.checksums, staged._slot = self.kv[index], self.checksums[index], self._slot[index]
+        return staged
 
 
 def frame_offsets(frame: Frame, layout: KVLayout) -> tuple[int, int, int, int]:

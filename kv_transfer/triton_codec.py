@@ -1,5 +1,6 @@
 """The GPU's codec: one kernel gathers or scatters a frame, converts it and checksums it, on a stream of its own."""
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -36,15 +37,28 @@ class TritonCodec:
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
         return self._launch(staged, block_table, corrupt)
 
+    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
+        """A launch for each, so that the model's kernels get their turn in between."""
+        with torch.cuda.stream(self._stream):
+            for row, staged in enumerate(frames):
+                self._copy(staged, block_tables[row], None if corrupt is None else corrupt[row])
+        return self.record_copies()
+
+    def record_copies(self) -> DeviceEvent:
+        return cast(DeviceEvent, self._stream.record_event())
+
     def wait_for_unpacking(self) -> None:
         torch.cuda.current_stream().wait_stream(self._stream)
 
     def _launch(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor | None) -> DeviceEvent:
-        group = staged.frame.group
-        block_size = self._block_sizes[group]
         with torch.cuda.stream(self._stream):
-            copy_frame(self._caches[group], block_size, self._first_heads[group], staged, block_table, corrupt)
-        return cast(DeviceEvent, self._stream.record_event())
+            self._copy(staged, block_table, corrupt)
+        return self.record_copies()
+
+    def _copy(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor | None) -> None:
+        group = staged.frame.group
+        cache = self._caches[group]
+        copy_frame(cache, self._block_sizes[group], self._first_heads[group], staged, block_table, corrupt)
 
 
 def copy_frame(
@@ -55,10 +69,10 @@ def copy_frame(
     layers, parts, heads, tokens, dim = staged.kv.values.shape
     _, _, cache_heads, cache_slots, _ = cache.values.shape
     seed = frame.seed | 1 << 62  # always an int64, or a small seed would compile a second kernel
-    _copy_frame[(triton.cdiv(tokens, TILE_TOKENS), layers * parts * heads)](
+    _copy_frame[(math.ceil(tokens / TILE_TOKENS), layers * parts * heads)](
         cache.values, cache.scales, staged.kv.values, staged.kv.scales, staged.checksums, block_table, corrupt, seed,
         staged.first_cache_layer * parts, frame.heads[0] - first_head, heads, frame.tokens[0], tokens, cache_heads,
-        cache_slots, BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=triton.next_power_of_2(dim), TILE=TILE_TOKENS,
+        cache_slots, BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=1 << (dim - 1).bit_length(), TILE=TILE_TOKENS,
         num_warps=4 if dim <= 256 else 8,
     )  # fmt: skip
 

@@ -133,8 +133,9 @@ class Leader:
             self._steps_in_flight.append(_LaunchedStep(plan, self._last_stage_results, launch_time, 0))
             return
 
-        # Planning late lets a hand-off or a short prompt join the very next step. Steady decoding has no need of it.
-        is_worth_waiting = self._scheduler.handoffs.any_open or not plan.only_decodes
+        # Planning late lets a hand-off or a prompt join the very next step. Steady decoding has no need of it.
+        host = self._scheduler.cache.host
+        is_worth_waiting = self._scheduler.handoffs.any_open or not plan.only_decodes or (host and host.is_loading)
         delay = self._scheduler.chunking.planning_delay(plan) if is_worth_waiting else 0
         self._steps_in_flight.append(_LaunchedStep(plan, pending, launch_time, delay))
 

@@ -31,7 +31,7 @@ def test_a_prefix_that_left_the_device_comes_back_from_the_host(tiny, family, ki
 
 def test_a_damaged_block_is_computed_again_and_stored_afresh(tiny, monkeypatch):
     stores, start = [], HostStore.start
-    monkeypatch.setattr(HostStore, "start", lambda store, command: stores.append(store) or start(store, command))
+    monkeypatch.setattr(HostStore, "start", lambda store, *given: stores.append(store) or start(store, *given))
     with local_stack(tiny("llama"), {"colocated-0": dict(HOST, kv_cache_bytes=16 * LLAMA_BLOCK)}) as stack:
 
         def evict():
