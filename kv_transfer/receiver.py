@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -16,7 +17,8 @@ from kv_transfer.staging import StagedFrame, frame_offsets
 @dataclass
 class _IncomingHandoff:
     command: Receive
-    block_tables: list[Tensor]  # for each cache group
+    # For each cache group. It is uploaded at first use, as on a shared GPU a copy would interrupt prefill's step.
+    block_tables: Sequence[Callable[[], Tensor]]
     missing_rows: int
     due_since: float | None = None  # None while the sender may still be queueing or computing
     num_bytes: int = 0
@@ -63,8 +65,8 @@ class Receiver:
             layout.layers * len(layout.heads_of(self._rank)) * (end - start)
             for layout, start, end in zip(self._layouts, command.starts, command.ends, strict=True)
         )
-        block_tables = [self._codec.upload_table(block_table) for block_table in command.block_tables]
-        self._handoffs[command.handoff] = _IncomingHandoff(command, block_tables, num_rows)
+        uploads = [cache(partial(self._codec.upload_table, block_table)) for block_table in command.block_tables]
+        self._handoffs[command.handoff] = _IncomingHandoff(command, uploads, num_rows)
 
     def start_deadline(self, handoff_id: int) -> None:
         if handoff := self._handoffs.get(handoff_id):
@@ -93,7 +95,7 @@ class Receiver:
             return None
         staged = StagedFrame(frame, self._layouts[frame.group], slot)
         handoff.num_bytes += staged.num_bytes
-        return self._codec.unpack(staged, handoff.block_tables[frame.group], corrupt)
+        return self._codec.unpack(staged, handoff.block_tables[frame.group](), corrupt)
 
     def _is_reserved(self, frame: Frame, command: Receive, slot_bytes: int) -> bool:
         if not 0 <= frame.group < len(self._layouts) or frame.dtype not in ITEM_BYTES:
