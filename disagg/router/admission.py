@@ -82,6 +82,11 @@ class Turns:
         self._busy = False
         self._turn_ends: float | None = None  # None until someone uses the turn
 
+    @property
+    def has_time_left(self) -> bool:
+        """Whether a turn is under way that `take` would join at once."""
+        return self._busy and self._turn_ends is not None and time.monotonic() < self._turn_ends
+
     async def take(self) -> None:
         """Returns at once if the loop is free, or if the current turn has time left."""
         loop = asyncio.get_running_loop()
@@ -215,8 +220,10 @@ class Ticket:
 
     async def take_turn(self) -> None:
         """Call it before each piece of work that grows with the request."""
-        async with self._in_line:
-            await self._admission.turns.take()
+        turns = self._admission.turns
+        if not turns.has_time_left or self._in_line.locked():
+            async with self._in_line:
+                await turns.take()
 
     def close(self) -> None:
         self._account.close()

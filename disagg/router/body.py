@@ -51,7 +51,8 @@ def _check_size(num_bytes: int) -> None:
 
 def parsed_size(data: bytes) -> int:
     """About how much memory the JSON will take. It refuses a body with too many nodes, without building any."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    has_escapes = b"\\" in data  # a search for one byte is far quicker than one for two
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if has_escapes else data
     num_nodes = unescaped.count(b'"') // 2
     structure = b""
     if num_nodes <= limits.MAX_JSON_NODES:
@@ -61,7 +62,8 @@ def parsed_size(data: bytes) -> int:
         raise ApiError(400, f"The body has more than {limits.MAX_JSON_NODES} strings, keys, lists and objects.")
 
     number_bytes = min(NUMBER_BYTES * structure.count(b","), NUMBER_BYTES_PER_CHARACTER * len(structure))
-    bytes_per_character = 1 if data.isascii() and b"\\u" not in data else 4  # one wide character widens its string
+    is_ascii = data.isascii() and not (has_escapes and b"\\u" in data)
+    bytes_per_character = 1 if is_ascii else 4  # one wide character widens its string
     return NODE_BYTES * num_nodes + number_bytes + bytes_per_character * (len(data) - len(structure))
 
 

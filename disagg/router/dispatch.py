@@ -164,6 +164,9 @@ class Dispatcher(Generic[EndpointT]):
                 self._metrics.retries.labels("crash" if failure.crashed else "transfer").inc()
 
     async def _wait_for_placement(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT]:
+        await request.ticket.take_turn()
+        if placement := self._place(request):  # as most requests do not wait, they are spared the timer
+            return placement
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(MAX_WAIT_SECONDS):

@@ -24,8 +24,8 @@ RUNNING_SEQUENCE_COST = 256
 class Prompt:
     """A prompt's tokens and the hashes of its blocks, which all of its choices share."""
 
-    def __init__(self, token_ids: list[int], cache_salt: str) -> None:
-        self.data = array("i", token_ids).tobytes()
+    def __init__(self, data: bytes, cache_salt: str) -> None:
+        self.data = data  # int32
         self.token_ids = memoryview(self.data).cast("i")
         self.cache_salt = cache_salt
         self._hashes: dict[int, tuple[list[int], bytes]] = {}  # by block size, which can differ between engines

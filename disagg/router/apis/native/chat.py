@@ -84,8 +84,8 @@ class ChatPrompt(RequestBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    chat_template_kwargs: Json = Field({})
-    tools: Tools = Field([])
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    tools: Tools = Field(default_factory=list)
     documents: list[Json] | None = Field(None, fail_fast=True)
     reasoning_effort: Literal["none", ReasoningEffort] | None = None
 
@@ -123,7 +123,7 @@ class ChatCompletionRequest(GenerationRequest, ChatPrompt):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tool_choice: AnyToolChoice = ToolChoice()
+    tool_choice: AnyToolChoice = Field(default_factory=ToolChoice)
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 

@@ -70,8 +70,7 @@ class Generation:
         """Adds the prompt's `n` choices. `text` is what the tokens were made from, if the client sent text."""
         model = self.model
         max_tokens = self.body.resolve_max_tokens(model, len(token_ids), self._request.may_lower_max_tokens)
-        model.tokenizer.check_token_ids(token_ids, param)
-        prompt = Prompt(token_ids, self.body.cache_salt)
+        prompt = Prompt(model.tokenizer.pack_token_ids(token_ids, param), self.body.cache_salt)
         self._ticket.hold(prompt.num_bytes)
         self.num_prompt_tokens += len(prompt)
         self._check_prompt_logprobs()

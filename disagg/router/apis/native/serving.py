@@ -112,7 +112,7 @@ class GenerationRequest(RequestBody):
 
     n: int = Field(1, ge=1, le=limits.MAX_SAMPLES)
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)  # a plain default would be deep-copied
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
@@ -123,9 +123,9 @@ class GenerationRequest(RequestBody):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[TokenIdKey, LogitBias] = Field({})
-    stop: list[StopString] = Field([], max_length=limits.MAX_STOP_STRINGS, fail_fast=True)
-    stop_token_ids: TokenIds = Field([], max_length=limits.MAX_STOP_TOKEN_IDS)
+    logit_bias: dict[TokenIdKey, LogitBias] = Field(default_factory=dict)
+    stop: list[StopString] = Field(default_factory=list, max_length=limits.MAX_STOP_STRINGS, fail_fast=True)
+    stop_token_ids: TokenIds = Field(default_factory=list, max_length=limits.MAX_STOP_TOKEN_IDS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -135,7 +135,7 @@ class GenerationRequest(RequestBody):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     allowed_token_ids: TokenIds | None = Field(None, min_length=1, max_length=limits.MAX_ALLOWED_TOKEN_IDS)
-    bad_words: list[BadWord] = Field([], max_length=limits.MAX_BAD_WORDS, fail_fast=True)
+    bad_words: list[BadWord] = Field(default_factory=list, max_length=limits.MAX_BAD_WORDS, fail_fast=True)
     priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
     prompt_logprobs: NumLogprobs | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)

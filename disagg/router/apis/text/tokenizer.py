@@ -4,11 +4,14 @@ import asyncio
 import json
 import re
 import sys
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from disagg.router.admission import Ticket
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
@@ -126,6 +129,17 @@ class ModelTokenizer:
             [text] = await self.on_thread(lambda: self._backend.decode_batch([token_ids], skip_special_tokens=False))
         ticket.hold(sys.getsizeof(text))
         return text
+
+    def pack_token_ids(self, token_ids: list[int], param: str) -> bytes:
+        """Checks them, and returns them as int32. For a prompt, that is far quicker than `check_token_ids` alone."""
+        try:
+            packed = array("I", token_ids)
+        except OverflowError:
+            self.check_token_ids(token_ids, param)
+            raise
+        if np.frombuffer(packed, np.uint32).max(initial=0) >= self.vocab_size:
+            self.check_token_ids(token_ids, param)
+        return packed.tobytes()
 
     def check_token_ids(self, token_ids: list[int], param: str) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
