@@ -117,7 +117,8 @@ def report(name, model, runner, steps, choices):
     for count, length in steps:
         with repeatable_step(runner, decodes([length] * count), GREEDY) as step:
             *_, ms = measure(runner, step)
-        size = weight_bytes(model, [each for each in choices if len(each) == count])
+            # Read before the empty step that removes the sequences, whose padding chooses experts too.
+            size = weight_bytes(model, [each for each in choices if len(each) == count])
         size += count * cache_bytes(model, length)
         floor = 1e3 * size / BYTES_PER_SECOND
         print(f"{name}, {count} of {length}: {ms} ms, {ms / floor:.2f} times the {floor:.2f} ms of {size / 1e9:.2f} GB")
