@@ -44,9 +44,11 @@ class ChunkPolicy:
             room = min(room, self.cost_model.largest_chunk(load, start, settings.target_gap_ms / 1e3))
             if num_remaining <= room:
                 return num_remaining
-            # The step ends on a whole tile, unless that would cost the prompt half of its chunk.
+            # The step ends on a whole tile, unless that would cost its first prompt half of its chunk.
             in_last_tile = (load.tokens + room) % TOKEN_MULTIPLE
-            return room - in_last_tile if room > 2 * in_last_tile else room
+            if load.prompt_keys or room > 2 * in_last_tile:
+                return max(0, room - in_last_tile)
+            return room
         if load.prompt_keys:  # cutting a prompt slows its attention, and a long one would delay the others' tokens
             return num_remaining if num_remaining <= min(room, SATURATING_TOKENS) else 0
         # Only a first chunk has cuDNN's attention, the fastest, so only that gains from being as long as it can.

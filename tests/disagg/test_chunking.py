@@ -61,6 +61,16 @@ def test_steps_come_close_to_the_target_on_any_device_and_at_any_depth_of_a_prom
     assert median(seconds) > 0.75 * target_ms / 1e3
 
 
+def test_a_step_that_cuts_a_prompt_ends_on_a_whole_tile_though_others_wait():
+    engine = Engine(target_gap_ms=25)
+    for _ in range(20):
+        engine.add(100, max_tokens=30_000)
+    engine.steps_until_done(engine.add(5000))
+    first, *_ = [engine.add(3000) for _ in range(3)]
+    *steps, _ = engine.steps_until_done(first)
+    assert steps and all(len(tokens) == 21 and sum(tokens.values()) % 128 == 0 for tokens, _ in steps)
+
+
 def test_uneven_step_times_leave_room_below_the_target():
     model, rng, load, seconds = CostModel(), random.Random(0), StepLoad(tokens=20, decode_keys=20_000), []
     for _ in range(400):
