@@ -8,6 +8,7 @@ from disagg.settings import EngineSettings
 # A step with this many prompt tokens keeps a GPU busy. More would compute no faster, and keep others waiting longer.
 SATURATING_TOKENS = 4096
 TOKEN_MULTIPLE = 128  # matrix tiles pad a step to this, so a prompt is cut where nothing is wasted
+LARGE_STEP_TOKENS = 1024  # from here on, tiles are twice as large
 MAX_OVERTAKING = 4  # with less, a burst makes most requests late, and not only the few longest
 # A step is planned when the one before it has this far to go: a share of its predicted time, and time to launch.
 LEAD_SHARE = 0.15
@@ -45,7 +46,8 @@ class ChunkPolicy:
             if num_remaining <= room:
                 return num_remaining
             # The step ends on a whole tile, unless that would cost its first prompt half of its chunk.
-            in_last_tile = (load.tokens + room) % TOKEN_MULTIPLE
+            step_tokens = load.tokens + room
+            in_last_tile = step_tokens % (TOKEN_MULTIPLE * (2 if step_tokens >= LARGE_STEP_TOKENS else 1))
             if load.prompt_keys or room > 2 * in_last_tile:
                 return max(0, room - in_last_tile)
             return room
