@@ -1,5 +1,6 @@
 """Four layers of DeepSeek-V4-Flash's real shape, in its published formats, with dummy weights."""
 
+import gc
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from benchmarks.decode_floor import V4_FLASH_4_LAYERS
 from disagg.kernels import reference
+from disagg.kernels.gpu import fp8
 from disagg.worker import worker
 from tests.local_stack import local_stack, random_prompt
 from tests.tiny_models import _byte_tokenizer
@@ -17,21 +19,32 @@ SETTINGS = dict(
 )  # fmt: skip
 
 
+def complete(folder, instances, prompts, **options):
+    gc.unfreeze()  # or the last model would stay on the GPU
+    gc.collect()
+    with local_stack(folder, instances, dict(max_model_len=4096), **SETTINGS) as stack:
+        choices = [stack.complete(prompt, logprobs=0, **options) for prompt in prompts]
+        assert stack.total("prompt_tokens_computed", "decode") == 0
+    return choices
+
+
 @pytest.mark.gpu
 def test_the_triton_kernels_through_the_handoff_agree_with_the_torch_ones(tmp_path, monkeypatch):
     """The indexer drops entries, and the answer finishes a group of 128 that prefill began."""
-    (tmp_path / "config.json").write_text(json.dumps(V4_FLASH_4_LAYERS))
+    # As in the real model, three layers route by hash. Random routers are full of ties, which any rounding flips.
+    (tmp_path / "config.json").write_text(json.dumps(V4_FLASH_4_LAYERS | dict(num_hash_layers=3)))
     _byte_tokenizer().save_pretrained(tmp_path)
-    prompt, router = random_prompt(2290), dict(max_model_len=4096)
-    with local_stack(tmp_path, router=router, **SETTINGS) as stack:
-        answer = stack.complete(prompt, max_tokens=32, logprobs=0)
-        assert stack.total("prompt_tokens_computed", "decode") == 0
+    prompt = random_prompt(2290)
+    answers = complete(tmp_path, None, [prompt], max_tokens=100)
+    monkeypatch.setattr(fp8, "HAS_FP8", False)  # activations then stay in 16 bits, as the torch kernels' do
+    answers += complete(tmp_path, None, [prompt], max_tokens=100)
     monkeypatch.setattr(worker, "kernels_for", lambda _: reference)
-    with local_stack(tmp_path, {"colocated-0": {}}, router, **SETTINGS) as stack:
-        echo = stack.complete(prompt + answer["token_ids"], max_tokens=1, logprobs=0, echo=True)
-    got = torch.tensor(answer["logprobs"]["token_logprobs"])
-    errors = (got - torch.tensor(echo["logprobs"]["token_logprobs"][len(prompt) : -1])).abs()
-    print(f"logprob error: mean {errors.mean():.3f}, most {errors.max():.3f}")
-    # The torch kernels do not round activations to fp8, and that noise changes some tokens' experts. Unrelated logits
-    # would be off by over 5.
-    assert errors.mean() < 0.25
+    texts = [prompt + answer["token_ids"] for answer in answers]
+    echoes = complete(tmp_path, {"colocated-0": {}}, texts, max_tokens=1, echo=True)
+
+    got = torch.tensor([answer["logprobs"]["token_logprobs"] for answer in answers])
+    expected = torch.tensor([echo["logprobs"]["token_logprobs"][len(prompt) : -1] for echo in echoes])
+    in_fp8, in_16_bits = (got - expected).abs().mean(1).tolist()
+    print(f"mean logprob error: {in_16_bits:.3f} with activations in 16 bits, {in_fp8:.3f} in fp8")
+    # The torch kernels in bfloat16 are 0.04 from themselves in float32. Unrelated logits would be off by over 5.
+    assert in_16_bits < 0.08 and in_fp8 < 0.25
