@@ -58,7 +58,8 @@ def uses():
 
     ints = torch.zeros(16, dtype=torch.int32)
     spans = ints[:4].view(1, 4)
-    metadata = AttentionMetadata([], ints[:6].view(1, 6), ints[:3].view(1, 3), spans, [], spans, ints, 16)
+    splits = (ints[:6].view(1, 6), spans)
+    metadata = AttentionMetadata([], *splits, *splits, [], spans, ints, 16)
 
     def attention(dtype, kv_dtype, parts, kv_heads, dim, value_dim, window=0):
         layout = KVLayout(1, parts, kv_heads, dim, kv_dtype, 1)

@@ -43,8 +43,8 @@ class QuerySpan(NamedTuple):
         return slice(self.row, self.row + self.length)
 
 
-class DecodeSplit(NamedTuple):
-    """A span of one token, with one of the equal parts into which its keys are split."""
+class KeySplit(NamedTuple):
+    """A decode or a tile of a prompt, with one of the equal parts into which its keys are split."""
 
     row: int
     length: int
@@ -54,10 +54,11 @@ class DecodeSplit(NamedTuple):
     num_parts: int
 
 
-class DecodeMerge(NamedTuple):
-    """A decode that has several splits, whose results must be merged. One with no parts is padding."""
+class SplitMerge(NamedTuple):
+    """A span that has several splits, whose results must be merged. One of length 0 is padding."""
 
     row: int
+    length: int
     first_split: int
     num_parts: int
 
@@ -68,8 +69,9 @@ class AttentionMetadata:
 
     spans: list[QuerySpan]
     decode_splits: Tensor  # [n, 6]: the spans of one token, the longest splits first
-    decode_merges: Tensor  # [n, 3]
-    prefill_tiles: Tensor  # [n, 4]: longer spans, cut into tiles for the paged kernel
+    decode_merges: Tensor  # [n, 4]
+    prefill_splits: Tensor  # [n, 6]: longer spans, cut into tiles for the paged kernel
+    prefill_merges: Tensor  # [n, 4]; empty if there are tiles enough to fill the device
     dense_prefills: list[QuerySpan]  # the longest spans, whose keys are first laid side by side
     sequences: Tensor  # [n, 4]: every sequence's whole span, for recurrent layers
     block_tables: Tensor  # every sequence's, flattened
@@ -246,11 +248,11 @@ class Kernels(Protocol):
         Afterwards, each block that the spans leave or end in holds the state after its last token.
         """
 
-    def target_splits(self, shape: QueryShape, cache: KVTensor) -> int:
-        """How many `decode_splits` fill the device."""
+    def target_splits(self, shape: QueryShape, cache: KVTensor, decode: bool) -> int:
+        """How many `decode_splits` fill the device, or else how many `prefill_splits`."""
 
     def tile_tokens(self, shape: QueryShape, cache: KVTensor) -> int:
-        """The most tokens that one of `prefill_tiles` may have."""
+        """The most tokens that one of `prefill_splits` may have."""
 
     def prepare_dense(self, shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
         """Warms up dense attention, and returns the prompt lengths that should use it."""

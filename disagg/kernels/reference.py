@@ -171,7 +171,7 @@ def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | No
     )[0].transpose(0, 1)
 
 
-def target_splits(shape: QueryShape, cache: KVTensor) -> int:
+def target_splits(shape: QueryShape, cache: KVTensor, decode: bool) -> int:
     return 1
 
 

@@ -12,15 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, DecodeMerge, DecodeSplit, QuerySpan
+from disagg.kernels.interface import AttentionMetadata, QuerySpan
+from disagg.runner.key_splits import MERGE_INTS, SPAN_INTS, SPLIT_INTS, Splitter
 from disagg.runner.request_state import RequestStates, aligned
 from disagg.scheduler.plan import Chunk
 
 T = TypeVar("T")
-SPAN_INTS = len(QuerySpan._fields)
-SPLIT_INTS = len(DecodeSplit._fields)
-MERGE_INTS = len(DecodeMerge._fields)
-MIN_SPLIT_KEYS = 128
 STATE_CHANGE_INTS = 1024  # enough for a new sequence of 8,000 tokens in blocks of 16
 
 
@@ -34,9 +31,10 @@ class BatchSections(NamedTuple, Generic[T]):
     slot_mappings: T  # [cache groups, tokens], each row aligned
     decode_request_indices: T  # [decodes]: their indices in RequestStates
     decode_splits: T  # [splits, 6]
-    decode_merges: T  # [merges, 3]
-    prefill_tiles: T  # [tiles, 4]: QuerySpans
-    sequences: T  # [sequences, 4]
+    decode_merges: T  # [merges, 4]
+    prefill_splits: T  # the same for the prompts' tiles
+    prefill_merges: T
+    sequences: T  # [sequences, 4]: QuerySpans
     logits_indices: T  # [samples]: the rows whose logits are needed
     sample_request_indices: T  # [samples]: their indices in RequestStates
     sample_splits: T  # those tokens as decodes, for the last layer
@@ -105,21 +103,19 @@ class BatchLayout:
     states: RequestStates
     block_size: int
     tile_tokens: int  # the most that one program of paged attention takes
-    target_splits: int  # about this many splits of decodes fill the device
-    dense_lengths: range  # a chunk uses dense attention if it has one of these lengths
+    decode_splits: int  # about this many splits of decodes fill the device
+    prefill_splits: int  # and this many of prompts' tiles
+    dense_lengths: range = range(0)  # a chunk uses dense attention if it has one of these lengths
+
+    def splitters(self, shape: BatchShape) -> tuple[Splitter, Splitter]:
+        return Splitter.for_decodes(self.decode_splits), Splitter.for_tiles(self.prefill_splits, shape.num_tiles)
 
     def sections(self, shape: BatchShape) -> BatchSections[slice]:
-        return _sections(shape, len(self.states.block_tables), self.target_splits)
+        return _sections(shape, len(self.states.block_tables), *self.splitters(shape))
 
 
 @lru_cache(maxsize=1024)
-def _sections(shape: BatchShape, num_groups: int, target_splits: int) -> BatchSections[slice]:
-    def split_ints(num_decodes: int) -> int:
-        return SPLIT_INTS * min(num_decodes + target_splits, num_decodes * _max_parts(target_splits))
-
-    def merge_ints(num_decodes: int) -> int:
-        return MERGE_INTS * min(num_decodes, target_splits // 2)
-
+def _sections(shape: BatchShape, num_groups: int, decodes: Splitter, tiles: Splitter) -> BatchSections[slice]:
     sizes = BatchSections(
         state_changes=STATE_CHANGE_INTS,
         token_ids=shape.num_tokens,
@@ -127,14 +123,15 @@ def _sections(shape: BatchShape, num_groups: int, target_splits: int) -> BatchSe
         table_offsets=shape.num_tokens,
         slot_mappings=num_groups * aligned(shape.num_tokens),
         decode_request_indices=shape.num_decodes,
-        decode_splits=split_ints(shape.num_decodes),
-        decode_merges=merge_ints(shape.num_decodes),
-        prefill_tiles=SPAN_INTS * shape.num_tiles,
+        decode_splits=decodes.split_ints(shape.num_decodes),
+        decode_merges=decodes.merge_ints(shape.num_decodes),
+        prefill_splits=tiles.split_ints(shape.num_tiles),
+        prefill_merges=tiles.merge_ints(shape.num_tiles),
         sequences=SPAN_INTS * shape.num_sequences,
         logits_indices=shape.num_samples,
         sample_request_indices=shape.num_samples,
-        sample_splits=split_ints(shape.num_samples),
-        sample_merges=merge_ints(shape.num_samples),
+        sample_splits=decodes.split_ints(shape.num_samples),
+        sample_merges=decodes.merge_ints(shape.num_samples),
     )
     starts = accumulate(map(aligned, sizes), initial=0)
     return BatchSections(*(slice(start, start + size) for start, size in zip(starts, sizes, strict=False)))
@@ -190,7 +187,7 @@ class BatchBuilder:
         buffer = np.zeros(layout.sections(shape)[-1].stop, np.int32)
         out = BatchSections(*(buffer[section] for section in layout.sections(shape)))
         num_decodes = self.shape.num_decodes
-        spans = np.array(_flatten(self._spans), np.int32).reshape(-1, SPAN_INTS)
+        spans = _as_array(self._spans)
 
         # Each token gets a copy of its span's numbers.
         _, lengths, _, _ = spans.T
@@ -207,14 +204,14 @@ class BatchBuilder:
             token_ids = layout.states[chunk.id].token_ids[chunk.start : chunk.end]
             out.token_ids[span.rows] = token_ids
         out.sequences[: spans.size] = spans.ravel()
-        _split_decodes(spans[:num_decodes], layout.target_splits, out.decode_splits, out.decode_merges)
+        decodes, tiles = layout.splitters(shape)
+        decodes.split(spans[:num_decodes], out.decode_splits, out.decode_merges)
         if shape.has_prompts:
-            sample_spans = np.array(_flatten(self._sample_spans), np.int32).reshape(-1, SPAN_INTS)
-            _split_decodes(sample_spans, layout.target_splits, out.sample_splits, out.sample_merges)
+            tiles.split(_as_array(self._prefill_tiles), out.prefill_splits, out.prefill_merges)
+            decodes.split(_as_array(self._sample_spans), out.sample_splits, out.sample_merges)
         _fill(out.state_changes, state_changes)
         out.decode_request_indices[:] = layout.states.padding_index
         _fill(out.decode_request_indices, self._decode_request_indices)
-        _fill(out.prefill_tiles, _flatten(self._prefill_tiles))
         _fill(out.logits_indices, self._logits_indices)
         _fill(out.sample_request_indices, self._sample_request_indices)
         return buffer
@@ -224,7 +221,7 @@ class BatchBuilder:
         layout = self._layout
         block_tables = layout.states.block_tables
         tensors = BatchSections(*(buffer[section] for section in layout.sections(shape)))
-        tiles = tensors.prefill_tiles.view(-1, SPAN_INTS)
+        tiles = (tensors.prefill_splits.view(-1, SPLIT_INTS), tensors.prefill_merges.view(-1, MERGE_INTS))
         spans = self._spans
         dense_prefills = self.dense_prefills
         if shape.one_dense_prefill and not self._chunks:  # a graph is captured with no sequences
@@ -232,15 +229,16 @@ class BatchBuilder:
         sequences = tensors.sequences.view(-1, SPAN_INTS)
         decodes = (tensors.decode_splits.view(-1, SPLIT_INTS), tensors.decode_merges.view(-1, MERGE_INTS))
         attention = [
-            AttentionMetadata(spans, *decodes, tiles, dense_prefills, sequences, table, layout.block_size)
+            AttentionMetadata(spans, *decodes, *tiles, dense_prefills, sequences, table, layout.block_size)
             for table in block_tables
         ]
 
         last_layer_attention = None
         if trim_last_layer:
             decodes = (tensors.sample_splits.view(-1, SPLIT_INTS), tensors.sample_merges.view(-1, MERGE_INTS))
+            no_tiles = (tiles[0][:0], tiles[1][:0])
             last_layer_attention = [
-                AttentionMetadata(self._sample_spans, *decodes, tiles[:0], [], sequences, table, layout.block_size)
+                AttentionMetadata(self._sample_spans, *decodes, *no_tiles, [], sequences, table, layout.block_size)
                 for table in block_tables
             ]
         return Batch(
@@ -258,45 +256,16 @@ class BatchBuilder:
         )
 
 
-def _split_decodes(
-    spans: NDArray[np.int32], target_splits: int, splits_out: NDArray[np.int32], merges_out: NDArray[np.int32]
-) -> None:
-    """Gives each decode its share of the splits by its length, so that one long sequence does not hold up the rest.
-
-    spans is [decodes, 4]. The GPU starts programs in order, so the longest splits come first.
-    """
-    if not len(spans):
-        return
-    num_keys = spans[:, 2].astype(np.int64) + 1
-    shares = np.minimum(num_keys * target_splits // num_keys.sum(), -(-num_keys // MIN_SPLIT_KEYS))
-    num_parts = np.maximum(np.minimum(shares, _max_parts(target_splits)), 1)
-    order = np.argsort(-num_keys // num_parts)
-    spans, num_parts = spans[order], num_parts[order]
-    first_splits = num_parts.cumsum() - num_parts
-
-    splits = splits_out.reshape(-1, SPLIT_INTS)[: num_parts.sum()]
-    splits[:, :SPAN_INTS] = spans.repeat(num_parts, axis=0)
-    splits[:, SPAN_INTS] = np.arange(len(splits)) - first_splits.repeat(num_parts)
-    splits[:, SPAN_INTS + 1] = num_parts.repeat(num_parts)
-    merges = np.array([spans[:, 0], first_splits, num_parts]).T[num_parts > 1]
-    merges_out[: merges.size] = merges.ravel()
-
-
-def _max_parts(target_splits: int) -> int:
-    """For a lone sequence, more would cost more to merge than they gain."""
-    return max(1, target_splits // 3)
-
-
 def _cut_into_tiles(span: QuerySpan, tile_tokens: int) -> list[QuerySpan]:
-    """The last tile comes first: it has the most keys to read, so it should start earliest."""
     return [
         QuerySpan(span.row + offset, min(tile_tokens, span.length - offset), span.position + offset, span.table_offset)
-        for offset in reversed(range(0, span.length, tile_tokens))
+        for offset in range(0, span.length, tile_tokens)
     ]
 
 
-def _flatten(spans: list[QuerySpan]) -> list[int]:
-    return list(chain.from_iterable(spans))  # numpy converts a flat list several times faster
+def _as_array(spans: list[QuerySpan]) -> NDArray[np.int32]:
+    flat = list(chain.from_iterable(spans))  # numpy converts a flat list several times faster
+    return np.array(flat, np.int32).reshape(-1, SPAN_INTS)
 
 
 def _fill(section: NDArray[np.int32], values: list[int]) -> None:

@@ -24,7 +24,9 @@ from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
 MAX_DECODE_SIZE = 512
 PREFILL_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
-MIXED_SIZES = (*range(64, 1024, 64), *range(1024, 1537, 128))  # a longer step takes longer to run than to launch
+MIXED_SIZES: tuple[int, ...] = (*range(64, 1024, 64), *range(1024, 1536, 128), *range(1536, 4097, 256))
+# With this hidden size, a step of more tokens takes longer to run than to launch.
+LAUNCH_BOUND_TOKENS, LAUNCH_BOUND_HIDDEN_SIZE = 1536, 4096
 MAX_PROMPTS_PER_GRAPH = 8
 FEW_DECODES = 64  # a mixed step with no more has graphs of its own, as even padding takes time in attention
 MAX_UNSPLIT_TOKENS = 512  # a longer prompt's graph is split into pieces, so that its KV can leave between them
@@ -161,6 +163,12 @@ def prefill_shapes(max_tokens: int, layout: BatchLayout) -> list[BatchShape]:
         else:
             shapes.append(_paged_shape(size, 0, layout))
     return shapes
+
+
+def launch_bound_tokens(hidden_size: int, tp: int) -> int:
+    """The largest mixed step that gains from a graph. A token's work in a layer goes with the hidden size squared."""
+    num_tokens = LAUNCH_BOUND_TOKENS * max(1, tp * (LAUNCH_BOUND_HIDDEN_SIZE / hidden_size) ** 2)
+    return max(size for size in MIXED_SIZES if size <= num_tokens)
 
 
 def mixed_shapes(max_tokens: int, max_decodes: int, layout: BatchLayout) -> list[BatchShape]:

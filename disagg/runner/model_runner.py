@@ -20,7 +20,7 @@ from disagg.protocol import SamplingParams
 from disagg.runner.batch import STATE_CHANGE_INTS, Batch, BatchBuilder, BatchLayout, BatchShape
 from disagg.runner.dual_batch import DualBatchBuilder, split_shape
 from disagg.runner.forward import (
-    MIXED_SIZES,
+    LAUNCH_BOUND_TOKENS,
     CapturedPass,
     DualBatchForward,
     EagerForward,
@@ -28,6 +28,7 @@ from disagg.runner.forward import (
     LayerCache,
     capture_graphs,
     decode_shapes,
+    launch_bound_tokens,
     mixed_shapes,
     prefill_shapes,
 )
@@ -93,9 +94,15 @@ class ModelRunner:
         self._sampler = Sampler(model.kernels, settings, self.vocab_size, device)
         kinds = self._attention_kinds()
         tile_tokens = min((model.kernels.tile_tokens(shape, cache) for shape, cache, _ in kinds), default=1 << 30)
-        target_splits = max((model.kernels.target_splits(shape, cache) for shape, cache, _ in kinds), default=1)
-        self._layout = BatchLayout(self._states, settings.block_size, tile_tokens, target_splits, range(0))
+        decode_splits, prefill_splits = (
+            max((model.kernels.target_splits(shape, cache, decode) for shape, cache, _ in kinds), default=1)
+            for decode in (True, False)
+        )
+        self._layout = BatchLayout(self._states, settings.block_size, tile_tokens, decode_splits, prefill_splits)
         self._graphs: list[CapturedPass] = []
+        self._max_mixed_tokens = LAUNCH_BOUND_TOKENS
+        if {len(cache.values) for _, cache, _ in kinds} == {2}:  # a long chunk of latents is far slower in a graph
+            self._max_mixed_tokens = launch_bound_tokens(model.config.hidden_size, settings.tp)
 
     # A step
 
@@ -151,7 +158,7 @@ class ModelRunner:
 
     def _suits_mixed_graph(self, plan: StepPlan) -> bool:
         """Dense attention would make such a step run eagerly. That pays only for a chunk with a long context."""
-        if self.in_lockstep or not self._graphs or plan.num_tokens > MIXED_SIZES[-1]:
+        if self.in_lockstep or not self._graphs or plan.num_tokens > self._max_mixed_tokens:
             return False
         has_context = any(chunk.start for chunk in plan.chunks)
         return has_context and all(chunk.start < LONG_CONTEXT for chunk in plan.chunks if chunk.num_tokens > 1)
@@ -288,7 +295,8 @@ class ModelRunner:
             shapes = list(map(split_shape, shapes))
         if not self.in_lockstep:
             shapes += prefill_shapes(min(settings.max_num_batched_tokens, settings.max_model_len), self._layout)
-            shapes += mixed_shapes(settings.max_num_batched_tokens, max_decodes, self._layout)
+            max_mixed_tokens = min(settings.max_num_batched_tokens, self._max_mixed_tokens)
+            shapes += mixed_shapes(max_mixed_tokens, max_decodes, self._layout)
         return shapes
 
     def dummy_run(self, num_tokens: int, num_sequences: int, params: SamplingParams, start: int = 0) -> None:

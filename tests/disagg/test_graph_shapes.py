@@ -19,7 +19,7 @@ from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.protocol import AddRequest, SamplingParams, TokenOutput
 from disagg.runner.batch import BatchBuilder
-from disagg.runner.forward import CapturedPass, GraphForward
+from disagg.runner.forward import CapturedPass, GraphForward, launch_bound_tokens
 from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.constraints import ConstraintManager
 from disagg.scheduler.scheduler import Scheduler
@@ -47,6 +47,11 @@ def pretend_capture(runner, shape, replayed):
         replayed.append(shape)
 
     return CapturedPass(shape, [(SimpleNamespace(replay=replay), 0)], buffer, batch, hidden)
+
+
+def test_a_narrower_rank_has_graphs_for_longer_mixed_steps():
+    ranks = [(8192, 1), (4096, 1), (8192, 8), (2048, 1)]
+    assert [launch_bound_tokens(*rank) for rank in ranks] == [1536, 1536, 3072, 4096]
 
 
 @pytest.mark.parametrize(

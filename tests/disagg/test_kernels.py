@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import dense_attention
 from disagg.kernels.gpu.device import HAS_FP8
-from disagg.kernels.interface import DecodeSplit, Penalties, QueryShape, SamplingOptions
+from disagg.kernels.interface import KeySplit, Penalties, QueryShape, SamplingOptions
 from disagg.kernels.specs import (
     GELU,
     SILU,
@@ -26,7 +26,7 @@ from disagg.kernels.specs import (
     RowPlaces,
 )
 from disagg.protocol import SamplingParams
-from disagg.runner import batch as batch_module
+from disagg.runner import key_splits
 from disagg.runner.batch import BatchBuilder, BatchLayout
 from disagg.runner.request_state import RequestStates
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
@@ -100,7 +100,7 @@ def paged(spans, block_size, tile_tokens, dense=range(0), target_splits=8, table
     new = tuple(NewSequence(chunk.id, bytes(4 * chunk.end), chunk.end, SamplingParams(1)) for chunk in chunks)
     states = RequestStates(replace(SETTINGS, block_size=block_size), 1, torch.device(DEVICE))
     states.update_device(torch.tensor(states.update(StepPlan(chunks, new)), dtype=torch.int32, device=DEVICE))
-    builder = BatchBuilder(BatchLayout(states, block_size, tile_tokens, target_splits, dense), chunks)
+    builder = BatchBuilder(BatchLayout(states, block_size, tile_tokens, target_splits, target_splits, dense), chunks)
     packed = torch.from_numpy(builder.pack(builder.shape, [])).to(DEVICE)
     return builder.view(packed, builder.shape, False, 0), (sum(counts) + 1) * block_size
 
@@ -150,10 +150,32 @@ def test_faint_weights_on_small_fp8_values_survive_float16(kernel):
     assert_close(got, reference.attention((q, None, None), cache, metadata, options))
 
 
+@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(("kv_heads", "dim", "window"), [(2, 32, 0), (2, 32, 90), (1, 48, 0)])
+def test_a_short_chunk_splits_a_long_context(kv_heads, dim, window, cache_dtype):
+    """One of its splits begins inside the chunk, so the first tokens see none of that one's keys."""
+    parts, spans = (2 if dim == 32 else 1), [(70, 1), (380, 7), (0, 3)]
+    tile = gpu.tile_tokens(QueryShape(4, dim, DTYPE), KVTensor(noise(parts, kv_heads, 1, dim), None))
+    with patch.object(key_splits, "MIN_TILE_KEYS", 16):
+        batch, slots = paged(spans, 16, tile)
+    assert batch.attention[0].prefill_merges[0].tolist() == [1, 7, 0, 8]
+    cache, q = KVTensor.quantize(noise(parts, kv_heads, slots, dim), cache_dtype), noise(11, 4, dim)
+    rest = (cache, batch.attention[0], AttentionOptions(dim**-0.5, 32, window), 3 + noise(4).float())
+    assert_close(gpu.attention((q, None, None), *rest), reference.attention((q.float(), None, None), *rest))
+
+
+def test_beside_decodes_a_program_takes_several_tiles_of_a_prompt(monkeypatch):
+    monkeypatch.setattr(sys.modules["disagg.kernels.gpu.attention"], "num_processors", lambda _: 3)
+    batch, slots = paged([(50, 1), (20, 100)], 16, 32, target_splits=1)
+    cache, q = KVTensor(noise(2, 2, slots, 16), None), noise(101, 8, 16)
+    rest = (cache, batch.attention[0], AttentionOptions(0.25, 16))
+    assert_close(gpu.attention((q, None, None), *rest), reference.attention((q.float(), None, None), *rest))
+
+
 def test_a_sequence_with_more_splits_than_are_merged_at_once():
-    with patch.object(batch_module, "MIN_SPLIT_KEYS", 16):
+    with patch.object(key_splits, "MIN_DECODE_KEYS", 16):
         batch, slots = paged([(5, 1), (1999, 1), (300, 1)], 16, 16, target_splits=120)
-    assert batch.attention[0].decode_merges[:2, 2].tolist() == [40, 15]
+    assert batch.attention[0].decode_merges[:2, 3].tolist() == [40, 15]
     q, rest = noise(3, 2, 16).float(), (KVTensor(noise(2, 1, slots, 16).float(), None), batch.attention[0])
     options = AttentionOptions(1.0, 16)
     assert_close(
@@ -164,17 +186,17 @@ def test_a_sequence_with_more_splits_than_are_merged_at_once():
 @given(st.lists(st.integers(1, 2047), min_size=1, max_size=16), st.integers(1, 512))
 def test_decodes_are_split_by_their_lengths(lengths, target_splits):
     batch, _ = paged([(length - 1, 1) for length in lengths], 16, 16, target_splits=target_splits)
-    splits = [split for split in map(DecodeSplit._make, batch.attention[0].decode_splits.tolist()) if split.length]
+    splits = [split for split in map(KeySplit._make, batch.attention[0].decode_splits.tolist()) if split.length]
     parts_of = {split.row: split.num_parts for split in splits}
     assert sorted((each.row, each.part) for each in splits) == [
         (row, part) for row in range(len(lengths)) for part in range(parts_of[row])
     ]
-    merges = {row: (first, parts) for row, first, parts in batch.attention[0].decode_merges.tolist() if parts}
+    merges = {row: (first, parts) for row, _, first, parts in batch.attention[0].decode_merges.tolist() if parts}
     assert merges == {
         each.row: (at, each.num_parts) for at, each in enumerate(splits) if each.num_parts > 1 and not each.part
     }
     longest = max(length / parts_of[row] for row, length in enumerate(lengths))
-    assert longest <= max(batch_module.MIN_SPLIT_KEYS, 5 * sum(lengths) / target_splits)
+    assert longest <= max(key_splits.MIN_DECODE_KEYS, 5 * sum(lengths) / target_splits)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Attention on the GPU. One paged Triton kernel takes all but long prompt chunks (see dense_attention.py).
 
 It serves decode and prefill, grouped and latent heads, and every cache dtype. A program takes a tile of tokens times
-the query heads that share one KV head, so it reads that head once. In decode, a long sequence's keys are split among
-several programs (see runner/batch.py), and a second kernel merges their results.
+the query heads that share one KV head, so it reads that head once. A long sequence's keys may be split among
+several programs (see runner/key_splits.py), and a second kernel merges their results.
 """
 
 import math
@@ -18,15 +18,27 @@ from disagg.kernels.gpu.device import (
     LARGE_SHARED_MEMORY,
     PDL,
     Tiling,
+    num_processors,
     run_beside_previous_kernel,
     wait_for_previous_kernel,
 )
+from disagg.kernels.gpu.packed import fma_pairs
 from disagg.kernels.interface import AttentionMetadata, QueryShape
 from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
-TARGET_PROGRAMS = 768  # a few for each SM of a large GPU, so that uneven ones even out
+DECODE_PROGRAMS = 768  # a few for each SM of a large GPU, so that uneven ones even out
+PROMPT_PROGRAMS = 128  # one for each
+MERGE_PROGRAMS = 128  # for each span; more would slow the steps that merge nothing
+PROMPT_ROWS = 128  # in a tile, unless its heads are wide
 MERGED_AT_ONCE = 32
+# Moves the bits of four numbers, as a conversion is several times slower. prmt widens each byte with its sign.
+_FP8_TO_BF16 = tl.constexpr("""{
+    .reg .b32 low, high;
+    prmt.b32 low, $2, 0, 0x9180; shl.b32 low, low, 4;
+    prmt.b32 high, $2, 0, 0xB3A2; shl.b32 high, high, 4;
+    and.b32 $0, low, 0x87F087F0; and.b32 $1, high, 0x87F087F0;
+}""")
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -38,16 +50,19 @@ def attention(
     if dense_prefills and len(metadata.spans) == 1:
         return dense_attention(qkv, cache, metadata, dense_prefills[0], options.scale)  # saves a copy
     out = q.new_empty(*q.shape[:2], options.value_dim)
-    if len(metadata.prefill_tiles):
-        _paged_attention(q, out, cache, metadata, options, sinks, decode=False)
+    tiles_partial = decodes_partial = None
+    if len(metadata.prefill_splits):
+        tiles_partial = _paged_attention(q, out, cache, metadata, options, sinks, decode=False)
     if len(metadata.decode_splits):
-        _paged_attention(q, out, cache, metadata, options, sinks, decode=True)
+        decodes_partial = _paged_attention(q, out, cache, metadata, options, sinks, decode=True)
+    _merge_splits(decodes_partial, out, metadata.decode_merges)
+    _merge_splits(tiles_partial, out, metadata.prefill_merges)
     for span in dense_prefills:
         out[span.rows] = dense_attention(qkv, cache, metadata, span, options.scale)
     return out
 
 
-def _tiling(shape: QueryShape, cache: KVTensor, decode: bool, beside_prompts: bool = False) -> Tiling:
+def _tiling(shape: QueryShape, cache: KVTensor, decode: bool, fills_device: bool = True) -> Tiling:
     """A row is one query head of one token. The wider a head, the fewer rows and keys fit on the chip."""
     is_latent = len(cache.values) == 1
     stages = 5 if LARGE_SHARED_MEMORY else 3  # reading the block table takes some of them
@@ -56,12 +71,12 @@ def _tiling(shape: QueryShape, cache: KVTensor, decode: bool, beside_prompts: bo
     if shape.dim > 128 or is_latent:
         keys = 32 if is_latent or shape.dim <= 256 else 16  # a latent is both key and value
         tiling = Tiling(rows=16 if decode else 32, keys=keys, warps=4 if decode else 8, stages=2)
-    elif beside_prompts:  # a program of each kind then fits in one SM's shared memory
-        tiling = Tiling(rows=16, keys=64, warps=4, stages=stages)
-    elif decode:  # with more stages, it could not start while the kernel before it is ending
-        tiling = Tiling(rows=16, keys=128 if cache.scales is None else 64, warps=4, stages=3)
-    else:
-        tiling = Tiling(rows=128, keys=64, warps=8, stages=stages)
+    elif not decode:
+        tiling = Tiling(rows=PROMPT_ROWS, keys=64, warps=8, stages=stages)
+    elif cache.scales is not None and fills_device:  # one warp, as fp8's keys arrive too fast for barriers
+        tiling = Tiling(rows=16, keys=32, warps=1, stages=stages)
+    else:  # with more stages, it would not fit in an SM beside a prompt's program, or the kernel that is ending
+        tiling = Tiling(rows=16, keys=128, warps=4, stages=3)
     if cache.values.dtype == torch.float32:  # each key takes twice the shared memory
         return tiling._replace(keys=max(16, tiling.keys // 2))
     return tiling
@@ -72,10 +87,10 @@ def tile_tokens(shape: QueryShape, cache: KVTensor) -> int:
     return max(1, _tiling(shape, cache, decode=False).rows // group_size)
 
 
-def target_splits(shape: QueryShape, cache: KVTensor) -> int:
+def target_splits(shape: QueryShape, cache: KVTensor, decode: bool) -> int:
     num_kv_heads = cache.values.shape[1]
-    tiles_per_group = cdiv(shape.heads // num_kv_heads, _tiling(shape, cache, decode=True).rows)
-    return max(1, int(TARGET_PROGRAMS // (num_kv_heads * tiles_per_group)))
+    tiles_per_group = cdiv(shape.heads // num_kv_heads, _tiling(shape, cache, decode).rows)
+    return max(1, int((DECODE_PROGRAMS if decode else PROMPT_PROGRAMS) // (num_kv_heads * tiles_per_group)))
 
 
 def _paged_attention(
@@ -86,32 +101,46 @@ def _paged_attention(
     options: AttentionOptions,
     sinks: Tensor | None,
     decode: bool,
-) -> None:
-    spans = metadata.decode_splits if decode else metadata.prefill_tiles
+) -> Tensor | None:
+    """Writes the spans that have one part to `out`. If others may have more, it returns what `_merge_splits` takes."""
+    splits = metadata.decode_splits if decode else metadata.prefill_splits
     _, num_heads, dim = q.shape
     value_dim = out.shape[2]
     parts, num_kv_heads, num_slots, _ = cache.values.shape
     # Decodes are bound by memory, and prompts by arithmetic, so the two run side by side.
-    beside_prompts = decode and bool(len(metadata.prefill_tiles))
-    tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode, beside_prompts)
+    beside_prompts = decode and bool(len(metadata.prefill_splits))
+    fills_device = beside_prompts or len(splits) * num_kv_heads >= DECODE_PROGRAMS
+    tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode, fills_device)
     group_size = num_heads // num_kv_heads
     tile_heads = min(group_size, tiling.rows)
-    num_tiles = len(spans) * num_kv_heads * cdiv(group_size, tile_heads)
+    num_tiles = len(splits) * num_kv_heads * cdiv(group_size, tile_heads)
     padded_value_dim = max(16, next_power_of_2(value_dim))
     padded_rope_dim = max(16, next_power_of_2(dim - value_dim))
     partial = None
-    if decode:
+    if decode or len(metadata.prefill_merges):
         # Each split leaves its unnormalized output, its highest score and its sum of weights, padded to 16 bytes.
-        partial = q.new_empty(len(spans), num_heads, value_dim + 4, dtype=torch.float32)
-    _paged_attention_kernel[(num_tiles + beside_prompts,)](
-        q, out, partial, cache.values, cache.scales, sinks, spans, metadata.block_tables,
-        q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, spans.shape[1], beside_prompts,
+        num_tokens = 1 if decode else tiling.rows // tile_heads
+        partial = q.new_empty(len(splits), num_tokens * num_heads, value_dim + 4, dtype=torch.float32)
+    num_programs = num_tiles + beside_prompts
+    if tiling.rows == PROMPT_ROWS and len(metadata.decode_splits):
+        # The decodes start only when every program of this kernel has, and an SM holds just one that is so large.
+        num_programs = min(num_tiles, num_processors(q.device))
+    _paged_attention_kernel[(num_programs,)](
+        q, out, partial, cache.values, cache.scales, sinks, splits, metadata.block_tables, num_tiles,
+        q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, decode, beside_prompts,
         num_heads, num_kv_heads, tile_heads, dim, value_dim, padded_value_dim, padded_rope_dim, parts == 1,
         metadata.block_size, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
     )  # fmt: skip
-    if decode and len(metadata.decode_merges):
-        _merge_splits_kernel[(len(metadata.decode_merges), num_heads)](
-            partial, out, metadata.decode_merges, num_heads, value_dim, padded_value_dim, MERGED_AT_ONCE, **PDL
+    return partial
+
+
+def _merge_splits(partial: Tensor | None, out: Tensor, merges: Tensor) -> None:
+    """partial is [splits, a tile's tokens * heads, dim + 4], and out [tokens, heads, dim]."""
+    if partial is not None and len(merges):
+        _, num_heads, dim = out.shape
+        num_vectors = partial.shape[1]
+        _merge_splits_kernel[(len(merges), min(num_vectors, MERGE_PROGRAMS))](
+            partial, out, merges, num_vectors, num_heads, dim, max(16, next_power_of_2(dim)), MERGED_AT_ONCE, **PDL
         )
 
 
@@ -124,33 +153,52 @@ def fp8_weight_gain(dtype: tl.dtype) -> float:
     return 256.0 if dtype.is_fp16() else 1.0
 
 
-@triton.jit(do_not_specialize=["num_slots"])
+@triton.jit(do_not_specialize=["num_tiles", "num_slots"])
 def _paged_attention_kernel(
     q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, sinks: tl.tensor,
-    spans: tl.tensor, block_tables: tl.tensor, q_stride: tl.tensor, num_slots: tl.tensor, log2_scale: tl.tensor,
-    WINDOW: tl.constexpr, SPAN_INTS: tl.constexpr, BESIDE_PROMPTS: tl.constexpr,
+    splits: tl.tensor, block_tables: tl.tensor, num_tiles: tl.tensor, q_stride: tl.tensor, num_slots: tl.tensor,
+    log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr, BESIDE_PROMPTS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes one tile of a decode, or prompts' tiles in turn."""
     if BESIDE_PROMPTS:
         if run_beside_previous_kernel():
             return
     else:
         wait_for_previous_kernel()
+    TILES_PER_SPLIT: tl.constexpr = KV_HEADS * ((HEADS // KV_HEADS + TILE_HEADS - 1) // TILE_HEADS)
+    num_turns = 1 if DECODE else tl.cdiv(num_tiles - tl.program_id(0), tl.num_programs(0))
+    for turn in tl.range(num_turns, disable_licm=True):  # hoisted values would take the decodes' registers
+        tile = turn * tl.num_programs(0) + tl.program_id(0)
+        split_index = tile // TILES_PER_SPLIT
+        split = splits + split_index * 6
+        if tl.load(split + 1) > 0:  # or it is padding
+            _attend_tile(
+                q, out, partial, cache, scales, sinks, split, split_index, tile % TILES_PER_SPLIT, block_tables,
+                q_stride, num_slots, log2_scale, WINDOW, DECODE, HEADS, KV_HEADS, TILE_HEADS, DIM, VALUE_DIM,
+                PADDED_VALUE_DIM, PADDED_ROPE_DIM, LATENT, BLOCK_SIZE, ROWS, KEYS,
+            )  # fmt: skip
+
+
+@triton.jit
+def _attend_tile(
+    q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, sinks: tl.tensor,
+    split: tl.tensor, split_index: tl.tensor, head_tile: tl.tensor, block_tables: tl.tensor, q_stride: tl.tensor,
+    num_slots: tl.tensor, log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_GROUP: tl.constexpr = (GROUP_SIZE + TILE_HEADS - 1) // TILE_HEADS
-    span_index = tl.program_id(0) // (KV_HEADS * TILES_PER_GROUP)
-    span = spans + span_index * SPAN_INTS
-    first_row = tl.load(span)
-    length = tl.load(span + 1)
-    first_position = tl.load(span + 2)
-    block_table = block_tables + tl.load(span + 3)
-    if length == 0:
-        return
+    first_row = tl.load(split)
+    length = tl.load(split + 1)
+    first_position = tl.load(split + 2)
+    block_table = block_tables + tl.load(split + 3)
 
     # Each of the tile's rows is one query head of one token.
-    head_tile = tl.program_id(0) % (KV_HEADS * TILES_PER_GROUP)
     kv_head = head_tile // TILES_PER_GROUP
     token = tl.arange(0, ROWS) // TILE_HEADS
     head_in_group = head_tile % TILES_PER_GROUP * TILE_HEADS + tl.arange(0, ROWS) % TILE_HEADS
@@ -169,13 +217,13 @@ def _paged_attention_kernel(
     end = context_len
     part = 0
     if partial is not None:
-        part = tl.load(span + 4)
-        num_parts = tl.load(span + 5)
+        part = tl.load(split + 4)
+        num_parts = tl.load(split + 5)
         keys_per_part = tl.cdiv(tl.cdiv(context_len - begin, num_parts), KEYS) * KEYS
         begin += part * keys_per_part
         end = tl.minimum(begin + keys_per_part, context_len)
     key_base = kv_head.to(tl.int64) * num_slots
-    value_base = (kv_head + KV_HEADS).to(tl.int64) * num_slots
+    value_base = key_base if LATENT else (kv_head + KV_HEADS).to(tl.int64) * num_slots
 
     max_score = tl.full([ROWS], -1e30, tl.float32)
     weight_sum = tl.zeros([ROWS], tl.float32)
@@ -184,26 +232,34 @@ def _paged_attention_kernel(
         has_sink = row_mask & (part == 0)
         max_score = tl.where(has_sink, tl.load(sinks + head, row_mask, 0.0) * _LOG2_E, max_score)
         weight_sum = has_sink.to(tl.float32)
+    # fp8's scales go on whichever is smaller: a decode's scores, or a prompt's keys and values.
+    SCALES_SCORES: tl.constexpr = scales is not None and DECODE
+    DTYPE: tl.constexpr = query.dtype
     # A prompt's keys take two passes. The first has those that all of the tile's rows see, and so needs no mask.
-    TWO_PASSES: tl.constexpr = partial is None and not WINDOW
+    TWO_PASSES: tl.constexpr = not DECODE and not WINDOW
     for MASKED in tl.static_range(0 if TWO_PASSES else 1, 2):
-        stop = end if MASKED else first_position // KEYS * KEYS
+        stop = end if MASKED else tl.maximum(begin, tl.minimum(first_position, end) // KEYS * KEYS)
         for first_key in range(begin, stop, KEYS):
             position = first_key + tl.arange(0, KEYS)
-            key_mask = position < end if MASKED else tl.full([KEYS], True, tl.int1)
-            slot = tl.load(block_table + position // BLOCK_SIZE, key_mask, 0) * BLOCK_SIZE + position % BLOCK_SIZE
-            mask = key_mask[:, None] & (column < VALUE_DIM)
-            key_ptrs = (cache + (key_base + slot) * DIM)[:, None]
-            keys = tl.load(key_ptrs + column, mask, 0.0).to(query.dtype)
+            # Past the end it reads the last key again, which costs less than masking every load.
+            read = (tl.minimum(position, end - 1) if MASKED else position).to(tl.uint32)
+            slot = tl.load(block_table + read // BLOCK_SIZE) * BLOCK_SIZE + (read % BLOCK_SIZE).to(tl.int32)
+            keys = _load_vectors(
+                cache, scales, key_base, slot, 0, VALUE_DIM, PADDED_VALUE_DIM, DIM, DTYPE, SCALES_SCORES
+            )
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if LATENT:
-                keys_rope = tl.load(key_ptrs + rope_column, key_mask[:, None] & (rope_column < DIM), 0.0)
-                scores = tl.dot(query_rope, tl.trans(keys_rope.to(query.dtype)), scores, input_precision="ieee")
+                keys_rope = _load_vectors(
+                    cache, scales, key_base, slot, VALUE_DIM, DIM, PADDED_ROPE_DIM, DIM, DTYPE, SCALES_SCORES
+                )
+                scores = tl.dot(query_rope, tl.trans(keys_rope), scores, input_precision="ieee")
                 values = keys
             else:
-                values = tl.load((cache + (value_base + slot) * DIM)[:, None] + column, mask, 0.0).to(query.dtype)
-            if scales is not None:
-                scores *= tl.load(scales + key_base + slot, key_mask, 0.0)[None, :]
+                values = _load_vectors(
+                    cache, scales, value_base, slot, 0, VALUE_DIM, PADDED_VALUE_DIM, DIM, DTYPE, SCALES_SCORES
+                )
+            if SCALES_SCORES:
+                scores *= _load_scales(scales + key_base, slot, DTYPE)[None, :]
             if MASKED:
                 is_visible = position[None, :] <= (first_position + token)[:, None]
                 if WINDOW:
@@ -211,13 +267,12 @@ def _paged_attention_kernel(
                 scores = tl.where(is_visible, scores, float("-inf"))
 
             weights, max_score, weight_sum, acc = softmax_step(scores, log2_scale, max_score, weight_sum, acc)
-            if scales is not None:
-                value_scales = tl.load(scales + (key_base if LATENT else value_base) + slot, key_mask, 0.0)
-                weights *= value_scales[None, :] * fp8_weight_gain(query.dtype)
-            acc = tl.dot(weights.to(query.dtype), values, acc, input_precision="ieee")
+            if SCALES_SCORES:
+                weights *= _load_scales(scales + value_base, slot, DTYPE)[None, :] * fp8_weight_gain(DTYPE)
+            acc = tl.dot(weights.to(DTYPE), values, acc, input_precision="ieee")
         begin = stop
-    if scales is not None:
-        acc *= 1 / fp8_weight_gain(query.dtype)
+    if SCALES_SCORES:
+        acc *= 1 / fp8_weight_gain(DTYPE)
 
     out_mask = row_mask[:, None] & (column < VALUE_DIM)
     out_ptrs = (out + (row * HEADS + head) * VALUE_DIM)[:, None] + column
@@ -226,31 +281,58 @@ def _paged_attention_kernel(
     elif num_parts == 1:
         tl.store(out_ptrs, acc / weight_sum[:, None], out_mask)
     else:
-        split_ptrs = partial + (span_index.to(tl.int64) * HEADS + head) * (VALUE_DIM + 4)
+        TOKENS: tl.constexpr = 1 if DECODE else ROWS // TILE_HEADS
+        split_ptrs = partial + ((split_index.to(tl.int64) * TOKENS + token) * HEADS + head) * (VALUE_DIM + 4)
         tl.store(split_ptrs[:, None] + column, acc, out_mask)
         tl.store(split_ptrs + VALUE_DIM, max_score, row_mask)
         tl.store(split_ptrs + VALUE_DIM + 1, weight_sum, row_mask)
 
 
 @triton.jit
+def _load_vectors(
+    cache: tl.tensor, scales: tl.tensor, base: tl.tensor, slot: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr,
+    COLUMNS: tl.constexpr, DIM: tl.constexpr, DTYPE: tl.constexpr, UNSCALED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[n, COLUMNS]: the columns from FIRST to END of a head's slots [n]. If UNSCALED, the caller scales them."""
+    column = FIRST + tl.arange(0, COLUMNS)[None, :]
+    pointers = (cache + base * DIM + slot.to(tl.int64) * DIM)[:, None] + column
+    tile = tl.load(pointers) if FIRST + COLUMNS == END else tl.load(pointers, column < END, 0.0)
+    if scales is not None and DTYPE.is_bf16():
+        bits = tile.to(tl.int8, bitcast=True)
+        tile = tl.inline_asm_elementwise(_FP8_TO_BF16, "=r,=r,r", [bits], tl.bfloat16, True, 4)
+        if not UNSCALED:
+            tile = fma_pairs(tile, _load_scales(scales + base, slot, DTYPE).to(DTYPE)[:, None], tl.zeros([], DTYPE))
+    elif scales is not None and not UNSCALED:
+        tile = tile.to(tl.float32) * _load_scales(scales + base, slot, DTYPE)[:, None]
+    return tile.to(DTYPE)
+
+
+@triton.jit
+def _load_scales(scales: tl.tensor, slot: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """In bfloat16's fields, fp8's bits mean 2 ** -120 times as much."""
+    return tl.load(scales + slot) * (2.0**120 if DTYPE.is_bf16() else 1.0)
+
+
+@triton.jit
 def _merge_splits_kernel(
-    partial: tl.tensor, out: tl.tensor, merges: tl.tensor,
+    partial: tl.tensor, out: tl.tensor, merges: tl.tensor, VECTORS: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program merges one head of one token."""
+    """A program merges some of one span's vectors. A vector is one head of one token."""
+    merge = merges + tl.program_id(0) * 4
     wait_for_previous_kernel()
-    merge = merges + tl.program_id(0) * 3
-    num_parts = tl.load(merge + 2)
-    if num_parts == 0:
-        return
-    first_split = tl.load(merge + 1).to(tl.int64)
-    merge_splits(partial, out, tl.load(merge), tl.program_id(1), first_split, num_parts, HEADS, DIM, PADDED_DIM, PARTS)
+    span_out = out + tl.load(merge).to(tl.int64) * HEADS * DIM
+    length = tl.load(merge + 1)
+    first_split = tl.load(merge + 2).to(tl.int64)
+    num_parts = tl.load(merge + 3)
+    for vector in range(tl.program_id(1), length * HEADS, tl.num_programs(1)):
+        merge_splits(partial, span_out, vector, first_split, num_parts, VECTORS, DIM, PADDED_DIM, PARTS)
 
 
 @triton.jit
 def merge_splits(
-    partial: tl.tensor, out: tl.tensor, row: tl.tensor, head: tl.tensor, first_split: tl.tensor, num_parts: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PARTS: tl.constexpr,
+    partial: tl.tensor, out: tl.tensor, vector: tl.tensor, first_split: tl.tensor, num_parts: tl.tensor,
+    VECTORS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, PADDED_DIM)
     max_score = tl.full([], -1e30, tl.float32)
@@ -259,7 +341,7 @@ def merge_splits(
     for first_part in range(0, num_parts, PARTS):
         part = first_part + tl.arange(0, PARTS)
         part_mask = part < num_parts
-        ptrs = partial + ((first_split + part) * HEADS + head) * (DIM + 4)
+        ptrs = partial + ((first_split + part) * VECTORS + vector) * (DIM + 4)
         outputs = tl.load(ptrs[:, None] + column[None, :], part_mask[:, None] & (column < DIM)[None, :], 0.0)
         scores = tl.load(ptrs + DIM, part_mask, -1e30)
         new_max = tl.maximum(max_score, tl.max(scores))
@@ -268,4 +350,4 @@ def merge_splits(
         max_score = new_max
         weight_sum = weight_sum * rescale + tl.sum(weights * tl.load(ptrs + DIM + 1, part_mask, 0.0))
         acc = acc * rescale + tl.sum(outputs * weights[:, None], 0)
-    tl.store(out + (row * HEADS + head) * DIM + column, acc / weight_sum, column < DIM)
+    tl.store(out + vector * DIM + column, acc / weight_sum, column < DIM)

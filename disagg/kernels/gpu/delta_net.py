@@ -27,7 +27,7 @@ def gated_delta_rule(
     num_tokens, num_heads, channels = qkv.shape
     taps, log_rate, step_bias = weights
     num_spans = len(batch.sequences)
-    has_chunks = num_tokens >= SHORT_SPAN and (num_tokens > num_spans or len(batch.prefill_tiles) > 0)
+    has_chunks = num_tokens >= SHORT_SPAN and (num_tokens > num_spans or len(batch.prefill_splits) > 0)
     max_short = SHORT_SPAN - 1 if has_chunks else num_tokens
     table = (max_short, batch.sequences, batch.block_tables, state, state.stride(0), batch.block_size, shape.state_rows)
     convolved = qkv.new_empty(qkv.shape)

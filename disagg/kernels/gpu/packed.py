@@ -110,7 +110,7 @@ def center_values(tile: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.te
     """Takes the bias and the zeros from an int4's values. `zero` must broadcast to the tile."""
     if KIND == "int4":
         offset = (-_int4_bias(tile.dtype) - zero.to(tl.float32)).to(tile.dtype)
-        tile = _fma_pairs(tile, tl.full([], 1, tile.dtype), offset)
+        tile = fma_pairs(tile, tl.full([], 1, tile.dtype), offset)
     return tile
 
 
@@ -125,12 +125,12 @@ def scale_values(tile: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.co
     else:
         if KIND == "mxfp4" and tile.dtype.is_bf16():
             scale *= 2.0**126 / shortfall(KIND, tile.dtype)
-        runs = _fma_pairs(runs, scale.to(tile.dtype), tl.zeros([], tile.dtype))
+        runs = fma_pairs(runs, scale.to(tile.dtype), tl.zeros([], tile.dtype))
     return tl.reshape(runs, tile.shape)
 
 
 @triton.jit
-def _fma_pairs(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
+def fma_pairs(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
     """x * factor + addend, two 16-bit numbers at a time. Left to pair them, the compiler swaps them back and forth."""
     if _IS_INTERPRETED or x.dtype.is_fp32():
         result = x * factor + addend

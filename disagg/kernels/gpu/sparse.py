@@ -168,4 +168,5 @@ def _merge_kernel(
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
-    merge_splits(partial, out, row, tl.program_id(1), row * num_parts, num_parts, HEADS, DIM, PADDED_DIM, PARTS)
+    row_out = out + row * HEADS * DIM
+    merge_splits(partial, row_out, tl.program_id(1), row * num_parts, num_parts, HEADS, DIM, PADDED_DIM, PARTS)
