@@ -7,6 +7,7 @@ because Triton decides at import whether to compile or to interpret.
 import json
 import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -65,7 +66,8 @@ def uses():
         layout = KVLayout(1, parts, kv_heads, dim, kv_dtype, 1)
         cache, q = KVTensor.allocate(layout, 32, "cpu"), empty(16, 32, dim, dtype=dtype)
         sinks = torch.empty(32) if window else None
-        gpu.attention((q, None, None), cache[0], metadata, AttentionOptions(0.1, value_dim, window), sinks)
+        for batch in (metadata, replace(metadata, prefill_splits=ints[:0], prefill_merges=ints[:0])):
+            gpu.attention((q, None, None), cache[0], batch, AttentionOptions(0.1, value_dim, window), sinks)
 
     def dense_attention(dtype, kv_dtype, dim):
         cache = KVTensor.allocate(KVLayout(1, 2, 8, dim, kv_dtype, 1), 32, "cpu")[0]

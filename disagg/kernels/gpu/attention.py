@@ -232,8 +232,8 @@ def _attend_tile(
         has_sink = row_mask & (part == 0)
         max_score = tl.where(has_sink, tl.load(sinks + head, row_mask, 0.0) * _LOG2_E, max_score)
         weight_sum = has_sink.to(tl.float32)
-    # fp8's scales go on whichever is smaller: a decode's scores, or a prompt's keys and values.
-    SCALES_SCORES: tl.constexpr = scales is not None and DECODE
+    # fp8's scales go on whichever is smaller: the scores, or the keys and values.
+    SCALES_SCORES: tl.constexpr = scales is not None and ROWS < PADDED_VALUE_DIM
     DTYPE: tl.constexpr = query.dtype
     # A prompt's keys take two passes. The first has those that all of the tile's rows see, and so needs no mask.
     TWO_PASSES: tl.constexpr = not DECODE and not WINDOW
