@@ -57,7 +57,10 @@ class SequenceQueues:
         host = self._cache.host
         if host and sequence.load_job is None:
             longer = self._cache.find_prefix_in_either_tier(sequence.block_hashes, sequence.max_reusable_tokens)
-            if longer.num_tokens > hit.num_tokens and self._has_room(sequence, longer):
+            if longer.num_tokens > hit.num_tokens:
+                if not self._has_room(sequence, longer):
+                    # A loaded window or state takes blocks of its own. If others hold those, it waits for them.
+                    return self._has_room(sequence, hit) and self._cache.num_free_blocks < self._cache.num_blocks
                 sequence.load_job = self._cache.load(longer, sequence.block_hashes)
                 sequence.num_tokens_on_device = hit.num_tokens
         return bool(host and sequence.load_job and host.is_running(sequence.load_job))

@@ -33,6 +33,17 @@ def test_a_prefix_that_left_the_device_comes_back_from_the_host(tiny, family, ki
         stack.wait_until_idle()
 
 
+def test_a_prompt_waits_for_room_to_load_its_state_though_there_is_room_to_compute_it(tiny):
+    """The device has four blocks of state. A short prompt takes one, and the chat two, or three if it loads one."""
+    with local_stack(tiny("qwen3.5"), {"colocated-0": dict(HOST, kv_cache_bytes=400 << 10)}) as stack:
+        for chat in CHATS:
+            stack.complete(chat, max_tokens=2)
+            stack.wait_until_idle()
+        with overlapping(3):
+            assert_greedy_like_transformers(stack, tiny("qwen3.5"), [[5, 6], [6, 5], CHATS[0] + [7] * 20])
+        assert stack.total("prompt_tokens_from_host") == 192
+
+
 def test_a_damaged_block_is_computed_again_and_stored_afresh(tiny, monkeypatch):
     stores, start = [], HostStore.start
     monkeypatch.setattr(HostStore, "start", lambda store, *given: stores.append(store) or start(store, *given))
