@@ -69,6 +69,7 @@ def copy_frame(
     layers, parts, heads, tokens, dim = staged.kv.values.shape
     _, _, cache_heads, cache_slots, _ = cache.values.shape
     seed = frame.seed | 1 << 62  # always an int64, or a small seed would compile a second kernel
+    # triton.cdiv and next_power_of_2 are slow to call, and the host cache comes here for every block.
     _copy_frame[(math.ceil(tokens / TILE_TOKENS), layers * parts * heads)](
         cache.values, cache.scales, staged.kv.values, staged.kv.scales, staged.checksums, block_table, corrupt, seed,
         staged.first_cache_layer * parts, frame.heads[0] - first_head, heads, frame.tokens[0], tokens, cache_heads,

@@ -52,8 +52,8 @@ class SequenceQueues:
         is_receiving = self._handoffs.is_receiving(sequence)
         return self._cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, is_receiving)
 
-    def is_loading(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        """Whether a longer prefix is coming back from host memory. That starts when the sequence could be admitted."""
+    def waits_for_host(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether it waits for a longer prefix from host memory. The load starts when it could be admitted with it."""
         host = self._cache.host
         if host and sequence.load_job is None:
             longer = self._cache.find_prefix_in_either_tier(sequence.block_hashes, sequence.max_reusable_tokens)

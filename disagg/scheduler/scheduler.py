@@ -184,7 +184,7 @@ class Scheduler:
             if is_queued and not may_admit and sequence is not self.waiting[0]:
                 continue
             hit = self._queues.find_prefix(sequence) if is_queued else None
-            if hit and self._queues.is_loading(sequence, hit):
+            if hit and self._queues.waits_for_host(sequence, hit):
                 continue
             start = hit.num_tokens if hit else sequence.num_computed_tokens
             num_tokens = self.chunking.chunk_size(load, start, len(sequence.token_ids) - start, has_streams)
