@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 
 ROUTE_HEADER = "X-Disagg-Route"
 COUNTER_LAG = 1.5  # seconds to wait for /status, whose counters are at most one second old
+MAX_SENDING_SECONDS = 3.0  # to wait for hand-offs after that; under other clients' traffic, they never end
 VOCABULARY_SIZES = (4000, 1000, 500, 250, 120, 60, 30)  # to try in turn; only test models have under 4000 tokens
 
 
@@ -37,6 +39,8 @@ class InstanceCounters(BaseModel):
     restarts: int = 0
     block_size: int | None = None
     kv_cache_dtype: str | None = None
+    total_blocks: int | None = None
+    free_blocks: int | None = None
     prompt_tokens_computed: int = 0
     prompt_tokens_cached: int = 0
     prompt_tokens_from_host: int = 0
@@ -56,6 +60,12 @@ class StatusSnapshot(BaseModel):
 
     def with_role(self, role: str) -> list[InstanceCounters]:
         return [instance for instance in self.instances if instance.role == role]
+
+    @property
+    def is_sending_kv(self) -> bool:
+        """Prefill holds a prompt's blocks until it has counted the bytes sent. vLLM counts those on decode."""
+        holds_blocks = any(each.free_blocks != each.total_blocks for each in self.with_role("prefill"))
+        return self.engine == "native" and holds_blocks
 
     def total(self, counter: str, *roles: str) -> int:
         """The sum over the instances of these roles, or over all instances if no role is given."""
@@ -113,10 +123,13 @@ class ApiClient:
             return None
 
     async def settled_status(self) -> StatusSnapshot:
-        """Waits until the counters include every request so far."""
+        """Waits until the counters include every request so far. Prefill may count one after its answer has ended."""
         await asyncio.sleep(COUNTER_LAG)
-        if status := await self.find_status():
-            return status
+        deadline = time.monotonic() + MAX_SENDING_SECONDS
+        while status := await self.find_status():
+            if not status.is_sending_kv or time.monotonic() > deadline:
+                return status
+            await asyncio.sleep(0.05)
         raise RequestFailed(f"{self.url}/status no longer answers")
 
     async def common_token_ids(self) -> range:

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import math
 import socket
 import statistics
 import threading
@@ -10,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.api_client import ApiClient
+from launcher import api_client
 from launcher.bench.config import BenchOptions
 from launcher.bench.lengths import parse_lengths
 from launcher.bench.report import summarize
@@ -48,13 +50,7 @@ def stack(tiny):
         yield stack
 
 
-def test_stages_kv_and_files_from_a_real_deployment(stack, disagg, monkeypatch):
-    def status_when_idle(client):
-        stack.wait_until_idle()  # prefill may count its last bytes after decode has finished the answer
-        return settled_status(client)
-
-    settled_status = ApiClient.settled_status
-    monkeypatch.setattr(ApiClient, "settled_status", status_when_idle)
+def test_stages_kv_and_files_from_a_real_deployment(stack, disagg):
     flags = ("--requests", 6, *SMALL, "--max-gap-ms", 1e6, "--output", "out/report.json", "--plot", "plot.PNG")
     result = disagg("bench", "--url", stack.url, *flags)
     assert result.status == 0, result.err
@@ -65,6 +61,24 @@ def test_stages_kv_and_files_from_a_real_deployment(stack, disagg, monkeypatch):
     assert run["counters"]["kv_tokens_received"] == 6 * 40
     assert run["counters"]["kv_bytes_sent"] >= 6 * 40 * 3 * 2 * 2 * 16 * 4
     assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("busy_polls", "bytes_sent"), [(2, 100), (math.inf, 0)])
+def test_the_counters_are_read_once_prefill_has_sent_all_or_a_limit_has_passed(monkeypatch, busy_polls, bytes_sent):
+    polls = count()
+
+    def status():
+        figures = {"free_blocks": 7} if next(polls) < busy_polls else {"free_blocks": 8, "kv_bytes_sent": 100}
+        return {"instances": [{"name": "p", "role": "prefill", "state": "ready", "total_blocks": 8, **figures}]}
+
+    async def read(url):
+        async with api_client.connect(url, None, None, timeout=30) as client:
+            return await client.settled_status()
+
+    monkeypatch.setattr(api_client, "COUNTER_LAG", 0)
+    monkeypatch.setattr(api_client, "MAX_SENDING_SECONDS", 30 if bytes_sent else 0.1)
+    with fake_server(pages={"/status": status}) as server:
+        assert asyncio.run(read(server.url)).total("kv_bytes_sent") == bytes_sent
 
 
 def test_no_run_finds_an_earlier_run_or_its_warm_up_in_the_cache(stack, disagg):
