@@ -14,6 +14,7 @@ from kv_transfer.staging import TILE_TOKENS, StagedFrame
 from kv_transfer.tensor import FP8_MAX, KVTensor
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
+Rows = Tensor | Sequence[Tensor]  # one for each frame
 
 
 class TritonCodec:
@@ -32,16 +33,19 @@ class TritonCodec:
 
     def pack(self, staged: StagedFrame, block_table: Tensor, computed: DeviceEvent) -> DeviceEvent:
         self._stream.wait_event(cast(torch.cuda.Event, computed))
-        return self._launch(staged, block_table, corrupt=None)
+        return self.copy_frames([staged], [block_table], corrupt=None)
 
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
-        return self._launch(staged, block_table, corrupt)
+        return self.copy_frames([staged], [block_table], [corrupt])
 
-    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
+    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Rows, corrupt: Rows | None) -> DeviceEvent:
         """A launch for each, so that the model's kernels get their turn in between."""
         with torch.cuda.stream(self._stream):
             for row, staged in enumerate(frames):
-                self._copy(staged, block_tables[row], None if corrupt is None else corrupt[row])
+                group = staged.frame.group
+                cache, block_size, first_head = self._caches[group], self._block_sizes[group], self._first_heads[group]
+                flag = None if corrupt is None else corrupt[row]
+                copy_frame(cache, block_size, first_head, staged, block_tables[row], flag)
         return self.record_copies()
 
     def record_copies(self) -> DeviceEvent:
@@ -49,16 +53,6 @@ class TritonCodec:
 
     def wait_for_unpacking(self) -> None:
         torch.cuda.current_stream().wait_stream(self._stream)
-
-    def _launch(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor | None) -> DeviceEvent:
-        with torch.cuda.stream(self._stream):
-            self._copy(staged, block_table, corrupt)
-        return self.record_copies()
-
-    def _copy(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor | None) -> None:
-        group = staged.frame.group
-        cache = self._caches[group]
-        copy_frame(cache, self._block_sizes[group], self._first_heads[group], staged, block_table, corrupt)
 
 
 def copy_frame(
