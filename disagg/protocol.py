@@ -1,4 +1,4 @@
-"""What the router and an engine say to each other. An engine is one scheduler with its TP group.
+"""What the router and an engine say to each other. An engine is one scheduler with the ranks that it leads.
 
 A hand-off goes like this:
 
@@ -132,7 +132,7 @@ class EngineCounters(Struct):
 
     prompt_tokens_computed: int = 0
     prompt_tokens_cached: int = 0
-    prompt_tokens_from_host: int = 0  # of those
+    prompt_tokens_from_host: int = 0  # the part of prompt_tokens_cached that came from the host cache
     preemptions: int = 0
     tokens_recomputed: int = 0
     kv_tokens_received: int = 0

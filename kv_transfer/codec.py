@@ -39,7 +39,10 @@ class Codec(Protocol):
         """By the time the event completes, `corrupt[0]` has been set if a checksum was wrong."""
 
     def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
-        """Packs frames that have been computed, or unpacks them if given flags. Each has a row of both tensors."""
+        """Packs frames that have been computed, or unpacks them if `corrupt` is given.
+
+        `block_tables` and `corrupt` have a row for each frame.
+        """
 
     def record_copies(self) -> DeviceEvent:
         """An event for the packing and unpacking that has been launched so far."""

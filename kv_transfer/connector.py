@@ -11,7 +11,7 @@ from kv_transfer.codec import Codec, DeviceEvent, TorchCodec
 from kv_transfer.flow_control import SendQueue
 from kv_transfer.host_store import HostStore
 from kv_transfer.layout import KVLayout, Route, routes, wire_dtype
-from kv_transfer.paths import Connection, Paths
+from kv_transfer.paths import Paths, RingConnection
 from kv_transfer.probe import LinkProbe
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Destination, Sender
@@ -20,7 +20,7 @@ from kv_transfer.tensor import KVTensor
 from kv_transfer.transport import Transport, TransportError
 
 TIMEOUT = 20.0  # seconds without progress on a frame that is due
-_OutgoingRoutes = list[list[tuple[Route, Connection, str]]]  # by cache group: each route, its connection and its dtype
+_OutgoingRoutes = list[list[tuple[Route, RingConnection, str]]]  # by cache group; the str is the dtype of its frames
 
 
 class Connector:
@@ -83,7 +83,8 @@ class Connector:
                 self._receiver.release(handoff)
             case messages.CopyBlocks():
                 assert self._host_store
-                # No step uses the free blocks that a load fills, but an aborted hand-off may still be unpacking there.
+                # A store waits for the step that computes its blocks. A load fills free blocks, which no step uses,
+                # but an aborted hand-off may still be unpacking there.
                 ready = self._codec.record_event() if command.to_host else self._codec.record_copies()
                 self._host_store.start(command, ready)
 
@@ -177,7 +178,7 @@ class Connector:
         del self._probes[peer]
         self._events.append(answer)
 
-    def _open_host_path(self, direct: Connection, ring: messages.RingMetadata) -> None:
+    def _open_host_path(self, direct: RingConnection, ring: messages.RingMetadata) -> None:
         try:
             answer = messages.HostPathOpened(self.paths.connect(direct.peer, "host", ring).path.metadata())
         except (TransportError, MemoryError) as error:
@@ -201,7 +202,7 @@ class Connector:
             _wait(self._codec.unpack(staged, block_table, ring.corrupt[0]))  # just packed, so no flag is set
 
 
-def _destination(probe: LinkProbe, route: Route, direct: Connection, dtype: str) -> Destination:
+def _destination(probe: LinkProbe, route: Route, direct: RingConnection, dtype: str) -> Destination:
     remote, bytes_per_second = probe.chosen[direct]
     return Destination(remote, bytes_per_second, (route.heads.start, route.heads.stop), route.share, dtype)
 

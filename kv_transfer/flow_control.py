@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kv_transfer.codec import DeviceEvent
 from kv_transfer.messages import Credit, Frame, Offer, Written
-from kv_transfer.paths import Connection
+from kv_transfer.paths import RingConnection
 from kv_transfer.transport import TransportError, Write
 
 
@@ -31,7 +31,7 @@ class OutgoingFrame:
 @dataclass
 class _PackedFrame:
     outgoing: OutgoingFrame
-    remote: Connection
+    remote: RingConnection
     slot: int
     ready: DeviceEvent
     num_bytes: int
@@ -44,7 +44,7 @@ class _PackedFrame:
 class SendQueue:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._queued: dict[Connection, deque[OutgoingFrame]] = defaultdict(deque)
+        self._queued: dict[RingConnection, deque[OutgoingFrame]] = defaultdict(deque)
         self._packed: dict[int, _PackedFrame] = {}  # by serial
         self._serials = itertools.count()
 
@@ -52,7 +52,7 @@ class SendQueue:
     def busy(self) -> bool:
         return bool(self._packed) or any(self._queued.values())
 
-    def put(self, remote: Connection, outgoing: OutgoingFrame) -> None:
+    def put(self, remote: RingConnection, outgoing: OutgoingFrame) -> None:
         self._queued[remote].append(outgoing)
 
     def cancel(self, handoff: int) -> None:
@@ -62,14 +62,14 @@ class SendQueue:
                 if outgoing.frame and outgoing.frame.handoff == handoff:
                     queue.remove(outgoing)
 
-    def drop_remote(self, remote: Connection, reason: str) -> None:
+    def drop_remote(self, remote: RingConnection, reason: str) -> None:
         """Fails every frame for this remote."""
         lost = [self._retire(serial).outgoing for serial in self._serials_for(remote)]
         lost += self._queued.pop(remote, ())
         for outgoing in lost:
             outgoing.on_failed(reason)
 
-    def on_credit(self, remote: Connection, credit: Credit) -> None:
+    def on_credit(self, remote: RingConnection, credit: Credit) -> None:
         packed = self._packed.get(credit.serial)
         if packed and packed.remote == remote:
             packed.remote_slot = credit.slot
@@ -83,7 +83,7 @@ class SendQueue:
             except TransportError as error:
                 self.drop_remote(remote, str(error))
 
-    def _advance_writes(self, remote: Connection) -> None:
+    def _advance_writes(self, remote: RingConnection) -> None:
         serials = self._serials_for(remote)
         for index, serial in enumerate(serials):
             packed = self._packed[serial]
@@ -100,7 +100,7 @@ class SendQueue:
             elif packed.deadline and time.monotonic() > packed.deadline:
                 raise TransportError(f"the peer took no frame for {self._timeout:g} s")
 
-    def _pack_frames(self, remote: Connection) -> None:
+    def _pack_frames(self, remote: RingConnection) -> None:
         queue = self._queued[remote]
         ring = remote.path.ring
         window = len(ring.slots) // 2  # so that one stalled remote cannot hold a whole ring, on either side
@@ -113,14 +113,14 @@ class SendQueue:
             ready, num_bytes = outgoing.pack(ring.slots[slot])
             self._packed[next(self._serials)] = _PackedFrame(outgoing, remote, slot, ready, num_bytes)
 
-    def _offer_frames(self, remote: Connection) -> None:
+    def _offer_frames(self, remote: RingConnection) -> None:
         for serial in self._serials_for(remote):
             packed = self._packed[serial]
             if packed.deadline is None and packed.outgoing.computed.query():
                 packed.deadline = time.monotonic() + self._timeout
                 remote.notify(Offer(serial, packed.outgoing.frame))
 
-    def _serials_for(self, remote: Connection) -> list[int]:
+    def _serials_for(self, remote: RingConnection) -> list[int]:
         return [serial for serial, packed in self._packed.items() if packed.remote == remote]
 
     def _retire(self, serial: int) -> _PackedFrame:
@@ -150,18 +150,18 @@ class ReceiveQueue:
         self._timeout = timeout
         self._unpack = unpack
         self._on_done = on_done
-        self._offers: list[tuple[Connection, Offer]] = []  # waiting for a free slot
-        self._credited: dict[tuple[Connection, int], _CreditedFrame] = {}  # by remote and serial
+        self._offers: list[tuple[RingConnection, Offer]] = []  # waiting for a free slot
+        self._credited: dict[tuple[RingConnection, int], _CreditedFrame] = {}  # by remote and serial
         self.last_arrival: dict[str, float] = defaultdict(float)  # by peer
 
     @property
     def busy(self) -> bool:
         return bool(self._credited or self._offers)
 
-    def on_offer(self, remote: Connection, offer: Offer) -> None:
+    def on_offer(self, remote: RingConnection, offer: Offer) -> None:
         self._offers.append((remote, offer))
 
-    def on_written(self, remote: Connection, written: Written) -> None:
+    def on_written(self, remote: RingConnection, written: Written) -> None:
         key = (remote, written.serial)
         credited = self._credited.get(key)
         if credited is None or credited.unpacked is not None:
@@ -179,7 +179,7 @@ class ReceiveQueue:
             del self._credited[key]
             ring.free.append(credited.slot)
 
-    def drop_remote(self, remote: Connection, reason: str) -> None:
+    def drop_remote(self, remote: RingConnection, reason: str) -> None:
         """Fails every frame that this remote has not written yet."""
         self._offers = [(sender, offer) for sender, offer in self._offers if sender != remote]
         self.last_arrival.pop(remote.peer, None)
@@ -206,7 +206,7 @@ class ReceiveQueue:
                 remote.notify(Credit(offer.serial, free[-1]))
                 self._credited[remote, offer.serial] = _CreditedFrame(offer.frame, free.pop(), now + self._timeout)
 
-    def _retire(self, remote: Connection, serial: int, error: str | None) -> None:
+    def _retire(self, remote: RingConnection, serial: int, error: str | None) -> None:
         credited = self._credited.pop((remote, serial))
         remote.path.ring.free.append(credited.slot)
         if credited.frame:

@@ -53,7 +53,7 @@ class HostStore:
         on_gpu: bool,
         emit: Callable[[BlocksCopied], None],
     ) -> None:
-        """The first three have an entry for each cache group. Blocks are numbered from 1."""
+        """Each cache group has a layout, a block size and a pool size. Host blocks are numbered from 1."""
         self._codec = codec
         self._on_gpu = on_gpu
         self._emit = emit

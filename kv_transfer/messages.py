@@ -1,6 +1,6 @@
 """The connector's messages: commands from its engine, notifications between connectors, and events for its engine.
 
-A `peer` is the other side's whole TP group. A `handoff` is the id that both sides use for one prompt's KV.
+A `peer` is the other side's whole engine. A `handoff` is the id that both sides use for one prompt's KV.
 """
 
 import math
@@ -129,7 +129,7 @@ class CopyBlocks(Message, frozen=True):
 ConnectorCommand = Link | Unlink | Send | SendFrom | Receive | StartDeadline | Release | CopyBlocks
 
 
-# Notifications: credit-based flow control, with three for each frame, and the opening of a host path
+# Notifications: the first three move a frame (see flow_control.py), and the last two open a host path
 
 
 class Offer(Message, frozen=True):

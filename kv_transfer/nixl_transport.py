@@ -21,7 +21,7 @@ PING = b"\0"  # no encoded notification is a single byte
 PING_SECONDS = 1.0
 
 
-class _RingMetadata(msgspec.Struct):
+class _NixlMetadata(msgspec.Struct):
     agent: bytes
     address: int
     device: int
@@ -45,8 +45,8 @@ class NixlTransport:
         self._memory_type = "VRAM" if ring.is_cuda else "DRAM"
         ipc_handle = IpcHandle.of(ring.data_ptr()) if ring.is_cuda else None
         device = max(0, ring.get_device())
-        self._local = _RingMetadata(self._agent.get_agent_metadata(), ring.data_ptr(), device, ipc_handle)
-        self._remotes: dict[str, _RingMetadata] = {}
+        self._local = _NixlMetadata(self._agent.get_agent_metadata(), ring.data_ptr(), device, ipc_handle)
+        self._remotes: dict[str, _NixlMetadata] = {}
         self._added: set[str] = set()  # the remotes that the NIXL agent knows now
         self._next_ping = 0.0
 
@@ -54,7 +54,7 @@ class NixlTransport:
         return msgspec.msgpack.encode(self._local)
 
     def connect(self, remote: str, metadata: bytes) -> None:
-        self._remotes[remote] = msgspec.msgpack.decode(metadata, type=_RingMetadata)
+        self._remotes[remote] = msgspec.msgpack.decode(metadata, type=_NixlMetadata)
         self._add_remote(remote)
 
     def disconnect(self, remote: str) -> None:
@@ -102,7 +102,7 @@ class NixlTransport:
             with suppress(TransportError), self.translate_errors(remote):
                 self._agent.send_notif(remote, PING)
 
-    def _describe(self, ring: _RingMetadata, offset: int, size: int) -> Any:
+    def _describe(self, ring: _NixlMetadata, offset: int, size: int) -> Any:
         return self._agent.get_xfer_descs([(ring.address + offset, size, ring.device)], self._memory_type)
 
     def _add_remote(self, remote: str) -> None:

@@ -32,7 +32,7 @@ class Path:
 
 
 @dataclass(eq=False)
-class Connection:
+class RingConnection:
     """From one of this rank's rings to the ring of one rank of a peer."""
 
     peer: str
@@ -62,7 +62,7 @@ class Paths:
         self._layouts = layouts
         self._open_transport = open_transport
         self._paths: dict[PathName, Path] = {}
-        self._connections: dict[str, Connection] = {}  # by the name of the remote ring
+        self._connections: dict[str, RingConnection] = {}  # by the name of the remote ring
 
     @property
     def slots_in_use(self) -> int:
@@ -75,21 +75,21 @@ class Paths:
             self._paths[name] = Path(name, ring, self._open_transport(ring.memory))
         return self._paths[name]
 
-    def connect(self, peer: str, name: PathName, remote: RingMetadata) -> Connection:
+    def connect(self, peer: str, name: PathName, remote: RingMetadata) -> RingConnection:
         path = self.open(name)
         path.transport.connect(remote.name, remote.transport)
-        connection = self._connections.setdefault(remote.name, Connection(peer, path, remote))
+        connection = self._connections.setdefault(remote.name, RingConnection(peer, path, remote))
         connection.peer = peer
         return connection
 
-    def connections_to(self, peer: str) -> list[Connection]:
+    def connections_to(self, peer: str) -> list[RingConnection]:
         return [connection for connection in self._connections.values() if connection.peer == peer]
 
-    def disconnect(self, connection: Connection) -> None:
+    def disconnect(self, connection: RingConnection) -> None:
         connection.path.transport.disconnect(connection.remote.name)
         del self._connections[connection.remote.name]
 
-    def notifications(self) -> Iterator[tuple[Connection, Notification]]:
+    def notifications(self) -> Iterator[tuple[RingConnection, Notification]]:
         """Calling this also drives the writes in progress."""
         arrived = [each for path in self._paths.values() for each in path.transport.notifications()]
         for remote, data in arrived:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from kv_transfer.codec import CompletedEvent
 from kv_transfer.flow_control import OutgoingFrame, SendQueue
 from kv_transfer.messages import HostPathOpened, OpenHostPath
-from kv_transfer.paths import Connection, Paths
+from kv_transfer.paths import Paths, RingConnection
 from kv_transfer.transport import TransportError
 
 log = logging.getLogger(__name__)
@@ -22,34 +22,34 @@ Polled = Generator[None, None, T]  # yields whenever it must wait for the connec
 
 
 class TimedConnection(NamedTuple):
-    connection: Connection
+    connection: RingConnection
     bytes_per_second: float
 
 
 class LinkProbe:
     """The sending side of one link, until it is ready."""
 
-    def __init__(self, connections: Iterable[Connection], paths: Paths, queue: SendQueue, timeout: float) -> None:
+    def __init__(self, connections: Iterable[RingConnection], paths: Paths, queue: SendQueue, timeout: float) -> None:
         """`connections` are the direct ones, to each rank that this one sends to."""
-        self.chosen: dict[Connection, TimedConnection] = {}  # by direct connection
+        self.chosen: dict[RingConnection, TimedConnection] = {}  # by direct connection
         self._paths = paths
         self._queue = queue
         self._timeout = timeout
-        self._answers: dict[Connection, HostPathOpened] = {}
+        self._answers: dict[RingConnection, HostPathOpened] = {}
         self._steps = self._choose_paths(connections)
 
     def advance(self) -> bool:
         """Returns whether it has finished. Raises TransportError if a direct connection fails."""
         return next(self._steps, True) is True
 
-    def on_host_path_opened(self, direct: Connection, answer: HostPathOpened) -> None:
+    def on_host_path_opened(self, direct: RingConnection, answer: HostPathOpened) -> None:
         self._answers[direct] = answer
 
-    def _choose_paths(self, connections: Iterable[Connection]) -> Polled[None]:
+    def _choose_paths(self, connections: Iterable[RingConnection]) -> Polled[None]:
         for direct in connections:
             self.chosen[direct] = yield from self._choose_path(direct)
 
-    def _choose_path(self, direct: Connection) -> Polled[TimedConnection]:
+    def _choose_path(self, direct: RingConnection) -> Polled[TimedConnection]:
         timed = yield from self._time(direct)
         slow = SLOW_BYTES_PER_SECOND[self._paths.device.type]
         if timed.bytes_per_second < slow:  # once more, since a passing stall must not condemn a fast link
@@ -62,7 +62,7 @@ class LinkProbe:
                 log.warning("a slow link cannot be staged in host memory: %s", error)
         return timed
 
-    def _connect_through_host(self, direct: Connection) -> Polled[Connection]:
+    def _connect_through_host(self, direct: RingConnection) -> Polled[RingConnection]:
         direct.notify(OpenHostPath(self._paths.open("host").metadata()))
         deadline = time.monotonic() + self._timeout
         while direct not in self._answers:
@@ -74,7 +74,7 @@ class LinkProbe:
             raise TransportError(f"the peer has failed: {answer.error}")
         return self._paths.connect(direct.peer, "host", answer.ring)
 
-    def _time(self, connection: Connection) -> Polled[TimedConnection]:
+    def _time(self, connection: RingConnection) -> Polled[TimedConnection]:
         """The best rate of several frames, sent one at a time."""
         best = 0.0
         for mebibytes in PROBE_MEBIBYTES:
@@ -86,7 +86,7 @@ class LinkProbe:
                 break
         return TimedConnection(connection, best)
 
-    def _send(self, connection: Connection, size: int) -> Polled[float]:
+    def _send(self, connection: RingConnection, size: int) -> Polled[float]:
         """Sends whatever a slot holds. Returns the seconds that the write took."""
         durations: list[float] = []
         errors: list[str] = []

@@ -11,7 +11,7 @@ from kv_transfer.codec import Codec, DeviceEvent
 from kv_transfer.flow_control import OutgoingFrame, SendQueue
 from kv_transfer.layout import KVLayout
 from kv_transfer.messages import ConnectorEvent, Frame, Send, SendFrom, Span, TransferDone, TransferFailed
-from kv_transfer.paths import Connection
+from kv_transfer.paths import RingConnection
 from kv_transfer.staging import StagedFrame
 
 # With small frames, little is left to send when the forward pass ends. But each frame slows that pass a little. So a
@@ -24,7 +24,7 @@ MIN_FRAME_SECONDS = 1e-3
 class Destination:
     """The heads of one cache group that this rank sends to one remote rank."""
 
-    remote: Connection
+    remote: RingConnection
     bytes_per_second: float
     heads: Span
     share: tuple[int, int]  # as in Route
@@ -33,13 +33,13 @@ class Destination:
 
 @dataclass
 class _GroupProgress:
-    """How far one cache group of a hand-off has been cut into regions."""
+    """How far one cache group of a hand-off has been cut into regions: some layers of one chunk's tokens."""
 
     destinations: list[Destination]
     block_table: Callable[[], Tensor]  # uploads it at first use, so that the forward pass starts sooner
-    layers: range  # this rank's
-    tokens_cut: int  # these tokens are cut in all of them
-    layers_cut: int  # and the chunk after them is cut up to this layer
+    layers: range  # those that this rank holds
+    tokens_cut: int  # the tokens before this one are cut in every layer
+    layers_cut: int  # the chunk after those tokens is cut up to this layer
     regions: list[tuple[Span, Span, DeviceEvent]] = field(default_factory=list)  # not yet queued: layers, tokens, ready
 
 
@@ -101,7 +101,7 @@ class Sender:
             self._queue_frames(command.handoff, handoff)
 
     def on_layers_launched(self, handoff_id: int, ends: Sequence[int], num_layers: Sequence[int]) -> None:
-        """In each cache group, the kernels have been launched for the tokens up to its end, in its first layers.
+        """In cache group g, the kernels that write tokens [:ends[g]] of layers [:num_layers[g]] have been launched.
 
         Frames leave once those kernels have finished.
         """

@@ -1,1 +1,1 @@
-"""The process of one rank: its start, and the loops of a TP group's leader and followers."""
+"""The process of one rank: its start, and the loops of an engine's leader and followers."""

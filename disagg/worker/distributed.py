@@ -36,7 +36,7 @@ class CommunicatorError(Exception):
 
 
 class _TorchCommunicator(Communicator):
-    """It gathers and scatters by an all-to-all of equal parts: the bytes of a ring, but in one hop."""
+    """All-gather and reduce-scatter are all-to-alls of equal parts: as many bytes as a ring moves, in one hop."""
 
     _backend: Any
 
@@ -157,7 +157,7 @@ def join_communicators(
                 torch.cuda.set_device(device)
             tp = join(f"tp{dp_rank}.{stage}", tp_rank, settings.tp)
             ep = join(f"ep{engine_rank}", dp_rank, settings.dp if settings.expert_parallel else 1)
-            # Two neighbours are named after the earlier.
+            # Each pair of neighbouring stages has a communicator, named for the earlier stage's rank.
             previous = join(f"pp{rank - settings.tp}", 1, 2) if stage else None
             following = join(f"pp{rank}", 0, 2) if stage < settings.pp - 1 else None
             result.set_result(Communicators(tp, ep, Pipeline(previous, following) if settings.pp > 1 else None))

@@ -1,4 +1,4 @@
-"""The loop of an engine's every rank but the first. It runs its leader's plans and commands, and reports back."""
+"""The loop of every rank of an engine but the first. It runs its leader's plans and commands, and reports back."""
 
 import asyncio
 from collections import deque

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from disagg.protocol import (
+    TOKEN_BYTES,
     Abort,
     AddRequest,
     CacheChanged,
@@ -158,7 +159,10 @@ class Leader:
         return time.monotonic() - max(oldest.launch_time, self._last_finish_time)
 
     def _poll(self) -> None:
-        """Collects finished steps and the connector's events. Tokens leave at once; other outputs let a step start."""
+        """Collects finished steps and the connector's events.
+
+        Tokens are sent at once. Other outputs stay in the outbox, so that sending them does not delay the next step.
+        """
         if not self._steps_in_flight:  # a step that never ends must not look alive
             self._heartbeat()
         is_timed = True
@@ -308,4 +312,4 @@ def _log_request(request: AddRequest) -> None:
         work = "prefill"
     elif request.receive_from:
         work = "decode"
-    log.info("request %s: %s, %d tokens", request.request_id, work, len(request.token_ids) // 4)
+    log.info("request %s: %s, %d tokens", request.request_id, work, len(request.token_ids) // TOKEN_BYTES)

@@ -48,22 +48,22 @@ class Lockstep:
             if self._announced is None:
                 return None
             for peer in self._peers:
-                peer.send([self._summarize(self._announced)])
+                peer.send([self._announcement(self._announced)])
         if not all(self._received):
             return None
 
         plan = self._announced
         self._announced = None
-        summaries = [self._summarize(plan), *(received.popleft() for received in self._received)]
-        max_tokens = max(summary.num_tokens for summary in summaries)
-        halves = [summary.half_tokens for summary in summaries if summary.half_tokens is not None]
-        is_split = max_tokens >= MIN_SPLIT_TOKENS and len(halves) == len(summaries)
+        announcements = [self._announcement(plan), *(received.popleft() for received in self._received)]
+        max_tokens = max(each.num_tokens for each in announcements)
+        halves = [each.half_tokens for each in announcements if each.half_tokens is not None]
+        is_split = max_tokens >= MIN_SPLIT_TOKENS and len(halves) == len(announcements)
         return replace(
             plan,
             dp_max_tokens=max_tokens,
-            dp_all_decode=all(summary.only_decodes for summary in summaries),
+            dp_all_decode=all(each.only_decodes for each in announcements),
             dp_half_tokens=max(halves) if is_split else 0,
         )
 
-    def _summarize(self, plan: StepPlan) -> StepAnnouncement:
+    def _announcement(self, plan: StepPlan) -> StepAnnouncement:
         return StepAnnouncement(plan.num_tokens, plan.only_decodes, half_tokens(plan) if self._may_split else None)

@@ -15,7 +15,7 @@ from disagg.scheduler.plan import StepResult
 
 class Pipeline:
     def __init__(self, previous: Communicator | None, following: Communicator | None) -> None:
-        """Each joins this rank to the one with its TP rank in a neighbouring stage. The earlier one is rank 0."""
+        """Each pairs this rank with the same TP rank of a neighbouring stage. In a pair, rank 0 is the earlier."""
         self._previous = previous
         self._following = following
         self._sends: deque[InFlight] = deque()

@@ -98,7 +98,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        """A follower has no work of its own, so it always is."""
+        """A follower has no work of its own, so it always counts as idle."""
         leader = self._leader
         return leader is None or leader.is_idle
 
