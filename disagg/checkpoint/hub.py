@@ -42,7 +42,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of files that may lie beside the weights
 DOWNLOAD_THREADS = 8
 COMMIT = re.compile("[0-9a-f]{40}")
-WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "*.gguf")  # what either engine may load
+WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "*.gguf")
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 4096
 
@@ -81,6 +81,23 @@ def download(
     return folder
 
 
+def absolute_location(model: str) -> str:
+    """A hub name as it is, or a folder's absolute path, so that it means the same in every process."""
+    folder = Path(model).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else model
+
+
+def find_folder(model: str, revision: str | None) -> Path | None:
+    """The model's own folder, or its folder in the hub's cache, which is named for the commit. Uses no network."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    try:
+        return _cached_folder(model, revision)
+    except ValueError:  # not a hub name
+        return None
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that the index names; or else model.safetensors; or else whatever safetensors there are."""
     if (folder / WEIGHTS_INDEX).exists():
@@ -89,6 +106,11 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(OTHER_WEIGHT_FORMATS))
+
+
+def loadable_files(folder: Path) -> list[Path]:
+    """Every file of weights that either engine may load."""
+    return sorted(path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern))
 
 
 def sample_files(paths: Iterable[Path]) -> str:
@@ -108,7 +130,7 @@ def folder_fingerprint(model: str) -> str | None:
     if folder is None:
         return None
     try:
-        digest = xxh3_64(sample_files(sorted(path for each in WEIGHT_PATTERNS for path in folder.glob(each))).encode())
+        digest = xxh3_64(sample_files(loadable_files(folder)).encode())
         for path in (folder / name for name in ("config.json", *SMALL_FILES)):
             if path.exists():
                 digest.update(path.read_bytes())
@@ -139,15 +161,20 @@ def _local_folder(model: str, revision: str | None = None) -> Path | None:
 
 def _snapshot_folder(model: str, revision: str | None) -> Path:
     """The revision's folder in the cache, with at least config.json in it. Its name is the commit."""
+    with _hub_errors(model):
+        cached = _cached_folder(model, revision)
+    return cached or _fetch_config(model, revision)
+
+
+def _cached_folder(model: str, revision: str | None) -> Path | None:
     import huggingface_hub as hub
 
-    with _hub_errors(model):
-        path = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-    return Path(path).parent if isinstance(path, str) else _fetch_config(model, revision)
+    path = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    return Path(path).parent if isinstance(path, str) else None
 
 
 def _fetch_config(model: str, revision: str | None) -> Path:
-    """Returns the folder."""
+    """Returns the revision's folder in the cache."""
     import huggingface_hub as hub
 
     with _hub_errors(model):

@@ -3,11 +3,11 @@
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from disagg.checkpoint.hub import absolute_location
 from launcher.cli.operations import InstanceAndConfig, PortOption, describe_progress, find_port, split_arguments
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.deployment import given_options
@@ -36,8 +36,8 @@ def apply(
     """Change a running deployment's options, sizes or weights, and lose no request. --port says which deployment."""
     options = given_options(config, overrides)
     port = find_port(options.pop("port", None), None)
-    if "model" in options and Path(options["model"]).expanduser().is_dir():  # the launcher has another working folder
-        options["model"] = str(Path(options["model"]).expanduser().absolute())
+    if "model" in options:  # the launcher has another working folder
+        options["model"] = absolute_location(options["model"])
     body = {"options": options, "unset": unset or [], "dry_run": dry}
     _follow(port, call_launcher(port, "/apply", body), as_json)
 

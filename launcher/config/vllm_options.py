@@ -1,14 +1,20 @@
-"""The options of `vllm serve` that have another name here, or none. Flags and YAML keys both go by these tables."""
+"""The options of `vllm serve`: those that have another name here, or none, and how to read the words of `vllm_args`.
 
+Flags and YAML keys both go by these tables.
+"""
+
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.config.parsing import Schema, normalize_key
+from topology.errors import Refused
 
+KV_TRANSFER_FLAG = "--kv-transfer-config"
 SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
     "-dp": "--data-parallel-size",
@@ -125,3 +131,41 @@ def _is_switched(value: Any, wanted: bool) -> bool:
         return value is None or TypeAdapter(bool).validate_python(value) == wanted
     except ValidationError:
         return False
+
+
+def vllm_flag_name(word: str) -> str:
+    """The flag in a word of vllm_args, or "" if the word is a value. vLLM takes `_` for `-`, and a value after `=`."""
+    return word.partition("=")[0].replace("_", "-") if word.startswith("-") else ""
+
+
+def vllm_flag_values(arguments: Sequence[str]) -> dict[str, str]:
+    """Each flag in vllm_args, by its long name, with its last value. A switch has an empty one."""
+    values = {}
+    for word, next_word in zip(arguments, [*arguments[1:], ""], strict=False):
+        if flag := vllm_flag_name(word):
+            next_value = "" if re.match(r"--?[a-z]", next_word) else next_word
+            values[SHORT_FLAGS.get(flag, flag)] = word.partition("=")[2] or next_value
+    return values
+
+
+def split_kv_transfer_config(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Splits vllm_args into the settings of --kv-transfer-config and the other words.
+
+    vLLM keeps only the last such flag, so the user's settings must be merged into the one that we pass.
+    """
+    settings: dict[str, Any] = {}
+    others = []
+    words = iter(arguments)
+    for word in words:
+        flag = vllm_flag_name(word)
+        if flag != KV_TRANSFER_FLAG and not flag.startswith(KV_TRANSFER_FLAG + "."):
+            others.append(word)
+            continue
+        try:
+            value = json.loads(word.partition("=")[2] or next(words, ""))
+        except ValueError:
+            value = None
+        if flag != KV_TRANSFER_FLAG or not isinstance(value, dict):
+            raise Refused(f"In vllm_args, write {KV_TRANSFER_FLAG} with one JSON object as its value.")
+        settings |= value
+    return settings, others

@@ -3,22 +3,20 @@
 vLLM's limits are checked here because vLLM itself would report them minutes later, or never.
 """
 
-import json
 import os
-import re
 import runpy
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from disagg.router.apis.structured.syntax import REASONING_PARSERS, TOOL_CALL_PARSERS
 from disagg.settings import EngineSettings, KVDtype
 from launcher.config.deployment import SECTIONS, DeploymentConfig
-from launcher.config.vllm_options import SHORT_FLAGS
+from launcher.config.vllm_options import split_kv_transfer_config, vllm_flag_name
 from launcher.planning.model import ModelInfo
 from topology.errors import Refused
 from topology.inventory import unique
@@ -26,7 +24,6 @@ from topology.plan import Device, InstancePlan, Section
 
 EngineName = Literal["native", "vllm"]
 
-KV_TRANSFER_FLAG = "--kv-transfer-config"
 NIXL_PULL_CONNECTORS = ("NixlConnector", "NixlPullConnector")  # two names for one class
 # vLLM's flags and variables that would undo the plan or the supervision, under the advice for a user who sets one.
 RESERVED_VLLM_OPTIONS = {
@@ -225,41 +222,3 @@ def check_vllm_placement(instances: Iterable[InstancePlan]) -> None:
                 f"{instance.name} would span the nodes {' and '.join(instance.nodes)}, but an instance of vLLM must "
                 "fit on one. Lower its TP, DP or PP, or use --engine native."
             )
-
-
-def vllm_flag_name(word: str) -> str:
-    """The flag in a word of vllm_args, or "" if the word is a value. vLLM takes `_` for `-`, and a value after `=`."""
-    return word.partition("=")[0].replace("_", "-") if word.startswith("-") else ""
-
-
-def vllm_flag_values(arguments: Sequence[str]) -> dict[str, str]:
-    """Each flag in vllm_args, by its long name, with its last value. A switch has an empty one."""
-    values = {}
-    for word, next_word in zip(arguments, [*arguments[1:], ""], strict=False):
-        if flag := vllm_flag_name(word):
-            next_value = "" if re.match(r"--?[a-z]", next_word) else next_word
-            values[SHORT_FLAGS.get(flag, flag)] = word.partition("=")[2] or next_value
-    return values
-
-
-def split_kv_transfer_config(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """Splits vllm_args into the settings of --kv-transfer-config and the other words.
-
-    vLLM keeps only the last such flag, so the user's settings must be merged into the one that we pass.
-    """
-    settings: dict[str, Any] = {}
-    others = []
-    words = iter(arguments)
-    for word in words:
-        flag = vllm_flag_name(word)
-        if flag != KV_TRANSFER_FLAG and not flag.startswith(KV_TRANSFER_FLAG + "."):
-            others.append(word)
-            continue
-        try:
-            value = json.loads(word.partition("=")[2] or next(words, ""))
-        except ValueError:
-            value = None
-        if flag != KV_TRANSFER_FLAG or not isinstance(value, dict):
-            raise Refused(f"In vllm_args, write {KV_TRANSFER_FLAG} with one JSON object as its value.")
-        settings |= value
-    return settings, others

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from disagg.checkpoint.hub import absolute_location
 from disagg.models.base import ModelConfig
 from disagg.settings import Dtype, EngineSettings
 from launcher.config.deployment import DeploymentConfig, RoleConfig
@@ -50,11 +50,8 @@ class ResolvedConfig:
 
     @property
     def model_location(self) -> str:
-        """A hub name or an absolute path, so that it means the same in every process."""
-        if not self.config.model:
-            return ""
-        folder = Path(self.config.model).expanduser()
-        return str(folder.absolute()) if folder.is_dir() else self.config.model
+        """A hub name or an absolute path."""
+        return absolute_location(self.config.model) if self.config.model else ""
 
     def role_config(self, instance: InstancePlan) -> RoleConfig:
         return self.config.role(instance.section)

@@ -14,7 +14,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint.hub import DOWNLOAD_THREADS, WEIGHTS, WEIGHTS_INDEX, weight_files
+from disagg.checkpoint.hub import DOWNLOAD_THREADS, WEIGHTS, WEIGHTS_INDEX, find_folder, weight_files
 from disagg.models.base import ConfigJson
 from topology.errors import Refused
 
@@ -42,20 +42,6 @@ class TensorInfo:
 class MetaModel:
     tensors: tuple[TensorInfo, ...]  # not quantized, whatever the config says
     text_config: ConfigJson  # with transformers' defaults filled in
-
-
-def find_folder(model: str, revision: str | None) -> Path | None:
-    """The model's own folder, or its folder in the hub's cache, which is named for the commit. Uses no network."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
-    from huggingface_hub import try_to_load_from_cache  # slow to import
-
-    try:
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
-    except ValueError:  # not a hub name
-        return None
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def stored_tensors(model: str, revision: str | None) -> tuple[TensorInfo, ...]:

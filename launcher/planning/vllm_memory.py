@@ -15,8 +15,7 @@ from disagg.models.base import ConfigJson
 from disagg.settings import EngineSettings
 from launcher.config.deployment import DeploymentConfig, RoleConfig
 from launcher.config.parsing import parse_size
-from launcher.config.vllm_options import FIT_TO_MEMORY, parse_token_count
-from launcher.planning.engines import vllm_flag_values
+from launcher.config.vllm_options import FIT_TO_MEMORY, parse_token_count, vllm_flag_values
 from launcher.planning.memory import RankFootprint, SmallestCache, weight_bytes
 from launcher.planning.model import ModelInfo
 from launcher.planning.tensors import TensorInfo, meta_model

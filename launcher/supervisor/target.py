@@ -14,8 +14,9 @@ from disagg.checkpoint.hub import folder_fingerprint, resolve_commit
 from disagg.router.pool import FIRST_VERSION
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, amend, check_bounds
 from launcher.config.parsing import Overrides, flag_name
+from launcher.config.vllm_options import vllm_flag_name
 from launcher.planning import ResolvedConfig, resolve
-from launcher.planning.engines import check_installed, vllm_flag_name
+from launcher.planning.engines import check_installed
 from topology.errors import Refused
 from topology.inventory import Inventory
 from topology.plan import Section

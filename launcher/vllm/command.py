@@ -18,15 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from disagg.router.apis.structured.syntax import NO_PARSER
+from launcher.config.vllm_options import KV_TRANSFER_FLAG, split_kv_transfer_config, vllm_flag_name
 from launcher.network import NCCL_DEFAULTS, choose_network, listen
 from launcher.planning import ResolvedConfig
-from launcher.planning.engines import (
-    KV_TRANSFER_FLAG,
-    connector_setting,
-    find_vllm,
-    split_kv_transfer_config,
-    vllm_flag_name,
-)
+from launcher.planning.engines import connector_setting, find_vllm
 from topology.errors import Refused
 from topology.plan import InstancePlan, Role
 

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from disagg.checkpoint.hub import WEIGHT_PATTERNS, sample_files
-from launcher.planning.engines import vllm_flag_values
-from launcher.planning.tensors import find_folder
+from disagg.checkpoint.hub import find_folder, loadable_files, sample_files
+from launcher.config.vllm_options import vllm_flag_values
 from launcher.vllm.command import VllmInvocation
 
 OTHER_SOURCE_FLAGS = {"--download-dir", "--load-format"}  # with these, it may not have read our files
@@ -13,7 +12,7 @@ OTHER_SOURCE_FLAGS = {"--download-dir", "--load-format"}  # with these, it may n
 def weights_fingerprint(invocation: VllmInvocation) -> str | None:
     """A hash of samples of the model's files on this node. None if they cannot be found."""
     folder = _model_folder(invocation)
-    paths = sorted(path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern)) if folder else []
+    paths = loadable_files(folder) if folder else []
     try:
         return sample_files(paths) if paths else None
     except OSError:
