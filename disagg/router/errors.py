@@ -27,9 +27,10 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> Json:
         error_type = ANTHROPIC_ERROR_TYPES.get(self.status, self.type if self.status < 500 else "api_error")
-        # This format has no codes. Agents know by these words that it is time to compact their history.
+        # Agents know by these words that it is time to compact their history.
         message = f"prompt is too long: {self}" if self.code == "context_length_exceeded" else str(self)
-        return {"type": "error", "error": {"type": error_type, "message": message}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": error_type, "message": message, **details}}
 
     def response(self, for_anthropic: bool = False) -> web.Response:
         headers = {"Retry-After": "1"} if self.status in (429, 503) else {}

@@ -11,6 +11,7 @@ import openai
 import pytest
 import requests
 from anthropic.types import Message, RawMessageStreamEvent
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
@@ -48,7 +49,7 @@ def chat(stack, stream=False, **options):
     options = dict(model="tiny", messages=QUESTION) | options
     if not stream:
         return stack.openai.chat.completions.create(**options)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in stack.openai.chat.completions.create(**options, stream=True, stream_options={"include_usage": True}):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
@@ -308,6 +309,17 @@ def test_a_tool_loop_in_messages(stack, stream):
     usage = stack.anthropic.messages.create(**options, messages=history, max_tokens=2000).usage
     assert stack.prompt() == "<turn>tools: weather<end><turn>system: Be brief.<end>" + SECOND_TURN
     assert stack.anthropic.messages.count_tokens(**options, messages=history).input_tokens == usage.input_tokens
+
+
+def test_anthropics_tool_runner_goes_on_without_a_thread(stack):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return f"wet in {city}"
+
+    stack.writes(call_text("Oslo"))
+    options = dict(model="tiny", messages=QUESTION, tools=[weather], max_tokens=99, max_iterations=2)
+    assert len(list(stack.anthropic.beta.messages.tool_runner(**options))) == 2
+    assert "<turn>tool: wet in Oslo<end>" in stack.prompt()
 
 
 def test_a_billing_line_that_changes_with_each_request_stays_out_of_the_prompt(stack):

@@ -182,6 +182,10 @@ def _text(blocks: list[TextBlock]) -> str:
 
 
 async def create_message(chat: GenerationHandler, request: ApiRequest) -> Payloads:
+    if request.body.get("thread"):
+        # On this code, the tool runner of Anthropic's client goes on without a thread.
+        message = "thread is not supported, as this server stores nothing. Send the whole conversation in messages."
+        raise ApiError(400, message, "thread", "thread_unsupported_request")
     body = MessagesRequest.parse(request.body)
     request.may_lower_max_tokens = True  # this API requires the option, so agents ask for far more than they need
     return await MessagesTranslator(request, body.max_tokens).run(chat, request, body)
