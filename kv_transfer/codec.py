@@ -38,11 +38,14 @@ class Codec(Protocol):
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
         """By the time the event completes, `corrupt[0]` has been set if a checksum was wrong."""
 
-    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
-        """Packs frames that have been computed, or unpacks them if `corrupt` is given.
+    def copy_blocks(self, staged: StagedFrame, blocks: Tensor, corrupt: Tensor | None) -> None:
+        """Packs computed blocks, one into each of the first slots, or unpacks them if `corrupt` [blocks] is given.
 
-        `block_tables` and `corrupt` have a row for each frame.
+        `blocks` is [blocks, 2], from `upload_table`: each one's id, and a key on which its checksum depends.
         """
+
+    def copy_bytes(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """Between the device and pinned memory, in order with the packing and unpacking."""
 
     def record_copies(self) -> DeviceEvent:
         """An event for the packing and unpacking that has been launched so far."""
@@ -80,13 +83,16 @@ class TorchCodec:
         corrupt[0] = (staged.checksums != _checksum(staged)).any()
         return CompletedEvent()
 
-    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Tensor, corrupt: Tensor | None) -> DeviceEvent:
-        for row, staged in enumerate(frames):
+    def copy_blocks(self, staged: StagedFrame, blocks: Tensor, corrupt: Tensor | None) -> None:
+        for slot, key in enumerate(blocks[:, 1].tolist()):
             if corrupt is None:
-                self.pack(staged, block_tables[row], CompletedEvent())
+                self.pack(staged.in_slot(slot, key), blocks[slot, :1], CompletedEvent())
             else:
-                self.unpack(staged, block_tables[row], corrupt[row])
-        return CompletedEvent()
+                self.unpack(staged.in_slot(slot, key), blocks[slot, :1], corrupt[slot:])
+
+    def copy_bytes(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
     def record_copies(self) -> DeviceEvent:
         return CompletedEvent()

@@ -53,10 +53,8 @@ class Connector:
         if host_pool_sizes:
             codec = _codec_for(device)(caches, block_sizes, first_heads)  # its own stream, so no frame waits for it
             self._host_store = HostStore(
-                layouts, block_sizes, host_pool_sizes, rank, codec, device.type == "cuda", self._events.append
+                layouts, block_sizes, host_pool_sizes, rank, codec, device, self._events.append
             )
-            for group, layout in enumerate(layouts):
-                self._compile_codec(group, layout.dtype, unpack=True)
 
     @property
     def busy(self) -> bool:

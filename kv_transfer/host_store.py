@@ -1,9 +1,15 @@
-"""Blocks of KV in host memory. Each is a frame, packed and checked by the same codec as those of a hand-off."""
+"""Blocks of KV in host memory. Each is a frame, packed and checked by the same codec as those of a hand-off.
+
+They pass through a buffer on the device, from which its copy engine takes them. A kernel that wrote to the host itself
+would hold up the model's kernels for as long as the bytes take to cross the bus.
+"""
 
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -15,16 +21,17 @@ from kv_transfer.layout import KVLayout
 from kv_transfer.messages import BlockCopy, BlocksCopied, CopyBlocks, Frame
 from kv_transfer.staging import StagedFrame, align, frame_offsets
 
-BLOCKS_AT_ONCE = 32  # each is a launch, and the engine's thread has steps to launch too
+BUFFER_BYTES = 40 << 20  # about 1 ms on the bus, and a load may wait for two batches of stores
+MAX_BLOCKS_AT_ONCE = 32  # each is a copy to launch, and the engine's thread has steps to launch too
 MAX_BATCHES_IN_FLIGHT = 2
-ALIGNED_INTS = 4  # Triton compiles a kernel again for a tensor that does not start at a multiple of 16 bytes
+INT32_MAX = (1 << 31) - 1
 
 
 @dataclass
 class _Job:
     command: CopyBlocks
     ready: DeviceEvent  # earlier work that may still write to its blocks
-    num_launched: int = 0
+    unlaunched: list[BlockCopy]  # by cache group
     damaged: tuple[BlockCopy, ...] = ()
 
 
@@ -32,7 +39,7 @@ class _Batch(NamedTuple):
     job: _Job
     copies: Sequence[BlockCopy]
     is_last: bool
-    corrupt: Tensor  # [copies, ALIGNED_INTS]
+    corrupt: Tensor | None  # [copies], for a load
     done: DeviceEvent
 
 
@@ -50,24 +57,27 @@ class HostStore:
         pool_sizes: Sequence[int],
         rank: int,
         codec: Codec,
-        on_gpu: bool,
+        device: torch.device,
         emit: Callable[[BlocksCopied], None],
     ) -> None:
         """Each cache group has a layout, a block size and a pool size. Host blocks are numbered from 1."""
         self._codec = codec
-        self._on_gpu = on_gpu
+        self._on_gpu = device.type == "cuda"
         self._emit = emit
-        self._memory = [
-            torch.empty(pool_size, stored_block_bytes(layout, block_size), dtype=torch.uint8)
-            for layout, block_size, pool_size in zip(layouts, block_sizes, pool_sizes, strict=True)
-        ]
-        self._frames = [
-            StagedFrame(_frame(group, layout, rank, block_sizes[group]), layout, self._memory[group])
-            for group, layout in enumerate(layouts)
-        ]
-        if on_gpu:
+        sizes = list(map(stored_block_bytes, layouts, block_sizes))
+        self._memory = [torch.empty(shape, dtype=torch.uint8) for shape in zip(pool_sizes, sizes, strict=True)]
+        # Copies run in order, so all batches and groups can share one buffer.
+        buffer = torch.empty(max(BUFFER_BYTES, *sizes), dtype=torch.uint8, device=device)
+        self._slots: list[Sequence[Tensor]] = []
+        self._staged: list[StagedFrame] = []
+        for group, (layout, size) in enumerate(zip(layouts, sizes, strict=True)):
+            slots = buffer[: min(len(buffer) // size, MAX_BLOCKS_AT_ONCE) * size].view(-1, size)
+            self._slots.append(slots.unbind())
+            self._staged.append(StagedFrame(_frame(group, layout, rank, block_sizes[group]), layout, slots))
+        if self._on_gpu:
             for memory in self._memory:
                 pin(memory, owner=self)
+            self._warm_up()
         self._loads: deque[_Job] = deque()
         self._stores: deque[_Job] = deque()
         self._in_flight: deque[_Batch] = deque()
@@ -77,7 +87,8 @@ class HostStore:
         return bool(self._loads or self._stores or self._in_flight)
 
     def start(self, command: CopyBlocks, ready: DeviceEvent) -> None:
-        (self._stores if command.to_host else self._loads).append(_Job(command, ready))
+        job = _Job(command, ready, sorted(command.copies, key=attrgetter("group")))
+        (self._stores if command.to_host else self._loads).append(job)
 
     def advance(self) -> None:
         """Loads go first, as a request waits for them."""
@@ -88,20 +99,40 @@ class HostStore:
                 queue.popleft()
         while self._in_flight and self._in_flight[0].done.query():
             job, copies, is_last, corrupt, _ = self._in_flight.popleft()
-            job.damaged += tuple(copy for copy, flag in zip(copies, corrupt[:, 0].tolist(), strict=True) if flag)
+            if corrupt is not None:
+                job.damaged += tuple(copy for copy, flag in zip(copies, corrupt.tolist(), strict=True) if flag)
             if is_last:
                 self._emit(BlocksCopied(job.command.job, job.damaged))
 
     def _launch(self, job: _Job) -> _Batch:
-        copies = job.command.copies[job.num_launched : job.num_launched + BLOCKS_AT_ONCE]
-        job.num_launched += len(copies)
-        blocks = array("i", [copy.device_block for copy in copies for _ in range(ALIGNED_INTS)])
-        block_tables = self._codec.upload_table(blocks.tobytes()).view(len(copies), -1)
-        corrupt = torch.zeros(len(copies), ALIGNED_INTS, dtype=torch.int32, pin_memory=self._on_gpu)
-        # The checksum depends on the key, so a block that holds other tokens fails it.
-        frames = [self._frames[copy.group].in_slot(copy.host_block - 1, copy.key) for copy in copies]
-        done = self._codec.copy_frames(frames, block_tables, None if job.command.to_host else corrupt)
-        return _Batch(job, copies, job.num_launched == len(job.command.copies), corrupt, done)
+        group = job.unlaunched[0].group
+        copies = list(takewhile(lambda copy: copy.group == group, job.unlaunched[: len(self._slots[group])]))
+        del job.unlaunched[: len(copies)]
+        blocks = self._upload(copies)
+        slots = self._slots[group][: len(copies)]
+        on_host = [self._memory[group][copy.host_block - 1] for copy in copies]
+        corrupt = None
+        if job.command.to_host:
+            self._codec.copy_blocks(self._staged[group], blocks, None)
+            self._codec.copy_bytes(on_host, slots)
+        else:
+            corrupt = torch.zeros(len(copies), dtype=torch.int32, pin_memory=self._on_gpu)
+            self._codec.copy_bytes(slots, on_host)
+            self._codec.copy_blocks(self._staged[group], blocks, corrupt)
+        return _Batch(job, copies, not job.unlaunched, corrupt, self._codec.record_copies())
+
+    def _upload(self, copies: Sequence[BlockCopy]) -> Tensor:
+        """The checksum depends on the key, so a block that holds other tokens fails it."""
+        pairs = array("i", [number for copy in copies for number in (copy.device_block, copy.key & INT32_MAX)])
+        return self._codec.upload_table(pairs.tobytes()).view(-1, 2)
+
+    def _warm_up(self) -> None:
+        """Compiles the kernels with block 0, which is for padding."""
+        corrupt = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        for group, staged in enumerate(self._staged):
+            for flags in (None, corrupt):
+                self._codec.copy_blocks(staged, self._upload([BlockCopy(group, 0, 0, 0)]), flags)
+        torch.cuda.synchronize()
 
 
 def _frame(group: int, layout: KVLayout, rank: int, block_size: int) -> Frame:

@@ -52,7 +52,7 @@ class StagedFrame:
     """Views of a frame in a slot: its values, then their scales, then the checksums."""
 
     def __init__(self, frame: Frame, layout: KVLayout, slot: Tensor) -> None:
-        """`slot` is [bytes], or [slots, bytes] for use with `in_slot`."""
+        """`slot` is [bytes], or [slots, bytes] for a frame of this shape in each."""
         shape = (*slot.shape[:-1], *_vectors_shape(frame, layout))
         value_bytes, scales_offset, checksums_offset, self.num_bytes = frame_offsets(frame, layout)
         values = slot[..., :value_bytes].view(TORCH_DTYPES[frame.dtype]).view(*shape, layout.dim)
@@ -72,7 +72,7 @@ class StagedFrame:
         return self._slot[: self._checksums_offset]
 
     def in_slot(self, index: int, handoff: int) -> "StagedFrame":
-        """A frame of this shape in one of the slots. That takes less time than making new views."""
+        """The frame in one of the slots."""
         staged = copy(self)
         staged.frame = replace(self.frame, handoff=handoff)
         staged.kv, staged.checksums, staged._slot = self.kv[index], self.checksums[index], self._slot[index]

@@ -10,11 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kv_transfer.codec import DeviceEvent
-from kv_transfer.staging import TILE_TOKENS, StagedFrame
+from kv_transfer.staging import CHECKSUM_BYTES, TILE_TOKENS, StagedFrame
 from kv_transfer.tensor import FP8_MAX, KVTensor
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
-Rows = Tensor | Sequence[Tensor]  # one for each frame
 
 
 class TritonCodec:
@@ -33,20 +32,20 @@ class TritonCodec:
 
     def pack(self, staged: StagedFrame, block_table: Tensor, computed: DeviceEvent) -> DeviceEvent:
         self._stream.wait_event(cast(torch.cuda.Event, computed))
-        return self.copy_frames([staged], [block_table], corrupt=None)
+        self._copy(staged, block_table, corrupt=None)
+        return self.record_copies()
 
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
-        return self.copy_frames([staged], [block_table], [corrupt])
-
-    def copy_frames(self, frames: Sequence[StagedFrame], block_tables: Rows, corrupt: Rows | None) -> DeviceEvent:
-        """A launch for each, so that the model's kernels get their turn in between."""
-        with torch.cuda.stream(self._stream):
-            for row, staged in enumerate(frames):
-                group = staged.frame.group
-                cache, block_size, first_head = self._caches[group], self._block_sizes[group], self._first_heads[group]
-                flag = None if corrupt is None else corrupt[row]
-                copy_frame(cache, block_size, first_head, staged, block_tables[row], flag)
+        self._copy(staged, block_table, corrupt)
         return self.record_copies()
+
+    def copy_blocks(self, staged: StagedFrame, blocks: Tensor, corrupt: Tensor | None) -> None:
+        self._copy(staged, blocks, corrupt)
+
+    def copy_bytes(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        with torch.cuda.stream(self._stream):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
 
     def record_copies(self) -> DeviceEvent:
         return cast(DeviceEvent, self._stream.record_event())
@@ -54,21 +53,31 @@ class TritonCodec:
     def wait_for_unpacking(self) -> None:
         torch.cuda.current_stream().wait_stream(self._stream)
 
+    def _copy(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor | None) -> None:
+        group = staged.frame.group
+        cache, block_size, first_head = self._caches[group], self._block_sizes[group], self._first_heads[group]
+        with torch.cuda.stream(self._stream):
+            copy_frame(cache, block_size, first_head, staged, block_table, corrupt)
+
 
 def copy_frame(
     cache: KVTensor, block_size: int, first_head: int, staged: StagedFrame, block_table: Tensor, corrupt: Tensor | None
 ) -> None:
-    """Packs a frame. Given a flag to set on a wrong checksum, it unpacks instead."""
+    """Packs a frame. Given a flag to set on a wrong checksum, it unpacks instead.
+
+    With many slots, it copies a frame for each row of `block_table`, as `Codec.copy_blocks` describes.
+    """
     frame = staged.frame
-    layers, parts, heads, tokens, dim = staged.kv.values.shape
+    *slots, layers, parts, heads, tokens, dim = staged.kv.values.shape
+    num_frames, slot_bytes = (len(block_table), staged.checksums.stride(0) * CHECKSUM_BYTES) if slots else (1, 0)
     _, _, cache_heads, cache_slots, _ = cache.values.shape
     seed = frame.seed | 1 << 62  # always an int64, or a small seed would compile a second kernel
-    # triton.cdiv and next_power_of_2 are slow to call, and the host cache comes here for every block.
-    _copy_frame[(math.ceil(tokens / TILE_TOKENS), layers * parts * heads)](
+    # triton.cdiv and next_power_of_2 are slow to call, and a token waits for this.
+    _copy_frame[(math.ceil(tokens / TILE_TOKENS), layers * parts * heads, num_frames)](
         cache.values, cache.scales, staged.kv.values, staged.kv.scales, staged.checksums, block_table, corrupt, seed,
         staged.first_cache_layer * parts, frame.heads[0] - first_head, heads, frame.tokens[0], tokens, cache_heads,
         cache_slots, BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=1 << (dim - 1).bit_length(), TILE=TILE_TOKENS,
-        num_warps=4 if dim <= 256 else 8,
+        SLOT_BYTES=slot_bytes, num_warps=4 if dim <= 256 else 8,
     )  # fmt: skip
 
 
@@ -77,9 +86,19 @@ def _copy_frame(
     cache: tl.tensor, cache_scales: tl.tensor, frame: tl.tensor, frame_scales: tl.tensor, checksums: tl.tensor,
     block_table: tl.tensor, corrupt: tl.tensor, seed: tl.tensor, first_part: tl.tensor, first_head: tl.tensor,
     heads: tl.tensor, first_token: tl.tensor, tokens: tl.tensor, cache_heads: tl.tensor, cache_slots: tl.tensor,
-    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TILE: tl.constexpr, SLOT_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program copies one tile of tokens of one head. Parts are counted across layers: K, V, K, V, ..."""
+    if SLOT_BYTES:
+        slot = tl.program_id(2)
+        block_table += 2 * slot
+        seed ^= tl.load(block_table + 1)
+        frame = _in_slot(frame, slot, SLOT_BYTES)
+        checksums = _in_slot(checksums, slot, SLOT_BYTES)
+        if frame_scales is not None:
+            frame_scales = _in_slot(frame_scales, slot, SLOT_BYTES)
+        if corrupt is not None:
+            corrupt += slot
     tile = tl.program_id(0)
     part_and_head = tl.program_id(1).to(tl.int64)
     part = first_part + part_and_head // heads
@@ -105,6 +124,11 @@ def _copy_frame(
         if tl.load(checksum_ptr) != _checksum(values, scales, frame_row, column, mask, seed):
             tl.store(corrupt, 1)
         _store(values, scales, cache_ptrs, cache_scales, cache_row, mask, token_mask)
+
+
+@triton.jit
+def _in_slot(pointer: tl.tensor, slot: tl.tensor, SLOT_BYTES: tl.constexpr) -> tl.tensor:
+    return pointer + slot * (SLOT_BYTES * 8 // pointer.dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit

@@ -119,9 +119,9 @@ def uses():
         gpu.rope_and_cache((heads, heads, heads), None, None, cache[0], ints)
         gpu.rope_and_cache((heads, None, None), norms, (ints, torch.empty(16, 32)), cache[0], ints)
         frame = Frame(0, 0, (0, 1), (0, 8), (0, 16), kv_dtype)
-        staged = StagedFrame(frame, layout, torch.empty(1 << 20, dtype=torch.uint8))
-        for corrupt in (None, ints):
-            copy_frame(cache, 16, 0, staged, ints, corrupt)
+        slots = torch.empty(2, 1 << 20, dtype=torch.uint8)
+        for slot, corrupt in [(slots[0], None), (slots[0], ints), (slots, ints)]:
+            copy_frame(cache, 16, 0, StagedFrame(frame, layout, slot), ints, corrupt)
 
     def linear(dtype, width, activation):
         x = empty(4, 4096, dtype=dtype)

@@ -61,17 +61,30 @@ def test_a_frame_lands_in_its_place_and_nowhere_else(codec, source, target):
     assert trip.target.dequantize(torch.float32).count_nonzero() == landed.count_nonzero()
 
 
-@pytest.mark.parametrize("dtype", TORCH_DTYPES)
-def test_a_frame_in_one_of_many_slots_has_the_views_of_that_slot(dtype):
-    layout, frame = KVLayout(3, 2, 4, 24, dtype, 1), Frame(7, 0, (1, 3), (1, 3), (3, 40), dtype)
-    slots = torch.zeros(3, 1 << 16, dtype=torch.uint8)
+@pytest.mark.parametrize("codec", ["torch", "triton"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "fp8"])
+def test_many_blocks_are_copied_at_once_and_each_is_checked_against_its_key(codec, dtype):
+    device = "cuda" if codec == "triton" and CUDA else "cpu"
+    source = KVTensor.quantize(torch.randn(3, 2, 4, 6 * 20, 24, device=device), TORCH_DTYPES[dtype])
+    target = KVTensor.quantize(torch.zeros(3, 2, 4, 6 * 20, 24, device=device), TORCH_DTYPES[dtype])
+    slots = torch.zeros(5, 1 << 16, dtype=torch.uint8, device=device)
+    staged = StagedFrame(Frame(0, 0, (0, 3), (0, 4), (0, 20), dtype), KVLayout(3, 2, 4, 24, dtype, 1), slots)
 
-    def views(staged):
-        tensors = (staged.kv.values, staged.kv.scales, staged.checksums, staged.payload)
-        return staged.frame, [(each.data_ptr(), each.shape, each.stride()) for each in tensors if each is not None]
+    def copy_blocks(cache, ids, keys, corrupt):
+        blocks = torch.tensor(list(zip(ids, keys, strict=True)), dtype=torch.int32, device=device)
+        if codec == "torch":
+            TorchCodec([cache], [20], [0]).copy_blocks(staged, blocks, corrupt)
+        else:
+            copy_frame(cache, 20, 0, staged, blocks, corrupt)
 
-    alone = StagedFrame(replace(frame, handoff=8), layout, slots[2])
-    assert views(StagedFrame(frame, layout, slots).in_slot(2, handoff=8)) == views(alone)
+    copy_blocks(source, [4, 0, 2, 5], [11, 12, 13, 14], None)
+    assert not slots[4].any()
+    slots[3, 100] ^= 1
+    corrupt = torch.zeros(4, dtype=torch.int32, device=device)
+    copy_blocks(target, [1, 3, 0, 2], [11, 12, 99, 14], corrupt)
+    assert corrupt.tolist() == [0, 0, 1, 1]
+    sent, landed = (cache.dequantize(torch.float32).unflatten(3, (6, 20)) for cache in (source, target))
+    assert landed[:, :, :, [1, 3]].equal(sent[:, :, :, [4, 0]]) and not landed[:, :, :, 4:].any()
 
 
 DAMAGE = {
