@@ -84,7 +84,7 @@ class StatusDelta:
 
     @property
     def lost_instances(self) -> list[str]:
-        """The instances that restarted or left, so that their counts are gone."""
+        """The instances that restarted or left, so that their last counts may be missing."""
         restarts = {instance.name: instance.restarts for instance in self.after.instances}
         return [instance.name for instance in self.before.instances if restarts.get(instance.name) != instance.restarts]
 

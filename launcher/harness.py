@@ -112,10 +112,6 @@ class JsonlRecord(Schema):
         return cls.from_data(data, place)
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def printable(text: str) -> str:
     """One line that is safe for a terminal and for XML, whatever a server or a file put in it."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,4 +1,11 @@
-"""Plain-text figures and tables."""
+"""Plain text for the terminal: notes, figures and tables."""
+
+import sys
+
+
+def note(text: str) -> None:
+    """Prints on stderr, since stdout may have to hold JSON alone."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def format_link(bytes_per_second: float, path: str | None) -> str:

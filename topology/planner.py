@@ -37,11 +37,11 @@ def plan_deployment(
 
     given_names = iter(names)
     taken = {*names, *(instance.name for instance in running)}
-    unused_names = {role: _unused_names(role, taken) for role in ("prefill", "decode", "colocated")}
+    new_names = {role: unused_names(role, taken) for role in ("prefill", "decode", "colocated")}
     instances = []
     for shape, ranks in zip(requirements.per_instance(), placed, strict=True):
         role: Role = "colocated" if requirements.colocated else shape.section
-        name = next(given_names, None) or next(unused_names[role])
+        name = next(given_names, None) or next(new_names[role])
         gpus = tuple(rank.gpu.id for rank in ranks if rank.gpu)
         instances.append(
             InstancePlan(name, role, ranks[0].node, gpus, shape.tp, shape.dp, shape.pp, tuple(ranks), shape.section)
@@ -49,7 +49,7 @@ def plan_deployment(
     return DeploymentPlan(tuple(instances), (*notes, *_interconnect_notes(instances)))
 
 
-def _unused_names(role: str, taken: set[str]) -> Iterator[str]:
+def unused_names(role: str, taken: set[str]) -> Iterator[str]:
     for number in count():
         name = f"{role}-{number}"
         if name not in taken:

@@ -91,7 +91,7 @@ class VllmParallelSizes(Schema):
     pipeline_parallel_size: Positive = 1
 
     def role_options(self) -> dict[str, Any]:
-        """Each role gets as many GPUs as the one server had. Prefill takes no DP and decode no PP, so TP grows."""
+        """Each role gets as many GPUs as the one server had. vLLM's prefill has no DP, nor decode PP, so TP grows."""
         return {
             "prefill": {"tp": self.tensor_parallel_size * self.data_parallel_size, "pp": self.pipeline_parallel_size},
             "decode": {"tp": self.tensor_parallel_size * self.pipeline_parallel_size, "dp": self.data_parallel_size},

@@ -17,7 +17,8 @@ from pydantic import Field, field_validator
 from launcher.accuracy.config import GSM8K_TEST_ROWS, Gsm8kOptions
 from launcher.accuracy.report import EvalResult, prove_transfer
 from launcher.api_client import ROUTE_HEADER, ApiClient, Json, RequestFailed, StatusDelta
-from launcher.harness import JsonlRecord, note, progress_bar
+from launcher.harness import JsonlRecord, progress_bar
+from launcher.text import note
 from topology.errors import Refused
 
 DATA_URL = (

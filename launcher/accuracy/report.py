@@ -10,7 +10,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from launcher.accuracy.config import AccuracyOptions
 from launcher.api_client import StatusDelta
-from launcher.harness import note, printable, write_file, write_json
+from launcher.harness import printable, write_file, write_json
+from launcher.text import note
 
 
 @dataclass(frozen=True)

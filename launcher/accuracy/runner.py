@@ -14,8 +14,9 @@ from launcher.api_client import connect, run_requests
 from launcher.config.deployment import DeploymentConfig, load_config, override
 from launcher.config.parsing import Overrides, flag_name, read_mapping
 from launcher.errors import Failed
-from launcher.harness import ServerUnderTest, base_url, note, refuse_launch_options
+from launcher.harness import ServerUnderTest, base_url, refuse_launch_options
 from launcher.planning import ResolvedConfig
+from launcher.text import note
 from topology.errors import Refused
 
 

@@ -14,8 +14,8 @@ from launcher.bench.config import BenchOptions
 from launcher.bench.plot import plot_curves, plot_distributions
 from launcher.bench.runner import BenchResult, RequestTrace, latencies_ms
 from launcher.config.deployment import config_to_yaml
-from launcher.harness import note, write_file, write_json
-from launcher.text import table
+from launcher.harness import write_file, write_json
+from launcher.text import note, table
 from topology.inventory import format_size
 
 Summary = dict[str, Any]  # one entry of the JSON report's "runs"

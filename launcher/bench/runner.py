@@ -14,7 +14,8 @@ from launcher.bench.config import BenchOptions, Load
 from launcher.bench.sweep import deployment_name
 from launcher.bench.workload import Conversation, PromptSampler, Workload, random_tokens, random_words
 from launcher.errors import Failed
-from launcher.harness import ServerUnderTest, note, progress_bar
+from launcher.harness import ServerUnderTest, progress_bar
+from launcher.text import note
 from topology.errors import Refused
 
 TIMINGS_HEADER = {"X-Disagg-Timings": "1"}  # asks our router for the time that each stage took

@@ -5,10 +5,10 @@ from itertools import product
 
 from launcher.config.deployment import SECTIONS, DeploymentConfig, override
 from launcher.config.parsing import Overrides
-from launcher.harness import note
 from launcher.planning import resolve
 from launcher.planning.hardware import find_hardware
 from launcher.planning.model import inspect_model
+from launcher.text import first_sentence, note
 from topology.errors import Refused
 from topology.inventory import unique
 
@@ -75,8 +75,7 @@ def sweep_configs(
         too_few = f"Prefill and decode need more than {ranks} GPU(s). Add --share-gpus or GPUs."
         raise Refused(f"No disaggregated split can run. {refusals[0] if refusals else too_few}")
     for refusal in refusals:
-        cause, _, _ = refusal.partition(". ")
-        note(f"note: skipping {cause.removesuffix('.')}.")
+        note(f"note: skipping {first_sentence(refusal)}.")
     for text in unique(text for plan in plans for text in plan.notes if all(text in each.notes for each in plans)):
         note(f"note: {text}")
     return [plan.config for plan in plans]

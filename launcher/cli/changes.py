@@ -13,8 +13,8 @@ from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.deployment import given_options
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed
-from launcher.harness import note
 from launcher.supervisor.record import call_launcher
+from launcher.text import note
 from topology.errors import Refused
 
 POLL_SECONDS = 0.2

@@ -19,6 +19,7 @@ from launcher.config.deployment import DeploymentConfig, load_config
 from launcher.config.parsing import Overrides
 from launcher.planning import ResolvedConfig, plan_json, plan_table, resolve
 from launcher.processes import STOP_SIGNALS, Stopped, shell_status
+from launcher.text import note
 from launcher.vllm.command import preview_commands
 
 if TYPE_CHECKING:
@@ -41,8 +42,8 @@ def dry_run(config: DeploymentConfig) -> ResolvedConfig:
 
 def print_plan(resolved: ResolvedConfig, *, as_json: bool = False, more: dict[str, object] | None = None) -> None:
     """The plan on stdout, and its notes on stderr. `more` is added to the JSON."""
-    for note in resolved.notes:
-        print(f"note: {note}", file=sys.stderr)
+    for text in resolved.notes:
+        note(f"note: {text}")
     if as_json:
         print(json.dumps(plan_json(resolved) | (more or {})))
     else:

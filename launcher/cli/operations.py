@@ -23,7 +23,7 @@ from launcher.supervisor.record import (
     not_running_message,
     stop_launcher,
 )
-from launcher.text import first_sentence, format_link, table
+from launcher.text import first_sentence, format_link, note, table
 from topology.errors import Refused
 from topology.inventory import format_gpu_ids, format_size
 from topology.planner import MAX_RANKS
@@ -212,10 +212,10 @@ def down(config: ConfigArgument = None, port: PortOption = None) -> None:
     record = find_running(port)
     if record is None:
         check_no_unrecorded(port)
-        print(not_running_message(port), file=sys.stderr)
+        note(not_running_message(port))
         return
     stop_launcher(record)
-    print(f"The deployment on port {port} has ended.", file=sys.stderr)
+    note(f"The deployment on port {port} has ended.")
 
 
 class DeviceChoice(StrEnum):

@@ -10,6 +10,7 @@ from disagg.models.base import ConfigJson, ModelConfig, UnsupportedModel
 from disagg.settings import EngineSettings
 from launcher.config.deployment import SECTIONS, DeploymentConfig
 from launcher.planning.tensors import meta_model
+from launcher.text import first_sentence
 from topology.errors import Refused
 
 # What a layer caches does not depend on these.
@@ -131,8 +132,7 @@ def _cache_specs(spec: ModelConfig, name: str) -> tuple[CacheSpec, ...]:
     try:
         specs = spec.build(ANY_SETTINGS, one_rank, one_rank).cache_specs
     except Refused as refusal:
-        cause, _, _ = str(refusal).partition(". ")
-        raise UnsupportedModel(cause) from None
+        raise UnsupportedModel(first_sentence(str(refusal))) from None
     # vLLM lays out sparse attention's caches in ways of its own, so ours say nothing of its sizes.
     return tuple(each for each in specs if not isinstance(each, CompositeSpec))
 

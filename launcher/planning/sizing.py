@@ -36,9 +36,9 @@ def section_settings(
     role = config.role(section)
     on_gpu = device == "cuda"
     expert_parallel = config.expert_parallel and role.dp > 1
-    # Ranks that share experts keep the gap in every step, for each other's streams. A prefill instance has none.
+    # Ranks that share experts keep the gap in every step, as another rank may have streams. Prefill's never have.
     keeps_gap = role.pp == 1 and (not expert_parallel or section == "decode" or config.colocated)
-    # Stages work at once only on different chunks, so a pipeline's are no longer than keeps a GPU busy.
+    # Stages overlap only on different chunks, so a pipeline gets the shortest chunks that still keep a GPU busy.
     gpu_step_tokens = 16384 if role.pp == 1 else SATURATING_TOKENS
     return EngineSettings(
         device=device,

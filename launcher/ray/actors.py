@@ -141,7 +141,7 @@ class RankActor(SupervisedActor):
         return ActorHealth(stage, error, (os.getpid(),), progress=worker.last_heartbeat, fingerprint=worker.fingerprint)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
-        while not condition() and not self._error:  # the next health check reports that
+        while not condition() and not self._error:  # the next health check reports the error
             time.sleep(0.02)
 
     def _run_engine(self, model: ModelConfig, folder: Path, device: str, all_addresses: list[WorkerAddresses]) -> None:

@@ -184,7 +184,7 @@ class GpuReservation:
             if node.name not in self._nodes:
                 continue
             held = self.gpu_ids(node.name)
-            gpus = tuple(gpu for gpu in node.gpus if any(_is_same_gpu(gpu, ray_id) for ray_id in held))
+            gpus = tuple(gpu for gpu in node.gpus if any(gpu.matches(ray_id) for ray_id in held))
             nodes.append(replace(node, gpus=gpus))
         return Inventory(tuple(nodes))
 
@@ -198,19 +198,13 @@ class GpuReservation:
 
     def _group_of(self, node: str, gpu: Gpu) -> PlacementGroup:
         for ray_id, group in list(self._groups[node].items()):  # a copy, as reserve_free may run on another thread
-            if _is_same_gpu(gpu, ray_id):
+            if gpu.matches(ray_id):
                 return group
         raise Refused(f"Another Ray job holds GPU {gpu.id} of {node}. Try again, or choose others with --gpus.")
 
 
-def _is_same_gpu(gpu: Gpu, ray_id: GpuId) -> bool:
-    """Ray's ids are the entries of its node's CUDA_VISIBLE_DEVICES, where a UUID may be cut short."""
-    if gpu.id == ray_id:
-        return True
-    return isinstance(ray_id, str) and (gpu.uuid or "").startswith(ray_id)
-
-
 def _assigned_gpu_id() -> GpuId:
+    """Ray's ids are the entries of its node's CUDA_VISIBLE_DEVICES, where a UUID may be cut short."""
     return parse_gpu_ids(str(ray.get_gpu_ids()[0]))[0]
 
 
@@ -240,7 +234,7 @@ def cluster_inventory(address: str) -> Inventory:
 
 
 def reserve_inventory(nodes: Mapping[str, ClusterNode], reservation: GpuReservation) -> Inventory:
-    """The same, but every free GPU stays reserved, so that no other job takes one between the plan and the launch."""
+    """A cluster's hardware. Every free GPU stays reserved, so that no other job takes one before the launch."""
     calls = {name: node.agent.hardware.remote() for name, node in nodes.items()}
     hardware: dict[str, Node] = {}
     for name, call in calls.items():
@@ -260,4 +254,4 @@ def reserve_inventory(nodes: Mapping[str, ClusterNode], reservation: GpuReservat
 
 def _find_gpu(node: Node, ray_id: GpuId) -> Gpu:
     """Ray may have been told of GPUs that NVML does not list. Of those, we know only the id."""
-    return next((gpu for gpu in node.gpus if _is_same_gpu(gpu, ray_id)), Gpu(ray_id))
+    return next((gpu for gpu in node.gpus if gpu.matches(ray_id)), Gpu(ray_id))

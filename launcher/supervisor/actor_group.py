@@ -27,7 +27,7 @@ from topology.plan import RankPlan
 T = TypeVar("T")
 
 FROZEN_SECONDS = 10  # an actor has failed if it is stopped for this long, or is ready and takes longer to answer
-BUSY_CPU_SECONDS = 0.1  # a process that uses this much between two looks, a second apart, is at work
+BUSY_CPU_SECONDS = 0.1  # a process that uses this much between two checks, a second apart, is at work
 READ_AT_PROCESS_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_")  # prefixes of environment variables
 LOG_ROTATE_BYTES = 64 << 20
 RAY_LOG_MARKERS = (b":job_id:", b":actor_name:", b":task_name:", b":task_attempt")
@@ -43,7 +43,7 @@ class DeploymentContext:
     record: LaunchRecord
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
 
-    def running(self, resolved: ResolvedConfig) -> "DeploymentContext":
+    def with_resolved(self, resolved: ResolvedConfig) -> "DeploymentContext":
         """The context of a service that runs with these options. During a rollout, services differ in theirs."""
         return replace(self, resolved=resolved)
 
@@ -131,17 +131,17 @@ class SpawnedActor:
     log: LogCopier | None = None
     health: ActorHealth = field(default_factory=lambda: ActorHealth("starting"))
     busy: bool = False
-    stopped_looks: int = 0  # in a row
+    stopped_checks: int = 0  # in a row
     cpu_seconds: float = 0.0
 
-    async def look_at_process(self) -> None:
+    async def check_process(self) -> None:
         activity = ProcessActivity(cpu_seconds=self.cpu_seconds)
         if self.process:
             with suppress(RayError, TimeoutError):  # the node itself may be gone
                 async with asyncio.timeout(5):
                     activity = await self.node.agent.activity.remote(self.process)
         self.busy = activity.runnable or activity.cpu_seconds - self.cpu_seconds >= BUSY_CPU_SECONDS
-        self.stopped_looks = self.stopped_looks + 1 if activity.stopped else 0
+        self.stopped_checks = self.stopped_checks + 1 if activity.stopped else 0
         self.cpu_seconds = activity.cpu_seconds
 
     async def kill(self) -> None:
@@ -244,9 +244,9 @@ class ActorGroup:
         """Keeps track of which actors are at work. Raises Failed if one stays stopped, even while it starts."""
         while True:
             await asyncio.sleep(1)
-            await run_all(actor.look_at_process() for actor in self._actors)
+            await run_all(actor.check_process() for actor in self._actors)
             for actor in self._actors:
-                if actor.stopped_looks > FROZEN_SECONDS:
+                if actor.stopped_checks > FROZEN_SECONDS:
                     raise Failed(
                         f"it is frozen: {actor.title or 'its process'} has been stopped for {FROZEN_SECONDS} s"
                     )

@@ -16,7 +16,7 @@ from launcher.text import first_sentence
 
 SAMPLE_SECONDS = 0.5
 REFUSED_PAUSE_SECONDS = 15  # before a size that did not fit is tried again, as planning holds every free GPU
-FAILED_PAUSE_SECONDS = 300  # and one whose instance could not start
+FAILED_PAUSE_SECONDS = 300  # the same, for a size whose new instance could not start
 log = logging.getLogger(__name__)
 
 
@@ -83,7 +83,7 @@ class Autoscaler:
         return LoadSample.of(now, rows, num_gaps / (now - then), gap_ms)
 
     async def _try(self, proposal: Proposal) -> bool:
-        """Returns whether the instances have changed."""
+        """Returns False if the instances were left alone, so that the next proposal can be tried."""
         key = tuple(proposal.counts[section] for section in SECTIONS)
         if time.monotonic() < self._paused_until.get(key, 0):
             return False

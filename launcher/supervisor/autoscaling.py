@@ -99,7 +99,7 @@ class AutoscalePolicy:
         # KV use and the gap both fall by more than an added instance's share, as requests then finish sooner. So they
         # cannot tell when it is spare again. The rate of tokens can: this is each instance's when it last was short.
         self._decode_capacity: float | None = None
-        self._kv_per_sequence = 0.0  # at that time
+        self._kv_per_sequence = 0.0  # when decode was last short
 
     def observe(self, sample: LoadSample) -> None:
         if self._samples and self._samples[-1].ready != sample.ready:

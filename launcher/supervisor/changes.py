@@ -26,6 +26,7 @@ ChangeState = Literal[
     "waiting", "planning", "running", "rolling back", "planned", "done", "refused", "failed", "cancelled"
 ]
 MAX_CHANGES_KEPT = 50
+NEWEST_CHANGES_KEPT = 10  # whatever they did, as a command may still be polling one
 log = logging.getLogger(__name__)
 
 
@@ -52,7 +53,7 @@ class Change:
         self.ended.set()
 
     def cancel(self) -> None:
-        """One that has begun goes back."""
+        """A change that has begun is rolled back."""
         self.cancelled.set()
         if self.state in ("waiting", "planning"):
             self.end("cancelled")
@@ -126,7 +127,7 @@ class ChangeQueue:
         # Those that changed nothing are forgotten first: an autoscaler that is short of GPUs makes many.
         ended = [each for each in self.changes.values() if each.ended.is_set()]
         if len(ended) > MAX_CHANGES_KEPT:
-            older = ended[: -MAX_CHANGES_KEPT // 5]
+            older = ended[:-NEWEST_CHANGES_KEPT]
             del self.changes[min(older, key=lambda each: each.has_begun).id]
         self.changes[change.id] = change
         task = asyncio.create_task(self._run(change, make_target, restart))
@@ -221,12 +222,12 @@ class ChangeQueue:
     async def _go_forward(self, change: Change, target: Target, steps: list[Specs]) -> None:
         supervisor = self._supervisor
         expected = supervisor.desired.instances
-        if target.version != self.target.version and target.resolved.engine == "native":
+        trial_version = target.version if target.version != self.target.version else None
+        if trial_version is not None and target.resolved.engine == "native":
             await self._download(target, steps[-1])
         await supervisor.router.configure(supervisor.router.versions | {target.version: target.resolved})
 
         before = expected
-        trial_version = target.version if target.version != self.target.version else None
         for step in steps:
             if supervisor.desired.instances != expected:
                 raise Failed("A node was lost, so the plan no longer holds.")
@@ -236,8 +237,8 @@ class ChangeQueue:
             expected = step
 
     async def _download(self, target: Target, final: Specs) -> None:
-        """Before any instance stops, so that no request waits for it."""
-        fetcher = ActorGroup(self._supervisor.context.running(target.resolved), "model")
+        """Fetches the new model before any instance stops, so that no request waits for the download."""
+        fetcher = ActorGroup(self._supervisor.context.with_resolved(target.resolved), "model")
         nodes = unique(node for spec in final.values() for node in spec.plan.nodes)
         await run_all(fetcher.download_model(node, weights=target.config.load_format != "dummy") for node in nodes)
 

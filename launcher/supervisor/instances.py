@@ -30,7 +30,7 @@ class InstanceService(SupervisedService):
         get_instances: Callable[[], Iterable["InstanceService"]],
         on_change: Callable[[], None],
     ) -> None:
-        super().__init__(context.running(spec.resolved), spec.plan.name, on_change)
+        super().__init__(context.with_resolved(spec.resolved), spec.plan.name, on_change)
         self.spec = spec
         self._get_instances = get_instances
         self._addresses: tuple[Address, ...] = ()
@@ -77,7 +77,7 @@ class InstanceService(SupervisedService):
     def adopt(self, spec: InstanceSpec) -> None:
         """Takes a spec that its processes, if it has any, already meet."""
         self.spec = spec
-        self.context = self.actors.context = self.context.running(spec.resolved)
+        self.context = self.actors.context = self.context.with_resolved(spec.resolved)
         self.actors.name = spec.plan.name
 
     def move(self, spec: InstanceSpec) -> None:

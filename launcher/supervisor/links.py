@@ -7,10 +7,10 @@ from launcher.network import link_warning
 from launcher.text import format_rate
 from topology.plan import InstancePlan, RankPlan
 
-Link = dict[str, Any]  # an entry of `links` in /status
+LinkStatus = dict[str, Any]  # an entry of `links` in /status
 
 
-def describe_links(links: Iterable[Link], instances: Iterable[InstancePlan]) -> list[Link]:
+def describe_links(links: Iterable[LinkStatus], instances: Iterable[InstancePlan]) -> list[LinkStatus]:
     """The links between these instances, each with a `warning` that is None unless it is slow."""
     plans = {plan.name: plan for plan in instances}
     described = []
@@ -27,12 +27,12 @@ def describe_links(links: Iterable[Link], instances: Iterable[InstancePlan]) -> 
     return described
 
 
-def links_of(names: Collection[str], links: Iterable[Link]) -> list[Link]:
+def links_of(names: Collection[str], links: Iterable[LinkStatus]) -> list[LinkStatus]:
     """Those with an end at one of these instances."""
     return [link for link in links if not _instances_of(link).isdisjoint(names)]
 
 
-def link_failure(links: Iterable[Link]) -> str:
+def link_failure(links: Iterable[LinkStatus]) -> str:
     """Why these links do not all work."""
     unusable = [link for link in links if link["error"] or not link["bytes_per_second"]]
     if not unusable:
@@ -41,7 +41,7 @@ def link_failure(links: Iterable[Link]) -> str:
     return f"{link['source']} cannot send KV to {link['target']}: {link['error'] or 'its test transfer does not end'}"
 
 
-def _instances_of(link: Link) -> set[str]:
+def _instances_of(link: LinkStatus) -> set[str]:
     return {link[end].partition("/")[0] for end in ("source", "target")}
 
 

@@ -132,7 +132,7 @@ def next_actions(desired: DesiredState, actual: ActualState) -> list[ReconcileAc
     # Recovery overrides those actions. Where several kinds of it apply to one instance, the last wins.
     unchanged = {uid: each for uid, each in actual.instances.items() if desired.instances.get(uid) == each.spec}
     kinds |= _restart_unlinked(unchanged)
-    kinds |= _free_pinned_gpus(desired, actual)
+    kinds |= _free_pinned_gpus(desired, actual, unchanged)
     kinds |= _leave_lost_nodes(desired, unchanged, actual.lost_nodes)
 
     if len(unchanged) == len(actual.instances):
@@ -196,12 +196,16 @@ def _restart_unlinked(instances: Mapping[int, ObservedInstance]) -> dict[int, Ac
     return {suspect: ActionKind.STOP_UNLINKED}
 
 
-def _free_pinned_gpus(desired: DesiredState, actual: ActualState) -> dict[int, ActionKind | None]:
-    """An instance does not start on a pinned GPU. It waits while those that pin the GPU drain and restart."""
+def _free_pinned_gpus(
+    desired: DesiredState, actual: ActualState, wanted: Mapping[int, ObservedInstance]
+) -> dict[int, ActionKind | None]:
+    """An instance does not start on a pinned GPU. It waits while those that pin the GPU drain and restart.
+
+    `wanted` are the instances that already have their desired spec.
+    """
     pinned = {gpu for instance in actual.instances.values() for gpu in instance.pinned_gpus}
     if not pinned:
         return {}
-    wanted = {uid: each for uid, each in actual.instances.items() if desired.instances.get(uid) == each.spec}
     blocked = {uid for uid, each in wanted.items() if _is_due_to_start(desired, each) and pinned & each.plan.node_gpus}
     needed = {gpu for uid in blocked for gpu in wanted[uid].plan.node_gpus}
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 
 from launcher.config.deployment import SECTIONS
 from launcher.planning import ResolvedConfig, section_settings
 from topology.errors import Refused
 from topology.inventory import Inventory, NodeGpu
 from topology.plan import InstancePlan, Section
+from topology.planner import unused_names
 
 
 def plan_move(
@@ -93,7 +93,5 @@ def _with_own_memory(
 def _with_section(plan: InstancePlan, section: Section, others: Sequence[InstancePlan]) -> InstancePlan:
     if plan.role == "colocated":
         return replace(plan, section=section)
-    taken = {other.name for other in others}
-    names = (f"{section}-{number}" for number in count())
-    name = next(name for name in names if name not in taken)
+    name = next(unused_names(section, taken={other.name for other in others}))
     return replace(plan, name=name, role=section, section=section)

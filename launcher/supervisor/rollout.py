@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any
 
 from launcher.config.deployment import SECTIONS
@@ -23,6 +23,7 @@ from launcher.vllm.command import kv_mapping_role
 from topology.errors import Refused
 from topology.inventory import Inventory, format_gpu_ids
 from topology.plan import InstancePlan, Section
+from topology.planner import unused_names
 
 SUCCESSOR_SUFFIX = "-new"
 MIN_MEMORY_SHARE = 0.9  # of what a launch would give it; a successor that gets less waits for its predecessor's
@@ -81,7 +82,7 @@ class RolloutPlanner:
         while section := self._next_section():
             self._start_successors(section)
             for uid in [uid for uid in self._specs if uid in self._outdated and uid not in self._unreplaced]:
-                if self._with_stranded({uid}) == {uid}:  # or else it goes with the rest of its version
+                if self._with_stranded({uid}) == {uid}:  # an old version's last of its role leaves with the rest
                     self._add_step(leaving={uid})
 
         kept = self._without_suffixes({uid: spec for uid, spec in self._specs.items() if uid not in self._outdated})
@@ -119,7 +120,7 @@ class RolloutPlanner:
                 if candidate is None:
                     raise
                 evicted.append(candidate)
-        for uid in evicted[:-1]:  # it may have freed GPUs that were of no use
+        for uid in evicted[:-1]:  # keep any whose GPUs turn out not to be needed
             with suppress(Refused):
                 added = self._place(section, self._with_stranded(set(evicted) - {uid}))
                 evicted.remove(uid)
@@ -210,7 +211,7 @@ class RolloutPlanner:
         name = None if predecessor is None else base_name(self._outdated[predecessor].name)
         if name is None or name in settled:
             taken = settled | {base_name(each.name) for each in self._outdated.values()}
-            name = next(each for each in (f"{plan.role}-{number}" for number in count()) if each not in taken)
+            name = next(unused_names(plan.role, taken))
         while name in staying.values():
             name += SUCCESSOR_SUFFIX
         return name

@@ -270,7 +270,7 @@ class RouterService(SupervisedService):
                 continue
             folder = self._tokenizer_folders.get(version)  # an old version's may be gone by now
             if folder is None:
-                fetcher = ActorGroup(self.context.running(resolved), self.name)
+                fetcher = ActorGroup(self.context.with_resolved(resolved), self.name)
                 folder = await fetcher.download_model(self._node, weights=False)
             infos[version] = VersionInfo(self._settings(resolved), folder, resolved.spec.vocab_size)
         return infos

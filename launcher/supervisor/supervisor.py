@@ -18,7 +18,7 @@ from launcher.planning import ResolvedConfig
 from launcher.ray.cluster import lost_nodes
 from launcher.supervisor.actor_group import DeploymentContext, ProgressDeadline, run_all
 from launcher.supervisor.instances import InstanceService, expected_instance
-from launcher.supervisor.links import Link, describe_links, link_failure, links_of
+from launcher.supervisor.links import LinkStatus, describe_links, link_failure, links_of
 from launcher.supervisor.progress import StartupProgress
 from launcher.supervisor.reconciler import (
     ROUTER_UID,
@@ -59,7 +59,7 @@ class Supervisor:
         self.router = RouterService(context, self._instance_infos, self._changed.set)
         self._instances: dict[int, InstanceService] = {}
         self._removals: set[asyncio.Task[None]] = set()
-        self._is_changing = False
+        self._is_changing = False  # a change has set a desired state, and may yet roll it back
         self._planned: list[InstancePlan] = []  # what the change in progress will run, or may go back to
         self._reservation_lock = asyncio.Lock()
         self._lost_nodes: frozenset[str] = frozenset()
@@ -252,7 +252,7 @@ class Supervisor:
     def keep_gpus_of(self, steps: Sequence[Specs]) -> None:
         self._planned += {uid: spec.plan for step in steps for uid, spec in step.items()}.values()
 
-    def set_desired(self, specs: Specs, config: DeploymentConfig, trial_version: int | None = None) -> None:
+    def set_desired(self, specs: Specs, config: DeploymentConfig, trial_version: int | None) -> None:
         self._is_changing = True
         self.desired = DesiredState(specs, config.max_restarts, config.drain_timeout, trial_version)
         for uid, instance in self._instances.items():
@@ -265,7 +265,7 @@ class Supervisor:
 
     def adopt(self, resolved: ResolvedConfig) -> None:
         """Takes the options that a change has ended with."""
-        self.context = self.router.context = self.context.running(resolved)
+        self.context = self.router.context = self.context.with_resolved(resolved)
         record = self.context.record
         if record.drain_timeout != resolved.config.drain_timeout:  # `disagg down` reads it there
             record.drain_timeout = resolved.config.drain_timeout
@@ -339,7 +339,7 @@ class Supervisor:
     def _logs_command(self, name: str) -> str:
         return f"disagg logs {name} --port {self.context.record.port}"
 
-    def links(self) -> list[Link]:
+    def links(self) -> list[LinkStatus]:
         return describe_links(self.router.report.get("links", ()), (instance.plan for instance in self.instances))
 
     def check(self) -> None:
