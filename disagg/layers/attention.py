@@ -82,7 +82,7 @@ class GroupedQueryAttention(PagedAttention):
             self._sinks = Weight([sinks], "float32")
 
     def _projections(self, name: str) -> list[Projection]:
-        """Of the queries, the keys and the values, in this order."""
+        """This rank's rows of q_proj, k_proj and v_proj, in this order."""
         config = self._config
         dim = config.head_dim
         return [
@@ -147,6 +147,7 @@ class GatedAttention(GroupedQueryAttention):
         self._gate_proj = ColumnParallelLinear(context, config.hidden_size, self._halves(name, 1), config.qkv_bias)
 
     def _halves(self, name: str, half: int) -> list[Projection]:
+        """The rows of q_proj with each local head's query (half 0) or gate (half 1)."""
         dim = self._config.head_dim
         starts = [(2 * head + half) * dim for head in self._heads]
         size = 2 * self._config.num_heads * dim

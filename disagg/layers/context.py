@@ -23,7 +23,7 @@ Pausing = Generator[None, None, T]
 
 
 def run_through(computation: Pausing[T]) -> T:
-    """With nothing to do in its pauses."""
+    """Runs it to its end without pausing, and returns its result."""
     try:
         while True:
             next(computation)

@@ -19,7 +19,7 @@ from topology.errors import Refused
 
 # This block's activations are a step's largest, so a long step goes through it in parts. More rows run no faster.
 MAX_ROWS = 4096
-MAX_ASIDE_TOKENS = 256  # more tokens fill the GPU with the routed experts alone
+MAX_ASIDE_TOKENS = 256  # for shared experts on a side stream; with more, the routed ones fill the GPU
 SERIAL_VARIABLE = "VLLM_DISABLE_SHARED_EXPERTS_STREAM"
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 

@@ -29,12 +29,6 @@ class IndexerConfig:
     top_k: int
     rope_interleave: bool
 
-    def check(self, rope_dim: int) -> None:
-        if min(self.q_lora_rank, self.num_heads, self.top_k) < 1 or self.head_dim < rope_dim:
-            raise ValueError(
-                "q_lora_rank, index_n_heads and index_topk must be positive, and index_head_dim must hold RoPE's part"
-            )
-
     def working_bytes(self, settings: EngineSettings) -> int:
         """The queries, scores and picks of the largest step."""
         num_tokens = settings.max_num_batched_tokens

@@ -110,7 +110,7 @@ class LatentAttention(PagedAttention):
     def _read_cache(
         self, x: Tensor, q_input: Tensor, q: Tensor, batch: LayerBatch, options: AttentionOptions
     ) -> Tensor:
-        """q [rows, heads, query_dim] -> [rows, heads, kv_lora_rank]. The first two have a row for every token."""
+        """q [rows, heads, query_dim] -> [rows, heads, kv_lora_rank]. `x` and `q_input` are for an indexer."""
         return self.kernels.attention((q, None, None), batch.cache, batch.attention, options)
 
     def _ending_in(self, rope: Tensor) -> Tensor:

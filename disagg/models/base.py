@@ -120,7 +120,7 @@ class ModelConfig(ABC):
     DEFAULTS: ClassVar[ConfigJson] = {}  # what transformers assumes for this family, where config.json is silent
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     decoder_class: ClassVar[type[Decoder]] = Decoder
-    # A family's own code ignores the keys for what it lacks, or reads them in ways of its own. So those are refused.
+    # A config.json that asks for one of these two is refused unless the family has it, as transformers would differ.
     has_windows: ClassVar[bool] = False
     has_partial_rope: ClassVar[bool] = False
     zero_centered_norms: ClassVar[bool] = False
@@ -194,7 +194,7 @@ class ModelConfig(ABC):
         for num_left in range(num_stages - 1, 0, -1):
             even_cut = starts[-1] + (self.num_layers - starts[-1]) / (num_left + 1)
             choices = [cut for cut in cuts[: len(cuts) - num_left + 1] if cut > starts[-1]]
-            # Of two that are as near, the later: the last stage has the head to run too.
+            # A tie goes to the later cut, as the last stage also runs the head.
             starts.append(min((abs(cut - even_cut), -cut, cut) for cut in choices)[-1])
         return tuple(starts)
 

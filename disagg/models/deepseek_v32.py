@@ -13,6 +13,22 @@ from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
 
 
+def parse_indexer(config: ConfigJson, rope_dim: int, rope_interleave: bool) -> IndexerConfig:
+    indexer = IndexerConfig(
+        hidden_size=int(config["hidden_size"]),
+        q_lora_rank=int(config["q_lora_rank"] or 0),
+        num_heads=int(config["index_n_heads"]),
+        head_dim=int(config["index_head_dim"]),
+        top_k=int(config["index_topk"]),
+        rope_interleave=rope_interleave,
+    )
+    if min(indexer.q_lora_rank, indexer.num_heads, indexer.top_k) < 1 or indexer.head_dim < rope_dim:
+        raise ValueError(
+            "q_lora_rank, index_n_heads and index_topk must be positive, and index_head_dim must hold RoPE's part"
+        )
+    return indexer
+
+
 class DeepseekV32Config(DeepseekV3Config):
     DEFAULTS: ClassVar[ConfigJson] = {"indexer_rope_interleave": False, "first_k_dense_replace": 3}
     LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # two names for one thing
@@ -24,15 +40,7 @@ class DeepseekV32Config(DeepseekV3Config):
                 raise UnsupportedModel("its mlp_layer_types are not some dense layers followed by sparse ones")
             config = config | {"first_k_dense_replace": num_dense}
         super().__init__(config)
-        self.indexer = IndexerConfig(
-            hidden_size=self.hidden_size,
-            q_lora_rank=self.attention.q_lora_rank,
-            num_heads=int(config["index_n_heads"]),
-            head_dim=int(config["index_head_dim"]),
-            top_k=int(config["index_topk"]),
-            rope_interleave=bool(config["indexer_rope_interleave"]),
-        )
-        self.indexer.check(self.rope.dim)
+        self.indexer = parse_indexer(config, self.rope.dim, bool(config["indexer_rope_interleave"]))
         self.has_indexer = [True] * self.num_layers
 
     def default_layer_types(self, config: ConfigJson) -> list[str]:

@@ -16,7 +16,6 @@ from disagg.layers.feed_forward import (
     separate_experts,
 )
 from disagg.layers.hyper_connection import HyperConnection, HyperConnectionConfig, HyperHead
-from disagg.layers.indexer import IndexerConfig
 from disagg.layers.module import Tensor
 from disagg.layers.quant.config import Quantization
 from disagg.layers.quant.fp8 import Fp8Scheme
@@ -31,6 +30,7 @@ from disagg.models.base import (
     UnsupportedModel,
     parse_rope,
 )
+from disagg.models.deepseek_v32 import parse_indexer
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
 
@@ -115,15 +115,7 @@ class DeepseekV4Config(ModelConfig):
             window=int(config["sliding_window"]),
             norm_eps=self.norm_eps,
         )
-        self.indexer = IndexerConfig(
-            hidden_size=self.hidden_size,
-            q_lora_rank=self.attention.q_lora_rank,
-            num_heads=int(config["index_n_heads"]),
-            head_dim=int(config["index_head_dim"]),
-            top_k=int(config["index_topk"]),
-            rope_interleave=True,
-        )
-        self.indexer.check(self.rope.dim)
+        self.indexer = parse_indexer(config, self.rope.dim, rope_interleave=True)
         older_rates = {INDEXED: config.get("compress_rate_csa"), HEAVILY_COMPRESSED: config.get("compress_rate_hca")}
         rates = (config.get("compress_rates") or {}) | {kind: rate for kind, rate in older_rates.items() if rate}
         self.ratios = {kind: int(rates.get(kind, usual)) for kind, usual in USUAL_RATIOS.items()}
@@ -178,7 +170,7 @@ class DeepseekV4Config(ModelConfig):
         return MoE(context, router, experts, shared)
 
     def extra_working_bytes(self, settings: EngineSettings) -> int:
-        """Three sets of streams and one more in float32, and the queries, their norm and the results."""
+        """The streams three times, and once more in float32. The heads three times: queries, normalized, results."""
         item_bytes = ITEM_BYTES[settings.dtype]
         stream_bytes = self.streams.num_streams * self.hidden_size * (3 * item_bytes + 4)
         head_bytes = 3 * self.num_heads // settings.tp * self.head_dim * item_bytes

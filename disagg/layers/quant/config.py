@@ -30,7 +30,7 @@ class Quantization:
 
     targets: tuple[tuple[str, QuantizationScheme], ...]  # the first that matches applies
     ignored: tuple[str, ...] = ()
-    has_stacked_experts: bool = False  # most tools quantize only what is a Linear, which those are not
+    has_stacked_experts: bool = False  # whether they are quantized too; most tools quantize only nn.Linear
 
     def scheme_of(self, name: str) -> QuantizationScheme | None:
         # A vision wrapper's config has the names of its own modules.
@@ -41,7 +41,7 @@ class Quantization:
         return next(matching, None)
 
 
-# As vLLM does, it leaves alone what is small and decides much.
+# For --quantization fp8. As vLLM does, it skips the small matrices that are most sensitive to rounding.
 LOAD_TIME_FP8 = Quantization(
     ((ANY_MODULE, LoadTimeFp8Scheme()),), (r".*\.(kv_b_proj|wo_a|in_proj_(a|b|ba))$",), has_stacked_experts=True
 )

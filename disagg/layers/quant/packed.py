@@ -14,7 +14,7 @@ from topology.errors import Refused
 
 
 class Region(NamedTuple):
-    """A Matrix, taken apart."""
+    """This rank's rows and columns of a Matrix, from which a scheme works out what to read."""
 
     name: str
     num_stacked: tuple[int, ...]  # empty, or the number of experts if the checkpoint stacks them
@@ -55,7 +55,7 @@ class QuantizationScheme(ABC):
 
     kind: ClassVar[PackedKind]
     group_size: int = 0  # the columns that share a scale; 0 for all
-    block_rows: int = 1  # the rows that do
+    block_rows: int = 1  # the rows that share a scale
     scale_dtype: str = "float32"
     has_zeros: bool = False
     has_group_index: bool = False  # a group's columns are scattered, so each column names its group
@@ -68,11 +68,11 @@ class QuantizationScheme(ABC):
         return 1 if self.has_group_index else self.group_size or 1
 
     def num_groups(self, region: Region) -> int:
-        """In the whole matrix."""
+        """The groups in a row of the whole matrix."""
         return ceil(region.num_columns / self.group_size) if self.group_size else 1
 
     def groups(self, region: Region) -> range:
-        """Those that this rank needs."""
+        """The groups that this rank needs."""
         if self.has_group_index or not self.group_size:
             return range(self.num_groups(region))
         return covering(region.columns, self.group_size)
@@ -94,7 +94,7 @@ def _write_nibbles(bricks: Tensor, first_row: int, values: Tensor) -> None:
 
 
 class _Stack:
-    """Matrices that are stacked by rows, for each of some experts or just once."""
+    """Sizes, allocates and fills matrices that are stacked by rows. `count` is (experts,), or empty for a Linear."""
 
     def __init__(self, scheme: QuantizationScheme, matrices: Sequence[Matrix], count: tuple[int, ...] = ()) -> None:
         regions = [Region.of(matrix) for matrix in matrices]
