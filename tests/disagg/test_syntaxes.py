@@ -88,6 +88,7 @@ def test_a_damaged_call_is_either_valid_or_comes_back_whole_as_content(syntax, d
         ("hermes", '<tool_call>{"name":"get","arguments":{"text":"a"}\n</tool_call>'),
         ("hermes", '<tool_call>\n{"name": "get", "arguments": {"text": "a"}}'),
         ("granite", '<tool_call>[{"arguments": {"text": "a"}, "name": "get"}]'),
+        ("granite", '<tool_call>[{"arguments": {"text": "a"}, "name": "get"}}]'),
         ("llama3_json", '<|python_tag|>{"type": "function", "name": "get", "parameters": {"text": "a"}}'),
         ("mistral", '[TOOL_CALLS] [{"name": "get", "arguments": {"text": "a"}, "id": "abcdefghi"}]'),
         ("glm45", "<tool_call>get<arg_key>text</arg_key> <arg_value>a</arg_value></tool_call>"),

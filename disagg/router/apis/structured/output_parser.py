@@ -194,6 +194,7 @@ class OutputParser:
                 raise UnexpectedText
             has_more = yield from reader.accept(",")
         is_closed = yield from reader.accept("}")
+        yield from reader.accept("}")  # Granite often writes one too many
         if self._name is None or not (is_closed or self._arguments):
             raise UnexpectedText
         if not self._arguments:
