@@ -133,6 +133,15 @@ def test_a_template_that_wants_ids_of_nine_and_forgets_the_system_message_after_
         )
 
 
+def test_malformed_arguments_reach_a_template_that_takes_only_objects(tiny, tmp_path):
+    template = """{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function.name }}
+    {%- for key, value in call.function.arguments | items %} {{ key }}={{ value }}{% endfor %}
+    {%- endfor %};{% endfor %}"""
+    answer = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Os'}}]}
+    with with_template(tiny, tmp_path, template) as stack:
+        assert prompt_or_refusal(stack, [*QUESTION, answer]) == 'Rain?;weather invalid_json={"city": "Os;'
+
+
 def test_tools_are_refused_if_the_template_has_a_syntax_that_is_not_known(tiny, tmp_path):
     with with_template(tiny, tmp_path, "{{ tools }}" + ONLY_KNOWN_ROLES) as stack:
         assert "--tool-call-parser" in render_tool_loop(stack)

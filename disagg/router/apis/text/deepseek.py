@@ -32,11 +32,11 @@ SHARED = r"""
         {{- "\n\n" ~ opening }}
         {%- for call in message.tool_calls | map(attribute="function") %}
             {{- '\n<｜DSML｜invoke name="' ~ call.name ~ '">' }}
-            {%- for key, value in (call.arguments.items() if call.arguments is mapping else []) %}
+            {%- for key, value in call.arguments.items() %}
                 {{- '\n<｜DSML｜parameter name="' ~ key ~ '" string="' ~ (value is string) | tojson ~ '">' }}
                 {{- value if value is string else value | tojson }}</｜DSML｜parameter>
             {%- else %}
-                {{- "\n" ~ (call.arguments or "") }}
+                {{- "\n" }}
             {%- endfor %}
             {{- "\n</｜DSML｜invoke>" }}
         {%- endfor %}

@@ -111,15 +111,15 @@ def _write_arguments(arguments: Json | str, syntax: ToolSyntax) -> str:
     )
 
 
-def _as_object(arguments: Json | str) -> Json | str:
-    """Arguments that are malformed stay text, so that the model can be shown its mistake."""
+def _as_object(arguments: Json | str) -> Json:
+    """Malformed arguments are wrapped, so that the model sees its mistake. Many templates would refuse plain text."""
     if not isinstance(arguments, str):
         return arguments
     try:
         parsed = from_json(arguments or "{}")
     except ValueError:
-        return arguments
-    return parsed if isinstance(parsed, dict) else arguments
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"invalid_json": arguments}
 
 
 def _as_text(value: Any) -> str:
