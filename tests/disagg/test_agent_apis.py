@@ -105,6 +105,31 @@ def test_a_malformed_call_comes_back_as_content(stack, text, options, reason, st
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, reason)
 
 
+def test_a_long_call_that_is_left_unfinished_stays_a_call_in_a_stream_but_is_an_error_in_messages(stack, monkeypatch):
+    monkeypatch.setattr("disagg.router.apis.structured.output_parser.HELD_CHARACTERS", 8)
+    stack.writes(call_text("Oslo").partition('"}}')[0])
+    choice = chat(stack, stream=True, tools=[WEATHER]).choices[0]
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("tool_calls", '{"city": "Oslo')
+
+    def stop_reason(max_tokens):
+        options = dict(model="tiny", messages=QUESTION, tools=[MESSAGES_TOOL], max_tokens=max_tokens)
+        with stack.anthropic.messages.stream(**options) as streamed:
+            return streamed.get_final_message().stop_reason
+
+    with pytest.raises(anthropic.APIError, match="malformed arguments for weather"):
+        stop_reason(999)
+    assert stop_reason(len(stack.engines["colocated-0"].script) - 2) == "max_tokens"
+
+
+def test_the_end_of_a_call_and_the_text_after_it_may_share_a_chunk(stack):
+    stack.writes(call_text("Oslo") + "Done.")
+    options = dict(model="tiny", messages=QUESTION, tools=[MESSAGES_TOOL], tool_choice={"type": "any"}, max_tokens=99)
+    held_back = 'lo"}}\n</tool_call>Done!'  # as it may yet become this stop string
+    with stack.anthropic.messages.stream(**options, stop_sequences=[held_back]) as streamed:
+        call, text = streamed.get_final_message().content
+    assert (call.input, text.text) == ({"city": "Oslo"}, "Done.")
+
+
 def test_tool_choice_and_parallel_tool_calls(stack):
     stack.writes(TWO_CALLS)
     assert len(chat(stack, tools=[WEATHER], parallel_tool_calls=False).choices[0].message.tool_calls) == 1

@@ -226,6 +226,11 @@ class MessagesTranslator(ReplyTranslator):
         return [{"type": "content_block_stop", "index": block.index}]
 
     def on_finish(self) -> list[Json]:
+        # Anthropic's client accepts unfinished JSON, and would run the tool with only a part of its input.
+        for block in self.blocks:
+            if block.kind == "call" and self.finish_reason != "length" and _parse_input(block) is None:
+                message = f"The model wrote malformed arguments for {block.name}. Send the request again."
+                raise ApiError(500, message, code="malformed_call")
         return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
 
     def on_error(self, error: ApiError) -> list[Json]:
@@ -263,10 +268,15 @@ class MessagesTranslator(ReplyTranslator):
 def _whole_block(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    if block.kind == "call":
-        try:
-            arguments = msgspec.json.decode(block.utf8 or b"{}", type=dict[str, msgspec.Raw])
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-        except (ValueError, RecursionError):  # vLLM may pass on a malformed call
-            pass
-    return {"type": "text", "text": block.text}
+    arguments = _parse_input(block) if block.kind == "call" else None
+    if arguments is None:  # text, or a malformed call that vLLM has passed on
+        return {"type": "text", "text": block.text}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _parse_input(call: Block) -> Json | None:
+    """None if the call's arguments are malformed."""
+    try:
+        return msgspec.json.decode(call.utf8 or b"{}", type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return None

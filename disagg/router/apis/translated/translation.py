@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from disagg.router.admission import Ticket
-from disagg.router.apis.chat_reply import CHAT_REPLY, ChatDelta, ChatUsage
+from disagg.router.apis.chat_reply import CHAT_REPLY, ChatCall, ChatDelta, ChatUsage
 from disagg.router.apis.request_body import RequestBody
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, GenerationHandler, Payloads, whole_payload
@@ -142,11 +142,12 @@ class ReplyTranslator(ABC):
                     events = [self.encode(event) for chunk in chunks for event in self._read(chunk)]
                     if events:
                         yield events
+            last_events = self._end_block() + self.on_finish()
         except ApiError as error:
             if self._has_started:
                 yield [self.encode(event) for event in self.on_error(error)]
             raise
-        yield [self.encode(event) for event in self._end_block() + self.on_finish()]
+        yield [self.encode(event) for event in last_events]
 
     def _read(self, payload: bytes) -> list[Json]:
         reply = CHAT_REPLY.decode(payload)
@@ -158,17 +159,23 @@ class ReplyTranslator(ABC):
             events += self.on_start()
         for choice in reply.choices:
             delta = choice.delta or choice.message or ChatDelta()
+            calls = delta.tool_calls or []
+            if calls and not calls[0].function.name:  # the open call goes on, so this comes before any text
+                events += self._add_call(calls.pop(0))
             if delta.reasoning:
                 events += self._add_text("reasoning", delta.reasoning)
             if delta.content:
                 events += self._add_text("text", delta.content)
-            for call in delta.tool_calls or ():
-                if call.function.name:
-                    events += self._start_block("call", call.function.name, call.id or "")
-                if call.function.arguments:
-                    events += self._add_text("call", call.function.arguments)
+            for call in calls:
+                events += self._add_call(call)
             self.finish_reason = choice.finish_reason
             self.stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
+        return events
+
+    def _add_call(self, call: ChatCall) -> list[Json]:
+        events = self._start_block("call", call.function.name, call.id or "") if call.function.name else []
+        if call.function.arguments:
+            events += self._add_text("call", call.function.arguments)
         return events
 
     def _add_text(self, kind: BlockKind, text: str) -> list[Json]:
