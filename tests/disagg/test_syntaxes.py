@@ -238,6 +238,12 @@ def test_with_strict_tools_a_model_may_answer_or_call_but_not_call_wrongly(vocab
         assert [accepts(vocabulary, free, f"A <b.{call(value)}") for value in (9, 10)] == [True, False]
 
 
+def test_a_regexs_digits_are_ascii(vocabulary):
+    constraint = Constraint(StructuredOutputs(regex=r"[\d.]/\d\w"), "structured_outputs")
+    matcher = matcher_for(vocabulary, constraint, OutputFormat())
+    assert [accepts(vocabulary, matcher, text) for text in ("1/2é", "./2a", "٣/2a", "1/٣a")] == [True] * 2 + [False] * 2
+
+
 def test_with_channels_a_schema_applies_to_the_final_one(vocabulary):
     free = matcher_for(vocabulary, Constraint(functions=FUNCTIONS), CHANNELS)
     either = matcher_for(vocabulary, Constraint(StructuredOutputs(choice=["yes"]), "choice", FUNCTIONS), CHANNELS)

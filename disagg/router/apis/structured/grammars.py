@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json, to_json
 
@@ -35,6 +35,8 @@ OBJECT_KEYWORDS = (
     "dependentRequired",
 )
 STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
+# How llguidance's errors begin, and the option of its own that gets past each.
+WORKAROUNDS = {"Unknown format": "lenient", "Unimplemented keys": "lenient", "oneOf constraints": "coerce_one_of"}
 
 
 @dataclass
@@ -96,8 +98,9 @@ class GrammarBuilder:
 
     def _answer(self, answer: StructuredOutputs, param: str) -> str:
         if answer.regex is not None:
-            [subgrammar] = json.loads(LLMatcher.grammar_from_regex(answer.regex))["grammars"]
-            return self._subgrammar({"lark_grammar": subgrammar["lark_grammar"]}, f"{param}.regex")
+            # With Unicode's \d, a model that would rather write a word picks the digits of rare scripts.
+            lark = f"start: /{regex_to_lark(answer.regex, use_ascii='d')}/"
+            return self._subgrammar({"lark_grammar": lark}, f"{param}.regex")
         if answer.choice is not None:
             lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, answer.choice))
             return self._subgrammar({"lark_grammar": lark}, f"{param}.choice")
@@ -234,5 +237,10 @@ def _refuse_in_tags(keyword: str, schema: Json, function: Function) -> None:
 
 
 def _refuse_if(error: str, param: str) -> None:
-    if error:
-        raise ApiError(400, f"{param} cannot be enforced: {error.strip()}", param.partition(".")[0])
+    if not error:
+        return
+    message = f"{param} cannot be enforced: {error.strip()}"
+    for start, option in WORKAROUNDS.items():
+        if error.startswith(start):
+            message += f'. To go on regardless, add "x-guidance": {{"{option}": true}} at the top of the schema.'
+    raise ApiError(400, message, param.partition(".")[0])

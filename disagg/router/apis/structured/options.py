@@ -15,6 +15,14 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class JsonSchema(Options):
     schema_: Json = Field(ANY_OBJECT, alias="schema")  # it is enforced whatever `strict` says
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_the_schema_itself(cls, options: Any) -> Any:
+        """That common mistake would otherwise let any object pass."""
+        if isinstance(options, dict) and "schema" not in options and options.keys() - {"name", "description", "strict"}:
+            raise ValueError("the schema must be in a field named schema")
+        return options
+
 
 class ResponseFormat(Options):
     type: Literal["text", "json_object", "json_schema"]
