@@ -226,6 +226,10 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
     ("options", "named"),
     [
         (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema_format({"type": "string", "format": "path"}), '"x-guidance": {"lenient"'),
+        (schema_format({"oneOf": [{}, {}]}), '"x-guidance": {"coerce_one_of": true}'),
+        ({"response_format": {"type": "json_schema", "json_schema": CITY}}, "in a field named schema"),
+        ({"structured_outputs": {"json": True}}, "structured_outputs.json: Input"),
         (schema_format({"type": "string", "minLength": "a"}), "minLength"),
         (schema_format({"$ref": "#/$defs/missing"}), "missing"),
         (schema_format({"description": "x" * 300_000}), "the limit is 262144"),
@@ -253,6 +257,25 @@ def test_what_cannot_be_enforced_gets_a_400_that_names_it(stack, options, named)
     stack.writes("{}")
     reply = stack.post(CHAT, **dict(messages=QUESTION) | options)
     assert reply.status_code == 400 and named in reply.json()["error"]["message"]
+
+
+def test_a_lenient_schema_may_have_what_cannot_be_enforced(stack):
+    stack.writes("[]")
+    schema = {"type": "array", "uniqueItems": True, "items": {"type": "string", "format": "path"}}
+    assert stack.post(CHAT, messages=QUESTION, **schema_format(schema | {"x-guidance": {"lenient": True}})).ok
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        (CHAT, dict(echo=False, verbosity="low", prompt_cache_retention="24h")),
+        ("/v1/messages", dict(speed="fast", mcp_servers=[], output_format={"type": "json_schema", "schema": CITY})),
+    ],
+)
+def test_hints_and_older_names_are_accepted(stack, path, options):
+    stack.writes("{}")
+    assert stack.post(path, messages=QUESTION, max_tokens=9, **options).ok
+    assert bool(stack.params().grammar) == ("output_format" in options)
 
 
 def test_a_grammar_that_takes_too_long_keeps_no_other_waiting(stack, monkeypatch):
@@ -403,6 +426,10 @@ def test_every_reply_and_event_has_all_that_the_clients_types_require(stack, pat
         ("/v1/responses", {"input": QUESTION * 8193}, "the limit is 8192"),
         ("/v1/messages", {"messages": [{"content": [0] * 9000}] * 2}, "18000 entries in content"),
         ("/v1/messages", {"max_tokens": None}, "max_tokens"),
+        ("/v1/responses", {"reasoning": {"effort": "some"}}, "reasoning.effort: "),
+        ("/v1/messages", {"stop_sequences": [""]}, "stop_sequences.0: "),
+        ("/v1/messages", {"tools": [{"type": "web_search_20250305"}]}, "not 'web_search_20250305'"),
+        ("/v1/messages", {"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ("/v1/messages", {"container": "a"}, "container"),
         ("/v1/messages", {"temperature": -1}, "temperature"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "--engine vllm"),

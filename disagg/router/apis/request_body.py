@@ -3,12 +3,16 @@
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from disagg.router import limits
 from disagg.router.errors import ApiError, Json
 
-# Fields that only label a request. They are accepted and not used.
-UNUSED_FIELDS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+# Fields that only label a request, or are hints to a hosted service. They are accepted and not used.
+UNUSED_FIELDS = {
+    *("user", "metadata", "safety_identifier", "request_id"),
+    *("store", "service_tier", "verbosity", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+}
 # Options that a route may lack, with the values at which they change nothing and so are accepted.
 NO_OP_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
@@ -23,6 +27,8 @@ NO_OP_VALUES: dict[str, list[Any]] = {
     "use_beam_search": [False],
     "length_penalty": [1],
     "priority": [0],
+    "echo": [False],
+    "return_token_strs": [False],
 }
 NOT_SUPPORTED = "The built-in engine does not support {}. For options that only vLLM has, launch with --engine vllm."
 
@@ -72,9 +78,16 @@ class RequestBody(BaseModel):
         except ValidationError as invalid:
             # A union gives an error for each of its types. The deepest one is from the type that the client meant.
             error = max(invalid.errors(), key=lambda each: len(each["loc"]))
-            path = ".".join(map(str, error["loc"]))
-            problem = error["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"{path}: {problem}.", str(error["loc"][0])) from None
+            raise ApiError(400, _describe(error), str(error["loc"][0])) from None
+
+
+def _describe(error: ErrorDetails) -> str:
+    """pydantic's message, without the names of Python's types."""
+    path = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+    problem = error["msg"].removeprefix("Value error, ").partition(" or instance of ")[0]
+    if error["type"] == "literal_error" and isinstance(error["input"], str):
+        problem += f", not {error['input']!r}"
+    return f"{path}: {problem}."
 
 
 class Options(BaseModel):

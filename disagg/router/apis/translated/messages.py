@@ -117,6 +117,8 @@ class ToolUseChoice(Options):
     disable_parallel_tool_use: bool = False
 
     def to_chat(self) -> str | Json:
+        if self.type == "tool" and not self.name:
+            raise ApiError(400, "tool_choice.name is missing.", "tool_choice")
         return TOOL_CHOICES.get(self.type) or {"type": "function", "function": {"name": self.name}}
 
 
@@ -136,9 +138,10 @@ class OutputConfig(Options):
 
 class CountTokensRequest(TranslatedRequest):
     not_supported: ClassVar[str] = "/v1/messages does not support {}."
-    no_op_values: ClassVar[dict[str, list[Any]]] = {}
+    no_op_values: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]]}
     # Prefixes are cached without being marked, and the context is never edited.
-    unused_fields: ClassVar[set[str]] = UNUSED_FIELDS | {"cache_control", "context_management"}
+    unused_fields: ClassVar[set[str]] = UNUSED_FIELDS | {"cache_control", "context_management", "diagnostics", "speed"}
+    own_names: ClassVar[dict[str, str]] = {"stop": "stop_sequences", "response_format": "output_config.format"}
 
     messages: Annotated[list[InputMessage], Field(min_length=1, fail_fast=True), limit_parts("content")]
     system: TextBlocks = Field([])
@@ -146,6 +149,7 @@ class CountTokensRequest(TranslatedRequest):
     tool_choice: ToolUseChoice = ToolUseChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
+    output_format: OutputSchema | None = None  # where older clients put output_config.format
 
     def chat_fields(self) -> Json:
         messages = [{"role": "system", "content": BILLING_LINE.sub("", _text(self.system))}]
@@ -163,8 +167,9 @@ class CountTokensRequest(TranslatedRequest):
             fields["tools"] = [tool.to_chat() for tool in self.tools]
             fields["tool_choice"] = self.tool_choice.to_chat()
             fields["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
-        if self.output_config.format:
-            json_schema = {"name": "output", "schema": self.output_config.format.schema_}
+        output_format = self.output_config.format or self.output_format
+        if output_format:
+            json_schema = {"name": "output", "schema": output_format.schema_}
             fields["response_format"] = {"type": "json_schema", "json_schema": json_schema}
         return fields
 

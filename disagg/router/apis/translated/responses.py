@@ -111,7 +111,12 @@ class ResponsesRequest(TranslatedRequest):
         "stream_options": [{}, {"include_obfuscation": False}],
         "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes in the clear
     }
-    unused_fields: ClassVar[set[str]] = UNUSED_FIELDS | {"prompt_cache_retention", "client_metadata"}
+    unused_fields: ClassVar[set[str]] = UNUSED_FIELDS | {"client_metadata"}
+    own_names: ClassVar[dict[str, str]] = {
+        "messages": "input",
+        "response_format": "text.format",
+        "reasoning_effort": "reasoning.effort",
+    }
 
     input: Items
     instructions: str = ""

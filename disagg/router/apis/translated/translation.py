@@ -1,9 +1,10 @@
 """What /v1/responses and /v1/messages share. A request becomes a chat completion, on either engine."""
 
+import re
 from abc import ABC, abstractmethod
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -36,6 +37,7 @@ class ChatOptions(RequestBody):
 
 
 class TranslatedRequest(ChatOptions):
+    own_names: ClassVar[dict[str, str]]  # what this API calls a chat completion's fields
     stream: bool = False
 
     @abstractmethod
@@ -47,6 +49,13 @@ class TranslatedRequest(ChatOptions):
         if self.stream:
             chat |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
         return without_nulls(chat)
+
+    def rename_field(self, error: ApiError) -> ApiError:
+        """The chat completion's error, about the field that the client sent."""
+        if error.param not in self.own_names:
+            return error
+        name = self.own_names[error.param]
+        return ApiError(error.status, re.sub(rf"^{error.param}\b", name, str(error)), name, error.code)
 
 
 def without_nulls(fields: Json) -> Json:
@@ -128,7 +137,10 @@ class ReplyTranslator(ABC):
         request.path = CHAT_PATH
         request.body = body.to_chat()
         await request.ticket.take_turn()
-        payloads = await chat(request)
+        try:
+            payloads = await chat(request)
+        except ApiError as error:
+            raise body.rename_field(error) from None
         return self._stream(payloads) if request.stream else self._whole(payloads)
 
     async def _whole(self, payloads: Payloads) -> Payloads:
