@@ -283,7 +283,7 @@ class Kernels(Protocol):
         matrices' first two dimensions.
         """
 
-    def start_aside(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+    def start_on_side_stream(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
         """Starts compute(x) beside the kernels that follow, and returns a function that gives its result.
 
         That must be called, and nothing may write to x before then.

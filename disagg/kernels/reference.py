@@ -248,7 +248,7 @@ def experts(
     return out
 
 
-def start_aside(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+def start_on_side_stream(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
     return lambda: compute(x)
 
 

@@ -206,7 +206,7 @@ class SharedExperts(Module):
         down_proj = self._mlp.down_proj
         if len(x) > self._max_aside_tokens:
             return lambda partial_sum: down_proj.add_to_partial_sum(self._activations(x), partial_sum)
-        result = self.kernels.start_aside(lambda x: down_proj(self._activations(x)), x)
+        result = self.kernels.start_on_side_stream(lambda x: down_proj(self._activations(x)), x)
         return lambda partial_sum: partial_sum.add_(result())
 
     def _activations(self, x: Tensor) -> Tensor:

@@ -34,12 +34,12 @@ def build(device, changes=None, **kernel_changes):
 def test_vllms_variable_turns_the_side_stream_off(monkeypatch, value, expected):
     started = []
 
-    def start_aside(compute, x):
+    def start_on_side_stream(compute, x):
         started.append(len(x))
         return lambda: compute(x)
 
     monkeypatch.setenv("VLLM_DISABLE_SHARED_EXPERTS_STREAM", value)
-    build("cpu", start_aside=start_aside)(torch.ones(3, 1024, dtype=torch.bfloat16), BATCH)
+    build("cpu", start_on_side_stream=start_on_side_stream)(torch.ones(3, 1024, dtype=torch.bfloat16), BATCH)
     assert started == expected
 
 
@@ -64,7 +64,7 @@ def test_a_late_stream_changes_nothing(monkeypatch, delayed):
 
     x = torch.randn(8, 1024, device="cuda", dtype=torch.bfloat16)
     aside = build("cuda", W4A16, gated_linear=late("shared", gpu.gated_linear), experts=late("routed", gpu.experts))
-    serial = build("cuda", W4A16, start_aside=lambda compute, x: lambda: compute(x))
+    serial = build("cuda", W4A16, start_on_side_stream=lambda compute, x: lambda: compute(x))
     layers(aside, -x)  # compiles, and leaves other numbers in the memory that is reused
     assert torch.equal(layers(aside, x), layers(serial, x))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -14,7 +14,7 @@ from disagg.kernels.gpu.packed import expand
 from disagg.kernels.gpu.routing import float32_linear, route
 from disagg.kernels.gpu.sampling import mask_logits, penalize, sample
 from disagg.kernels.gpu.sparse import sparse_attention
-from disagg.kernels.gpu.streams import start_aside
+from disagg.kernels.gpu.streams import start_on_side_stream
 
 __all__ = [
     "activate",
@@ -41,7 +41,7 @@ __all__ = [
     "sample",
     "spare_rows",
     "sparse_attention",
-    "start_aside",
+    "start_on_side_stream",
     "store",
     "target_splits",
     "tile_tokens",

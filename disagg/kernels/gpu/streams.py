@@ -9,7 +9,7 @@ from torch import Tensor
 _thread = threading.local()
 
 
-def start_aside(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+def start_on_side_stream(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
     """torch reuses freed memory on the stream that allocated it, with no regard for the other. Both ways are safe here.
 
     x lives until the current stream has waited for `compute`. The result's memory is reused only by a later `compute`,
