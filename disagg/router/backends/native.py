@@ -137,20 +137,20 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         return load - free_tokens
 
     def prefers_local_prefill(self, decode: EngineClient) -> bool:
-        pool = self.pool
-        if not pool.local_prefill_tokens and not pool.local_prefill_backlog:
+        settings = self.pool.settings
+        if not settings.local_prefill_tokens and not settings.local_prefill_backlog:
             return False
         if self.sampling.prompt_logprobs is not None:  # the whole prompt is computed, even if it is cached
             return False
         num_tokens = self.uncached_tokens(decode)
-        if num_tokens <= pool.local_prefill_tokens:
+        if num_tokens <= settings.local_prefill_tokens:
             return True
-        if not pool.local_prefill_backlog or decode.prompt_attempts:  # its spare compute serves one prompt at a time
+        if not settings.local_prefill_backlog or decode.prompt_attempts:  # decode takes one such prompt at a time
             return False
-        prefills = pool.available("prefill", self.ticket.version)
+        prefills = self.pool.available("prefill", self.ticket.version)
         backlog = min((sum(prefill.pending_tokens.values()) for prefill in prefills), default=0)
         # Decode computes a prompt at about half of prefill's rate, so a longer one would be done no sooner there.
-        return backlog > pool.local_prefill_backlog and num_tokens <= backlog
+        return backlog > settings.local_prefill_backlog and num_tokens <= backlog
 
     async def attempt(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
         """Yields all the tokens that are waiting, which is one unless the router is behind."""

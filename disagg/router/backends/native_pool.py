@@ -24,14 +24,6 @@ class NativePool(InstancePool[EngineClient]):
         super().__init__(settings)
         self._links: dict[tuple[EngineClient, EngineClient], EngineLink] = {}  # by (prefill, decode)
 
-    @property
-    def local_prefill_tokens(self) -> int:
-        return self.settings.local_prefill_tokens
-
-    @property
-    def local_prefill_backlog(self) -> int:
-        return self.settings.local_prefill_backlog
-
     async def keep_connected(self, instance: InstanceInfo) -> None:
         async with asyncio.TaskGroup() as group:
             for dp_rank in range(len(instance.addresses)):
@@ -88,7 +80,7 @@ class NativePool(InstancePool[EngineClient]):
         return {
             "engine": "native",
             "dtype": engines[0].info.dtype if engines else None,
-            "local_prefill_tokens": self.local_prefill_tokens,
+            "local_prefill_tokens": self.settings.local_prefill_tokens,
         }
 
     def link_status(self) -> list[dict[str, Any]]:

@@ -3,7 +3,6 @@
 The grammar covers the whole answer, with its reasoning and the syntax of its calls. An engine knows nothing of those.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from disagg.router.apis.structured.options import ANY_OBJECT, Function, StructuredOutputs, is_string_schema
 from disagg.router.apis.structured.output_parser import OutputFormat
-from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax
+from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax, write_json
 from disagg.router.errors import ApiError, Json
 
 # Without a bound, a model that is kept from what it wants to write may write spaces until max_tokens.
@@ -102,7 +101,7 @@ class GrammarBuilder:
             lark = f"start: /{regex_to_lark(answer.regex, use_ascii='d')}/"
             return self._subgrammar({"lark_grammar": lark}, f"{param}.regex")
         if answer.choice is not None:
-            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, answer.choice))
+            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(write_json, answer.choice))
             return self._subgrammar({"lark_grammar": lark}, f"{param}.choice")
         if answer.grammar is not None:
             try:
@@ -198,27 +197,23 @@ class GrammarBuilder:
     def _text_until(self, marker: str, text: str) -> str:
         starts = [marker.index(token) for token in self._special_tokens if token in marker]
         if not starts:
-            return self._rule(f"{text} {_quote(marker)}", "[lazy]")
+            return self._rule(f"{text} {write_json(marker)}", "[lazy]")
         # No text matches a special token, so that ends it. What the marker has before that is one lexeme with the text.
         before, rest = marker[: min(starts)], marker[min(starts) :]
         if before:
-            text = self._rule(f"{text} {_quote(before)}", kind="LEXEME")
+            text = self._rule(f"{text} {write_json(before)}", kind="LEXEME")
         return f"{text} {self._literal(rest)}"
 
     def _literal(self, text: str) -> str:
         present = [token for token in self._special_tokens if token in text]
         pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
         ids = self._special_tokens
-        return " ".join(f"<[{ids[piece]}]>" if piece in ids else _quote(piece) for piece in pieces if piece)
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else write_json(piece) for piece in pieces if piece)
 
     def _rule(self, expression: str, attributes: str = "", kind: str = "rule") -> str:
         name = f"{kind}{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
         return name
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _parse_schema(text: str, param: str) -> Json:

@@ -4,14 +4,13 @@ transformers' ResponseParser (5.27) would not do. It gives a call's name and arg
 they cannot be streamed. It raises on a malformed call. And no grammar can be derived from its templates.
 """
 
-import json
 import re
 from dataclasses import dataclass, field
 from math import inf
 
 from pydantic_core import from_json
 
-from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax
+from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax, write_json
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText
 
 NEWLINES = re.compile(r"\n*")
@@ -217,7 +216,7 @@ class OutputParser:
             is_string = (yield from reader.accept(string_mark)) if string_mark else key in string_parameters
             if not is_string:
                 yield from reader.expect(json_mark)
-            self._add_arguments(f"{separator}{_quote(key)}: ")
+            self._add_arguments(f"{separator}{write_json(key)}: ")
             separator = ", "
             pieces: list[str] = []
             if is_string:
@@ -244,7 +243,7 @@ class OutputParser:
             word = (yield from reader.read_run(BARE_WORD)).strip()
             if word:
                 is_key = yield from reader.peek(":")
-                self._add_arguments(_quote(word) if is_key else PYTHON_CONSTANTS.get(word, word))
+                self._add_arguments(write_json(word) if is_key else PYTHON_CONSTANTS.get(word, word))
             elif (yield from reader.peek('"')):
                 yield from reader.read_json('"', self._add_arguments)
             elif (yield from reader.accept(quote)):
@@ -264,7 +263,7 @@ class OutputParser:
         self._name = name
 
     def _add_to_string(self, text: str) -> None:
-        self._add_arguments(_quote(text)[1:-1])
+        self._add_arguments(write_json(text)[1:-1])
 
     def _add_arguments(self, text: str) -> None:
         self._arguments.append(text)
@@ -294,14 +293,10 @@ class OutputParser:
         self._is_announced = False
 
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _as_json(text: str) -> str:
     """A tag's value, which is a string unless it is JSON."""
     literal = PYTHON_CONSTANTS.get(text.strip(), text.strip())
-    return literal if _is_json(literal) else _quote(text)
+    return literal if _is_json(literal) else write_json(text)
 
 
 def _is_json(text: str) -> bool:

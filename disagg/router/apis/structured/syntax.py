@@ -4,12 +4,18 @@ One entry serves three purposes: `output_parser` reads it, `grammars` enforces i
 The names are vLLM's. The planner checks them too, so this module imports nothing heavy.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from topology.errors import Refused
+
+
+def write_json(value: Any) -> str:
+    """As models write it: with a space after each separator, and with non-ASCII text unescaped."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 class Slot(Enum):

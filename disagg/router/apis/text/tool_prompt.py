@@ -4,13 +4,12 @@ Many templates show only some of these. Granite's and SmolLM3's drop calls, and 
 What a template would drop is written into the messages' text instead, in the model's own syntax.
 """
 
-import json
 from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
 
-from disagg.router.apis.structured.syntax import Slot, ToolSyntax
+from disagg.router.apis.structured.syntax import Slot, ToolSyntax, write_json
 from disagg.router.apis.text.chat_template import ToolSupport
 from disagg.router.errors import Json
 
@@ -39,7 +38,7 @@ def adapt_messages(messages: list[Json], tools: list[Json], syntax: ToolSyntax, 
 def describe_tools(tools: list[Json], syntax: ToolSyntax) -> str:
     """For the system message."""
     example = {"id": _fit_id("", syntax), "function": {"name": "function_name", "arguments": {"parameter": "value"}}}
-    listed = "\n".join(_to_json(tool["function"]) for tool in tools)
+    listed = "\n".join(write_json(tool["function"]) for tool in tools)
     return INSTRUCTIONS.format(tools=listed, example=write_calls([example], syntax))
 
 
@@ -101,14 +100,11 @@ def _write_arguments(arguments: Json | str, syntax: ToolSyntax) -> str:
         return _as_text(arguments)
     before, between, after = syntax.parameter
     string_mark, json_mark = syntax.type_marks
-    return "".join(
-        before
-        + key
-        + between
-        + (string_mark + value if isinstance(value, str) else json_mark + _to_json(value))
-        + after
-        for key, value in arguments.items()
-    )
+    tags = []
+    for key, value in arguments.items():
+        mark = string_mark if isinstance(value, str) else json_mark
+        tags.append(f"{before}{key}{between}{mark}{_as_text(value)}{after}")
+    return "".join(tags)
 
 
 def _as_object(arguments: Json | str) -> Json:
@@ -123,11 +119,7 @@ def _as_object(arguments: Json | str) -> Json:
 
 
 def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else _to_json(value)
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else write_json(value)
 
 
 def _fit_id(call_id: str, syntax: ToolSyntax) -> str:
