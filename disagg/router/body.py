@@ -13,7 +13,7 @@ from disagg.router.errors import ApiError, Json
 # What parsed JSON takes in memory, at most
 NODE_BYTES = 128
 NUMBER_BYTES = 40
-NUMBER_BYTES_PER_CHARACTER = 10  # integers too short to take NUMBER_BYTES at this rate are shared
+NUMBER_BYTES_PER_CHARACTER = 10  # short integers cost less, as Python shares their objects
 
 
 async def receive_body(request: web.Request, ticket: Ticket) -> bytes:

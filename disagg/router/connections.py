@@ -1,4 +1,8 @@
-"""Clients' connections, below HTTP: how many there are, what they buffer, and how long one may be kept waiting."""
+"""Clients' connections, below HTTP: how many there are, what they buffer, and how long one may be kept waiting.
+
+A pass is one iteration of the event loop. The work of each is bounded, and what exceeds that waits in line for a later
+one, so that a crowd of clients cannot stall the streams or a health check.
+"""
 
 import asyncio
 import ctypes
@@ -23,7 +27,7 @@ from disagg.router.errors import ApiError
 SWEEP_SECONDS = 1.0
 LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
 ACCEPTS_PER_PASS = 256
-# That begin as soon as they are read; as many again begin from the line. A health check takes about five passes.
+# A pass starts this many new requests, and as many from the line. A health check takes about five passes.
 REQUESTS_PER_PASS = 16
 READ_BYTES = 256 << 10
 READ_BYTES_PER_PASS = 2 << 20  # from all clients; beyond it, each gets a short read, and waits in line if that is full

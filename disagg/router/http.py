@@ -316,4 +316,5 @@ def _as_events(chunks: list[bytes]) -> bytes:
 
 
 def _as_named_events(chunks: list[bytes]) -> bytes:
+    """Each chunk begins `{"type":"NAME"`, which gives the event its name."""
     return b"".join(b"event: %b\ndata: %b\n\n" % (chunk.split(b'"', 4)[3], chunk) for chunk in chunks)

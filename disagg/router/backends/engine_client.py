@@ -55,8 +55,8 @@ class EngineClient(Endpoint):
         self.info = info
         self.stats = EngineStats()
         self.attempts: dict[int, AttemptCallbacks] = {}  # by attempt id
-        self.pending_tokens: dict[int, int] = {}  # by attempt id: those it has yet to compute, or reserve blocks for
-        self.prompt_attempts: set[int] = set()  # those whose prompt it has yet to compute itself
+        self.pending_tokens: dict[int, int] = {}  # by attempt id: prompt tokens yet to be computed or given blocks
+        self.prompt_attempts: set[int] = set()  # the attempts whose prompt it has yet to compute itself
         self.link_lock = asyncio.Lock()  # one link at a time, so that each one's bandwidth is measured alone
         self._on_stats = on_stats
         self._channel = channel
@@ -65,7 +65,7 @@ class EngineClient(Endpoint):
         self._backlog_sender: asyncio.Task[None] | None = None
         self._link_replies: dict[str, asyncio.Future[LinkReady]] = {}  # by the peer's key
         self._cached_blocks: set[int] = set()  # short hashes, as the engine reports them
-        # Those of prompts that it has been sent, and may not have got to yet:
+        # The hashes of blocks that it will cache once it has got to the prompts that it has been sent
         self._coming_blocks: set[int] = set()
         self._coming_by_attempt: dict[int, list[int]] = {}
 
@@ -116,7 +116,7 @@ class EngineClient(Endpoint):
         return bisect_left(block_hashes, True, hi=num_blocks, key=self._lacks) * self.info.block_size
 
     def expect_blocks(self, attempt_id: int, block_hashes: list[int]) -> None:
-        """Until the attempt ends, so that a burst of prompts with one prefix goes to one engine."""
+        """Counts them as cached until the attempt ends, so that a burst with one prefix goes to one engine."""
         if self.info.prefix_caching:
             new = block_hashes[bisect_left(block_hashes, True, key=self._lacks) :]
             self._coming_by_attempt[attempt_id] = new

@@ -163,7 +163,7 @@ async def create_chat_completion(model: ServedModel, request: ApiRequest) -> Pay
         constraint.functions = functions
     show_tools = True
     if body.tools and not functions:
-        # Showing the tools keeps the prompt in the cache, but will do only if no call can begin.
+        # tool_choice is none. The tools stay in the prompt, and so in its cache, if every trigger can be forbidden.
         triggers = [model.tokenizer.added_token_ids.get(trigger) for trigger in _tool_syntax(model).triggers]
         generation.forbid_tokens([token_id for token_id in triggers if token_id is not None])
         show_tools = None not in triggers
@@ -173,7 +173,7 @@ async def create_chat_completion(model: ServedModel, request: ApiRequest) -> Pay
     output_format = _output_format(model, body, functions, token_ids, constrained=bool(constraint.functions))
     await generation.constrain(constraint, output_format)
     await generation.add_prompt(token_ids, "messages")
-    # The options outlive the prompt's text.
+    # The body is kept until the answer ends, so its large fields are freed now.
     body.messages, body.tools, body.documents, body.chat_template_kwargs = [], [], None, {}
     return generation.run()
 

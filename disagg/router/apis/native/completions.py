@@ -54,7 +54,7 @@ async def create_completion(model: ServedModel, request: ApiRequest) -> Payloads
             prompt = await model.encode(text, body.add_special_tokens, body.max_untruncated_tokens(model))
         token_ids = body.truncate(model, prompt)
         await generation.add_prompt(token_ids, "prompt", body.echo, text if len(token_ids) == len(prompt) else None)
-    body.prompt = []  # the options outlive the prompts' text
+    body.prompt = []  # freed now, as the body is kept until the answer ends
     return generation.run()
 
 

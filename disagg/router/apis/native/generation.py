@@ -60,7 +60,7 @@ class Generation:
             # Even with ignore_eos, nothing else can follow a complete answer.
             stop_tokens = tuple({*self._sampling.stop_tokens, *self.model.tokenizer.eos_token_ids})
             self._sampling = replace(self._sampling, grammar=grammar, stop_tokens=stop_tokens)
-        self.body.response_format = self.body.structured_outputs = None  # the options outlive their schemas
+        self.body.response_format = self.body.structured_outputs = None  # freed now, as the body is kept
 
     def forbid_tokens(self, token_ids: list[int]) -> None:
         bad_words = (*self._sampling.bad_words, *((token_id,) for token_id in token_ids))
@@ -209,7 +209,7 @@ class Choice:
                             break
                         if tokens[-1].finish_reason == "error":
                             raise ApiError(400, NO_TOKEN_FITS, code="no_token_fits")
-                await self._ticket.take_turn()  # many choices finish in the same step, and closing hashes each
+                await self._ticket.take_turn()  # many choices may finish in the same step
 
         self._ticket.finish_choices(1)
         if not stream:

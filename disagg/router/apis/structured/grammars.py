@@ -198,7 +198,8 @@ class GrammarBuilder:
         starts = [marker.index(token) for token in self._special_tokens if token in marker]
         if not starts:
             return self._rule(f"{text} {write_json(marker)}", "[lazy]")
-        # No text matches a special token, so that ends it. What the marker has before that is one lexeme with the text.
+        # A regex never matches a special token, so the text ends there. Any part of the marker before that token
+        # must be in the text's lexeme, or the greedy lexer would consume it.
         before, rest = marker[: min(starts)], marker[min(starts) :]
         if before:
             text = self._rule(f"{text} {write_json(before)}", kind="LEXEME")

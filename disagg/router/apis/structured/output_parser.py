@@ -72,7 +72,9 @@ class OutputParser:
         self.num_calls = 0
         self.num_reasoning_tokens = 0  # with its markers
         self._format = output_format
-        self._held_characters = inf if not stream else 0 if output_format.constrained_calls else HELD_CHARACTERS
+        self._held_characters = inf  # a call is given out early once its arguments are longer than this
+        if stream:
+            self._held_characters = 0 if output_format.constrained_calls else HELD_CHARACTERS
         self._reader = TextReader()
         self._num_tokens = 0
         self._in_reasoning = output_format.starts_in_reasoning

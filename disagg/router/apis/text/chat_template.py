@@ -188,7 +188,7 @@ def _with_system_in_first_question(messages: list[Json]) -> list[Json]:
 
 
 def _with_system_in_last_question(messages: list[Json]) -> list[Json]:
-    """Mistral's older templates put it there, but forget it once a tool's result follows the question."""
+    """Mistral's older templates move the system message to the last question, but drop it if a result follows."""
     questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not questions:
         return messages

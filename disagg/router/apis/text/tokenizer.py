@@ -87,7 +87,7 @@ class ModelTokenizer:
         """Refuses a text that is far beyond `max_tokens`. The caller checks the exact length."""
 
         def encode(text: str) -> list[int]:
-            """Of the library's ways, this lets go of the GIL and works out no offsets."""
+            """Unlike the library's `encode`, this releases the GIL and computes no offsets."""
             [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             token_ids: list[int] = encoding.ids
             return token_ids

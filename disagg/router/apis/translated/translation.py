@@ -77,7 +77,8 @@ def join_system_messages(messages: list[Json]) -> list[Json]:
     while count < len(messages) and messages[count]["role"] in ("system", "developer"):
         count += 1
     text = "\n\n".join(message["content"] for message in messages[:count] if message["content"])
-    return [{"role": "system", "content": text}] * bool(text) + messages[count:]
+    system = [{"role": "system", "content": text}] if text else []
+    return system + messages[count:]
 
 
 @dataclass
