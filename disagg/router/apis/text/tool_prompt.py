@@ -95,8 +95,9 @@ def _adapt_calls(message: Json, syntax: ToolSyntax, support: ToolSupport) -> Jso
     return others | {"content": "\n".join(filter(None, [message["content"], write_calls(calls, syntax)]))}
 
 
-def _write_arguments(arguments: Json | str, syntax: ToolSyntax) -> str:
-    if not syntax.parameter or isinstance(arguments, str):
+def _write_arguments(arguments: Any, syntax: ToolSyntax) -> str:
+    """A syntax with a tag for each parameter takes an object. The others also take its JSON."""
+    if not syntax.parameter:
         return _as_text(arguments)
     before, between, after = syntax.parameter
     string_mark, json_mark = syntax.type_marks
