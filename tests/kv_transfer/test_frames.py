@@ -61,6 +61,19 @@ def test_a_frame_lands_in_its_place_and_nowhere_else(codec, source, target):
     assert trip.target.dequantize(torch.float32).count_nonzero() == landed.count_nonzero()
 
 
+@pytest.mark.parametrize("dtype", TORCH_DTYPES)
+def test_a_frame_in_one_of_many_slots_has_the_views_of_that_slot(dtype):
+    layout, frame = KVLayout(3, 2, 4, 24, dtype, 1), Frame(7, 0, (1, 3), (1, 3), (3, 40), dtype)
+    slots = torch.zeros(3, 1 << 16, dtype=torch.uint8)
+
+    def views(staged):
+        tensors = (staged.kv.values, staged.kv.scales, staged.checksums, staged.payload)
+        return staged.frame, [(each.data_ptr(), each.shape, each.stride()) for each in tensors if each is not None]
+
+    alone = StagedFrame(replace(frame, handoff=8), layout, slots[2])
+    assert views(StagedFrame(frame, layout, slots).in_slot(2, handoff=8)) == views(alone)
+
+
 @pytest.mark.parametrize("codec", ["torch", "triton"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "fp8"])
 def test_many_blocks_are_copied_at_once_and_each_is_checked_against_its_key(codec, dtype):
