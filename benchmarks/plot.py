@@ -35,8 +35,9 @@ def main():
         traffic.plot(list(shares), list(shares.values()), "o-", color=COLOURS[server])
     traffic.set(title="real traffic", xlabel="requests a second", ylabel="good requests, %")
 
+    even_loads = read_table("Even, greedy loads")
     for axes, workload in zip(loads, ("chat", "long"), strict=True):
-        for server, cells in read_table("Even, greedy loads").items():
+        for server, cells in even_loads.items():
             rate, gap = next(cell for column, cell in cells.items() if column.startswith(workload))
             axes.scatter(gap, rate, 90, COLOURS[server], label=server)
         axes.set(title=f"{workload}: up and left is better", xlabel="p99 gap, ms", ylabel="tokens/s", xlim=(0, 240))

@@ -19,7 +19,7 @@ from topology.errors import Refused
 
 # This block's activations are a step's largest, so a long step goes through it in parts. More rows run no faster.
 MAX_ROWS = 4096
-MAX_ASIDE_TOKENS = 256  # for shared experts on a side stream; with more, the routed ones fill the GPU
+MAX_SIDE_STREAM_TOKENS = 256  # for shared experts; with more, the routed ones fill the GPU
 SERIAL_VARIABLE = "VLLM_DISABLE_SHARED_EXPERTS_STREAM"
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -199,12 +199,12 @@ class SharedExperts(Module):
             Weight([TensorSlice(f"{gate_name}.weight", (1, hidden_size))], context.dtype) if gate_name else None
         )
         self.local_width = self._mlp.local_width
-        self._max_aside_tokens = 0 if os.environ.get(SERIAL_VARIABLE) == "1" else MAX_ASIDE_TOKENS
+        self._max_side_stream_tokens = 0 if os.environ.get(SERIAL_VARIABLE) == "1" else MAX_SIDE_STREAM_TOKENS
 
     def start(self, x: Tensor) -> Callable[[Tensor], object]:
         """Returns a function that adds this rank's result to a partial sum. A few tokens run on a side stream."""
         down_proj = self._mlp.down_proj
-        if len(x) > self._max_aside_tokens:
+        if len(x) > self._max_side_stream_tokens:
             return lambda partial_sum: down_proj.add_to_partial_sum(self._activations(x), partial_sum)
         result = self.kernels.start_on_side_stream(lambda x: down_proj(self._activations(x)), x)
         return lambda partial_sum: partial_sum.add_(result())
