@@ -59,7 +59,9 @@ class RouterSettings:
     secret: str
     host: str = "127.0.0.1"
     port: int = 8192
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()  # each is a tenant; the first is the operator's
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None  # None if the key is in the certificate's file
     trust_remote_code: bool = False
     local_prefill_tokens: int = 0
     local_prefill_backlog: int = 0

@@ -48,6 +48,7 @@ class InstanceInfo:
     restarts: int = 0
     plan: dict[str, Any] = field(default_factory=dict)  # shown in /status as it is
     version: int = FIRST_VERSION  # of the model
+    fingerprint: str | None = None  # of the weights that it has loaded; the same for all instances of a version
     admits: bool = True  # whether new requests may be bound to its version
 
 

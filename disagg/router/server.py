@@ -151,7 +151,7 @@ class RouterServer:
         return ServedModel(info.settings, tokenizer, self._pool, self._metrics)
 
     async def _listen(self) -> int:
-        app = make_app(self._settings.api_key, self._admission, self._metrics)
+        app = make_app(next(iter(self._settings.api_keys), None), self._admission, self._metrics)
         app.add_routes(self._api_routes)
         for path in HEALTH_PATHS:
             app.router.add_get(path, self._get_health)

@@ -290,7 +290,7 @@ class RouterService(SupervisedService):
             secret=self.context.secret,
             host=config.host,
             port=self.port,
-            api_key=config.api_key,
+            api_keys=(config.api_key,) if config.api_key else (),
             trust_remote_code=config.trust_remote_code,
             local_prefill_tokens=config.local_prefill_tokens,
             local_prefill_backlog=config.local_prefill_backlog,

@@ -495,7 +495,7 @@ def test_each_request_has_one_log_line_with_its_figures_and_none_of_its_text(sta
 
 def test_the_translations_and_the_log_work_with_vllm_and_either_header_carries_the_key(caplog):
     caplog.set_level(logging.INFO)
-    with closing(Doubles("prefill-0", "decode-0", api_key=KEY)) as doubles:
+    with closing(Doubles("prefill-0", "decode-0", api_keys=(KEY,))) as doubles:
         client = anthropic.Anthropic(base_url=doubles.url, api_key=KEY)
         options = dict(model="m", messages=QUESTION, tools=[MESSAGES_TOOL])
         with client.messages.stream(**options, max_tokens=5, extra_headers={"X-Request-Id": "mine"}) as streamed:

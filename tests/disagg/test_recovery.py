@@ -215,7 +215,7 @@ def test_the_key_guards_the_api_and_the_secret_guards_the_engines(tiny):
             assert asyncio.run(guess()) == b""
             stack.complete("The router is still connected")
 
-    guarded = Stack(tiny("llama"), dict(api_key="sesame"))
+    guarded = Stack(tiny("llama"), dict(api_keys=("sesame",)))
 
     def get(path, key):
         return requests.get(guarded.url + path, headers={"Authorization": f"Bearer {key}"}, timeout=30).status_code
