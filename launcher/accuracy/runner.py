@@ -137,7 +137,7 @@ class EvalRunner:
 
     async def _evaluate(self, run: EvalRun, url: str, result: EvalResult) -> None:
         config = run.server.config
-        async with connect(url, run.server.model, config.api_key, self._options.timeout) as client:
+        async with connect(url, run.server.model, next(iter(config.api_key), None), self._options.timeout) as client:
             status = await client.find_status()
             if status:
                 model = config.model or status.model or client.model

@@ -139,7 +139,8 @@ def measure(runs: Sequence[BenchResult], workload: Workload, options: BenchOptio
 
 async def _measure_url(url: str, runs: Sequence[BenchResult], workload: Workload, options: BenchOptions) -> None:
     first = runs[0]
-    async with connect(url, first.server.model, first.server.config.api_key, options.timeout) as client:
+    key = next(iter(first.server.config.api_key), None)
+    async with connect(url, first.server.model, key, options.timeout) as client:
         workload.check_fits(client.max_model_len)
         sample_prompt = await _prompt_sampler(client, options)
         generator = LoadGenerator(client, options, first.load, sample_prompt, first.warm_up.append)

@@ -3,14 +3,14 @@
 `load_config` merges a file and flags into a DeploymentConfig.
 """
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BeforeValidator, Field
 
+from launcher.config.access import AbsolutePath, ApiKeys, keys_from_environment
 from launcher.config.parsing import (
     Count,
     EnvVars,
@@ -24,6 +24,7 @@ from launcher.config.parsing import (
     ShellWords,
     Size,
     Uppercase,
+    normalize_key,
     option,
     read_mapping,
 )
@@ -159,7 +160,11 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
 
     host: NonEmptyStr = option("127.0.0.1", "ADDRESS", "Where the API listens.")
     port: int = option(8192, "N", "The API's port.", ge=0, le=65535)
-    api_key: NonEmptyStr | None = option(None, "KEY", "Clients must send this key. Also DISAGG_API_KEY.", repr=False)
+    api_key: ApiKeys = option(
+        [], "KEY", "Clients must send this key. Repeat it for several tenants. Also DISAGG_API_KEY.", repr=False
+    )
+    ssl_certfile: AbsolutePath | None = option(None, "FILE", "Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: AbsolutePath | None = option(None, "FILE", "Its private key, if that is not in --ssl-certfile.")
     local_prefill_tokens: Count = option(0, "N", "Decode itself computes prompts of up to N uncached tokens.")
     local_prefill_backlog: Count = option(
         0, "N", "Decode also computes prompts while prefill has over N tokens queued."
@@ -187,6 +192,12 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
         return own.model_copy(update=inherited | combined)
 
     @classmethod
+    def translate_keys(cls, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Other keys with no value count as absent. `api_key:` counts as empty, so that it is refused."""
+        empty = {key: "" for key, value in data.items() if value is None and normalize_key(key) == "apikey"}
+        return super().translate_keys({**data, **empty})
+
+    @classmethod
     def key_suggestions(cls) -> dict[str, str]:
         names = RoleConfig.model_fields
         like_flags = {f"{section}_{name}": f"{name!r} under '{section}:'" for section in SECTIONS for name in names}
@@ -197,8 +208,8 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
 def load_config(path: Path | None, overrides: Overrides) -> DeploymentConfig:
     """Flags win over DISAGG_API_KEY, which wins over the file."""
     config = DeploymentConfig.from_data(read_mapping(path), path) if path else DeploymentConfig()
-    if key := os.environ.get("DISAGG_API_KEY"):
-        overrides = {"api_key": key, **overrides}
+    if "api_key" not in overrides and (keys := keys_from_environment()):
+        overrides = {**overrides, "api_key": keys}
     return override(config, overrides)
 
 
@@ -212,7 +223,7 @@ def given_options(path: Path | None, overrides: Overrides) -> dict[str, Any]:
     """Only what the file and the flags set, for `amend`. They need not make a whole deployment."""
     from_file = _explicit_options(DeploymentConfig.from_data(read_mapping(path), path)) if path else {}
     if "api_key" in from_file:  # as at the launch, the variable wins
-        from_file["api_key"] = os.environ.get("DISAGG_API_KEY") or from_file["api_key"]
+        from_file["api_key"] = keys_from_environment() or from_file["api_key"]
     return _overlay(from_file, _explicit_options(DeploymentConfig.from_flags(overrides)))
 
 

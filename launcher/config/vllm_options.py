@@ -51,7 +51,8 @@ ADVICE = {
     "set HF_TOKEN in the environment": "hf_token",
     "set HF_HUB_CACHE in the environment": "download_dir",
     "choose GPUs with --gpus": "device_ids",
-    "the API has no TLS, so put a proxy in front of it": "ssl_keyfile ssl_certfile ssl_ca_certs",
+    "the API does not check clients' certificates, so put a proxy in front of it": "ssl_ca_certs ssl_cert_reqs",
+    "leave it out: `disagg apply` reloads the TLS files": "enable_ssl_refresh",
     "leave it out: the router does its own logging": "uvicorn_log_level disable_log_stats max_log_len",
     "leave it out: a preempted sequence is computed again, not swapped": "swap_space",
     None: (

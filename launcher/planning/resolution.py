@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from disagg.checkpoint.hub import absolute_location
 from disagg.models.base import ModelConfig
 from disagg.settings import Dtype, EngineSettings
+from launcher.config.access import check_tls_files
 from launcher.config.deployment import DeploymentConfig, RoleConfig
 from launcher.planning.engines import (
     EngineName,
@@ -94,6 +95,7 @@ def resolve(config: DeploymentConfig, *, trust_hardware: bool, inventory: Invent
     `trust_hardware` is for plans that start nothing: the GPUs, the model and vLLM then need not be on this host.
     `inventory` is a Ray cluster's, and replaces this host's.
     """
+    check_tls_files(config.ssl_certfile, config.ssl_keyfile)
     hardware, hardware_notes = find_hardware(config, trust_hardware, inventory)
     device: Device = "cuda" if hardware.gpu_count else "cpu"
     model, model_notes = inspect_model(config, optional=trust_hardware)

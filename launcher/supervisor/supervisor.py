@@ -77,11 +77,11 @@ class Supervisor:
 
     @property
     def url(self) -> str:
-        host = self.context.resolved.config.host
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        config = self.context.resolved.config
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
         if ":" in host:
             host = f"[{host}]"
-        return f"http://{host}:{self.router.port}"
+        return f"{'https' if config.ssl_certfile else 'http'}://{host}:{self.router.port}"
 
     def _instance_infos(self) -> list[InstanceInfo]:
         """The router refuses a request that no instance will serve. So it also learns of those that are to come."""

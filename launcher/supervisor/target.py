@@ -14,7 +14,7 @@ from disagg.checkpoint.hub import folder_fingerprint, resolve_commit
 from disagg.router.pool import FIRST_VERSION
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, amend, check_bounds
 from launcher.config.parsing import Overrides, flag_name
-from launcher.config.vllm_options import vllm_flag_name
+from launcher.config.settings import flat_settings, public_value
 from launcher.planning import ResolvedConfig, resolve
 from launcher.planning.engines import check_installed
 from topology.errors import Refused
@@ -22,13 +22,14 @@ from topology.inventory import Inventory
 from topology.plan import Section
 
 FIXED_OPTIONS = (
-    *("host", "port", "api_key", "served_model_name"),  # clients depend on these
+    *("host", "port", "served_model_name"),  # clients depend on these
     *("address", "dashboard", "inventory", "gpus", "num_gpus", "gpu_memory", "share_gpus"),  # and Ray on these
     "colocated",
 )
 LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
+    *("api_key", "ssl_certfile", "ssl_keyfile"),
     *("engine", "device"),  # as long as they lead to the same choice
 }
 COUNT_OPTIONS = {"instances", "min_instances", "max_instances"}
@@ -59,6 +60,12 @@ class Target:
     @property
     def config(self) -> DeploymentConfig:
         return self.resolved.config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options in force, without secrets. None stands for a value that is left to the plan or the engine."""
+        settings = flat_settings(_explicit_config(self.resolved))
+        return {name: public_value(name, value) for name, value in settings.items()}
 
     @property
     def counts(self) -> dict[Section, int]:
@@ -163,23 +170,19 @@ def _check_fixed_options(present: DeploymentConfig, wanted: DeploymentConfig) ->
     flags = [flag_name((name,)) for name in FIXED_OPTIONS if getattr(present, name) != getattr(wanted, name)]
     if flags:
         raise Refused(f"{' and '.join(flags)} cannot change while a deployment runs. Launch another for that.")
+    if bool(present.ssl_certfile) != bool(wanted.ssl_certfile):
+        raise Refused("TLS cannot be turned on or off while a deployment runs. Launch another for that.")
 
 
 def _flatten(target: Target) -> dict[str, Any]:
     """The options as they take effect, by their keys in a file."""
     config = _explicit_config(target.resolved)
-    options = config.model_dump(mode="json", exclude={*SECTIONS, *EngineOptions.model_fields, *FIXED_OPTIONS})
-    options |= {"max_model_len": config.max_model_len or target.resolved.max_model_len, "model files": target.files}
-    for section in SECTIONS:
-        options |= {f"{section}.{name}": value for name, value in config.role(section).model_dump(mode="json").items()}
-    return options
+    max_model_len = config.max_model_len or target.resolved.max_model_len
+    return flat_settings(config) | {"max_model_len": max_model_len, "model files": target.files}
 
 
 def _without_secrets(change: OptionChange) -> OptionChange:
-    """The values of variables and of vLLM's flags may be secrets, so only their names are shown."""
-    if change.name.endswith(".env"):
-        return OptionChange(change.name, list(change.old), list(change.new))
-    if change.name.endswith(".vllm_args"):
-        old, new = (list(filter(None, map(vllm_flag_name, words))) for words in (change.old, change.new))
-        return OptionChange(change.name, old, new)
-    return change
+    old, new = public_value(change.name, change.old), public_value(change.name, change.new)
+    if change.name == "api_key" and change.old and change.new:  # the counts alone would not show a rotation
+        new += f" ({len(set(change.new) - set(change.old))} new)"
+    return OptionChange(change.name, old, new)

@@ -337,7 +337,7 @@ def test_a_sweep_says_whether_colocated_is_faster_and_writes_the_winner(tiny, di
     result = disagg("bench", "three.yaml", "--sweep", *flags, "--plot", "sweep.svg", "--json")
     assert (result.status, result.json["beats_colocated"], len(result.json["runs"])) == (1, beats, 3)
     best = load_config(Path("disagg-best.yaml"), {})
-    assert (best.prefill.instances, best.decode.instances, best.colocated, best.api_key) == (*fastest, not beats, None)
+    assert (best.prefill.instances, best.decode.instances, best.colocated, best.api_key) == (*fastest, not beats, [])
     assert "3 colocated" in Path("sweep.svg").read_text()
 
 

@@ -40,7 +40,7 @@ def test_spellings_mean_the_same(write, content):
 
 def test_text_stays_text(write):
     config = load_config(write("served_model_name: 1.10\napi_key: 007\nenv: {ZCOPY: on, lower-case: 010, UNSET: }"), {})
-    assert (config.served_model_name, config.api_key) == ("1.10", "007")
+    assert (config.served_model_name, config.api_key) == ("1.10", ["007"])
     assert config.env == {"ZCOPY": "on", "lower-case": "010"}
 
 
@@ -96,9 +96,9 @@ def test_sections_override_the_top_level_and_flags_override_both(write):
 def test_the_api_key_comes_from_the_environment_and_is_never_written(write, monkeypatch):
     monkeypatch.setenv("DISAGG_API_KEY", "from-env")
     config = load_config(write("api_key: from-file"), {})
-    assert config.api_key == "from-env"
+    assert config.api_key == ["from-env"]
     assert "from-env" not in repr(config) + config_to_yaml(config)
-    assert load_config(None, {"api_key": "from-flag"}).api_key == "from-flag"
+    assert load_config(None, {"api_key": "from-flag"}).api_key == ["from-flag"]
 
 
 @pytest.mark.parametrize("path", sorted(set(ROOT.glob("examples/*.yaml")) - {ROOT / "examples/inventory.yaml"}))

@@ -161,7 +161,7 @@ def test_a_size_that_does_not_fit_is_refused():
     ("options", "words"),
     [
         ({"host": "0.0.0.0"}, "--host cannot change"),
-        ({"api_key": "hunter2"}, "^--api-key cannot change while a deployment runs. Launch another for that.$"),
+        ({"ssl_certfile": "cert.pem"}, "TLS cannot be turned on or off"),
         ({"served_model_name": "other"}, "--served-model-name cannot change"),
         ({"num_gpus": 2}, "--num-gpus cannot change"),
         ({"colocated": True}, "--colocated cannot change"),
@@ -177,6 +177,15 @@ def test_a_size_that_does_not_fit_is_refused():
 def test_what_cannot_change_is_refused_by_name(options, words):
     with pytest.raises(Refused, match=words):
         Running(gpus(4)).plan(**options)
+
+
+def test_keys_rotate_with_no_new_instance_and_are_only_counted():
+    running = Running(gpus(2), api_key="hunter1")
+    target, _ = running.plan(api_key=["hunter2", "hunter1"])
+    assert (target.version, target.config.api_key) == (1, ["hunter2", "hunter1"])
+    assert running.steps(api_key="hunter2") == []
+    assert list(map(str, target.changes_from(running.target))) == ['api_key: "1 key" -> "2 keys (1 new)"']
+    assert target.settings["api_key"] == "2 keys" and "hunter" not in str(target.settings)
 
 
 def test_some_options_need_no_new_instance():

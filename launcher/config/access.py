@@ -1,0 +1,76 @@
+"""The options that guard the API: its keys and its TLS files. No message here may quote a key."""
+
+import os
+import ssl
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from pydantic import AfterValidator, BeforeValidator
+
+from launcher.config.parsing import NonEmptyStr
+from topology.errors import Refused
+
+KEY_VARIABLE = "DISAGG_API_KEY"
+MAX_KEY_BYTES = 8000  # the router's HTTP parser refuses a header line of over 8,190 bytes
+
+
+def _to_keys(value: Any) -> list[str]:
+    """An empty key usually comes from a variable or a template that was not filled in, so it never means "no key"."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(entry, str | int | None) and not isinstance(entry, bool) for entry in entries):
+        raise ValueError("should be a key, or a list of keys")
+    keys = ["" if entry is None else str(entry).strip() for entry in entries]
+    if not keys or not all(keys):
+        raise ValueError("a key is empty. Fill it in, or leave the setting out to serve with no key")
+    for key in keys:
+        if any(unicodedata.category(char) in ("Cc", "Cs") and char != "\t" for char in key):
+            raise ValueError("a key has a line break, a control character or invalid UTF-8, which no header can carry")
+        if len(key.encode()) > MAX_KEY_BYTES:
+            raise ValueError(f"a key has over {MAX_KEY_BYTES} bytes, which no header can carry")
+    if len(set(keys)) < len(keys):
+        raise ValueError("the same key is given twice. Each key is a tenant, so they must differ")
+    return keys
+
+
+def keys_from_environment() -> list[str] | None:
+    """The variable has a key on each line. A line break is the one separator that no usable key contains."""
+    if KEY_VARIABLE not in os.environ:
+        return None
+    try:
+        return _to_keys(os.environ[KEY_VARIABLE].removesuffix("\n").split("\n"))
+    except ValueError as error:
+        raise Refused(f"{KEY_VARIABLE}: {error}.") from None
+
+
+def check_tls_files(certfile: str | None, keyfile: str | None) -> None:
+    """Loads the files as the router will. Raises Refused if it could not serve with them."""
+
+    def refuse_passphrase() -> NoReturn:  # without this, OpenSSL would ask for one on the terminal
+        raise Refused(
+            f"The private key in {keyfile or certfile} is encrypted. Give --ssl-keyfile a copy with no passphrase, "
+            "which `openssl pkey -in KEY -out COPY` makes."
+        )
+
+    if certfile is None:
+        if keyfile:
+            raise Refused("--ssl-keyfile needs --ssl-certfile.")
+        return
+    for flag, path in (("--ssl-certfile", certfile), ("--ssl-keyfile", keyfile)):
+        if path and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise Refused(f"{flag} {path} is not a file that you can read.")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, refuse_passphrase)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise Refused(f"The key in {keyfile or certfile} does not belong to the certificate {certfile}.") from None
+        key_place = f"--ssl-keyfile {keyfile}" if keyfile else "either the same file or --ssl-keyfile"
+        raise Refused(
+            f"Cannot load the TLS files ({error.reason or 'not PEM'}). --ssl-certfile {certfile} must hold a PEM "
+            f"certificate, and {key_place} its private key."
+        ) from None
+
+
+ApiKeys = Annotated[list[str], BeforeValidator(_to_keys)]
+# The router has another working folder. Links are not resolved, because renewal tools point them at the new files.
+AbsolutePath = Annotated[NonEmptyStr, AfterValidator(lambda path: str(Path(os.path.expanduser(path)).absolute()))]
