@@ -63,7 +63,7 @@ class AddRequest(Message, frozen=True):
     cache_salt: str = ""
     send_to: str | None = None  # the decode engine, if this one only prefills
     receive_from: str | None = None  # the prefill engine, if this one only decodes
-    arrival_time: float = 0.0  # orders the queue, so that a request keeps its place when it is sent again
+    queue_position: int = 0  # the lowest is served first; a request keeps it when it is sent again
 
 
 class StartTransfer(Message, frozen=True):

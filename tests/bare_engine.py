@@ -37,7 +37,7 @@ class Engine:
         options = dict(max_tokens=40, temperature=1.0, seed=name, stop_tokens=(EOS,), presence_penalty=0.3) | options
         token_ids = array("i", [*random_prompt(20, name), *resumed]).tobytes()
         self.answers[name] = list(resumed)
-        self.scheduler.add_request(AddRequest(name, "", token_ids, 20, SamplingParams(**options), arrival_time=name))
+        self.scheduler.add_request(AddRequest(name, "", token_ids, 20, SamplingParams(**options), queue_position=name))
 
     @torch.inference_mode()
     def run(self, until=None):

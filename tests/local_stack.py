@@ -128,7 +128,8 @@ class Stack(Client):
             raise self.errors[0]
         addresses = tuple(worker.addresses.control for worker in workers[:: settings.engine_ranks])
         plan = {"tp": settings.tp, "dp": settings.dp, "pp": settings.pp}
-        self.members[name] = InstanceInfo(name, name.split("-")[0], "ready", uuid.uuid4().hex, addresses, plan=plan)
+        info = InstanceInfo(name, name.split("-")[0], "ready", uuid.uuid4().hex, addresses, plan=plan)
+        self.members[name] = replace(info, fingerprint=workers[0].fingerprint)
         self.router.update(list(self.members.values()))
 
     def set(self, name, **changes):

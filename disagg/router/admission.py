@@ -3,71 +3,17 @@
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from disagg.router import limits
 from disagg.router.errors import ApiError
+from disagg.router.memory import Account, MemoryBudget
+from disagg.router.tenants import Tenant, Tenants
 
 TURN_SECONDS = 0.1  # long enough that new requests get their share while a thousand streams are flowing
 WOKEN_PER_TURN = 128
 IN_LINE_PER_REQUEST = 16  # of its choices, so that a request with a thousand does not fill the line
-
-
-class MemoryBudget:
-    """Bounds the bytes that the router holds for clients. When they exceed it, whoever holds the most is evicted.
-
-    So neither stalled uploads nor unread responses can keep a small request out. Sizes are compared by their power of
-    two, as a search of every account for each client in a crowd would stall the loop for seconds.
-    """
-
-    def __init__(self) -> None:
-        self.used = 0
-        self._by_magnitude: list[dict[Account, None]] = [{} for _ in range(64)]  # by the bit length of their size
-
-    def resize(self, account: "Account", size: int) -> None:
-        old, new = account.size.bit_length(), size.bit_length()
-        if old != new:
-            self._by_magnitude[old].pop(account, None)
-            if size:
-                self._by_magnitude[new][account] = None
-        self.used += size - account.size
-        account.size = size
-
-    def make_room(self) -> None:
-        while self.used > limits.MAX_HELD_BYTES:
-            largest = next(filter(None, reversed(self._by_magnitude)))
-            next(reversed(largest)).evict()  # among equals, those that came first stay
-
-
-class Account:
-    """The bytes that are held for one connection or one request."""
-
-    def __init__(self, budget: MemoryBudget, on_evict: Callable[[ApiError], None]) -> None:
-        self.size = 0
-        self._budget = budget
-        self._on_evict: Callable[[ApiError], None] | None = on_evict  # None once the account is closed
-
-    def add(self, num_bytes: int) -> None:
-        """A negative number gives bytes back. A closed account counts nothing."""
-        if self._on_evict:
-            self._budget.resize(self, max(self.size + num_bytes, 0))
-            self._budget.make_room()
-
-    def evict(self) -> None:
-        budget = f"{limits.MAX_HELD_BYTES >> 20} MiB"
-        if self.size > limits.MAX_HELD_BYTES:
-            error = ApiError(400, f"The request and its answer need more than {budget}. Ask for less at once.")
-        else:
-            error = ApiError(429, f"The router's {budget} for requests are full. Try again shortly.")
-        on_evict = self._on_evict
-        assert on_evict  # a closed account has no size, so it is never chosen
-        self.close()
-        on_evict(error)
-
-    def close(self) -> None:
-        self._on_evict = None  # it refers to the owner, which would otherwise wait for the garbage collector
-        self._budget.resize(self, 0)
 
 
 class Turns:
@@ -123,62 +69,68 @@ class Turns:
 
 
 class AdmissionControl:
-    def __init__(self, num_places: int) -> None:
-        self.num_places = num_places
+    def __init__(self, num_places: int, tenants: Tenants) -> None:
         self.places_taken = 0  # one for each unfinished choice
+        self.places_by_tenant: Counter[str] = Counter()
         self.num_delivering = 0  # requests whose choices have all finished, but whose response is not yet out
         self.draining = False
+        self.tickets: set[Ticket] = set()
         self.memory = MemoryBudget()
         self.turns = Turns()
+        self.configure(num_places, tenants)
+
+    def configure(self, num_places: int, tenants: Tenants) -> None:
+        self.num_places = num_places
+        self.tenants = tenants
+        self.memory.num_tenants = max(len(tenants.names), 1)
 
     @property
     def active(self) -> int:
         """What a shutdown must wait for."""
         return self.places_taken + self.num_delivering
 
-    def check_room(self, num_choices: int = 1) -> None:
+    def check_room(self, tenant: Tenant, num_choices: int = 1) -> None:
+        """A tenant may borrow the places that others leave free. It gets its own share even when the queue is full."""
         if num_choices > limits.MAX_CHOICES:
             raise ApiError(400, f"Prompts times n is {num_choices}; the limit is {limits.MAX_CHOICES}.", "n")
         if self.draining:
             raise ApiError(503, "The server is shutting down.")
+        share = max(self.num_places // self.memory.num_tenants, 1)
+        is_within_share = self.places_by_tenant[tenant.name] + num_choices <= share
         # An idle server admits even a request that is over the limit by itself, or it could never be served.
-        if self.places_taken and self.places_taken + num_choices > self.num_places:
+        if self.places_taken and self.places_taken + num_choices > self.num_places and not is_within_share:
             message = f"The queue is full: {self.places_taken} of {self.num_places} places are taken."
             raise ApiError(429, f"{message} Try again shortly.")
 
-    @asynccontextmanager
-    async def ticket(self) -> AsyncIterator["Ticket"]:
-        """Surrounds one request. If the request is evicted, its work is cancelled, and this raises the reason."""
-        interrupt = asyncio.timeout(None)
-        ticket = Ticket(self, interrupt)
-        try:
-            async with interrupt:
-                yield ticket
-        except TimeoutError:
-            ticket.raise_if_evicted()
-            raise
-        finally:
-            ticket.close()
+    @contextmanager
+    def ticket(self, tenant: Tenant) -> Iterator["Ticket"]:
+        """Surrounds one request, in its task."""
+        with closing(Ticket(self, tenant)) as ticket, ticket.interruptible():
+            yield ticket
 
 
 class Ticket:
     """One request's share of the places, the memory and the loop."""
 
-    def __init__(self, admission: AdmissionControl, interrupt: asyncio.Timeout) -> None:
+    def __init__(self, admission: AdmissionControl, tenant: Tenant) -> None:
+        self.tenant = tenant
         self.version: int | None = None  # of the model; all of the request's choices and attempts use the same
+        self.fingerprint: str | None = None  # of that version's weights, once an instance has loaded them
+        self.interruption: ApiError | None = None
         self._in_progress: Counter[int] | None = None  # where it is counted under that version
-        self._eviction: ApiError | None = None
         self._admission = admission
-        self._interrupt = interrupt
-        self._account = Account(admission.memory, self._on_evict)
+        self._task = asyncio.current_task()  # None once the request has ended
+        self._has_cancelled_task = False
+        self._account = Account(admission.memory, self.interrupt, tenant.name)
         self._places = 0
+        self._has_begun = False
         self._delivering = False
         self._in_line = asyncio.Semaphore(IN_LINE_PER_REQUEST)
+        admission.tickets.add(self)
 
     def take_places(self, num_choices: int) -> None:
-        self._admission.check_room(num_choices)
-        self._places += num_choices
-        self._admission.places_taken += num_choices
+        self._admission.check_room(self.tenant, num_choices)
+        self._add_places(num_choices)
 
     @contextmanager
     def one_place(self) -> Iterator[None]:
@@ -187,8 +139,7 @@ class Ticket:
         try:
             yield
         finally:
-            self._places -= 1
-            self._admission.places_taken -= 1
+            self._add_places(-1)
 
     def bind(self, version: int, in_progress: Counter[int]) -> None:
         """The request is counted in `in_progress` until it has no more need of an engine."""
@@ -196,27 +147,35 @@ class Ticket:
         self._in_progress = in_progress
         in_progress[version] += 1
 
+    def begin_answer(self) -> None:
+        """Call it before each choice's first output. From then on, only unsent output can get the request evicted."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._account.protect()
+            self._raise_if_interrupted()
+
     def finish_choices(self, num_choices: int) -> None:
         """Gives up their places, whether or not the client has read their output."""
         if self._places:
-            self._places -= num_choices
-            self._admission.places_taken -= num_choices
+            self._add_places(-num_choices)
             if not self._places:
                 self._delivering = True
                 self._admission.num_delivering += 1
+                self._account.add_protected(-self._account.protected)  # the prompts are about to be freed
                 self._leave_version()
 
     def hold(self, num_bytes: int) -> None:
         """Counts memory until it is released or the request ends. Where possible, call it before allocating."""
         self._account.add(num_bytes)
-        self.raise_if_evicted()
-
-    def raise_if_evicted(self) -> None:
-        if self._eviction:  # a new error each time, as a traceback that the ticket kept would keep the body
-            raise ApiError(self._eviction.status, str(self._eviction))
+        self._raise_if_interrupted()
 
     def release(self, num_bytes: int) -> None:
         self._account.add(-num_bytes)
+
+    def keep(self, num_bytes: int) -> None:
+        """Counts memory that an answer needs until its end, however quickly it is read. It may be negative."""
+        if self._places:
+            self._account.add_protected(num_bytes)
 
     async def take_turn(self) -> None:
         """Call it before each piece of work that grows with the request."""
@@ -225,18 +184,45 @@ class Ticket:
             async with self._in_line:
                 await turns.take()
 
+    def interrupt(self, error: ApiError) -> None:
+        """Cancels the request's work. The innermost `interruptible` then raises the error."""
+        if not self.interruption:
+            self.interruption = error
+            asyncio.get_running_loop().call_soon(self._cancel_task)  # not now, as this may be the request's own task
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._has_cancelled_task and self._task is asyncio.current_task() and self._task:
+                self._has_cancelled_task = False
+                if not self._task.uncancel():  # otherwise the client has left too
+                    self._raise_if_interrupted()
+            raise
+
     def close(self) -> None:
+        self._task = None
         self._account.close()
-        self._admission.places_taken -= self._places
+        self._add_places(-self._places)
         self._admission.num_delivering -= self._delivering
-        self._places = 0
+        self._admission.tickets.discard(self)
         self._leave_version()
+
+    def _add_places(self, count: int) -> None:
+        self._places += count
+        self._admission.places_taken += count
+        self._admission.places_by_tenant[self.tenant.name] += count
 
     def _leave_version(self) -> None:
         if self._in_progress is not None and self.version is not None:
             self._in_progress[self.version] -= 1
             self._in_progress = None
 
-    def _on_evict(self, error: ApiError) -> None:
-        self._eviction = error
-        self._interrupt.reschedule(0)
+    def _cancel_task(self) -> None:
+        if self._task:
+            self._has_cancelled_task = self._task.cancel()
+
+    def _raise_if_interrupted(self) -> None:
+        if self.interruption:  # a new error each time, as a traceback that the ticket kept would keep the body
+            raise ApiError(self.interruption.status, str(self.interruption), code=self.interruption.code) from None

@@ -9,11 +9,12 @@ import ctypes
 import fcntl
 import resource
 import socket
+import ssl
 import sys
 import termios
 import time
 from collections import OrderedDict, deque
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -21,8 +22,9 @@ import msgspec
 from aiohttp import web
 
 from disagg.router import limits
-from disagg.router.admission import Account, AdmissionControl
+from disagg.router.admission import AdmissionControl
 from disagg.router.errors import ApiError
+from disagg.router.memory import Account
 
 SWEEP_SECONDS = 1.0
 LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
@@ -33,6 +35,7 @@ READ_BYTES = 256 << 10
 READ_BYTES_PER_PASS = 2 << 20  # from all clients; beyond it, each gets a short read, and waits in line if that is full
 SHORT_READ_BYTES = 4 << 10
 SPARE_DESCRIPTORS = 1024  # for engines, logs, Ray, and connections that have just been accepted
+MAX_HANDSHAKES = SPARE_DESCRIPTORS // 2
 
 _LIBC = ctypes.CDLL(None)
 
@@ -54,7 +57,15 @@ def _return_freed_memory() -> None:
 class Connections:
     """Makes a `Connection` for each client. At the limit, the one that has waited longest for its client is closed."""
 
-    def __init__(self, http_server: web.Server, admission: AdmissionControl, health_paths: Sequence[str]) -> None:
+    def __init__(
+        self,
+        http_server: web.Server,
+        admission: AdmissionControl,
+        health_paths: Sequence[str],
+        get_tls: Callable[[], ssl.SSLContext | None],
+    ) -> None:
+        self._get_tls = get_tls
+        self._handshakes: OrderedDict[asyncio.Task[None], None] = OrderedDict()  # the oldest first
         self._health_checks = tuple(f"{method} {path}".encode() for method in ("GET", "HEAD") for path in health_paths)
         self.http_server = http_server
         self.memory = admission.memory
@@ -158,7 +169,7 @@ class Connections:
         A request that would only wait in line joins it as a bare socket, which costs far less than a `Connection`.
         """
         num_connected = 0
-        while num_connected < ACCEPTS_PER_PASS:
+        while num_connected < (REQUESTS_PER_PASS if self._get_tls() else ACCEPTS_PER_PASS):  # a handshake takes 1 ms
             has_room = len(self.open) + len(self._sockets_in_line) < self.limit
             if self._sockets_in_line and not has_room:  # they hold descriptors too
                 return
@@ -166,7 +177,10 @@ class Connections:
                 client, _ = listener.accept()
             except OSError:  # usually, nobody else is waiting
                 return
-            if self._requests_in_line and has_room and self._has_sent_ordinary_request(client):
+            if tls := self._get_tls():
+                self._begin_handshake(client, tls)
+                num_connected += 1
+            elif self._requests_in_line and has_room and self._has_sent_ordinary_request(client):
                 self._sockets_in_line.add(client)
                 self._requests_in_line.append(client)
             else:
@@ -180,14 +194,23 @@ class Connections:
             return False
         return not start.startswith(self._health_checks)
 
-    async def _connect(self, client: socket.socket) -> None:
-        with suppress(OSError):
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: Connection(self), client)
+    def _begin_handshake(self, client: socket.socket, tls: ssl.SSLContext) -> None:
+        """A client has no `Connection` until its TLS handshake is over, so those that never finish need a limit too."""
+        task = self._start(self._connect(client, tls))
+        self._handshakes[task] = None
+        task.add_done_callback(lambda _: self._handshakes.pop(task, None))
+        if len(self._handshakes) > MAX_HANDSHAKES:
+            self._handshakes.popitem(last=False)[0].cancel()
 
-    def _start(self, coroutine: Coroutine[object, object, None]) -> None:
+    async def _connect(self, client: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        with suppress(OSError):
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: Connection(self), client, ssl=tls)
+
+    def _start(self, coroutine: Coroutine[object, object, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _sweep(self) -> None:
         while True:

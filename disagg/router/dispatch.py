@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
@@ -15,16 +15,18 @@ from disagg.router.admission import Ticket
 from disagg.router.errors import ApiError
 from disagg.router.metrics import RouterMetrics
 from disagg.router.pool import EndpointT, InstanceInfo, InstancePool, LinkState
+from disagg.router.quarantine import Crash, Suspect, WatchedAttempt
+from disagg.router.tenants import Tenant
 from topology.plan import Role
 
 log = logging.getLogger(__name__)
 OutputT = TypeVar("OutputT")
 
 ROUTE_HEADER = "X-Disagg-Route"
-MAX_ATTEMPTS = 6
-MAX_CRASHES = 3
-QUARANTINE_AFTER_CRASHES = 2
+MAX_ATTEMPTS = 6  # in a row, with no progress
+SILENT_SECONDS_TO_PROVE = 1.0
 MAX_WAIT_SECONDS = 600.0  # long enough for an instance to restart
+CRASHES_ENGINE = "This request crashes the engine, even when it runs alone, so it is refused. Tell the operator."
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,13 @@ class RouteOverride:
         return [target for target in (self.prefill, self.decode, self.alone) if target]
 
 
-def parse_route_header(headers: Mapping[str, str], instances: list[InstanceInfo]) -> RouteOverride:
+def parse_route_header(headers: Mapping[str, str], instances: list[InstanceInfo], tenant: Tenant) -> RouteOverride:
     header = headers.get(ROUTE_HEADER)
-    if header is None or header == "handoff":
-        return RouteOverride(force_handoff=header == "handoff")
+    if header is None:
+        return RouteOverride()
+    tenant.require_operator(f"send {ROUTE_HEADER}")
+    if header == "handoff":
+        return RouteOverride(force_handoff=True)
 
     roles = {}
     for instance in instances:
@@ -87,9 +92,9 @@ class Placement(Generic[EndpointT]):
 class AttemptFailed(Exception):
     """A failure that another attempt may avoid."""
 
-    def __init__(self, reason: str, crashed: bool) -> None:
+    def __init__(self, reason: str, crashed: InstanceInfo | None = None) -> None:
         super().__init__(reason)
-        self.crashed = crashed  # an instance died; otherwise the failure counts as the KV transfer's
+        self.crashed = crashed  # the instance that died; if none did, the failure counts as the KV transfer's
 
 
 class AttemptPreempted(Exception):
@@ -100,13 +105,14 @@ class RoutedRequest(ABC, Generic[EndpointT, OutputT]):
     """What the dispatcher places and retries as one unit, usually one choice. Each back end has a subclass."""
 
     resumable: bool  # whether a new attempt can continue after the output of a failed one
+    is_silent = False  # it has no output until its answer is complete
 
     def __init__(self, request_id: str, ticket: Ticket, route: RouteOverride) -> None:
         self.request_id = request_id
         self.ticket = ticket
         self.route = route
-        # A back end that knows where an attempt failed records it here, and later placements take it into account.
-        self.crashed_instances: list[str] = []  # one name for each crash
+        self.suspect: Suspect | None = None  # its record, while it may be the cause of a crash
+        # A back end that knows where a transfer failed records it here, and later placements take it into account.
         self.failed_transfers: Counter[str] = Counter()  # by endpoint key
 
     @abstractmethod
@@ -128,6 +134,14 @@ class RoutedRequest(ABC, Generic[EndpointT, OutputT]):
     def attempt(self, placement: Placement[EndpointT]) -> AsyncGenerator[OutputT, None]:
         """Runs the request once, and may raise AttemptFailed. Closing the generator aborts the work."""
 
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Identifies the request's content, tenant and version, so that it is recognized if it is sent again."""
+
+    @abstractmethod
+    def canary(self, placement: Placement[EndpointT]) -> AsyncGenerator[Any, None]:
+        """An attempt at a short, harmless request in place of this one."""
+
 
 class Dispatcher(Generic[EndpointT]):
     def __init__(self, pool: InstancePool[EndpointT], metrics: RouterMetrics) -> None:
@@ -137,31 +151,83 @@ class Dispatcher(Generic[EndpointT]):
     async def dispatch(self, request: RoutedRequest[EndpointT, OutputT]) -> AsyncGenerator[OutputT, None]:
         """Yields the request's outputs. After a failed attempt, it places the request again."""
         num_failures = 0
-        num_crashes = 0
         has_output = False
+        silent_seconds = SILENT_SECONDS_TO_PROVE
         await self._pool.bind(request.ticket)
+        request.suspect = self._pool.quarantine.find(request.digest)
         while True:
             placement = await self._wait_for_placement(request)
+            request.ticket.fingerprint = placement.decode.instance.fingerprint
             for endpoint in placement.endpoints:
                 endpoint.last_chosen = time.monotonic_ns()
-            try:
-                async with aclosing(request.attempt(placement)) as outputs:
-                    async for output in outputs:
-                        has_output = True
-                        yield output
-                return
-            except AttemptPreempted:
-                continue
-            except AttemptFailed as failure:
-                if has_output and not request.resumable:
-                    raise ApiError(503, f"The answer is incomplete: {failure}. Send the request again.") from None
-                num_failures += 1
-                if failure.crashed:
-                    num_crashes += 1
-                log.warning("request %s: attempt %d failed: %s", request.request_id, num_failures, failure)
-                if num_failures == MAX_ATTEMPTS or num_crashes == MAX_CRASHES:
-                    raise ApiError(503, f"The request failed {num_failures} times. The last time, {failure}.") from None
-                self._metrics.retries.labels("crash" if failure.crashed else "transfer").inc()
+            incarnations = {endpoint.instance.incarnation for endpoint in placement.endpoints}
+            with closing(WatchedAttempt(self._pool.quarantine, incarnations, request.suspect)) as watched:
+                try:
+                    if watched.is_isolated:
+                        await self._isolate(request, placement, watched)
+                    watched.start(silent_seconds if request.is_silent else None)
+                    async with aclosing(request.attempt(placement)) as outputs:
+                        async for output in outputs:
+                            if not watched.is_proven:
+                                watched.on_output()
+                            if not has_output:
+                                has_output = True
+                                request.ticket.begin_answer()
+                            yield output
+                except GeneratorExit:  # the caller has its last output
+                    watched.prove()
+                    raise
+                except AttemptPreempted:
+                    continue
+                except AttemptFailed as failure:
+                    num_failures = 1 if watched.is_proven and request.resumable else num_failures + 1
+                    log.warning("request %s: an attempt failed: %s", request.request_id, failure)
+                    if failure.crashed:
+                        crash = Crash(failure.crashed.name, failure.crashed.incarnation)
+                        request.suspect = watched.on_crash(crash, request.digest)
+                        # The next attempt starts from the beginning, and proves nothing until it gets further.
+                        silent_seconds = max(silent_seconds, 2 * watched.seconds_running)
+                    self._check_may_retry(request, failure, num_failures, has_output)
+                    self._metrics.retries.labels("crash" if failure.crashed else "transfer").inc()
+                else:
+                    watched.prove()
+                    return
+
+    def _check_may_retry(
+        self, request: RoutedRequest[EndpointT, Any], failure: AttemptFailed, num_failures: int, has_output: bool
+    ) -> None:
+        if request.suspect and request.suspect.is_culprit:
+            crashed = ", ".join(crash.instance for crash in request.suspect.crashes)
+            log.error("request %s is the cause of the crashes of %s, and is refused", request.request_id, crashed)
+            self._refuse_if_culprit(request)
+        if has_output and not request.resumable:
+            raise ApiError(503, f"The answer is incomplete: {failure}. Send the request again.") from None
+        if num_failures == MAX_ATTEMPTS:
+            raise ApiError(503, f"The request failed {num_failures} times. The last time, {failure}.") from None
+
+    def _refuse_if_culprit(self, request: RoutedRequest[EndpointT, Any]) -> None:
+        """An equal request may have been found out meanwhile."""
+        known = request.suspect and self._pool.quarantine.suspects.get(request.suspect.digest)
+        if known and known.is_culprit:
+            raise ApiError(400, CRASHES_ENGINE, code="request_crashes_engine") from None
+
+    async def _isolate(
+        self, request: RoutedRequest[EndpointT, Any], placement: Placement[EndpointT], watched: WatchedAttempt
+    ) -> None:
+        """Returns once a crash of the placement's instances could be blamed on this request."""
+        while watched.must_wait:
+            await self._pool.wait_for_change()
+        self._check_still_available(placement)
+        if watched.needs_canary:
+            async with aclosing(request.canary(placement)) as outputs:
+                async for _ in outputs:
+                    pass
+            self._check_still_available(placement)
+
+    def _check_still_available(self, placement: Placement[EndpointT]) -> None:
+        available = self._pool.available(None, placement.prefill.instance.version)
+        if not all(endpoint in available for endpoint in placement.endpoints):
+            raise AttemptPreempted
 
     async def _wait_for_placement(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT]:
         await request.ticket.take_turn()
@@ -188,6 +254,7 @@ class Dispatcher(Generic[EndpointT]):
 
     def _place(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT] | None:
         """The best endpoints for the request, or None if none can take it now."""
+        self._refuse_if_culprit(request)
         route = request.route
         mode = request.routing_mode()
         if route.alone or mode is RoutingMode.ANY_INSTANCE:
@@ -223,15 +290,19 @@ class Dispatcher(Generic[EndpointT]):
         if target:
             endpoints = [endpoint for endpoint in endpoints if endpoint.matches(target)]
 
-        # A request that has seen several instances die may be what kills them, so it is kept off the others.
-        if len(request.crashed_instances) >= QUARANTINE_AFTER_CRASHES:
-            quarantine = {
+        if reserved := self._pool.quarantine.reserved:
+            endpoints = [endpoint for endpoint in endpoints if endpoint.instance.incarnation not in reserved]
+
+        # A suspect is tried only where it has already done its harm, if any such instance is left.
+        if request.suspect and request.suspect.needs_isolation:
+            crashed = {crash.instance for crash in request.suspect.crashes}
+            harmed = {
                 instance.name
                 for instance in self._pool.instances_of(request.ticket.version)
-                if instance.name in request.crashed_instances and instance.role == role and instance.state != "failed"
+                if instance.name in crashed and role in (None, instance.role) and instance.state != "failed"
             }
-            if quarantine:
-                endpoints = [endpoint for endpoint in endpoints if endpoint.instance.name in quarantine]
+            if harmed and not target:
+                endpoints = [endpoint for endpoint in endpoints if endpoint.instance.name in harmed]
 
         if len(endpoints) == 1:  # costs need the prompt's hashes, which can then wait until the engine has its work
             return endpoints

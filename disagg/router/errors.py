@@ -6,7 +6,7 @@ from aiohttp import web
 
 Json = dict[str, Any]
 
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 ANTHROPIC_ERROR_TYPES = ERROR_TYPES | {413: "request_too_large", 503: "overloaded_error"}
 MAX_MESSAGE_LENGTH = 4096  # a message may quote the request, which can be megabytes long
 

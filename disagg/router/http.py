@@ -1,15 +1,13 @@
 """The HTTP side of every request, whatever the engine: its id, the API key, its ticket, errors, streams, log."""
 
 import asyncio
-import hmac
-import logging
 import re
 import time
 import traceback
 import uuid
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import cast
@@ -24,9 +22,10 @@ from disagg.router.body import parse_body, parsed_size, receive_body
 from disagg.router.connections import Connection
 from disagg.router.errors import ApiError, Json
 from disagg.router.metrics import RequestSummary, RouterMetrics
-from disagg.router.request_log import CLIENT_LEFT, RequestRecord
+from disagg.router.request_log import CLIENT_LEFT, RequestRecord, private_logger
+from disagg.router.tenants import Tenant
 
-log = logging.getLogger(__name__)
+log = private_logger(__name__)
 
 REQUEST_ID_HEADER = "X-Request-Id"
 HEALTH_PATHS = ("/health", "/healthcheck")
@@ -36,7 +35,6 @@ POLLED_PATHS = (*OPEN_PATHS, "/status", "/metrics")  # these are not logged
 ANTHROPIC_PATH = "/v1/messages"
 WRITE_BYTES = 1 << 16  # the most that is given to a socket at once
 ADMISSION = web.AppKey("admission", AdmissionControl)
-
 
 _record: ContextVar[RequestRecord] = ContextVar("record")
 
@@ -67,7 +65,7 @@ Payloads = AsyncGenerator[list[bytes], None]
 GenerationHandler = Callable[[ApiRequest], Awaitable[Payloads]]
 
 
-def make_app(api_key: str | None, admission: AdmissionControl, metrics: RouterMetrics) -> web.Application:
+def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Application:
     """An application that gives each request an id, checks its API key, and turns exceptions into error responses."""
 
     @web.middleware
@@ -93,8 +91,8 @@ def make_app(api_key: str | None, admission: AdmissionControl, metrics: RouterMe
         try:
             connection = Connection.of(request)
             connection.begin_request()
-            if api_key and request.path not in OPEN_PATHS:
-                _check_api_key(request, api_key)
+            if request.path not in OPEN_PATHS:
+                record.summary.tenant = tenant_of(request).name
             response = await handler(request)
         except ApiError as error:
             response = refuse(error)
@@ -121,9 +119,22 @@ def make_app(api_key: str | None, admission: AdmissionControl, metrics: RouterMe
     return app
 
 
+def tenant_of(request: web.Request) -> Tenant:
+    return request.app[ADMISSION].tenants.authenticate(request.headers)
+
+
+@contextmanager
+def _ticket(request: web.Request) -> Iterator[Ticket]:
+    with request.app[ADMISSION].ticket(tenant_of(request)) as ticket:
+        try:
+            yield ticket
+        finally:
+            _record.get().summary.fingerprint = ticket.fingerprint
+
+
 def json_route(method: str, path: str, handler: JsonHandler) -> web.RouteDef:
     async def handle(http_request: web.Request) -> web.StreamResponse:
-        async with http_request.app[ADMISSION].ticket() as ticket:
+        with _ticket(http_request) as ticket:
             request = await _read_request(http_request, ticket, needs_place=False)
             payload = await handler(request)
             _drop_body(request)
@@ -137,7 +148,7 @@ def generation_route(path: str, handler: GenerationHandler, named_events: bool =
     """With `named_events`, each chunk begins with its `type`, and the handler itself writes how a stream ends."""
 
     async def handle(http_request: web.Request) -> web.StreamResponse:
-        async with http_request.app[ADMISSION].ticket() as ticket:
+        with _ticket(http_request) as ticket:
             request = await _read_request(http_request, ticket, needs_place=True)
             async with aclosing(await handler(request)) as payloads:
                 _drop_body(request)
@@ -178,14 +189,6 @@ def _choose_request_id(request: web.Request) -> str:
     return uuid.uuid4().hex
 
 
-def _check_api_key(request: web.Request, api_key: str) -> None:
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    given = (bearer if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-    if not any(hmac.compare_digest(key.encode(errors="replace"), api_key.encode()) for key in given):
-        message = "Send the API key as `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
-        raise ApiError(401, message, code="invalid_api_key")
-
-
 async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool) -> ApiRequest:
     record = _record.get()
     admission = request.app[ADMISSION]
@@ -193,11 +196,11 @@ async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool)
     body_bytes = 0
     if request.method == "POST":
         if needs_place:
-            admission.check_room()
+            admission.check_room(ticket.tenant)
         data = await receive_body(request, ticket)
         await ticket.take_turn()
         if needs_place:  # the queue may have filled meanwhile
-            admission.check_room()
+            admission.check_room(ticket.tenant)
         body_bytes = parsed_size(data)
         await ticket.take_turn()
         ticket.hold(body_bytes)
@@ -259,12 +262,15 @@ async def _send_events(
     with closing(EventWriter(http_request, response, request.ticket)) as events:
         ending = [b"[DONE]"]
         try:
-            if first_chunks:
-                await events.send(frame(first_chunks))
-            async for chunks in payloads:
-                if chunks:
-                    await events.send(frame(chunks))
+            with request.ticket.interruptible():
+                if first_chunks:
+                    await events.send(frame(first_chunks))
+                async for chunks in payloads:
+                    if chunks:
+                        await events.send(frame(chunks))
         except ApiError as error:
+            if request.ticket.interruption and events.is_behind:
+                raise  # the client would have to read its backlog before it saw the error
             _record.get().set_error(error)
             ending.insert(0, msgspec.json.encode(error.body()))
         await events.finish(b"" if named_events else frame(ending))
@@ -282,8 +288,13 @@ class EventWriter:
         self._backlog: deque[bytes] = deque()
         self._catching_up: asyncio.Task[None] | None = None
 
+    @property
+    def is_behind(self) -> bool:
+        return self._catching_up is not None or self._connection.write_paused
+
     async def send(self, data: bytes) -> None:
-        if not self._catching_up and not self._connection.write_paused and len(data) <= WRITE_BYTES:
+        # An interrupted request can hold nothing more, but its last event must still get out.
+        if not self.is_behind and (len(data) <= WRITE_BYTES or self._ticket.interruption):
             await self._writer.write(data, drain=False)
             return
 

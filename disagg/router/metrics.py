@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 MODEL_LABEL = "model_name"
+TENANT_LABEL = "tenant"
 SECONDS_BUCKETS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.035, 0.04, 0.05, 0.06, 0.08),
     *(0.1, 0.15, 0.2, 0.25, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 3.5, 5, 7.5, 10, 15, 20, 30, 45, 60, 120, 300, 600),
@@ -65,6 +66,8 @@ class RequestSummary:
     queue_seconds: float | None = None
     first_token_seconds: float | None = None
     total_seconds: float | None = None
+    tenant: str = ""  # empty if the deployment has no keys, or the request had none of them
+    fingerprint: str | None = None
 
 
 class BucketCounts:
@@ -108,6 +111,8 @@ class RouterMetrics(Collector):
         self._cached_tokens = 0
         self._responses = defaultdict(int, dict.fromkeys(product(GENERATION_ROUTES, COMMON_STATUSES), 0))
         self._finish_reasons = defaultdict(int, dict.fromkeys(FINISH_REASONS, 0))
+        self._tenant_responses: defaultdict[tuple[str, str], int] = defaultdict(int)  # by tenant and status
+        self._tenant_tokens: defaultdict[tuple[str, str], int] = defaultdict(int)  # by tenant and kind
 
     def observe_tokens(self, count: int, now: float, arrival_time: float, previous_token_time: float | None) -> None:
         """Takes tokens of one request that have come together."""
@@ -131,6 +136,11 @@ class RouterMetrics(Collector):
             self._output_tokens.observe(summary.output_tokens)
         if summary.queue_seconds is not None:
             self._queue_seconds.observe(summary.queue_seconds)
+        if summary.tenant:
+            self._tenant_responses[summary.tenant, str(summary.status)] += 1
+            tokens = dict(prompt=summary.prompt_tokens, cached=summary.cached_tokens, generation=summary.output_tokens)
+            for kind, count in tokens.items():
+                self._tenant_tokens[summary.tenant, kind] += count or 0
 
     def collect(self) -> Iterator[Metric]:
         status = self._get_status()
@@ -182,6 +192,21 @@ class RouterMetrics(Collector):
         yield counter("request_success", "Choices that have ended, by reason.", ["finished_reason"], reasons)
         yield counter("http_requests", "Requests, by route and HTTP status.", ["route", "status"], self._responses)
         yield counter("num_preemptions", INSTANCE_COUNTERS["preemptions"], ["name"], preemptions)
+        yield counter("tenant_requests", "Requests, by API key.", [TENANT_LABEL, "status"], self._tenant_responses)
+        yield counter("tenant_tokens", "Tokens, by API key.", [TENANT_LABEL, "kind"], self._tenant_tokens)
+
+
+class TenantView(Collector):
+    """The metrics without other tenants' series."""
+
+    def __init__(self, registry: CollectorRegistry, tenant: str) -> None:
+        self._registry = registry
+        self._tenant = tenant
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [each for each in family.samples if each.labels.get(TENANT_LABEL) in (None, self._tenant)]
+            yield family
 
 
 def _collect_load(status: dict[str, Any]) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from disagg.router.admission import Ticket
+from disagg.router.quarantine import Quarantine
 from disagg.settings import Address, RouterSettings
 from topology.plan import Role
 
@@ -96,6 +97,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         self.instances: list[InstanceInfo] = []  # one that is yet to be created may repeat an earlier one's name
         self.endpoints: dict[str, EndpointT] = {}  # by key
         self.totals: dict[str, Counter[str]] = defaultdict(Counter)  # by instance name, so they survive restarts
+        self.quarantine = Quarantine(self._wake_requests)
         self._requests_by_version: Counter[int] = Counter()
         self._live: dict[str, InstanceInfo] = {}  # the ready and draining instances, by incarnation
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by incarnation
@@ -148,6 +150,7 @@ class InstancePool(ABC, Generic[EndpointT]):
                 endpoint.instance = self.latest_info(endpoint.instance)
             else:
                 del self.endpoints[endpoint.key]
+        self.quarantine.keep_only(self._live)
         self.notify_changed()
 
     def latest_info(self, instance: InstanceInfo) -> InstanceInfo:
@@ -167,7 +170,10 @@ class InstancePool(ABC, Generic[EndpointT]):
             self.notify_changed()
 
     def notify_changed(self) -> None:
-        """Wakes the requests that are waiting for an endpoint."""
+        """Call it when an endpoint or a link has changed."""
+        self._wake_requests()
+
+    def _wake_requests(self) -> None:
         self._changed.set()
         self._changed.clear()
 
@@ -184,6 +190,7 @@ class InstancePool(ABC, Generic[EndpointT]):
             if versions:
                 chosen = versions.pop() if len(versions) == 1 else min(versions, key=self._version_cost)
                 ticket.bind(chosen, self._requests_by_version)
+                ticket.fingerprint = next(filter(None, (each.fingerprint for each in self.instances_of(chosen))), None)
             else:
                 await self.wait_for_change()
         return ticket.version
@@ -245,6 +252,7 @@ class InstancePool(ABC, Generic[EndpointT]):
             "role": instance.role,
             "state": state,
             "version": instance.version,
+            "system_fingerprint": instance.fingerprint,
             "pids": list(instance.pids),
             "restarts": instance.restarts,
             **self.instance_stats(instance),

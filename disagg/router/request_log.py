@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from dataclasses import dataclass
 
 from disagg.router.errors import ApiError
@@ -10,6 +11,20 @@ from disagg.router.metrics import RequestSummary, RouterMetrics
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as nginx logs it
+
+
+def private_logger(name: str) -> logging.Logger:
+    """A logger that gives an exception's type and place, but not its message, which may quote a key or a prompt."""
+    logger = logging.getLogger(name)
+    logger.addFilter(_without_exception_message)
+    return logger
+
+
+def _without_exception_message(record: logging.LogRecord) -> bool:
+    if record.exc_info and (error := record.exc_info[1]):
+        record.exc_info = None
+        record.exc_text = "".join([*traceback.format_tb(error.__traceback__), type(error).__qualname__])
+    return True
 
 
 @dataclass
@@ -43,6 +58,8 @@ class RequestRecord:
             "queue_ms": _milliseconds(summary.queue_seconds),
             "first_token_ms": _milliseconds(summary.first_token_seconds),
             "total_ms": _milliseconds(summary.total_seconds),
+            "tenant": summary.tenant or None,
+            "system_fingerprint": summary.fingerprint,
         }
         known = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
         log.info("request %s: %s %s %s", self.request_id, method, summary.route, known)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ssl
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
@@ -32,9 +33,12 @@ from disagg.router.http import (
     generation_route,
     json_route,
     make_app,
+    tenant_of,
 )
-from disagg.router.metrics import RouterMetrics
+from disagg.router.metrics import RouterMetrics, TenantView
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
+from disagg.router.request_log import private_logger
+from disagg.router.tenants import Tenants
 from disagg.settings import RouterSettings
 from topology.errors import Refused
 
@@ -42,6 +46,7 @@ T = TypeVar("T")
 
 # One step of the engines makes a few objects for each stream. At Python's 700, collecting takes a fifth of a busy core.
 GC_THRESHOLDS = (20_000, 5, 5)
+LAST_WORD_SECONDS = 2  # for the errors of the requests that a shutdown ends to reach their sockets
 
 
 def chat_routes(complete: GenerationHandler, to_tokens: JsonHandler) -> list[web.RouteDef]:
@@ -87,7 +92,8 @@ class RouterServer:
         """With a tokenizer, it serves built-in engines. Without one, it serves vLLM, which does its own tokenizing."""
         self._settings = settings
         self._metrics = RouterMetrics(self.status)
-        self._admission = AdmissionControl(settings.max_queued_requests)
+        self._admission = AdmissionControl(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
+        self._tls: ssl.SSLContext | None = None
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
         self.registry = self._metrics.registry
@@ -116,10 +122,13 @@ class RouterServer:
 
     def configure(self, versions: Mapping[int, VersionInfo]) -> None:
         """Takes every version that an instance may hold. The router's own options come from the newest."""
+        settings = versions[max(versions)].settings
+        tls = _load_certificate(settings)
         if self._models:
             self._models.replace({version: self._load_model(version, info) for version, info in versions.items()})
-        self._pool.settings = versions[max(versions)].settings
-        self._admission.num_places = self._pool.settings.max_queued_requests
+        self._tls = tls
+        self._pool.settings = settings
+        self._admission.configure(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
 
     def update(self, instances: list[InstanceInfo]) -> None:
         self._call_on_loop(lambda: self._pool.update(instances))
@@ -127,9 +136,17 @@ class RouterServer:
     def status(self) -> dict[str, Any]:
         return self._call_on_loop(self._status)
 
+    def crashes_blamed_on_requests(self) -> set[str]:
+        """Incarnations of instances."""
+        return self._call_on_loop(self._pool.quarantine.blamed_on_requests)
+
     def drain(self) -> None:
         """Refuses new requests, and lets those in progress finish."""
         self._admission.draining = True
+
+    def end_requests(self) -> int:
+        """Ends the requests that have outlasted a drain, each with an error. Returns how many there were."""
+        return self._run_on_loop(self._end_requests())
 
     def close(self) -> None:
         self.update([])
@@ -148,10 +165,10 @@ class RouterServer:
             tokenizer = loaded.tokenizer
         else:
             tokenizer = ModelTokenizer(info.tokenizer_folder, info.vocab_size, info.settings.trust_remote_code)
-        return ServedModel(info.settings, tokenizer, self._pool, self._metrics)
+        return ServedModel(version, info.settings, tokenizer, self._pool, self._metrics)
 
     async def _listen(self) -> int:
-        app = make_app(next(iter(self._settings.api_keys), None), self._admission, self._metrics)
+        app = make_app(self._admission, self._metrics)
         app.add_routes(self._api_routes)
         for path in HEALTH_PATHS:
             app.router.add_get(path, self._get_health)
@@ -160,16 +177,27 @@ class RouterServer:
         app.router.add_get("/metrics", self._get_metrics)
 
         # When a client disconnects, its handler is cancelled, and that aborts its work on the engines.
-        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        logger = private_logger("aiohttp.server")  # its parser's errors quote the request
+        self._runner = web.AppRunner(app, logger=logger, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
         assert self._runner.server
-        self._connections = Connections(self._runner.server, self._admission, OPEN_PATHS)
+        self._connections = Connections(self._runner.server, self._admission, OPEN_PATHS, lambda: self._tls)
         host = self._settings.host
         port = self._settings.port
         try:
             return self._connections.listen(host, port)
         except OSError as error:
             raise Refused(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
+
+    async def _end_requests(self) -> int:
+        tickets = set(self._admission.tickets)
+        for ticket in tickets:
+            message = "The server shut down before the answer was complete. Send the request again."
+            ticket.interrupt(ApiError(503, message, code="server_shutdown"))
+        deadline = self._loop.time() + LAST_WORD_SECONDS
+        while tickets & self._admission.tickets and self._loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        return len(tickets)
 
     async def _stop_listening(self) -> None:
         self._connections.stop_listening()
@@ -180,6 +208,7 @@ class RouterServer:
             "model": self._settings.served_model_name,
             "ready": self._pool.ready and not self._admission.draining,
             "active_requests": self._admission.active,
+            "tenants": self._admission.tenants.names,
             **self._pool.status(),
         }
 
@@ -198,8 +227,10 @@ class RouterServer:
     async def _get_status(self, _: web.Request) -> web.Response:
         return web.json_response(self._status())
 
-    async def _get_metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def _get_metrics(self, request: web.Request) -> web.Response:
+        tenant = tenant_of(request)
+        visible = self.registry if tenant.is_operator else TenantView(self.registry, tenant.name)
+        return web.Response(body=generate_latest(visible), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _call_on_loop(self, function: Callable[[], T]) -> T:
         if threading.current_thread() is self._thread:  # as when /metrics asks for the status
@@ -212,3 +243,16 @@ class RouterServer:
 
     def _run_on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def _load_certificate(settings: RouterSettings) -> ssl.SSLContext | None:
+    if not settings.ssl_certfile:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(
+            settings.ssl_certfile, settings.ssl_keyfile, password=""
+        )  # or OpenSSL would ask for one
+    except OSError as error:
+        raise Refused(f"Cannot load the certificate {settings.ssl_certfile} and its key: {error.strerror}.") from None
+    return context

@@ -1,8 +1,8 @@
 """Which sequences hold blocks, and which wait for them: admission, growth, preemption and release.
 
-The queue is in the order of priority, then of arrival at the router. Others may pass its head, but never take the
-blocks that the head needs. Hand-offs cannot deadlock: decode hears of one only when prefill has given it blocks, so a
-reservation never waits for prefill's queue.
+The queue is in the order of priority, then of the position that the router gave. Others may pass its head, but never
+take the blocks that the head needs. Hand-offs cannot deadlock: decode hears of one only when prefill has given it
+blocks, so a reservation never waits for prefill's queue.
 """
 
 import logging

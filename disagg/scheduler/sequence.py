@@ -34,7 +34,7 @@ class Sequence:
         self.id = request.id
         self.request_id = request.request_id
         self.params = request.params
-        self.queue_order = (request.params.priority, request.arrival_time)  # the lowest is served first
+        self.queue_order = (request.params.priority, request.queue_position)  # the lowest is served first
         self.sends_kv = request.send_to is not None  # it ends here after its first token, and decode takes over
         # In a pipeline, only the last stage has a sampled token, so the next step waits until the host has it too.
         self._waits_for_token = self.sends_kv or is_pipelined

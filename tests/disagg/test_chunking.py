@@ -27,7 +27,7 @@ class Engine:
         name = next(self.ids)
         params = SamplingParams(max_tokens, **options)
         self.scheduler.add_request(
-            AddRequest(name, "", array("i", [1] * length).tobytes(), length, params, arrival_time=name)
+            AddRequest(name, "", array("i", [1] * length).tobytes(), length, params, queue_position=name)
         )
         return name
 

@@ -15,10 +15,11 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from disagg.router.admission import Account, MemoryBudget, Turns
+from disagg.router.admission import Turns
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from disagg.router.backends.native import NativeAttempt
 from disagg.router.http import OPEN_PATHS
+from disagg.router.memory import Account, MemoryBudget
 from tests.deployments import eventually
 from tests.engine_double import double_stack
 from tests.local_stack import events, random_prompt
@@ -341,9 +342,9 @@ def test_an_ended_request_is_freed_without_the_garbage_collector(stack, monkeypa
     """What a crowd left to the collector would pause every stream."""
     owners, open_account = [], Account.__init__
 
-    def record_owner(account, budget, on_evict):
+    def record_owner(account, budget, on_evict, *tenant):
         owners.append(weakref.ref(on_evict.__self__))
-        open_account(account, budget, on_evict)
+        open_account(account, budget, on_evict, *tenant)
 
     monkeypatch.setattr(Account, "__init__", record_owner)
     gc.disable()

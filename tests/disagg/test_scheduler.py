@@ -180,10 +180,10 @@ class World:
         params = SamplingParams(max_tokens, stop_tokens=(EOS,), priority=max_tokens % 3 // 2)
         request = (attempt, "", token_ids, len(prompt), params)
         if local:
-            self.decode.scheduler.add_request(AddRequest(*request, arrival_time=index))
+            self.decode.scheduler.add_request(AddRequest(*request, queue_position=index))
         else:
-            self.prefill.scheduler.add_request(AddRequest(*request, send_to="decode", arrival_time=index))
-            self.for_decode[attempt] = AddRequest(*request, receive_from="prefill", arrival_time=index)
+            self.prefill.scheduler.add_request(AddRequest(*request, send_to="decode", queue_position=index))
+            self.for_decode[attempt] = AddRequest(*request, receive_from="prefill", queue_position=index)
         self.attempts[attempt] = index
 
     def close(self, attempt):
@@ -429,8 +429,8 @@ def test_each_side_of_a_handoff_goes_through_its_statuses():
 def test_a_live_stream_outranks_a_reservation_which_keeps_its_place_in_the_queue():
     scheduler = make_scheduler(num_blocks=8)
     handoff = ("", bytes(4 * 6 * 16), 6 * 16, SamplingParams(9))
-    scheduler.add_request(AddRequest(1, "", array("i", [3] * 10).tobytes(), 10, SamplingParams(60), arrival_time=1))
-    scheduler.add_request(AddRequest(2, *handoff, receive_from="prefill", arrival_time=2))
+    scheduler.add_request(AddRequest(1, "", array("i", [3] * 10).tobytes(), 10, SamplingParams(60), queue_position=1))
+    scheduler.add_request(AddRequest(2, *handoff, receive_from="prefill", queue_position=2))
     for _ in range(40):
         plan = scheduler.schedule()
         assert [chunk.id for chunk in plan.chunks] == [1]
@@ -438,8 +438,8 @@ def test_a_live_stream_outranks_a_reservation_which_keeps_its_place_in_the_queue
     assert ReservationRevoked(2) in scheduler.outbox.to_router
     assert (scheduler.counters.preemptions, scheduler.counters.tokens_recomputed) == (1, 0)
 
-    scheduler.add_request(AddRequest(3, *handoff, receive_from="prefill", arrival_time=3))
-    scheduler.add_request(AddRequest(4, *handoff, receive_from="prefill", arrival_time=2))
+    scheduler.add_request(AddRequest(3, *handoff, receive_from="prefill", queue_position=3))
+    scheduler.add_request(AddRequest(4, *handoff, receive_from="prefill", queue_position=2))
     assert [sequence.id for sequence in scheduler.waiting] == [4, 3]
 
 

@@ -19,6 +19,7 @@ from disagg.router.dispatch import Dispatcher, RouteOverride, RoutingMode, merge
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, Payloads, response_pieces, whole_payload
 from disagg.router.metrics import FINISH_REASONS, RequestSummary, RouterMetrics
+from disagg.router.tenants import Tenant
 
 NO_HANDOFF_OPTIONS = (
     "prompt_logprobs",  # decode has no logits for a prompt whose KV it has received
@@ -49,15 +50,16 @@ class VllmProxy:
         body = request.body
         ticket = request.ticket
         _check_options(body)
+        _apply_tenant(body, ticket.tenant)
         num_prompts = _num_prompts(body)
         n = _num_samples(body) or 1
         num_choices = (num_prompts or 1) * n
         ticket.take_places(num_choices)
-        route = parse_route_header(request.headers, self._pool.instances)
+        route = parse_route_header(request.headers, self._pool.instances, ticket.tenant)
         mode = RoutingMode.ANY_INSTANCE if route.alone or self._pool.colocated else _routing_mode(body, num_prompts)
 
         def dispatch(request_id: str, part: Json, num_choices: int) -> Payloads:
-            routed = VllmRequest(request_id, ticket, route, self._pool, request.path, part, mode)
+            routed = VllmRequest(request_id, ticket, route, self._pool, request.path, part, mode, request.stream)
             return _with_places(self._dispatcher.dispatch(routed), ticket, num_choices)
 
         await ticket.take_turn()
@@ -88,14 +90,21 @@ class VllmProxy:
                         last_chunk_time = now
                         for chunk in ready:
                             _summarize(chunk, request.summary)
-                    elif sum(map(len, ready)) <= MAX_SUMMARIZED_BYTES:
-                        _summarize(b"".join(ready), request.summary)
-                    yield ready
+                    else:
+                        ready = [b"".join(ready)]
+                        if len(ready[0]) <= MAX_SUMMARIZED_BYTES:
+                            _summarize(ready[0], request.summary)
+                    yield [_with_fingerprint(payload, request.ticket.fingerprint) for payload in ready]
         except ApiError:
             if last_chunk_time is not None:  # a stream that ends in an error event still counts as answered
                 self._metrics.request_seconds.observe(time.monotonic() - request.arrival_time)
             raise
         self._metrics.request_seconds.observe(time.monotonic() - request.arrival_time)
+
+
+def _with_fingerprint(payload: bytes, fingerprint: str | None) -> bytes:
+    """vLLM's own `system_fingerprint` does not change with the weights."""
+    return msgspec.json.encode(FIELDS.decode(payload) | {"system_fingerprint": fingerprint})
 
 
 def _summarize(payload: bytes, summary: RequestSummary) -> None:
@@ -140,6 +149,17 @@ def _check_options(body: Json) -> None:
         in_extra_args = isinstance(extra_args, dict) and name in extra_args
         if body.get(name) is not None or in_extra_args:
             raise ApiError(400, f"{name} is refused: the router directs transfers.", name)
+
+
+def _apply_tenant(body: Json, tenant: Tenant) -> None:
+    priority = body.get("priority") or 0
+    if type(priority) is not int or priority < 0:  # vLLM would read "-1" as a number too
+        tenant.require_operator("set a priority below 0", "priority")
+    if tenant.name:
+        salt = body.get("cache_salt") or ""
+        if not isinstance(salt, str):
+            raise ApiError(400, "cache_salt must be a string.", "cache_salt")
+        body["cache_salt"] = tenant.cache_salt(salt)
 
 
 def _num_prompts(body: Json) -> int | None:

@@ -149,7 +149,7 @@ class ProbeHandoff:
         self._id = secrets.randbits(63)
         prompt = array("i", [0, 0])
         params = protocol.SamplingParams(max_tokens=2)
-        # The salt keeps it out of the caches, and the default arrival time puts it first in each queue.
+        # The salt keeps it out of the caches, and the default position puts it first in each queue.
         self._request = protocol.AddRequest(
             self._id, "link-probe", prompt.tobytes(), len(prompt), params, str(self._id)
         )

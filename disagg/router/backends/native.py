@@ -5,8 +5,12 @@ import secrets
 import time
 from array import array
 from collections.abc import AsyncGenerator
-from contextlib import closing
+from contextlib import aclosing, closing
 from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+from xxhash import xxh3_128
 
 from disagg import protocol
 from disagg.cache.block_pool import hash_blocks, hash_root, short_hash
@@ -105,6 +109,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         self.cached_tokens = 0  # as reported by the engine that computed the prompt
         self.times = RequestTimes(arrived=time.monotonic())
         self.pool = pool
+        self.queue_position: int | None = None  # from its first attempt on
         self._metrics = metrics
 
     @property
@@ -154,28 +159,50 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
 
     async def attempt(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
         """Yields all the tokens that are waiting, which is one unless the router is behind."""
+        if self.queue_position is None:
+            self.queue_position = self.pool.queue.join(self.ticket.tenant.name, self)
         token_ids = self.prompt.data
+        copied_bytes = 0
         if self.generated:
             token_ids += self.generated.tobytes()
-            self.ticket.hold(len(token_ids))
-        with closing(NativeAttempt(self, placement, token_ids)) as attempt:
-            while True:
-                if not attempt.outputs and not attempt.failure:
-                    await attempt.wait()
-                outputs = attempt.outputs
-                if attempt.failure and not outputs:
-                    raise attempt.failure
-                attempt.outputs = []
-                for output in outputs:
-                    self.generated.append(output.token)
-                self._time_tokens(len(outputs))
-                is_finished = outputs[-1].finish_reason is not None
-                yield outputs
-                if is_finished:
-                    return
+            copied_bytes = len(token_ids)
+        self.ticket.keep(copied_bytes)
+        try:
+            with closing(NativeAttempt(self, placement, token_ids)) as attempt:
+                while True:
+                    if not attempt.outputs and not attempt.failure:
+                        await attempt.wait()
+                    outputs = attempt.outputs
+                    if attempt.failure and not outputs:
+                        raise attempt.failure
+                    attempt.outputs = []
+                    self._record_tokens(outputs)
+                    is_finished = outputs[-1].finish_reason is not None
+                    yield outputs
+                    if is_finished:
+                        return
+        finally:
+            self.ticket.keep(-copied_bytes)
+
+    def digest(self) -> bytes:
+        """Without the seed, as a retry gets a new one unless the client has set it."""
+        options = (self.ticket.version, self.prompt.cache_salt, replace(self.sampling, seed=0))
+        digest = xxh3_128(msgspec.msgpack.encode(options))
+        digest.update(self.prompt.data)
+        return digest.digest()
+
+    async def canary(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
+        prompt = Prompt(bytes(2 * protocol.TOKEN_BYTES), self.prompt.cache_salt)
+        sampling = protocol.SamplingParams(max_tokens=2)
+        canary = NativeRequest("canary", self.ticket, self.route, prompt, sampling, self.pool, self._metrics)
+        with closing(canary):
+            async with aclosing(canary.attempt(placement)) as batches:
+                async for outputs in batches:
+                    yield outputs
 
     def close(self) -> None:
         """Call it after the last attempt, however that ended."""
+        self.pool.queue.leave(self.ticket.tenant.name, self)
         times = self.times
         if times.last_token is None:
             return
@@ -183,9 +210,13 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         if times.kv_received is not None:
             self._metrics.transfer_seconds.observe(times.stage_durations()["transfer_ms"] / 1e3)
 
-    def _time_tokens(self, num_tokens: int) -> None:
+    def _record_tokens(self, outputs: list[protocol.TokenOutput]) -> None:
+        if len(self.generated) < 2 <= len(self.generated) + len(outputs):  # after one token, it may wait on decode
+            self.pool.queue.leave(self.ticket.tenant.name, self)
+        for output in outputs:
+            self.generated.append(output.token)
         now = time.monotonic()
-        self._metrics.observe_tokens(num_tokens, now, self.times.arrived, self.times.last_token)
+        self._metrics.observe_tokens(len(outputs), now, self.times.arrived, self.times.last_token)
         if self.times.first_token is None:
             self.times.first_token = now
         self.times.last_token = now
@@ -251,14 +282,13 @@ class NativeAttempt:
             case TransferFailed():
                 request.failed_transfers.update(endpoint.key for endpoint in self._placement.endpoints)
                 self._record_transfer(update.reason)
-                self._fail(AttemptFailed(f"the KV transfer failed on {engine.name}: {update.reason}", crashed=False))
+                self._fail(AttemptFailed(f"the KV transfer failed on {engine.name}: {update.reason}"))
 
     def on_engine_lost(self, engine: EngineClient) -> None:
         if engine.instance.state == "draining":  # it was stopped on purpose, so the request is not to blame
             self._fail(AttemptPreempted())
             return
-        self._request.crashed_instances.append(engine.instance.name)
-        self._fail(AttemptFailed(f"{engine.name} is gone", crashed=True))
+        self._fail(AttemptFailed(f"{engine.name} is gone", crashed=engine.instance))
 
     def close(self) -> None:
         """Aborts whatever the engines still have of this attempt. It may be called more than once."""
@@ -276,7 +306,7 @@ class NativeAttempt:
             request.prompt.cache_salt,
             send_to=send_to,
             receive_from=receive_from,
-            arrival_time=request.times.arrived,
+            queue_position=request.queue_position or 0,
         )
         engine.submit(message, self)
 

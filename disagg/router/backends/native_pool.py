@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from disagg.protocol import EngineCounters, EngineInfo, EngineOutput
 from disagg.router.backends.engine_client import EngineClient
+from disagg.router.backends.fair_queue import FairQueue
 from disagg.router.backends.links import EngineLink
 from disagg.router.pool import InstanceInfo, InstancePool, LinkState
 from disagg.settings import RouterSettings
@@ -22,6 +23,7 @@ RECONNECT_SECONDS = 0.5
 class NativePool(InstancePool[EngineClient]):
     def __init__(self, settings: RouterSettings) -> None:
         super().__init__(settings)
+        self.queue = FairQueue()
         self._links: dict[tuple[EngineClient, EngineClient], EngineLink] = {}  # by (prefill, decode)
 
     async def keep_connected(self, instance: InstanceInfo) -> None:

@@ -14,6 +14,7 @@ from weakref import WeakSet
 import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
+from xxhash import xxh3_128
 
 from disagg.router.admission import Ticket
 from disagg.router.dispatch import AttemptFailed, Placement, RoutedRequest, RouteOverride, RoutingMode
@@ -343,8 +344,10 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
         path: str,
         body: Json | None,
         mode: RoutingMode,
+        stream: bool = False,
     ) -> None:
         super().__init__(request_id, ticket, route)
+        self.is_silent = not stream
         self._pool = pool
         self._path = path
         self._body = body  # None for a GET
@@ -384,9 +387,20 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
             await error.server.check_health()
             if was_handing_off and error.server.healthy:
                 self._pool.record_transfer(prefill, placement.decode, str(error))
-            raise AttemptFailed(str(error), crashed=not error.server.healthy) from None
+            raise AttemptFailed(str(error), crashed=None if error.server.healthy else error.server.instance) from None
         finally:
             self._release(placement)
+
+    def digest(self) -> bytes:
+        digest = xxh3_128(f"{self.ticket.version} {self.ticket.tenant.name} {self._path}".encode())
+        for piece in _encode_in_pieces(self._body or {}):
+            digest.update(piece)
+        return digest.digest()
+
+    def canary(self, placement: Placement[VllmClient]) -> Payloads:
+        body = {"prompt": "Hello", "max_tokens": 2}
+        canary = VllmRequest("canary", self.ticket, self.route, self._pool, "/v1/completions", body, self._mode)
+        return canary.attempt(placement)
 
     async def _run_prefill(self, placement: Placement[VllmClient], body: Json) -> Json:
         """Prefill computes the prompt and keeps its KV. Returns the body for decode, which says where to read it."""

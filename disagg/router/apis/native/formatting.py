@@ -56,6 +56,7 @@ class ResponseFormatter(ABC):
     def __init__(self, model: ServedModel, request: ApiRequest, body: GenerationRequest) -> None:
         self.body = body
         self.tokenizer = model.tokenizer
+        self._ticket = request.ticket
         self.header: Json = {
             "id": f"{self.id_prefix}-{request.request_id}",
             "object": self.chunk_object if body.stream else self.response_object,
@@ -110,8 +111,12 @@ class ResponseFormatter(ABC):
             self.place_prompt_logprobs(choice, _as_list(output.prompt_logprobs))
         return choice
 
+    def envelope(self, choices: list[Json]) -> Json:
+        """The fingerprint is read only now, as the weights may still have been loading when the request came."""
+        return {**self.header, "system_fingerprint": self._ticket.fingerprint, "choices": choices}
+
     def encode_chunk(self, output: ChoiceOutput, usage: Json | None = None) -> bytes:
-        chunk = {**self.header, "choices": [self.format_choice(output)]}
+        chunk = self.envelope([self.format_choice(output)])
         if usage:
             chunk["usage"] = usage
         return msgspec.json.encode(chunk)

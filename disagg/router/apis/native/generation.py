@@ -41,7 +41,10 @@ class Generation:
         self.num_prompt_tokens = 0  # a prompt counts once, however many choices it has
         self._request = request
         self._ticket = request.ticket
-        self._route = parse_route_header(request.headers, model.pool.instances)
+        self._route = parse_route_header(request.headers, model.pool.instances, self._ticket.tenant)
+        if body.priority < 0:
+            self._ticket.tenant.require_operator("set a priority below 0", "priority")
+        self._cache_salt = self._ticket.tenant.cache_salt(body.cache_salt)
         self._sampling = body.to_sampling_params(model.tokenizer)
         self._choices: list[Choice] = []
         self._output_format: OutputFormat | None = None
@@ -70,7 +73,7 @@ class Generation:
         """Adds the prompt's `n` choices. `text` is what the tokens were made from, if the client sent text."""
         model = self.model
         max_tokens = self.body.resolve_max_tokens(model, len(token_ids), self._request.may_lower_max_tokens)
-        prompt = Prompt(model.tokenizer.pack_token_ids(token_ids, param), self.body.cache_salt)
+        prompt = Prompt(model.tokenizer.pack_token_ids(token_ids, param), self._cache_salt)
         self._ticket.hold(prompt.num_bytes)
         self.num_prompt_tokens += len(prompt)
         self._check_prompt_logprobs()
@@ -105,7 +108,7 @@ class Generation:
             summary["usage"] = self._usage()
         if TIMINGS_HEADER in self._request.headers:
             summary["timings"] = self._choices[0].request.times.stage_durations()
-        fields = {**self.formatter.header, "choices": [], **summary}
+        fields = self.formatter.envelope([]) | summary
         if not self.body.stream:
             encoded = [choice.encoded for choice in self._choices]
             self._choices.clear()

@@ -39,11 +39,13 @@ class ServedModel:
 
     def __init__(
         self,
+        version: int,
         settings: RouterSettings,
         tokenizer: ModelTokenizer,
         pool: NativePool,
         metrics: RouterMetrics,
     ) -> None:
+        self.version = version
         self.name = settings.served_model_name
         self.settings = settings
         self.tokenizer = tokenizer
@@ -59,8 +61,8 @@ class ServedModel:
     @property
     def max_model_len(self) -> int:
         """A KV cache can turn out smaller than was planned, and a sequence must fit in every engine's."""
-        capacities = [engine.info.total_blocks * engine.info.block_size for engine in self.pool.endpoints.values()]
-        return min([self.settings.max_model_len, *capacities])
+        engines = [engine.info for engine in self.pool.endpoints.values() if engine.instance.version == self.version]
+        return min([self.settings.max_model_len, *(engine.total_blocks * engine.block_size for engine in engines)])
 
     @property
     def max_tokenize_tokens(self) -> int:

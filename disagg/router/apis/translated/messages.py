@@ -247,6 +247,7 @@ class MessagesTranslator(ReplyTranslator):
             "type": "message",
             "role": "assistant",
             "model": self.model,
+            "system_fingerprint": self._ticket.fingerprint,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -254,6 +254,7 @@ class ResponsesTranslator(ReplyTranslator):
             "object": "response",
             "created_at": self._created_at,
             "model": self.model,
+            "system_fingerprint": self._ticket.fingerprint,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -150,11 +150,12 @@ class ReplyTranslator(ABC):
 
     async def _stream(self, payloads: Payloads) -> Payloads:
         try:
-            async with aclosing(payloads):
-                async for chunks in payloads:
-                    events = [self.encode(event) for chunk in chunks for event in self._read(chunk)]
-                    if events:
-                        yield events
+            with self._ticket.interruptible():
+                async with aclosing(payloads):
+                    async for chunks in payloads:
+                        events = [self.encode(event) for chunk in chunks for event in self._read(chunk)]
+                        if events:
+                            yield events
             last_events = self._end_block() + self.on_finish()
         except ApiError as error:
             if self._has_started:
@@ -194,7 +195,7 @@ class ReplyTranslator(ABC):
     def _add_text(self, kind: BlockKind, text: str) -> list[Json]:
         events = [] if self.blocks and self.blocks[-1].kind == kind else self._start_block(kind)
         utf8 = text.encode()
-        self._ticket.hold(len(utf8))
+        self._ticket.keep(len(utf8))
         self.blocks[-1].utf8 += utf8
         return [*events, self.on_text(self.blocks[-1], text)]
 

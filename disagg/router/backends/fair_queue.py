@@ -1,0 +1,27 @@
+"""The order in which engines serve requests: tenants take turns, and each tenant's requests keep their order."""
+
+from collections import OrderedDict, defaultdict
+
+
+class FairQueue:
+    """Start-time fair queuing. A tenant with nothing waiting joins at the head of the queue, and not at its end."""
+
+    def __init__(self) -> None:
+        self._waiting: defaultdict[str, OrderedDict[object, int]] = defaultdict(OrderedDict)  # positions, by tenant
+        self._last_position = 0
+
+    def join(self, tenant: str, request: object) -> int:
+        """Returns the request's position. Engines serve the lowest first, and preempt it last."""
+        own = self._waiting[tenant]
+        if own:
+            position = next(reversed(own.values())) + 1
+        else:
+            heads = (next(iter(waiting.values())) for waiting in self._waiting.values() if waiting)
+            position = min(heads, default=self._last_position + 1)
+        own[request] = position
+        self._last_position = max(self._last_position, position)
+        return position
+
+    def leave(self, tenant: str, request: object) -> None:
+        """It may be called more than once."""
+        self._waiting[tenant].pop(request, None)

@@ -1,0 +1,58 @@
+"""Each API key is a tenant, with its own prefix cache and its own share of the queue."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from disagg.router.errors import ApiError
+
+NAME_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str  # for logs and metrics; it is keyed by the deployment's secret, so it gives no way to test a guess
+    is_operator: bool  # it may put its requests ahead of others', and choose where they run
+    salt: bytes = field(default=b"", repr=False)
+
+    def cache_salt(self, requested: str) -> str:
+        """What engines get in place of the client's `cache_salt`. No choice of that gives another tenant's."""
+        return hmac.new(self.salt, requested.encode(), hashlib.sha256).hexdigest()
+
+    def require_operator(self, action: str, param: str | None = None) -> None:
+        if not self.is_operator:
+            raise ApiError(403, f"Only the deployment's first API key may {action}.", param)
+
+
+ANONYMOUS = Tenant("", is_operator=True)  # every client of a deployment that has no keys
+
+
+class Tenants:
+    def __init__(self, api_keys: Sequence[str], secret: str) -> None:
+        self._secret = secret.encode()
+        salts = dict.fromkeys(map(self._salt_of, api_keys))
+        self._by_salt = {salt: Tenant(_name_of(salt), index == 0, salt) for index, salt in enumerate(salts)}
+
+    @property
+    def names(self) -> list[str]:
+        """In the order of their keys."""
+        return [tenant.name for tenant in self._by_salt.values()]
+
+    def authenticate(self, headers: Mapping[str, str]) -> Tenant:
+        """Keys are looked up by a keyed hash, so the time taken says nothing about them."""
+        if not self._by_salt:
+            return ANONYMOUS
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")):
+            if key and (tenant := self._by_salt.get(self._salt_of(key))):
+                return tenant
+        message = "Send the API key as `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
+
+    def _salt_of(self, key: str) -> bytes:
+        return hmac.digest(self._secret, b"tenant:" + key.encode(errors="surrogateescape"), "sha256")
+
+
+def _name_of(salt: bytes) -> str:
+    return "key-" + hashlib.sha256(salt).hexdigest()[:NAME_LENGTH]
