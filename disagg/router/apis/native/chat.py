@@ -16,6 +16,7 @@ from disagg.router.apis.structured.options import AnyToolChoice, Function, ToolC
 from disagg.router.apis.structured.output_parser import CallDelta, MessageDelta, OutputFormat
 from disagg.router.apis.structured.syntax import HERMES, ToolSyntax
 from disagg.router.apis.text.chat_template import ReasoningEffort, thinking_switches
+from disagg.router.apis.text.control_tokens import MarkedText
 from disagg.router.apis.text.tool_prompt import adapt_messages, describe_tools
 from disagg.router.body import parsed_size
 from disagg.router.errors import ApiError, Json
@@ -23,6 +24,7 @@ from disagg.router.http import ApiRequest, Payloads
 
 PROMPT_END_TOKENS = 16  # enough to hold a marker of reasoning
 THREAD_FROM_BODY_BYTES = 1 << 16  # a template may take any time over a long chat, so that runs on a thread
+THREAD_FROM_MESSAGES = 64  # likewise, as some templates compare every message with every other
 
 
 class TextPart(BaseModel):
@@ -182,23 +184,25 @@ async def tokenize_chat(
     model: ServedModel, request: ApiRequest, chat: ChatPrompt, max_tokens: int, show_tools: bool = True
 ) -> list[int]:
     template = model.tokenizer.chat_template
+    controls = model.tokenizer.controls
     syntax = _tool_syntax(model) if chat.tools else model.tool_syntax or HERMES
 
-    def render() -> str:
-        messages = [message.for_template() for message in chat.messages]
+    def render() -> MarkedText:
+        messages = [controls.mark_message(message.for_template()) for message in chat.messages]
         tools = [tool.function.for_template() for tool in chat.tools]
         shown = tools if show_tools else []
         needs_instructions = shown and not template.tool_support.shows_tools
         return template.render(
-            adapt_messages(messages, tools, syntax, template.tool_support),
+            adapt_messages(messages, tools, syntax, template.tool_support, controls),
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             continue_final_message=chat.continue_final_message,
             template_kwargs=chat.template_kwargs(),
             tools=shown,
-            instructions=describe_tools(shown, syntax) if needs_instructions else "",
+            instructions=describe_tools(shown, syntax, controls) if needs_instructions else "",
         )
 
-    may_be_slow = request.body_bytes >= THREAD_FROM_BODY_BYTES or chat.tools or chat.documents
+    is_long = request.body_bytes >= THREAD_FROM_BODY_BYTES or len(chat.messages) >= THREAD_FROM_MESSAGES
+    may_be_slow = is_long or chat.tools or chat.documents
     held = request.body_bytes  # the validated messages and their text take as much again
     if may_be_slow and any(message.tool_calls for message in chat.messages):
         held += await model.tokenizer.on_thread(chat.arguments_bytes)

@@ -5,10 +5,10 @@ The names are vLLM's. The planner checks them too, so this module imports nothin
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from topology.errors import Refused
 
@@ -41,6 +41,10 @@ class ReasoningSyntax(Syntax):
     # If the rest of the answer comes in channels too: what may open or close one. The first opens the final answer.
     channel_markers: tuple[str, ...] = ()
 
+    @property
+    def literals(self) -> list[str]:
+        return [self.start, self.end, *self.channel_markers]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToolSyntax(Syntax):
@@ -65,6 +69,14 @@ class ToolSyntax(Syntax):
         in_call = [piece for piece in self.call if isinstance(piece, str)]
         in_call += [self.header, self.string_quote, *(self.parameter or ()), *self.type_marks]
         return [*self.triggers, self.opening, *in_call, self.separator, self.closing]
+
+    def map_literals(self, change: Callable[[str], str]) -> Self:
+        def changed(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(changed, value))
+            return change(value) if isinstance(value, str) else value
+
+        return replace(self, **{name: changed(value) for name, value in vars(self).items()})
 
     def spell_call(self, name: str) -> list[str | Slot]:
         """A call of this tool, with only its arguments and its id left open."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
+from disagg.router.apis.text.control_tokens import ControlTokens, MarkedText
+from disagg.router.apis.text.marked_template import MarkedTemplate, template_source
 from disagg.router.errors import ApiError, Json
 
 ReasoningEffort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]  # in rising order
@@ -24,10 +26,10 @@ class ToolSupport:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        templates = tokenizer.chat_template or ""  # a checkpoint may have one for chats with tools, and one for others
-        self.source: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+    def __init__(self, tokenizer: Any, controls: ControlTokens) -> None:
+        self.source = template_source(tokenizer.chat_template)
+        self._marked = MarkedTemplate(tokenizer, controls)
+        self._probe = self._marked.probe
         self._knows_developer = self._names_role("developer")
         # A client may not set transformers' own arguments: one of them would run a template of the client's.
         self._reserved = {"self", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
@@ -45,10 +47,16 @@ class ChatTemplate:
         template_kwargs: Json,
         tools: list[Json],
         instructions: str = "",
-    ) -> str:
+    ) -> MarkedText:
         """`instructions` are added to the system message."""
-        if not self._tokenizer.chat_template:
+        if not self.source:
             raise ApiError(400, "This model has no chat template; use /v1/completions.", "messages")
+        if self._marked.untraceable:
+            message = (
+                f"The model's chat template computes the token {min(self._marked.untraceable)}, so it cannot be told "
+                "from a client's text. Spell it out in the template, or use /v1/completions."
+            )
+            raise ApiError(400, message, "messages")
         refused = self._reserved & template_kwargs.keys()
         if refused:
             raise ApiError(400, f"chat_template_kwargs may not set {min(refused)}.", "chat_template_kwargs")
@@ -71,31 +79,18 @@ class ChatTemplate:
             as_read = _with_system_in_last_question(as_read)
             dropped = self._find_dropped(as_read, options)
         instructed = _with_instructions(as_read, instructions)
-        prompt = self._apply(instructed, options | {"continue_final_message": continue_final_message})
+        prompt = self._marked.apply(instructed, options | {"continue_final_message": continue_final_message})
         if dropped is not None:
             index = next((index for index, each in enumerate(messages) if each is as_read[dropped]), dropped)
             role = messages[index]["role"]
             message = f"The model's chat template would leave out messages.{index}, whose role is {role!r}."
             raise ApiError(400, message, "messages")
-        return prompt
+        return MarkedText(prompt)
 
     def _nearest_effort(self, effort: str) -> str:
         """Agents send an effort unasked, and some templates refuse those that the model was not trained on."""
         highest_first = reversed(self._efforts)  # so that the higher wins a tie
         return min(highest_first, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)), default=effort)
-
-    def _apply(self, messages: list[Json], options: Json) -> str:
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ApiError(400, f"The model's chat template refused the messages: {error}", "messages") from None
-
-    def _probe(self, messages: list[Json], **options: Any) -> str:
-        """The prompt for a made-up chat, or nothing if the template refuses it."""
-        try:
-            return self._apply(messages, options | {"add_generation_prompt": True})
-        except ApiError:
-            return ""
 
     def _probe_tools(self) -> ToolSupport:
         function = {"name": "probed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -145,7 +140,7 @@ class ChatTemplate:
                 marked[index] = message | {"content": f"{self._marker}{index:06}"}
                 expected.add(index)
         try:
-            prompt = self._apply(marked, options)
+            prompt = self._marked.apply(marked, options)
         except ApiError:  # the template reads the text, so this says nothing about the real messages
             return None
         shown = {int(index) for index in re.findall(self._marker + r"(\d{6})", prompt)}

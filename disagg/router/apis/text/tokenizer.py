@@ -15,9 +15,12 @@ import numpy as np
 
 from disagg.router.admission import Ticket
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
+from disagg.router.apis.text.chat_encoder import ChatEncoder, encode_fast
 from disagg.router.apis.text.chat_template import ChatTemplate
+from disagg.router.apis.text.control_tokens import ControlTokens, MarkedText
 from disagg.router.apis.text.deepseek import built_in_template
 from disagg.router.apis.text.detokenizer import REPLACEMENT_CHARACTER, IncrementalDetokenizer
+from disagg.router.apis.text.marked_template import template_source
 from disagg.router.errors import ApiError, Json
 from topology.errors import Refused
 
@@ -74,41 +77,50 @@ class ModelTokenizer:
         # Other decoders look at a token's neighbours, as when they drop the first space of a text.
         self._fixed_text = cache(self._whole_text) if repr(self._backend.decoder).startswith("ByteLevel") else None
         self._max_token_length = max(len(token) for token in self._backend.get_vocab())
-        self.chat_template = ChatTemplate(self._tokenizer)
+        self.controls = ControlTokens(
+            {token.content: token.special for token in self._added_tokens.values()},
+            template_source(self._tokenizer.chat_template),
+            stop_tokens=[token.content for id, token in self._added_tokens.items() if id in self.eos_token_ids],
+        )
+        self.chat_template = ChatTemplate(self._tokenizer, self.controls)
+        self._chat_encoder = ChatEncoder(self._backend, self.controls)
         self.added_token_ids: dict[str, int] = {token.content: id for id, token in self._added_tokens.items()}
         self.grammars = GrammarCompiler(folder, vocab_size, self.added_token_ids)
-        self.special_tokens_outside = cache(self._special_tokens_outside)
+        self.special_tokens_outside = cache(self._special_tokens_outside)  # its few keys come from the model's syntaxes
         self._threads = ThreadPoolExecutor(NUM_THREADS, "tokenizer")
 
     async def on_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function)
 
     async def encode(self, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
-        """Refuses a text that is far beyond `max_tokens`. The caller checks the exact length."""
+        """Refuses a text that is far beyond `max_tokens`. The caller checks the exact length.
 
-        def encode(text: str) -> list[int]:
-            """Unlike the library's `encode`, this releases the GIL and computes no offsets."""
-            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            token_ids: list[int] = encoding.ids
-            return token_ids
+        Any control token in a raw prompt counts as one. In a chat's `MarkedText`, only the marked ones do.
+        """
+
+        def encode() -> list[int]:
+            if isinstance(text, MarkedText):
+                return self._chat_encoder.encode(text, add_special_tokens)
+            return encode_fast(self._backend, text, add_special_tokens)
 
         if len(text) < THREAD_FROM_CHARACTERS:
-            return encode(text)
+            return encode()
 
         # Tokenizing megabytes at once would take a gigabyte, so a text that may not fit is first counted in pieces.
-        may_fit = len(text) <= max_tokens * self._max_token_length
-        if may_fit and len(text) > max(max_tokens, 4 * PIECE_CHARACTERS) // (1 if text.isascii() else 4):
+        plain = self.controls.unmark(text) if isinstance(text, MarkedText) else text
+        may_fit = len(plain) <= max_tokens * self._max_token_length
+        if may_fit and len(plain) > max(max_tokens, 4 * PIECE_CHARACTERS) // (1 if plain.isascii() else 4):
             num_tokens = 0
-            for start in range(0, len(text), PIECE_CHARACTERS):
-                piece = text[start : start + PIECE_CHARACTERS]
-                num_tokens += len(await self.on_thread(partial(encode, piece))) - CUT_TOKENS
+            for start in range(0, len(plain), PIECE_CHARACTERS):
+                piece = plain[start : start + PIECE_CHARACTERS]
+                num_tokens += len(await self.on_thread(partial(encode_fast, self._backend, piece))) - CUT_TOKENS
                 if num_tokens > max_tokens:
                     may_fit = False
                     break
         if not may_fit:
-            message = f"The prompt has {len(text)} characters, far beyond the context length of {max_tokens} tokens."
+            message = f"The prompt has {len(plain)} characters, far beyond the context length of {max_tokens} tokens."
             raise ApiError(400, message, "prompt", "context_length_exceeded")
-        return await self.on_thread(partial(encode, text))
+        return await self.on_thread(encode)
 
     def encode_word(self, word: str) -> set[tuple[int, ...]]:
         """Its tokens at the start of a text, and after a space."""

@@ -1,7 +1,8 @@
 """Puts tools, earlier calls and their results in the form that a chat template needs.
 
 Many templates show only some of these. Granite's and SmolLM3's drop calls, and DeepSeek's drops the tools themselves.
-What a template would drop is written into the messages' text instead, in the model's own syntax.
+What a template would drop is written into the messages' text instead, in the model's own syntax. The control
+tokens of that syntax are marked, and the client's names, arguments and results are not.
 """
 
 from itertools import groupby
@@ -11,6 +12,7 @@ from pydantic_core import from_json
 
 from disagg.router.apis.structured.syntax import Slot, ToolSyntax, write_json
 from disagg.router.apis.text.chat_template import ToolSupport
+from disagg.router.apis.text.control_tokens import ControlTokens
 from disagg.router.errors import Json
 
 INSTRUCTIONS = """You can call these functions:
@@ -24,7 +26,11 @@ To call one, write exactly this form, with its name and its arguments:
 You will then be given the result. If no function is needed, answer directly."""
 
 
-def adapt_messages(messages: list[Json], tools: list[Json], syntax: ToolSyntax, support: ToolSupport) -> list[Json]:
+def adapt_messages(
+    messages: list[Json], tools: list[Json], syntax: ToolSyntax, support: ToolSupport, controls: ControlTokens
+) -> list[Json]:
+    if not support.shows_calls and any(message.get("tool_calls") for message in messages):
+        syntax = syntax.map_literals(controls.mark)
     adapted: list[Json] = []
     for message in _results_in_order(messages):
         if message.get("tool_calls"):
@@ -32,14 +38,14 @@ def adapt_messages(messages: list[Json], tools: list[Json], syntax: ToolSyntax, 
         elif isinstance(message.get("tool_call_id"), str):
             message = message | {"tool_call_id": _fit_id(message["tool_call_id"], syntax)}
         adapted.append(message)
-    return _results_from_user(adapted) if tools and not support.knows_results else adapted
+    return _results_from_user(adapted, controls) if tools and not support.knows_results else adapted
 
 
-def describe_tools(tools: list[Json], syntax: ToolSyntax) -> str:
+def describe_tools(tools: list[Json], syntax: ToolSyntax, controls: ControlTokens) -> str:
     """For the system message."""
     example = {"id": _fit_id("", syntax), "function": {"name": "function_name", "arguments": {"parameter": "value"}}}
     listed = "\n".join(write_json(tool["function"]) for tool in tools)
-    return INSTRUCTIONS.format(tools=listed, example=write_calls([example], syntax))
+    return INSTRUCTIONS.format(tools=listed, example=write_calls([example], syntax.map_literals(controls.mark)))
 
 
 def write_calls(calls: list[Json], syntax: ToolSyntax) -> str:
@@ -66,12 +72,12 @@ def _results_in_order(messages: list[Json]) -> list[Json]:
     return ordered
 
 
-def _results_from_user(messages: list[Json]) -> list[Json]:
+def _results_from_user(messages: list[Json], controls: ControlTokens) -> list[Json]:
     """Results in a row become one message with the user's next words, as many templates insist that roles alternate."""
+    result = controls.mark("<tool_response>\n{}\n</tool_response>")
 
     def text(message: Json) -> Any:
-        is_result = message["role"] == "tool"
-        return f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
+        return result.format(message["content"]) if message["role"] == "tool" else message["content"]
 
     joined: list[Json] = []
     for is_users_turn, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):

@@ -1,0 +1,119 @@
+"""Tokenizes a chat's prompt, in which a control token without a mark is ordinary text."""
+
+import secrets
+from bisect import bisect_left
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Tokenizer, models
+
+from disagg.router.apis.text.control_tokens import ControlTokens
+from disagg.router.errors import ApiError
+
+RARE_CHARACTER = "\U0010fffd"
+
+
+class Span(NamedTuple):
+    """An added token, and the characters that it takes, with any whitespace that it strips."""
+
+    token_id: int
+    start: int
+    end: int
+
+
+def encode_fast(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    """Unlike the library's `encode`, this releases the GIL and computes no offsets."""
+    [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    token_ids: list[int] = encoding.ids
+    return token_ids
+
+
+def is_normalizing(normalizer: Any) -> bool:
+    return normalizer is not None and repr(normalizer) != "Sequence(normalizers=[])"
+
+
+class ChatEncoder:
+    """The model's own tokenizer goes first. Its ids stand, unless they have a control token that was not marked."""
+
+    def __init__(self, backend: Any, controls: ControlTokens) -> None:
+        self._backend = backend
+        self._marking = controls
+        added = backend.get_added_tokens_decoder()
+
+        # The model's tokenizer in two halves. One only finds added tokens. The other shares its vocabulary, and has
+        # none of them.
+        self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
+        self._text_only = Tokenizer(backend.model)
+        if backend.normalizer is not None:
+            self._finder.normalizer = self._text_only.normalizer = backend.normalizer
+        if backend.pre_tokenizer is not None:
+            self._text_only.pre_tokenizer = backend.pre_tokenizer
+        self._finder.add_tokens(list(added.values()))
+        self._found_ids = {self._finder.token_to_id(token.content): id for id, token in added.items()}
+        # Stands for the added token before a text, as SentencePiece adds a space to the text that comes first.
+        self._lead = secrets.token_urlsafe(9)
+        self._text_only.add_tokens([AddedToken(self._lead, normalized=False)])
+
+        unknown = encode_fast(self._text_only, RARE_CHARACTER)  # if any text may give <unk>, that is no control token
+        tokens = {id: token for id, token in added.items() if token.content in controls.spellings and id not in unknown}
+        self._controls: dict[int, str] = {id: token.content for id, token in tokens.items()}
+        normalizes = is_normalizing(backend.normalizer)
+        self._depends_on_neighbours = any(
+            token.single_word or (token.normalized and normalizes) for token in tokens.values()
+        )
+
+        wrapped = backend.encode("a", add_special_tokens=True)
+        text_places = [place for place, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+        self._before: list[int] = wrapped.ids[: min(text_places, default=0)]
+        self._after: list[int] = wrapped.ids[max(text_places, default=-1) + 1 :]
+
+    def encode(self, marked: str, add_special_tokens: bool) -> list[int]:
+        text = self._marking.unmark(marked)
+        marks = self._marking.find_marks(marked)
+        token_ids = encode_fast(self._backend, text)
+        controls = list(filter(self._controls.__contains__, token_ids))
+        if self._depends_on_neighbours or not self._are_the_marked(controls, text, marks):
+            spans = self._trusted_spans(text, marks)
+            if controls != [span.token_id for span in spans if span.token_id in self._controls]:
+                token_ids = self._encode_around(text, spans)
+        return self._before + token_ids + self._after if add_special_tokens else token_ids
+
+    def _are_the_marked(self, controls: list[int], text: str, marks: list[int]) -> bool:
+        """If every mark is in a token that the tokenizer always finds, an equal count leaves none for a client."""
+        return len(controls) == len(marks) and all(
+            text.endswith(self._controls[token_id], 0, mark + 1) for token_id, mark in zip(controls, marks, strict=True)
+        )
+
+    def _trusted_spans(self, text: str, marks: list[int]) -> list[Span]:
+        """The added tokens that are ordinary text, or have a mark."""
+        [found] = self._finder.encode_batch([text])
+        spans = []
+        for found_id, (start, end) in zip(found.ids, found.offsets, strict=True):
+            token_id = self._found_ids.get(found_id)
+            is_marked = bisect_left(marks, start) < bisect_left(marks, end)
+            if token_id is not None and (is_marked or token_id not in self._controls):
+                spans.append(Span(token_id, start, end))
+        return spans
+
+    def _encode_around(self, text: str, spans: list[Span]) -> list[int]:
+        """The ids that the tokenizer would give if it had no other added tokens than these."""
+        ends = [span.start for span in spans] + [len(text)]
+        texts = [self._lead + text[span.end : end] for span, end in zip(spans, ends[1:], strict=True)]
+        first, *others = self._text_only.encode_batch_fast([text[: ends[0]], *texts])
+        token_ids = self._without_controls(first.ids)
+        for span, encoding in zip(spans, others, strict=True):
+            token_ids.append(span.token_id)
+            token_ids += self._without_controls(encoding.ids[1:])
+        return token_ids
+
+    def _without_controls(self, token_ids: list[int]) -> list[int]:
+        """A SentencePiece vocabulary has its control tokens among its pieces, so plain text can give them too."""
+        spelled = {id: self._spell(id) for id in self._controls.keys() & token_ids}
+        return [each for id in token_ids for each in spelled.get(id, (id,))] if spelled else token_ids
+
+    def _spell(self, token_id: int) -> list[int]:
+        token = self._controls[token_id]
+        spelled = [piece.id for character in token for piece in self._backend.model.tokenize(character)]
+        if not self._controls.keys().isdisjoint(spelled):
+            message = f"The chat has the control token {token}, which this model's vocabulary cannot spell as text."
+            raise ApiError(400, message, "messages")
+        return spelled
