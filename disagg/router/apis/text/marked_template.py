@@ -16,10 +16,12 @@ PARTIAL_MARK = "\udfff"
 # Python cannot stop a thread, so a template stops itself. gpt-oss's compares each call with every later message.
 MAX_INNER_ITERATIONS = 1_000_000
 # These go between the delimiters of a block of the template's, so that its whitespace control works as before.
-START_COUNTER = " set disagg_loops = namespace(count=0) %}{%"
+# Each iteration takes one character from a generator: counting in a Jinja namespace is far slower.
+START_COUNTER = " set disagg_iterations = disagg_budget | select %}{%"
 COUNT_ITERATION = (
-    "%}{% set disagg_loops.count = disagg_loops.count + 1 %}{% if disagg_loops.count > LIMIT %}"
-    "{{ raise_exception('its inner loops would run over LIMIT times. Send fewer messages.') }}{% endif "
+    "%}{% if not disagg_iterations | first %}"
+    "{{ raise_exception('its inner loops would run over ' ~ disagg_budget | length ~ ' times. Send fewer messages.') }}"
+    "{% endif "
 )
 NESTING = {"for": 1, "macro": 1, "endfor": -1, "endmacro": -1}
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
@@ -39,6 +41,7 @@ class MarkedTemplate:
         self._controls = controls
         named = tokenizer.special_tokens_map.items()  # such as bos_token
         self._variables = {name: controls.mark(token) for name, token in named if isinstance(token, str)}
+        self._budget = {"disagg_budget": "." * MAX_INNER_ITERATIONS}
         self._composed: re.Pattern[str] | None = None
 
         original: Templates = tokenizer.chat_template
@@ -61,8 +64,9 @@ class MarkedTemplate:
         self.untraceable = self._unmarked_tokens() if composed else set()
 
     def apply(self, messages: list[Json], options: Json) -> str:
+        variables = self._variables | options | self._budget
         try:
-            prompt: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **(self._variables | options))
+            prompt: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and may raise anything
             reason = self._controls.unmark(str(error)).replace(PARTIAL_MARK, "")
             raise ApiError(400, f"The model's chat template refused the messages: {reason}", "messages") from None
@@ -146,7 +150,7 @@ def _rewritten_pieces(source: str, change: Callable[[str], str]) -> Iterator[str
             keyword = text
             depth += NESTING.get(text, 0)
         elif kind == "block_end" and keyword == "for" and depth > 1:
-            text = COUNT_ITERATION.replace("LIMIT", str(MAX_INNER_ITERATIONS)) + text
+            text = COUNT_ITERATION + text
         if kind.endswith("_begin") and "-" in text[:3]:
             yield " "  # the lexer has dropped the whitespace here, which may have kept a `{` from the delimiter
         yield text
