@@ -15,6 +15,9 @@ from msgspec import Struct
 from kv_transfer.messages import Link, LinkReady, Message, RankMetadata, TransferFailed, Unlink
 
 TOKEN_BYTES = 4  # a list of token ids travels as int32
+NO_TOKEN_FITS = "no_token_fits"
+NON_FINITE_LOGITS = "non_finite_logits"
+FAILURES = (NO_TOKEN_FITS, NON_FINITE_LOGITS)
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +36,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the answer must not contain
     grammar: str | None = None  # in llguidance's format; it holds from the first generated token
+    grammar_seconds: float = 0.0  # that it took the router to compile
     priority: int = 0  # a lower one is scheduled first, and preempted last
     logprobs: int | None = None  # how many alternatives to report with each token
     prompt_logprobs: int | None = None
@@ -122,7 +126,7 @@ class KVReceived(Message, frozen=True):
 class TokenOutput(Message, frozen=True):
     id: int
     token: int
-    finish_reason: str | None = None  # stop, length, or error: no token fits the grammar, and `token` means nothing
+    finish_reason: str | None = None  # stop, length, or one of FAILURES, with which `token` means nothing
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # with the first token, for every prompt token but the first
 
@@ -140,6 +144,7 @@ class EngineCounters(Struct):
     kv_bytes_received: int = 0
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
+    non_finite_logits: int = 0  # sequences that ended for that
 
 
 class EngineStats(Message, frozen=True):

@@ -7,6 +7,7 @@ of typed messages in MessagePack.
 import asyncio
 import hmac
 import secrets
+import select
 import socket
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -34,6 +35,13 @@ class Channel(Generic[T]):
         self._decoder: msgspec.msgpack.Decoder[list[T]] = msgspec.msgpack.Decoder(list[kind])
         self._peer = peer
         self._writer.transport.set_write_buffer_limits(high=0)  # so that `drain` waits for the last byte
+        self._poll = select.poll()
+        self._poll.register(self._writer.get_extra_info("socket"), select.POLLIN)
+
+    @property
+    def has_unread_bytes(self) -> bool:
+        """Whether the kernel has bytes that the event loop has yet to fetch."""
+        return not self._writer.is_closing() and bool(self._poll.poll(0))
 
     def send(self, messages: Sequence[object]) -> None:
         """Never waits: what the socket cannot take now is buffered. If the peer is gone, `receive` says so."""

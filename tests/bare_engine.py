@@ -14,7 +14,7 @@ from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.protocol import AddRequest, SamplingParams, TokenOutput
 from disagg.runner.model_runner import ModelRunner
-from disagg.scheduler import constraints
+from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.scheduler import Scheduler
 from tests.local_stack import SETTINGS, random_prompt
 from tests.tiny_models import VOCAB
@@ -28,7 +28,7 @@ class Engine:
         model.load(SafetensorsLoader(folder, torch.device("cpu")), reference)
         groups = CacheGroups(model.cache_specs, SETTINGS)
         self.runner = ModelRunner(model, groups, num_blocks, SETTINGS, torch.device("cpu"))
-        self.constraints = constraints.ConstraintManager(folder, VOCAB)
+        self.constraints = ConstraintManager(folder, VOCAB)
         self.scheduler = Scheduler(settings, CacheManager(groups, num_blocks, True), self.constraints)
         self.decode = Tokenizer.from_file(str(folder / "tokenizer.json")).decode
         self.answers, self.reasons = {}, {}

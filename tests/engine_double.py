@@ -24,6 +24,7 @@ class EngineDouble:
 
     def __init__(self):
         self.listener = Listener("127.0.0.1", SECRET)
+        self.total_blocks = 1 << 16
         self.reading = True
         self.stepping = True
         self.answers_links = True
@@ -42,7 +43,7 @@ class EngineDouble:
         async with await self.listener.start():
             _, streams = await self.listener.accept()
             self._channel = Channel(streams, protocol.EngineRequest, "router")
-            self._channel.send([protocol.EngineInfo((), 16, 1 << 16, "float32", "float32", True)])
+            self._channel.send([protocol.EngineInfo((), 16, self.total_blocks, "float32", "float32", True)])
             steps = asyncio.create_task(self._run_steps())
             try:
                 with suppress(ConnectionError):
@@ -120,7 +121,8 @@ class DoubleStack(Client):
         vars(engine).update(behaviour)
         asyncio.run_coroutine_threadsafe(engine.serve(), self._loop)
         role = name.partition("-")[0]
-        self.members[name] = InstanceInfo(name, role, "ready", uuid.uuid4().hex, (engine.listener.address,))
+        addresses = (engine.listener.address,)
+        self.members[name] = InstanceInfo(name, role, "ready", uuid.uuid4().hex, addresses, fingerprint="abc")
         self.router.update(list(self.members.values()))
         return engine
 
@@ -136,8 +138,8 @@ def double_stack(folder, names=("prefill-0", "decode-0"), **settings):
     try:
         for name in names:
             stack.start(name)
-        eventually(lambda: all(instance["state"] == "ready" for instance in stack.status()["instances"]))
-        eventually(lambda: all(link["bytes_per_second"] for link in stack.status()["links"]))
+        eventually(lambda: all(instance["state"] == "ready" for instance in stack.router.status()["instances"]))
+        eventually(lambda: all(link["bytes_per_second"] for link in stack.router.status()["links"]))
         yield stack
     finally:
         stack.router.close()

@@ -143,6 +143,9 @@ class Stack(Client):
         for thread in self.ranks.pop(name).values():
             thread.join(10)
 
+    def status(self):
+        return self.router.status()
+
     def wait_until_linked(self):
         eventually(lambda: (s := self.status())["ready"] and all(link["bytes_per_second"] for link in s["links"]))
 

@@ -25,17 +25,17 @@ class Doubles(Client):
         self.members, self.processes = {}, {}
         self.start(*names)
 
-    def start(self, *names):
+    def start(self, *names, seconds=120):
         command, env = [sys.executable, vllm_double.__file__, "serve", "m"], os.environ | {"VLLM_API_KEY": SECRET}
         self.processes |= {name: subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for name in names}
         for name in names:
             with self.processes[name].stdout as output:
                 address = ("127.0.0.1", int(output.readline()))
             self.members[name] = InstanceInfo(
-                name, name.partition("-")[0], "ready", uuid.uuid4().hex, (address, address)
+                name, name.partition("-")[0], "ready", uuid.uuid4().hex, (address, address), fingerprint="abc"
             )
         self.router.update(list(self.members.values()))
-        eventually(lambda: all(self.instance(name)["state"] == "ready" for name in names))
+        eventually(lambda: all(self.instance(name)["state"] == "ready" for name in names), seconds)
 
     def mark(self, name, state):
         self.members[name] = replace(self.members[name], state=state)

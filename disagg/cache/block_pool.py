@@ -110,7 +110,6 @@ class BlockPool:
                 self.changes.add(block_hash)
 
     def uncache(self, block: int) -> None:
-        """For a block that is in use, or being evicted."""
         if block_hash := self._hash_by_block.pop(block, None):
             del self._block_by_hash[block_hash]
             if self.changes is not None:

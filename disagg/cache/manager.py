@@ -222,6 +222,12 @@ class CacheManager:
             if self.host and not group.reach:
                 self.host.touch(index, block_hashes.up_to(table.num_hashed * self._block_size))
 
+    def forget(self, block_hashes: BlockHashes, num_tokens: int) -> None:
+        """Takes a sequence's blocks out of the prefix cache, in both tiers."""
+        for pool in (*(pool for _, pool in self._pools), *(self.host.pools if self.host else ())):
+            for block in filter(None, pool.look_up(block_hashes.up_to(num_tokens))):
+                pool.uncache(block)
+
     def _last_checkpoint(self, find: Finder, block_hashes: BlockHashes, num_blocks: int) -> int:
         """The most blocks, up to `num_blocks`, after which every window and state is in the prefix cache."""
         while num_blocks:

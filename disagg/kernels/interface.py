@@ -300,4 +300,6 @@ class Kernels(Protocol):
 
         If any row `truncates`, min-p applies, then top-k, then top-p to what is left, as in vLLM. Each keeps the best
         token, and every token whose logit equals that of one it keeps.
+
+        A row gives -1 if its greatest logit is not finite, or if any is NaN.
         """

@@ -283,7 +283,7 @@ def sample(logits: Tensor, options: Tensor, truncates: bool) -> Tensor:
         uniform = ((bits >> 9) + 0.5) / (1 << 23)
         gumbel = -(-uniform.log()).log()
         scores = scores.index_put((random_rows,), scores[random_rows] + temperature * gumbel)
-    return scores.argmax(1).int()
+    return scores.argmax(1).int().masked_fill(~logits.amax(1).isfinite(), -1)
 
 
 def _lowest_kept(logits: Tensor, options: SamplingOptions) -> float:

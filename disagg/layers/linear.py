@@ -108,10 +108,14 @@ class VocabParallelEmbedding(Module):
         return self._tp.all_gather(local_logits).transpose(0, 1).flatten(1)[:, : self._vocab_size]
 
     def argmax(self, local_logits: Tensor) -> Tensor:
-        """[tokens, this rank's rows] -> int32 [tokens]. Of equal logits, the first token's wins, as in `gather`'s."""
+        """[tokens, this rank's rows] -> int32 [tokens]. Of equal logits, the first token's wins, as in `gather`'s.
+
+        Like `Kernels.sample`, it gives -1 if the greatest logit is not finite, or if any is NaN.
+        """
         local_logits[:, max(0, self._vocab_size - self._first_token) :] = -inf  # padding
         best, rows = local_logits.max(1)
         candidates = best.new_empty(2, len(best)).double()  # which holds both exactly
         candidates[0], candidates[1] = best, rows + self._first_token
         logits, token_ids = self._tp.all_gather(candidates).unbind(1)  # each [ranks, tokens]
-        return token_ids.gather(0, logits.argmax(0, keepdim=True))[0].int()
+        greatest, rank = logits.max(0, keepdim=True)
+        return token_ids.gather(0, rank).where(greatest.abs() < inf, -1)[0].int()

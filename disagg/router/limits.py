@@ -20,6 +20,7 @@ MAX_TOOL_NAME_LENGTH = 128
 MAX_TOOL_VALUES = 100_000  # in the JSON of all tools, and of all documents
 MAX_TOOL_DEPTH = 64  # of that JSON; some chat templates indent it, so its text grows with its depth too
 MAX_GRAMMAR_BYTES = 256 << 10  # the JSON of a schema or a grammar, and of the tools whose calls are constrained
+MAX_EXPANDED_GRAMMAR_BYTES = 4 << 20  # of the grammar that is made from them
 MAX_GRAMMAR_SECONDS = 2.0  # of CPU time to compile it
 MAX_GRAMMAR_MEMORY = 512 << 20  # likewise
 MAX_CACHE_SALT_LENGTH = 1024

@@ -84,7 +84,7 @@ class Account:
 
     def protect(self) -> None:
         """What it holds now will never cause its eviction. If the budget has no room for that, it is evicted now."""
-        if self._budget.can_protect(self):
+        if not self._on_evict or self._budget.can_protect(self):
             self._resize(0, self.protected + self.size)
         else:
             self.evict()

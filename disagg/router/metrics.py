@@ -49,6 +49,7 @@ INSTANCE_COUNTERS = {
     "kv_tokens_received": "Tokens whose KV came from another instance.",
     "kv_bytes_sent": "Bytes of KV frames sent.",
     "kv_bytes_received": "Bytes of KV frames received.",
+    "non_finite_logits": "Sequences that ended because their logits were NaN or infinite.",
     "restarts": "Restarts of the instance.",
 }
 

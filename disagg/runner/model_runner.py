@@ -221,7 +221,7 @@ class ModelRunner:
             pending.logprobs = PendingLogprobs(logits[rows], token_ids[rows], sequence_ids, list(num_top.values()))
 
     def _keep_tokens(self, token_ids: Tensor, request_indices: Tensor, pending: PendingResult) -> None:
-        self._states.last_tokens[request_indices] = token_ids
+        self._states.last_tokens[request_indices] = token_ids.clamp(min=0)  # one more step may run after NO_TOKEN
         pending.token_ids = to_host(token_ids)
 
     def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[PendingLogprobs]:

@@ -155,9 +155,9 @@ class PendingLogprobs:
         """logits is [rows, vocab]. The rest give each row's token, its sequence, and how many alternatives it wants."""
         self._sequence_ids = sequence_ids
         self._num_top = num_top
-        logprobs = logits.float().log_softmax(-1).nan_to_num(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
+        logprobs = logits.float().log_softmax(-1).clamp(min=LOWEST_LOGPROB)  # NaN stays, and ends the sequence
         top = logprobs.topk(min(logits.shape[1], max(num_top)))
-        self._chosen = to_host(logprobs.gather(1, token_ids[:, None].long())[:, 0])
+        self._chosen = to_host(logprobs.gather(1, token_ids[:, None].long().clamp(min=0))[:, 0])
         self._top_tokens = to_host(top.indices)
         self._top_logprobs = to_host(top.values)
 

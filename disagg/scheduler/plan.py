@@ -8,6 +8,8 @@ from msgspec import Struct, field
 from disagg.protocol import Logprobs, SamplingParams
 from kv_transfer.messages import Message
 
+NO_TOKEN = -1  # sampled from logits that are NaN or infinite
+
 
 class NewSequence(Struct, frozen=True, array_like=True):
     """A sequence that the runner does not have yet, or has dropped because it was preempted."""

@@ -12,6 +12,7 @@ from operator import attrgetter
 from disagg.cache.manager import CacheManager, PrefixHit
 from disagg.protocol import EngineCounters, ReservationRevoked, Scheduled
 from disagg.scheduler.handoff import HandoffManager, Outbox
+from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.sequence import Sequence, SequenceStatus
 
 log = logging.getLogger(__name__)
@@ -21,11 +22,18 @@ QUEUE_ORDER = attrgetter("queue_order")
 
 class SequenceQueues:
     def __init__(
-        self, max_num_seqs: int, cache: CacheManager, handoffs: HandoffManager, outbox: Outbox, counters: EngineCounters
+        self,
+        max_num_seqs: int,
+        cache: CacheManager,
+        handoffs: HandoffManager,
+        constraints: ConstraintManager,
+        outbox: Outbox,
+        counters: EngineCounters,
     ) -> None:
         self._max_num_seqs = max_num_seqs
         self._cache = cache
         self._handoffs = handoffs
+        self._constraints = constraints
         self._outbox = outbox
         self._counters = counters
         self.sequences: dict[int, Sequence] = {}
@@ -121,7 +129,7 @@ class SequenceQueues:
                 for sequence in reversed(self.running)
                 if sequence.num_schedulable_tokens and not sequence.sends_kv
             )
-            self._preempt(victim)
+            self.preempt(victim, "KV blocks ran out")
             if victim in full:
                 full.remove(victim)
         for sequence in full:
@@ -135,9 +143,9 @@ class SequenceQueues:
         self._outbox.to_router.append(ReservationRevoked(sequence.id))
         self.finish(sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence, reason: str) -> None:
         num_lost = sequence.num_computed_tokens
-        log.info("request %s is preempted after %d tokens: KV blocks ran out", sequence.request_id, num_lost)
+        log.info("request %s is preempted after %d tokens: %s", sequence.request_id, num_lost, reason)
         self._counters.preemptions += 1
         self.leave_running(sequence)
         self._cache.free(sequence.blocks, sequence.block_hashes)
@@ -145,6 +153,7 @@ class SequenceQueues:
         sequence.most_computed_tokens = max(sequence.most_computed_tokens, num_lost)
         sequence.num_computed_tokens = 0
         sequence.accepted_tokens = ()
+        sequence.must_restart = False
         if sequence.prompt_logprobs:
             sequence.prompt_logprobs.clear()
         sequence.set_status(SequenceStatus.PREEMPTED)
@@ -157,8 +166,8 @@ class SequenceQueues:
             self.leave_running(sequence)
         sequence.set_status(SequenceStatus.FINISHED)
         self._handoffs.release(sequence)
-        if sequence.constraint and sequence.constraint.job:
-            sequence.constraint.job.cancel()
+        if sequence.constraint:
+            self._constraints.release(sequence.constraint)
         self.free_if_unused(sequence)
 
     def leave_running(self, sequence: Sequence) -> None:

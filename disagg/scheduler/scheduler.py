@@ -5,15 +5,16 @@ has not seen yet, and a finished sequence keeps its blocks until no launched ste
 """
 
 import logging
+from math import isnan
 
 from disagg.cache.manager import CacheManager
-from disagg.protocol import AddRequest, EngineCounters, TokenOutput
+from disagg.protocol import NO_TOKEN_FITS, NON_FINITE_LOGITS, AddRequest, EngineCounters, TokenOutput
 from disagg.scheduler.chunking import SATURATING_TOKENS, ChunkPolicy
-from disagg.scheduler.constraints import ConstraintManager
 from disagg.scheduler.cost_model import StepLoad
 from disagg.scheduler.drafter import NgramDrafter
 from disagg.scheduler.handoff import HandoffManager, HandoffState, Outbox
-from disagg.scheduler.plan import Chunk, NewSequence, StepPlan, StepResult, TokenMasks
+from disagg.scheduler.mask_jobs import ConstraintManager
+from disagg.scheduler.plan import NO_TOKEN, Chunk, NewSequence, StepPlan, StepResult, TokenMasks
 from disagg.scheduler.queues import QUEUE_ORDER, SequenceQueues
 from disagg.scheduler.sequence import Sequence, SequenceStatus
 from disagg.scheduler.speculation import choose_drafts, start_draft
@@ -34,7 +35,9 @@ class Scheduler:
         self.outbox = Outbox()
         self.handoffs = HandoffManager(cache.groups, settings.engine_ranks, self.outbox, self.counters)
 
-        self._queues = SequenceQueues(settings.max_num_seqs, cache, self.handoffs, self.outbox, self.counters)
+        self._queues = SequenceQueues(
+            settings.max_num_seqs, cache, self.handoffs, constraints, self.outbox, self.counters
+        )
         self.sequences = self._queues.sequences
         self.waiting = self._queues.waiting
         self.running = self._queues.running
@@ -56,7 +59,7 @@ class Scheduler:
             return
         self._queues.add(sequence)
         if sequence.params.has_constraints:
-            sequence.constraint = self.constraints.add(sequence.params, sequence.token_ids, sequence.num_prompt_tokens)
+            sequence.constraint = self.constraints.add(request, sequence.token_ids)
         if self.settings.speculate and not sequence.sends_kv:
             sequence.drafter = NgramDrafter(sequence.token_ids)
         if peer := request.send_to or request.receive_from:
@@ -86,6 +89,10 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Plans a step: a token for each decoding sequence, then as much of the prompts as the step has room for."""
+        self.constraints.collect()
+        self.constraints.plan_step(
+            (sequence.constraint, sequence.num_pending_tokens > 0) for sequence in self.running if sequence.constraint
+        )
         if not self._queues.grow_running(has_steps_in_flight=self._num_steps_in_flight > 0):
             return None
         decoding = [sequence for sequence in self.running if sequence.num_schedulable_tokens == 1]
@@ -120,21 +127,21 @@ class Scheduler:
             for sequence in sampling
             if sequence.constraint and sequence.status is SequenceStatus.RUNNING
         }
-        self.constraints.compute_masks(list(constraints.values()), may_defer=not self.cache.groups.has_state)
+        has_state = self.cache.groups.has_state
+        self.constraints.compute_masks({each: sequence.draft for sequence, each in constraints.items()}, has_state)
         masked_ids, masks = [], []
         skipped_ids = []
         for sequence, constraint in constraints.items():
-            if constraint.is_busy or not constraint.is_current:  # a later step computes its last token again
+            if constraint.error:
+                self._fail(sequence, NO_TOKEN_FITS, constraint.error)
+            elif not constraint.is_current:  # a later step computes its last token again
                 sequence.num_pending_tokens -= 1
                 sequence.num_computed_tokens -= 1
                 sequence.draft = []
+                sequence.must_restart = has_state  # which cannot go back a token
                 skipped_ids.append(sequence.id)
-            elif constraint.error:
-                log.warning("request %s cannot go on: %s", sequence.request_id, constraint.error)
-                self.outbox.to_router.append(TokenOutput(sequence.id, 0, "error"))
-                self._queues.finish(sequence)
             else:
-                own_masks = constraint.draft_masks(sequence.draft)
+                own_masks = constraint.masks[: 1 + len(sequence.draft)]
                 sequence.num_valid_draft_tokens = len(own_masks) - 1
                 masked_ids += [sequence.id] * len(own_masks)
                 masks += own_masks
@@ -158,6 +165,8 @@ class Scheduler:
             if chunk.id in result.token_ids:
                 sequence.num_pending_tokens -= 1
                 self._output_tokens(sequence, result)
+            elif sequence.must_restart:
+                self._queues.preempt(sequence, "its grammar's mask was late")
 
     def _choose_drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
         """A draft starts from the last token. While that is in flight, drafts only make the next step wait."""
@@ -203,6 +212,8 @@ class Scheduler:
         start = sequence.num_computed_tokens
         end = start + num_tokens
         sample = end == len(sequence.token_ids) + sequence.num_pending_tokens
+        if end > sequence.blocks.capacity:  # its KV would be written into another sequence's blocks
+            raise RuntimeError(f"request {sequence.request_id} has no KV block for token {end - 1}")
 
         if not sequence.num_blocks_in_runner:
             token_ids = sequence.token_ids.tobytes()
@@ -238,6 +249,11 @@ class Scheduler:
             self.counters.draft_tokens_accepted += len(tokens) - 1
         elif self._is_pipelined:
             sequence.accepted_tokens = tuple(tokens)
+        if NO_TOKEN in tokens or any(isnan(each.chosen) for each in sequence.prompt_logprobs or ()):
+            self.counters.non_finite_logits += 1
+            self.cache.forget(sequence.block_hashes, len(sequence.token_ids))  # its KV may be the cause
+            self._fail(sequence, NON_FINITE_LOGITS, "its logits are NaN or infinite")
+            return
         for index, token in enumerate(tokens):
             finish_reason = sequence.append_token(token)
             logprobs = all_logprobs[index] if all_logprobs else None
@@ -255,6 +271,11 @@ class Scheduler:
             sequence.set_status(SequenceStatus.SENDING_KV)
         elif sequence.sends_kv:
             self._queues.finish(sequence)
+
+    def _fail(self, sequence: Sequence, failure: str, cause: str) -> None:
+        log.warning("request %s cannot go on: %s", sequence.request_id, cause)
+        self.outbox.to_router.append(TokenOutput(sequence.id, 0, failure))
+        self._queues.finish(sequence)
 
     def _cache_blocks(self, sequence: Sequence) -> None:
         self.cache.on_scheduled(sequence.blocks, sequence.block_hashes, sequence.num_computed_tokens)

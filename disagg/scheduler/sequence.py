@@ -6,8 +6,8 @@ from enum import Enum, auto
 from disagg.cache.block_pool import BlockHashes
 from disagg.cache.manager import Allocation
 from disagg.protocol import AddRequest, Logprobs
-from disagg.scheduler.constraints import TokenConstraint
 from disagg.scheduler.drafter import Drafter
+from disagg.scheduler.mask_jobs import ConstraintState
 
 
 class SequenceStatus(Enum):
@@ -51,7 +51,8 @@ class Sequence:
         self.num_expected_cached_tokens = 0  # in the prefix cache when it arrived
         self.load_job: int | None = None  # brings its prefix back from host memory; at most one for each admission
         self.num_tokens_on_device = 0  # of its prefix, before that job
-        self.constraint: TokenConstraint | None = None
+        self.constraint: ConstraintState | None = None
+        self.must_restart = False  # its recurrent state has passed a token whose sample was skipped
         self.drafter: Drafter | None = None
         self.draft: list[int] = []  # that a step in flight is verifying
         self.num_valid_draft_tokens = 0  # a constraint may rule out the rest
@@ -82,14 +83,14 @@ class Sequence:
     @property
     def num_schedulable_tokens(self) -> int:
         """The tokens that the next step could compute."""
-        if self.status is not SequenceStatus.RUNNING:
+        if self.status is not SequenceStatus.RUNNING or self.must_restart:
             return 0
         if self.num_pending_tokens:
             pending_is_last = self.num_output_tokens + self.num_pending_tokens >= self.params.max_tokens
             if pending_is_last or self._waits_for_token or self.draft:
                 return 0
         num_tokens = len(self.token_ids) + self.num_pending_tokens - self.num_computed_tokens
-        if num_tokens == 1 and self.constraint and self.constraint.is_busy:
+        if num_tokens == 1 and self.constraint and self.constraint.holds_back:
             return 0
         return num_tokens
 
@@ -111,7 +112,7 @@ class Sequence:
         return len(self.token_ids) - 1 if self.prompt_logprobs is None else 0
 
     def propose_draft(self) -> list[tuple[int, float]]:
-        if not (self.drafter and self.is_streaming) or (self.constraint and not self.constraint.is_quick):
+        if not (self.drafter and self.is_streaming) or (self.constraint and not self.constraint.may_draft):
             return []
         return self.drafter.propose()[: self.params.max_tokens - self.num_output_tokens - 1]
 

@@ -38,6 +38,7 @@ from kv_transfer.messages import BlocksCopied, ConnectorEvent, Link, LinkReady, 
 
 log = logging.getLogger(__name__)
 MAX_STEPS_IN_FLIGHT = 2  # the next step is planned and launched while the GPU runs this one
+MAX_READ_SECONDS = 0.25  # between two steps, so that a flood of requests cannot stop the running ones
 
 
 class _LaunchedStep(NamedTuple):
@@ -71,6 +72,7 @@ class Leader:
         self._max_steps_in_flight = MAX_STEPS_IN_FLIGHT + scheduler.settings.pp - 1  # one more for each later stage
         self._last_stage_results = LastStageResults()
         self._last_finish_time = 0.0
+        self._peers: set[str] = set()
         self._link_answers: dict[str, list[LinkReady]] = {}  # by peer, from the ranks that have answered so far
         self._last_stats = EngineStats()
 
@@ -99,6 +101,7 @@ class Leader:
 
     async def _run_steps(self) -> None:
         while True:
+            await self._catch_up_with_router()
             self._poll()
             plan = self._next_plan()
             if plan:
@@ -107,6 +110,13 @@ class Leader:
                 self._send_commands()
                 self._send_outputs()
                 await self._executor.sleep(steps_in_flight=bool(self._steps_in_flight))
+
+    async def _catch_up_with_router(self) -> None:
+        """An abort may be behind megabytes of requests, and each turn of the event loop reads only 256 KiB."""
+        deadline = time.monotonic() + MAX_READ_SECONDS
+        while self._router and self._router.has_unread_bytes and time.monotonic() < deadline:
+            for _ in range(3):  # the socket is read, the reader is woken, and it handles the messages
+                await asyncio.sleep(0)
 
     def _next_plan(self) -> StepPlan | None:
         if len(self._steps_in_flight) >= self._max_steps_in_flight:
@@ -239,20 +249,25 @@ class Leader:
             for request in requests:
                 self._on_request(request)
             self._executor.wake()
-            await asyncio.sleep(0)  # an idle engine starts its step before it logs
             for request in requests:
-                if isinstance(request, AddRequest):
-                    _log_request(request)
+                if isinstance(request, AddRequest):  # later, so that an idle engine starts its step first
+                    asyncio.get_running_loop().call_soon(_log_request, request)
         if router is self._router:
             self._drop_router()
 
     def _drop_router(self) -> None:
-        """Its clients went with it, so their sequences end."""
+        """Its clients went with it, so their sequences end.
+
+        So do its links. Nobody would report a peer's death, and a link keeps the peer's staging memory allocated.
+        """
         if self._router:
             self._router.close()
             self._router = None
         for sequence_id in list(self._scheduler.sequences):
             self._scheduler.abort(sequence_id)
+        for peer in list(self._peers):
+            self._on_request(Unlink(peer))
+        self._executor.wake()
 
     def _on_request(self, request: EngineRequest) -> None:
         match request:
@@ -265,9 +280,11 @@ class Leader:
             case Abort():
                 self._scheduler.abort(request.id)
             case Link():
+                self._peers.add(request.peer)
                 self._link_answers[request.peer] = []
                 self._outbox.to_connectors.append(request)
             case Unlink():
+                self._peers.discard(request.peer)
                 self._link_answers.pop(request.peer, None)
                 self._outbox.to_connectors.append(request)
 

@@ -25,7 +25,7 @@ from disagg.models.base import Decoder, ModelConfig
 from disagg.protocol import EngineInfo
 from disagg.runner.memory import count_blocks
 from disagg.runner.model_runner import ModelRunner, release_cached_memory
-from disagg.scheduler.constraints import ConstraintManager
+from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.scheduler import Scheduler
 from disagg.settings import EngineSettings, WorkerAddresses
 from disagg.wire import Channel, Listener, Streams, connect

@@ -443,7 +443,7 @@ def test_what_a_translation_cannot_do_gets_a_400_in_its_apis_format(stack, path,
 
 
 def test_a_grammar_that_no_token_fits_ends_each_apis_stream_in_its_error(stack):
-    stack.writes("So far", last_reason="error")
+    stack.writes("So far", last_reason="no_token_fits")
     with pytest.raises(openai.BadRequestError, match="No token can continue"):
         chat(stack)
     with pytest.raises(openai.APIError, match="No token can continue"):
@@ -452,7 +452,7 @@ def test_a_grammar_that_no_token_fits_ends_each_apis_stream_in_its_error(stack):
     assert last.type == "response.failed" and "No token can continue" in last.response.error.message
     with pytest.raises(anthropic.APIError, match="No token can continue"):
         list(stack.anthropic.messages.create(model="tiny", messages=QUESTION, max_tokens=99, stream=True))
-    stack.writes("", last_reason="error")
+    stack.writes("", last_reason="no_token_fits")
     assert stack.post(CHAT, messages=QUESTION, stream=True).status_code == 400
 
 
@@ -484,7 +484,7 @@ def test_each_request_has_one_log_line_with_its_figures_and_none_of_its_text(sta
     stack.post(CHAT, {"X-Request-Id": "refused"}, messages=QUESTION, secret=1)
     assert log_line(caplog, "refused")["error"] == "invalid_request_error"
     stack.post("/secret")
-    stack.writes("secret", last_reason="error")
+    stack.writes("secret", last_reason="no_token_fits")
     list(events(stack.post(headers={"X-Request-Id": "failed"}, prompt="Hi", stream=True)))
     assert log_line(caplog, "failed").items() >= {"status": "200", "finish": "error", "error": "no_token_fits"}.items()
     stack.writes("secret" * 5000)

@@ -2,11 +2,15 @@
 
 import re
 import threading
+import time
+from array import array
 
 import pytest
 from llguidance import LLMatcher
 
-from disagg.scheduler import constraints
+from disagg.protocol import AddRequest, FirstToken, SamplingParams
+from disagg.scheduler import constraints, grammar_pool, mask_jobs
+from kv_transfer.messages import TransferDone
 from tests.bare_engine import EOS, Engine
 from tests.tiny_models import VOCAB
 
@@ -35,12 +39,114 @@ def test_preemption_changes_no_token(tiny, undisturbed):
     assert engine.scheduler.counters.preemptions
 
 
-def test_masks_that_miss_their_step_change_no_token(tiny, undisturbed, monkeypatch):
-    monkeypatch.setattr(constraints, "STEP_BUDGET_SECONDS", 0)
+def hold_masks(monkeypatch, should_hold):
+    """`should_hold(constraint, number)` is asked before each of a sequence's masks. Returns what lets them go."""
+    released, compute = threading.Event(), constraints.TokenConstraint.compute_masks
+
+    def held(constraint, *arguments):
+        constraint.num_masks = getattr(constraint, "num_masks", 0) + 1
+        if should_hold(constraint, constraint.num_masks):
+            assert released.wait(60)
+        return compute(constraint, *arguments)
+
+    monkeypatch.setattr(constraints.TokenConstraint, "compute_masks", held)
+    return released
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3-next"])
+def test_a_mask_that_turns_slow_delays_only_its_own_sequence_and_changes_no_token(tiny, monkeypatch, family):
+    def start():
+        engine = Engine(tiny(family))
+        for name in range(3):
+            engine.add(name, grammar=GRAMMAR)
+        engine.add(3, grammar=LLMatcher.grammar_from_regex("[a-z]{30}"))
+        engine.add(4, stop_tokens=())
+        return engine
+
+    expected = start().run()
+    released = hold_masks(monkeypatch, lambda constraint, number: constraint.grammar == GRAMMAR and number == 5)
+    engine = start()
+    engine.run(until=3)
+    engine.run(until=4)
+    assert all(len(engine.answers[name]) <= 4 for name in range(3))
+    released.set()
+    assert engine.run() == expected
+    assert engine.scheduler.counters.prompt_tokens_computed == 5 * 20
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3-next"])
+def test_masks_that_are_known_to_be_slow_are_ready_before_their_step(tiny, monkeypatch, family):
+    expected = answers_of(Engine(tiny(family)), grammar=GRAMMAR)
+    monkeypatch.setattr(mask_jobs, "IN_STEP_SECONDS", -1)
+    monkeypatch.setattr(mask_jobs, "COMPILE_WAIT_SECONDS", 60)
+    monkeypatch.setattr(mask_jobs.ConstraintManager, "_run_in_step", None)
+    engine = Engine(tiny(family))
+    assert answers_of(engine, grammar=GRAMMAR) == expected
+    assert not engine.scheduler.counters.tokens_recomputed
+
+
+def test_a_grammar_that_becomes_ready_while_a_step_is_planned_waits_for_its_block(tiny, monkeypatch):
+    """The prompt fills its blocks exactly, so its first decode needs a new one."""
+    compiled = hold_masks(monkeypatch, lambda _, number: number == 1)
+    scheduler = Engine(tiny("llama")).scheduler
+    job_done, grow_running = threading.Event(), scheduler._queues.grow_running
+    scheduler.constraints.on_job_done = job_done.set
+    params = SamplingParams(5, grammar=LLMatcher.grammar_from_regex("(?s:.*)"))
+    scheduler.add_request(AddRequest(1, "", array("i", [5] * 32).tobytes(), 32, params, receive_from="prefill"))
+    scheduler.advance_handoffs()
+    scheduler.handoffs.on_rank_done(TransferDone(1, 0))
+    scheduler.handoffs.on_first_token(FirstToken(1, 70))
+    scheduler.advance_handoffs()
+
+    def grow_and_finish_compiling(**options):
+        may_schedule = grow_running(**options)
+        compiled.set()
+        assert job_done.wait(60)
+        return may_schedule
+
+    scheduler._queues.grow_running = grow_and_finish_compiling
+    assert scheduler.schedule() is None
+    [chunk] = scheduler.schedule().chunks
+    assert (chunk.end, scheduler.sequences[1].blocks.capacity) == (33, 48)
+
+
+def test_a_chunk_with_no_block_stops_the_engine(tiny):
     engine = Engine(tiny("llama"))
-    assert answers_of(engine, grammar=GRAMMAR) == undisturbed
-    assert engine.scheduler.counters.tokens_recomputed > 6
-    assert engine.scheduler.counters.prompt_tokens_computed == 6 * 20
+    engine.scheduler._queues.grow_running = lambda **_: True
+    engine.add(0, stop_tokens=())
+    with pytest.raises(RuntimeError, match="no KV block for token 32"):
+        engine.run()
+    assert len(engine.answers[0]) == 13
+
+
+def test_idle_grammars_are_kept_up_to_a_size_and_each_serves_one_sequence_of_one_tenant():
+    pool = grammar_pool.GrammarPool(None)
+    for number in range(14):
+        grammar = pool.take(str(number), "tenant")
+        grammar.num_bytes = 20 << 20
+        pool.give_back(grammar)
+    assert pool.idle_bytes == 60 << 20
+    assert pool.take("13", "another tenant") is not grammar
+    assert [pool.take("13", "tenant") is grammar for _ in range(2)] == [True, False]
+
+
+def test_a_grammar_that_outgrows_the_memory_for_all_ends_alone(tiny, undisturbed, monkeypatch):
+    monkeypatch.setattr(mask_jobs, "MAX_GRAMMAR_BYTES", 8 << 20)
+    monkeypatch.setattr(mask_jobs.ConstraintManager, "_resident_bytes", lambda _: int(time.thread_time() * 3e8))
+    engine = Engine(tiny("llama"))
+    engine.add(0, grammar=GRAMMAR)
+    engine.add(1, grammar=LLMatcher.grammar_from_regex("[bc](a{1000}){600}"))  # it grows only after its first token
+    assert engine.run()[0] == undisturbed[0]
+    assert (len(engine.answers[1]), engine.reasons[1]) == (2, "no_token_fits")
+
+
+def test_a_sequence_that_exhausts_its_grammars_lexer_does_not_spoil_it_for_the_next(tiny):
+    engine, grammar = Engine(tiny("llama")), LLMatcher.grammar_from_regex("b(a{1000}){6000}|c[0-9]{5}")
+    tokenizer = engine.constraints._grammars._tokenizer
+    for name, letter in enumerate("bc"):
+        engine.add(name, grammar=grammar, logit_bias=((tokenizer.tokenize_str(letter)[0], 100),))
+        engine.run()
+    assert engine.reasons == {0: "no_token_fits", 1: "stop"}
 
 
 def test_a_resumed_stream_goes_on_within_its_grammar(tiny, undisturbed):
@@ -50,10 +156,8 @@ def test_a_resumed_stream_goes_on_within_its_grammar(tiny, undisturbed):
     assert engine.run() == undisturbed
 
 
-def test_a_grammar_that_is_still_compiling_holds_up_nobody(tiny, undisturbed):
-    engine, compiled = Engine(tiny("llama")), threading.Event()
-    compile_grammar = engine.constraints._compile
-    engine.constraints._compile = lambda grammar: compiled.wait(60) and compile_grammar(grammar)
+def test_a_grammar_that_is_still_compiling_holds_up_nobody(tiny, undisturbed, monkeypatch):
+    engine, compiled = Engine(tiny("llama")), hold_masks(monkeypatch, lambda _, number: number == 1)
     engine.add(0, grammar=GRAMMAR)
     engine.add(1)
     assert engine.run(until=1)[0] == []
@@ -88,5 +192,5 @@ def test_a_sequence_with_no_possible_token_ends_alone(tiny, undisturbed, options
     engine.add(0, grammar=GRAMMAR)
     engine.add(1, **options)
     assert engine.run()[0] == undisturbed[0]
-    assert engine.reasons == {0: "stop", 1: "error"}
+    assert engine.reasons == {0: "stop", 1: "no_token_fits"}
     assert engine.scheduler.cache.num_free_blocks == 100

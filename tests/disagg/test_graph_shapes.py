@@ -21,7 +21,7 @@ from disagg.protocol import AddRequest, SamplingParams, TokenOutput
 from disagg.runner.batch import BatchBuilder
 from disagg.runner.forward import CapturedPass, GraphForward, launch_bound_tokens
 from disagg.runner.model_runner import ModelRunner
-from disagg.scheduler.constraints import ConstraintManager
+from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.scheduler import Scheduler
 from tests.local_stack import SETTINGS, random_prompt, replace
 from tests.tiny_models import reference_logprobs

@@ -305,11 +305,14 @@ def test_bisection_keeps_the_tokens_that_a_sort_keeps(kind):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_logits_that_are_no_numbers_still_give_a_token(value):
-    logits = noise(2, 300).float()
-    logits[0], logits[1, ::7] = value, value
-    options = torch.tensor([SamplingOptions(1.0, 1, 2, 5, 0.9, 0.1)] * 2, device=DEVICE)
-    assert all(0 <= token < 300 for token in gpu.sample(logits, options, truncates=True).tolist())
+@pytest.mark.parametrize("options", [SamplingOptions(), SamplingOptions(1.0, 1, 2, 5, 0.9, 0.1)])
+def test_logits_that_are_not_finite_give_no_token(value, options):
+    logits = noise(3, 5003).float()
+    logits[0], logits[1, 4500] = value, value
+    table = torch.tensor([options] * 3, device=DEVICE)
+    tokens = gpu.sample(logits, table, options.truncates).tolist()
+    assert tokens == reference.sample(logits, table, options.truncates).tolist()
+    assert [token == -1 for token in tokens] == [True, value != -math.inf, False]
 
 
 def test_penalties_and_masks_change_only_their_rows():

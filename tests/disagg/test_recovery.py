@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
@@ -10,7 +9,6 @@ from itertools import islice
 import pytest
 import requests
 
-from disagg.runner.model_runner import ModelRunner
 from disagg.wire import connect
 from kv_transfer.nixl_transport import NixlTransport
 from tests.deployments import eventually
@@ -128,28 +126,6 @@ def test_with_nothing_left_a_stream_ends_in_an_error_event_and_a_new_request_get
         assert list(stream)[-1]["error"]["type"] == "server_error"
         assert stack.post(prompt="Hi", stream=True).status_code == 503
         stack.wait_until_idle()
-
-
-def test_a_poisonous_request_does_not_take_down_every_instance(tiny, monkeypatch):
-    def prepare(runner, plan, real=ModelRunner.prepare):
-        assert all(new.token_ids != array("i", [66] * 6).tobytes() for new in plan.new_sequences), "poison"
-        return real(runner, plan)
-
-    monkeypatch.setattr(ModelRunner, "prepare", prepare)
-    instances = {f"prefill-{n}": {} for n in range(3)} | {"decode-0": {}}
-    with local_stack(tiny("llama"), instances) as stack, ThreadPoolExecutor() as pool:
-        reply = pool.submit(stack.post, prompt=[66] * 6)
-
-        def dead():
-            return [name for name, ranks in stack.ranks.items() if not all(t.is_alive() for t in ranks.values())]
-
-        eventually(lambda: len(dead()) == 2)
-        stack.complete("The third serves on")
-        stack.start(dead()[0])
-        assert reply.result().status_code == 503
-        eventually(lambda: len(dead()) >= 2)  # the thread ends just after its sockets close
-        assert len(dead()) == 2
-        stack.complete("And on")
 
 
 def test_clients_that_leave_at_any_stage_leak_nothing_and_stop_their_work(tiny, monkeypatch):

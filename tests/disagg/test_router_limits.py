@@ -228,6 +228,30 @@ def test_stalled_uploads_are_bounded_in_total_and_keep_no_small_request_out(stac
     eventually(lambda: held_bytes(stack) == 0)
 
 
+def test_newcomers_never_evict_an_answer_that_is_being_read(tiny, monkeypatch):
+    monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1 << 20)
+    with double_stack(tiny("llama"), ["colocated-0"]) as stack, ExitStack() as clients:
+        stream = events(stack.post(prompt="y" * 30_000, max_tokens=2000, stream=True))
+        next(stream)
+        stack.engines["colocated-0"].stepping = False
+        newcomers = [clients.enter_context(send(stack, prompt="x" * 8000)) for _ in range(30)]
+        refused = eventually(lambda: (ready := select.select(newcomers, [], [], 0)[0])[14:] and ready)
+        assert {status_of(client) for client in refused} == {429}
+        stack.engines["colocated-0"].stepping = True
+        assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_protected_memory_is_bounded_and_leaves_room_for_small_requests_and_other_tenants(monkeypatch):
+    monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 8 << 20)
+    budget, evicted = MemoryBudget(), []
+    budget.num_tenants = 2
+    for name, size in [*((f"a{number}", 1 << 20) for number in range(10)), ("a-small", 1000), ("b", 1 << 20)]:
+        account = Account(budget, lambda error, name=name: evicted.append(name), tenant=name[0])
+        account.add(size)
+        account.protect()
+    assert evicted == ["a8", "a9"]
+
+
 def test_the_largest_account_is_evicted_and_among_equals_the_last_to_come(monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1000)
     budget, evicted = MemoryBudget(), []

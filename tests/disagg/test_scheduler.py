@@ -29,7 +29,7 @@ from disagg.protocol import (
     StartTransfer,
     TokenOutput,
 )
-from disagg.scheduler.constraints import ConstraintManager
+from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.plan import StepResult
 from disagg.scheduler.scheduler import Scheduler
 from disagg.scheduler.sequence import SequenceStatus

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from disagg.scheduler import constraints, scheduler
+from disagg.scheduler import scheduler
 from disagg.scheduler.cost_model import CostModel, StepLoad
 from disagg.scheduler.drafter import MAX_DRAFT_TOKENS, NgramDrafter
 from disagg.scheduler.speculation import best_draft_lengths
@@ -91,7 +91,7 @@ def test_the_tokens_are_the_same_with_drafts(tiny, monkeypatch, family, num_bloc
 
     expected, reasons, _ = run(SETTINGS)
     monkeypatch.setattr(scheduler, "NgramDrafter", lambda token_ids: Oracle(token_ids, expected))
-    monkeypatch.setattr(constraints, "QUICK_MASK_SECONDS", 60)
+    monkeypatch.setattr(mask_jobs, "DRAFT_SECONDS", 60)
     *got, speculating = run(replace(SETTINGS, speculate="ngram"))
     assert got == [expected, reasons]
     assert 0 < speculating.counters.draft_tokens_accepted < speculating.counters.draft_tokens

@@ -2,7 +2,7 @@
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -200,13 +200,41 @@ def test_counters_and_draining(pair):
     eventually(lambda: not pair.instance("decode-0")["active_requests"])
 
 
-def test_colocated_bodies_go_whole_and_a_poisonous_one_spares_an_instance():
-    with closing(Doubles(*(f"colocated-{number}" for number in range(4)))) as doubles:
+def test_colocated_bodies_go_whole_and_a_poisonous_one_is_found_out_and_spares_an_instance():
+    with closing(Doubles(*(f"colocated-{number}" for number in range(3)))) as doubles, ThreadPoolExecutor() as pool:
         assert doubles.post(headers={"X-Request-Id": "whole"}, prompt=["a", "b"], n=2).ok
         assert [each["body"] for _, each in received(doubles, "whole")] == [{"prompt": ["a", "b"], "n": 2}]
-        reply = doubles.post(prompt="poison")
-        assert reply.status_code == 503 and "failed 3 times" in reply.text
+
+        def dead():
+            return [name for name, process in doubles.processes.items() if process.poll() is not None]
+
+        reply = pool.submit(doubles.post, prompt="poison")
+        eventually(lambda: len(dead()) == 2)
+        with suppress(AssertionError):  # it may crash again before it is seen to be ready
+            doubles.start(dead()[0], seconds=2)
+        assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (400, "request_crashes_engine")
+        assert doubles.post(prompt="poison").status_code == 400
         assert doubles.post(prompt="a").ok
+
+
+def test_each_key_has_its_own_salt_and_replies_name_the_weights():
+    with closing(Doubles("prefill-0", "decode-0", api_keys=("first", "second"))) as doubles:
+
+        def post(key, **body):
+            return doubles.post(headers={"X-Api-Key": key, "X-Request-Id": key}, prompt="a", **body)
+
+        assert post("first", priority=-1).json()["system_fingerprint"] == "abc"
+        assert {chunk["system_fingerprint"] for chunk in events(post("second", stream=True))} == {"abc"}
+        first, second = (
+            {each["body"]["cache_salt"] for _, each in received(doubles, key)} for key in ("first", "second")
+        )
+        assert len(first) == len(second) == 1 and first != second
+        assert [post("second", priority=priority).status_code for priority in (-1, "-1", -1.0, 1)] == [
+            403,
+            403,
+            403,
+            200,
+        ]
 
 
 def test_data_parallel_ranks_add_up():

@@ -26,7 +26,7 @@ from disagg.protocol import (
     StartTransfer,
     TokenOutput,
 )
-from disagg.scheduler.constraints import ConstraintManager
+from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.plan import Chunk, StepPlan, StepResult, TokenMasks
 from disagg.scheduler.scheduler import Scheduler
 from disagg.wire import Channel, Listener, connect
@@ -44,6 +44,7 @@ from kv_transfer.messages import (
     SendFrom,
     TransferDone,
     TransferFailed,
+    Unlink,
 )
 from tests.local_stack import SETTINGS, replace
 
@@ -188,7 +189,7 @@ async def test_followers_run_the_leaders_plans_in_its_order():
 
 @run_async
 async def test_a_mask_waits_for_the_token_before_it_and_reaches_every_rank(monkeypatch):
-    monkeypatch.setattr("disagg.scheduler.constraints.STEP_BUDGET_SECONDS", 60)  # or a pause would defer a mask
+    monkeypatch.setattr("disagg.scheduler.mask_jobs.DEADLINE_SECONDS", 60)  # or a pause would defer a mask
     async with tp_group(2) as group:
         leader, follower = group.ranks
         leader.device_is_stuck = True
@@ -198,6 +199,29 @@ async def test_a_mask_waits_for_the_token_before_it_and_reaches_every_rank(monke
         leader.device_is_stuck = False
         await until(lambda: len(follower.logged(TokenMasks)) == 2)
         assert follower.log == leader.log and leader.log[-1] == TokenMasks((1,), b"\xfe\xff")
+
+
+@run_async
+async def test_all_that_has_arrived_is_read_before_the_next_step():
+    async with tp_group(1) as group:
+        await group.router.next(EngineInfo)
+        for number in range(500):  # each in a packet of its own
+            group.router.send(request(number, length=100, max_tokens=1000))
+        for number in range(500):
+            group.router.send(Abort(number))
+        group.router.send(request(500, max_tokens=1))
+        while (await group.router.next(TokenOutput)).id != 500:
+            pass
+        assert len(group.ranks[0].logged(StepPlan)) <= 2
+
+
+@run_async
+async def test_every_rank_drops_its_links_when_the_router_is_gone():
+    async with tp_group(2) as group:
+        group.router.send(Link("decode", (), True))
+        await until(lambda: group.ranks[1].logged(Link))
+        group.router.channel.close()
+        await until(lambda: all(rank.logged(Unlink) == [Unlink("decode")] for rank in group.ranks))
 
 
 @run_async

@@ -46,7 +46,7 @@ def sample(logits: Tensor, options: Tensor, truncates: bool) -> Tensor:
         logits, options, lowest_kept, best_scores, best_tokens, logits.stride(0), vocab_size, BLOCK, num_warps=8
     )
     _best_of_row_kernel[(num_rows,)](
-        best_scores, best_tokens, sampled, num_blocks, triton.next_power_of_2(num_blocks), vocab_size, num_warps=1
+        best_scores, best_tokens, sampled, num_blocks, triton.next_power_of_2(num_blocks), num_warps=1
     )
     return sampled
 
@@ -180,6 +180,7 @@ def _best_of_block_kernel(
     block = tl.program_id(1)
     token = block * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(logits + row.to(tl.int64) * stride + token, token < VOCAB, float("-inf")).to(tl.float32)
+    score = tl.where(score == score, score, float("inf"))  # a reduction would pass over NaN
     if lowest_kept is not None:
         score = tl.where(score < tl.load(lowest_kept + row), float("-inf"), score)
     temperature = tl.load(table + row * NUM_OPTIONS)
@@ -196,13 +197,14 @@ def _best_of_block_kernel(
 @triton.jit
 def _best_of_row_kernel(
     best_scores: tl.tensor, best_tokens: tl.tensor, sampled: tl.tensor,
-    BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     block = tl.arange(0, PADDED_BLOCKS)
-    best = tl.argmax(tl.load(best_scores + row * BLOCKS + block, block < BLOCKS, float("-inf")), 0)
+    scores = tl.load(best_scores + row * BLOCKS + block, block < BLOCKS, float("-inf"))
+    best = tl.argmax(scores, 0)
     token = tl.load(best_tokens + row * BLOCKS + best, best < BLOCKS, 0)
-    tl.store(sampled + row, tl.minimum(token, VOCAB - 1))  # even NaN logits must give a token of the vocabulary
+    tl.store(sampled + row, tl.where(tl.abs(tl.max(scores)) < float("inf"), token, -1))
 
 
 @triton.jit

@@ -186,7 +186,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
 
     def digest(self) -> bytes:
         """Without the seed, as a retry gets a new one unless the client has set it."""
-        options = (self.ticket.version, self.prompt.cache_salt, replace(self.sampling, seed=0))
+        options = (self.ticket.version, self.prompt.cache_salt, replace(self.sampling, seed=0, grammar_seconds=0))
         digest = xxh3_128(msgspec.msgpack.encode(options))
         digest.update(self.prompt.data)
         return digest.digest()

@@ -48,6 +48,7 @@ COUNTERS = {
     ("vllm:nixl_bytes_transferred_sum", None): "kv_bytes_received",  # decode reads the KV, so only decode counts it
     ("vllm:num_preemptions_total", None): "preemptions",
 }
+UNREPORTED_COUNTERS = ("prompt_tokens_from_host", "draft_tokens", "draft_tokens_accepted", "non_finite_logits")
 USED_METRICS = (CACHE_CONFIG, CACHE_USAGE, *GAUGES, *(name for name, _ in COUNTERS))
 
 
@@ -301,7 +302,7 @@ class VllmPool(InstancePool[VllmClient]):
             "free_blocks": stats.free_blocks,
             "queued_tokens": sum(server.queued_tokens for server in servers),
             "staging_in_use": 0,
-            **dict.fromkeys(("prompt_tokens_from_host", "draft_tokens", "draft_tokens_accepted"), 0),
+            **dict.fromkeys(UNREPORTED_COUNTERS, 0),
             "tokens_recomputed": None if totals["preemptions"] else 0,  # vLLM counts preemptions, but not their tokens
             **{name: stats.gauges[name] for name in GAUGES.values()},
             **{name: totals[name] for name in COUNTERS.values()},

@@ -6,7 +6,7 @@ from contextlib import aclosing, closing
 import msgspec
 from msgspec.structs import replace
 
-from disagg.protocol import Logprobs, TokenOutput
+from disagg.protocol import FAILURES, NO_TOKEN_FITS, NON_FINITE_LOGITS, Logprobs, TokenOutput
 from disagg.router import limits
 from disagg.router.apis.native.formatting import ChoiceOutput, ResponseFormatter, TokenLogprobs
 from disagg.router.apis.native.serving import GenerationRequest, ServedModel
@@ -23,10 +23,14 @@ LOGPROB_BYTES = 120  # one logprob from an engine, as Python objects
 LOGIT_BIAS_BYTES = 192  # likewise, in the options and in the sampling parameters
 TOKEN_ID_BYTES = 48  # likewise
 PROMPT_LOGPROBS_PER_TURN = 128  # tokens
-NO_TOKEN_FITS = (
-    "No token can continue the answer. Its schema or grammar is too complex at this point, or conflicts with another "
-    "option, such as bad_words or allowed_token_ids."
-)
+ENGINE_FAILURES = {
+    NO_TOKEN_FITS: (
+        400,
+        "No token can continue the answer. Its schema or grammar is too complex at this point, or conflicts with "
+        "another option, such as bad_words or allowed_token_ids.",
+    ),
+    NON_FINITE_LOGITS: (500, "The model's logits are NaN or infinite. Its weights or its dtype may be at fault."),
+}
 
 
 class Generation:
@@ -58,11 +62,12 @@ class Generation:
         self._output_format = output_format
         if constraint.answer or constraint.functions:
             await self._ticket.take_turn()
-            grammar = await self.model.tokenizer.grammars.compile(constraint, output_format or OutputFormat())
+            compiler = self.model.tokenizer.grammars
+            grammar, seconds = await compiler.compile(constraint, output_format or OutputFormat(), self._cache_salt)
             self._ticket.hold(sys.getsizeof(grammar))
             # Even with ignore_eos, nothing else can follow a complete answer.
             stop_tokens = tuple({*self._sampling.stop_tokens, *self.model.tokenizer.eos_token_ids})
-            self._sampling = replace(self._sampling, grammar=grammar, stop_tokens=stop_tokens)
+            self._sampling = replace(self._sampling, grammar=grammar, grammar_seconds=seconds, stop_tokens=stop_tokens)
         self.body.response_format = self.body.structured_outputs = None  # freed now, as the body is kept
 
     def forbid_tokens(self, token_ids: list[int]) -> None:
@@ -200,6 +205,7 @@ class Choice:
                         chunks: list[bytes] = []
                         shows_prompt = self._echo is not None or tokens[0].prompt_logprobs is not None
                         if shows_prompt and self.num_generated == 0:
+                            _raise_if_failed(tokens[0])
                             await self._add_prompt(tokens[0].prompt_logprobs)
                             if stream:
                                 chunks += self._take_chunk()
@@ -210,8 +216,7 @@ class Choice:
                             yield chunks
                         if self.finish_reason:
                             break
-                        if tokens[-1].finish_reason == "error":
-                            raise ApiError(400, NO_TOKEN_FITS, code="no_token_fits")
+                        _raise_if_failed(tokens[-1])
                 await self._ticket.take_turn()  # many choices may finish in the same step
 
         self._ticket.finish_choices(1)
@@ -226,7 +231,7 @@ class Choice:
         body = self._body
         for token in tokens:
             is_last = token.finish_reason is not None
-            if token.finish_reason == "error":
+            if token.finish_reason in FAILURES:
                 return
             self.num_generated += 1
             new_text = "" if self._is_hidden(token) else self._detokenizer.push(token.token)
@@ -299,7 +304,9 @@ class Choice:
         if self.request.sampling.prompt_logprobs is not None:
             with closing(self.request):
                 async with aclosing(self._model.dispatcher.dispatch(self.request)) as batches:
-                    prompt_logprobs = (await anext(batches))[0].prompt_logprobs
+                    [output] = await anext(batches)
+            _raise_if_failed(output)
+            prompt_logprobs = output.prompt_logprobs
         await self._add_prompt(prompt_logprobs)
         self._finish("length")
 
@@ -335,6 +342,11 @@ class Choice:
                 self._formatter.add_prompt_logprobs(self._output, entries)
             self._ticket.release(bytes_per_token * (num_left - len(prompt_logprobs)))
             self._account_for_output()
+
+
+def _raise_if_failed(output: TokenOutput) -> None:
+    if output.finish_reason in ENGINE_FAILURES:
+        raise ApiError(*ENGINE_FAILURES[output.finish_reason], code=output.finish_reason)
 
 
 def _count_usage(prompt_tokens: int, completion_tokens: int) -> Json:

@@ -12,6 +12,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,7 +28,8 @@ from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.errors import ApiError
 from topology.errors import Refused
 
-CACHE_SIZE = 128
+CACHE_BYTES = 16 << 20  # for each process
+CACHE_ENTRY_BYTES = 512  # besides its text
 QUICK_SECONDS = 0.1  # of CPU time; a usual schema takes a tenth of this
 STACK_BYTES = 1 << 20  # less than any thread of an engine has
 
@@ -37,7 +39,12 @@ class Refusal(NamedTuple):
     param: str | None
 
 
-Outcome = str | Refusal | None  # a grammar, or why there is none; None if the job exceeded a limit
+class Grammar(NamedTuple):
+    text: str
+    seconds: float  # of CPU time to compile it
+
+
+Outcome = Grammar | Refusal | None  # None if the job exceeded a limit
 
 
 class GrammarCompiler:
@@ -47,7 +54,7 @@ class GrammarCompiler:
         self._quick = CompilerProcess(folder, vocab_size, added_tokens, QUICK_SECONDS)
         self._slow = CompilerProcess(folder, vocab_size, added_tokens, limits.MAX_GRAMMAR_SECONDS)
 
-    async def compile(self, constraint: Constraint, output_format: OutputFormat) -> str:
+    async def compile(self, constraint: Constraint, output_format: OutputFormat, cache_salt: str) -> Grammar:
         param = constraint.param
         as_json = to_json(constraint)
         if len(as_json) > limits.MAX_GRAMMAR_BYTES:
@@ -55,7 +62,8 @@ class GrammarCompiler:
             raise ApiError(400, message, param)
 
         job = pickle.dumps((constraint, output_format))
-        key = hashlib.sha256(as_json + to_json(output_format)).digest()  # equal objects may pickle differently
+        # Equal objects may pickle differently. Tenants share nothing, or the time taken would reveal their schemas.
+        key = hashlib.sha256(as_json + to_json([output_format, cache_salt])).digest()
         outcome = await self._quick.run(key, job) or await self._slow.run(key, job)
         if outcome is None:
             allowance = f"{limits.MAX_GRAMMAR_SECONDS:g} s and {limits.MAX_GRAMMAR_MEMORY >> 20} MiB"
@@ -77,6 +85,7 @@ class CompilerProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._cache: OrderedDict[bytes, Outcome] = OrderedDict()
+        self._cached_bytes = 0
         self._queue = asyncio.Lock()
 
     async def run(self, key: bytes, job: bytes) -> Outcome:
@@ -85,8 +94,9 @@ class CompilerProcess:
                 if key not in self._cache:  # an equal job may have been ahead in the queue
                     loop = asyncio.get_running_loop()
                     self._cache[key] = await loop.run_in_executor(self._thread, self._exchange, job)
-                    if len(self._cache) > CACHE_SIZE:
-                        self._cache.popitem(last=False)
+                    self._cached_bytes += _size_of(self._cache[key])
+                    while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
+                        self._cached_bytes -= _size_of(self._cache.popitem(last=False)[1])
         self._cache.move_to_end(key)
         return self._cache[key]
 
@@ -113,6 +123,10 @@ class CompilerProcess:
         if self._process:
             self._process.kill()
             self._process.wait()
+
+
+def _size_of(outcome: Outcome) -> int:
+    return CACHE_ENTRY_BYTES + sum(map(sys.getsizeof, outcome or ()))
 
 
 def serve() -> None:
@@ -150,11 +164,18 @@ def _limit_memory() -> None:
 
 def _build_in_time(
     builder: GrammarBuilder, constraint: Constraint, output_format: OutputFormat, seconds: float
-) -> str | Refusal:
+) -> Grammar | Refusal:
     """The timer kills this process."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
+    started = time.process_time()
     try:
-        return builder.build(constraint, output_format)
+        text = builder.build(constraint, output_format)
+        if len(text) > limits.MAX_EXPANDED_GRAMMAR_BYTES:  # every choice sends it to the engines
+            limit = limits.MAX_EXPANDED_GRAMMAR_BYTES
+            return Refusal(
+                f"{constraint.param} makes a grammar of {len(text)} bytes; the limit is {limit}.", constraint.param
+            )
+        return Grammar(text, time.process_time() - started)
     except ApiError as error:
         return Refusal(str(error), error.param)
     finally:

@@ -1,0 +1,297 @@
+"""Computes the constraints' bitmasks on other threads, so that a slow grammar delays or ends only its own sequence.
+
+A mask depends on the token before it. Quick masks, which take tens of microseconds, are computed while the device runs
+the step's forward pass, and the step waits for them only until a deadline. A sequence with slow masks is not scheduled
+until its mask is ready.
+
+A thread owns a constraint from the start of its job to the end. The scheduler learns of that end only in `collect`, so
+nothing that it reads changes while it plans a step.
+"""
+
+import ctypes
+import logging
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from queue import Empty, PriorityQueue, SimpleQueue
+from typing import NamedTuple
+
+import psutil
+
+from disagg.grammar import load_grammar_tokenizer
+from disagg.protocol import AddRequest
+from disagg.scheduler.constraints import TokenConstraint
+from disagg.scheduler.grammar_pool import GrammarPool
+from topology.errors import Refused
+
+log = logging.getLogger(__name__)
+
+STEP_BUDGET_SECONDS = 0.01  # the predicted time of all the masks that are computed within one step
+IN_STEP_SECONDS = 0.002  # of any one of them
+DEADLINE_SECONDS = 0.02  # a step waits this long for masks that take longer than was predicted
+STATE_DEADLINE_SECONDS = 0.1  # with recurrent state, as a late mask then costs its sequence a preemption
+MAX_STALLS_IN_STEP = 2
+COMPILE_WAIT_SECONDS = 0.005
+SLOW_MASK_SECONDS = 0.01
+SLOW_COMPILE_SECONDS = 0.1
+DRAFT_SECONDS = 5e-4  # a sequence whose masks take longer gets no drafts
+MAX_GRAMMAR_BYTES = 1 << 30  # for all of an engine's sequences
+TRIM_FROM_BYTES = 16 << 20
+MAX_BYTES_PER_SECOND = 1 << 30  # more than llguidance allocates; any further growth is another thread's
+
+
+class ConstraintState:
+    """What the scheduler knows of one sequence's constraint. Only the scheduler's thread changes it."""
+
+    def __init__(self, constraint: TokenConstraint, token_ids: "array[int]", num_prompt_tokens: int) -> None:
+        self.constraint = constraint
+        self.token_ids = token_ids
+        self.is_busy = False  # a job has the constraint
+        self.is_released = False
+        self.holds_back = False  # the step that is being planned must not decode this sequence
+        self.masks: list[memoryview] = []  # for its next token, and after each token of a draft
+        self.num_tokens_seen = num_prompt_tokens  # by its latest job
+        self.error: str | None = None  # once no token can follow
+        self.seconds = 0.0  # of CPU time, for its last mask
+        self.total_seconds = 0.0
+        self.num_slow_masks = 0
+        self.slow_until = 0  # its masks count as slow until the sequence has this many tokens
+
+    @property
+    def is_current(self) -> bool:
+        return not self.is_busy and bool(self.error or (self.masks and self.num_tokens_seen == len(self.token_ids)))
+
+    @property
+    def num_bytes(self) -> int:
+        return self.constraint.compiled.num_bytes if self.constraint.compiled else 0
+
+    @property
+    def may_draft(self) -> bool:
+        return self.seconds < DRAFT_SECONDS and not self.was_slow
+
+    @property
+    def was_slow(self) -> bool:
+        return self.num_tokens_seen < self.slow_until
+
+
+class _Job(NamedTuple):
+    state: ConstraintState
+    new_tokens: list[int]
+    draft: list[int]
+
+
+class _Result(NamedTuple):
+    job: _Job
+    outcome: list[memoryview] | str  # the masks, or why there are none
+    seconds: float
+    num_bytes: int
+
+
+class _Lane:
+    """Threads that always start the cheapest job that is waiting."""
+
+    def __init__(self, num_threads: int, name: str) -> None:
+        self.threads = ThreadPoolExecutor(num_threads, name)
+        self._waiting: PriorityQueue[tuple[float, int, Callable[[], object]]] = PriorityQueue()
+        self._arrivals = count()
+
+    def submit(self, cost: float, work: Callable[[], object]) -> None:
+        self._waiting.put((cost, next(self._arrivals), work))
+        self.threads.submit(lambda: self._waiting.get()[2]())
+
+
+class ConstraintManager:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        tokenizer = None
+        try:
+            tokenizer = load_grammar_tokenizer(folder, vocab_size)
+        except Refused as error:  # the router then refuses every grammar, for the same reason
+            log.info("%s", error)
+        self._grammars = GrammarPool(tokenizer)
+        self._states: set[ConstraintState] = set()  # those that hold a grammar
+        self._results: SimpleQueue[_Result] = SimpleQueue()
+        self._process = psutil.Process()
+        self._in_step = ThreadPoolExecutor(16, "step-mask")  # each stall strands a thread until its mask is done
+        self._quick = _Lane(2, "mask")
+        self._slow = _Lane(1, "slow-mask")
+        self._bytes_freed = 0
+        self.on_job_done: Callable[[], object] = lambda: None  # called on those threads
+
+    def add(self, request: AddRequest, token_ids: "array[int]") -> ConstraintState:
+        """`token_ids` is the sequence's own array, which grows."""
+        params = request.params
+        grammar = None if params.grammar is None else self._grammars.take(params.grammar, request.cache_salt)
+        constraint = TokenConstraint(params, self._vocab_size, grammar)
+        state = ConstraintState(constraint, token_ids, request.num_prompt_tokens)
+        if grammar:
+            self._states.add(state)
+            seconds = params.grammar_seconds if grammar.num_uses == 1 else 0
+            self._start(state, self._slow if seconds > SLOW_COMPILE_SECONDS else self._quick, seconds)
+        return state
+
+    def release(self, state: ConstraintState) -> None:
+        state.is_released = True
+        if not state.is_busy:
+            self._free(state)
+
+    def collect(self, timeout: float = 0) -> None:
+        """Takes in the jobs that have ended. It waits up to `timeout` for the first."""
+        with suppress(Empty):
+            while timeout or not self._results.empty():
+                self._apply(self._results.get(timeout=timeout))
+                timeout = 0
+
+    def plan_step(self, decoding: Iterable[tuple[ConstraintState, bool]]) -> None:
+        """Decides which sequences the next step must leave out. Each comes with whether a token of it is in flight."""
+        budget = STEP_BUDGET_SECONDS
+        for state, has_pending_token in sorted(decoding, key=lambda each: each[0].seconds):
+            if state.error:  # the step that samples it ends it
+                state.holds_back = False
+            elif state.is_busy:
+                state.holds_back = True
+            elif state.seconds <= min(budget, IN_STEP_SECONDS) and not state.was_slow:
+                budget -= state.seconds
+                state.holds_back = False
+            else:
+                state.holds_back = has_pending_token or not state.is_current
+                if state.holds_back and not has_pending_token:
+                    self._start_mask(state)
+
+    def compute_masks(self, drafts: dict[ConstraintState, list[int]], has_state: bool) -> None:
+        """For the sequences that a launched step samples. Those whose masks are late are not current afterwards."""
+        # A short prompt's step is launched before its grammar is compiled, and the device has yet to run it.
+        self.collect()
+        deadline = time.monotonic() + COMPILE_WAIT_SECONDS
+        while any(state.is_busy for state in drafts) and (seconds := deadline - time.monotonic()) > 0:
+            self.collect(seconds)
+
+        jobs = []
+        for state, draft in sorted(drafts.items(), key=lambda each: each[0].seconds):
+            if state.is_busy or state.error or (state.is_current and not draft):
+                continue
+            job = self._new_job(state, draft)
+            if state.constraint.grammar is None:  # its masks are always quick
+                self._apply(self._run(job, None))
+            else:
+                jobs.append(job)
+        for _ in range(MAX_STALLS_IN_STEP):
+            if jobs:
+                jobs = self._run_in_step(jobs, STATE_DEADLINE_SECONDS if has_state else DEADLINE_SECONDS)
+        for job in jobs:
+            self._submit(job, self._quick, job.state.total_seconds)
+
+    def close(self) -> None:
+        for threads in (self._in_step, self._quick.threads, self._slow.threads):
+            threads.shutdown(cancel_futures=True)
+
+    def _run_in_step(self, jobs: list[_Job], seconds: float) -> list[_Job]:
+        """Returns the jobs that a slow one has kept from starting."""
+        queue = deque(jobs)
+
+        def run_all() -> None:
+            resident = self._resident_bytes()
+            with suppress(IndexError):
+                while True:
+                    result = self._run(queue.popleft(), resident)
+                    resident += result.num_bytes
+                    self._results.put(result)
+
+        running = self._in_step.submit(run_all)
+        unstarted: list[_Job] = []
+        if wait([running], seconds).not_done:
+            running.add_done_callback(lambda _: self.on_job_done())
+            with suppress(IndexError):
+                while True:  # the thread takes from the other end, so each job goes to exactly one of us
+                    unstarted.insert(0, queue.pop())
+        self.collect()
+        stalled = {job.state.constraint.grammar for job in jobs[: len(jobs) - len(unstarted)] if job.state.is_busy}
+        for job in unstarted:
+            if job.state.constraint.grammar in stalled:  # it is likely to be as slow
+                self._submit(job, self._slow, job.state.total_seconds)
+        return [job for job in unstarted if job.state.constraint.grammar not in stalled]
+
+    def _start_mask(self, state: ConstraintState) -> None:
+        self._start(state, self._slow if state.seconds > SLOW_MASK_SECONDS else self._quick, state.total_seconds)
+
+    def _start(self, state: ConstraintState, lane: _Lane, cost: float) -> None:
+        self._submit(self._new_job(state, []), lane, cost)
+
+    def _new_job(self, state: ConstraintState, draft: list[int]) -> _Job:
+        state.is_busy = True
+        new_tokens = state.token_ids[state.num_tokens_seen :].tolist()
+        state.num_tokens_seen += len(new_tokens)
+        return _Job(state, new_tokens, draft)
+
+    def _submit(self, job: _Job, lane: _Lane, cost: float) -> None:
+        def work() -> None:
+            self._results.put(self._run(job, self._resident_bytes()))
+            self.on_job_done()
+
+        lane.submit(cost, work)
+
+    def _run(self, job: _Job, resident_before: int | None) -> _Result:
+        """llguidance does not tell a matcher's size, so a long job is charged the process's growth meanwhile."""
+        started = time.thread_time()
+        outcome: list[memoryview] | str = []
+        try:
+            if not (job.state.is_released or job.state.error):
+                outcome = job.state.constraint.compute_masks(job.new_tokens, job.draft)
+        except Exception as error:  # it must end the sequence, and not leave it waiting
+            outcome = f"its grammar raised {type(error).__name__}"  # the message may quote the client
+        seconds = time.thread_time() - started
+        num_bytes = 0
+        if resident_before is not None and seconds > DRAFT_SECONDS:
+            num_bytes = min(max(self._resident_bytes() - resident_before, 0), int(seconds * MAX_BYTES_PER_SECOND))
+        return _Result(job, outcome, seconds, num_bytes)
+
+    def _resident_bytes(self) -> int:
+        return int(self._process.memory_info().rss)
+
+    def _apply(self, result: _Result) -> None:
+        state = result.job.state
+        has_compiled = not state.masks and state.constraint.grammar is not None
+        state.is_busy = False
+        state.total_seconds += result.seconds
+        state.seconds = 0 if has_compiled else result.seconds / (1 + len(result.job.draft))
+        if state.seconds > SLOW_MASK_SECONDS:  # for longer each time, or a grammar could stall every other step
+            state.num_slow_masks += 1
+            state.slow_until = state.num_tokens_seen + (4 << min(state.num_slow_masks, 20))
+        if isinstance(result.outcome, str):
+            state.error = state.error or result.outcome
+        else:
+            state.masks = result.outcome
+        if state.constraint.compiled:
+            state.constraint.compiled.num_bytes += result.num_bytes
+        if state.is_released or state.error:
+            self._free(state)
+        elif result.num_bytes:
+            self._enforce_memory_limit()
+
+    def _enforce_memory_limit(self) -> None:
+        live = [state for state in self._states if not state.error]
+        if sum(state.num_bytes for state in live) > MAX_GRAMMAR_BYTES:
+            largest = max(live, key=lambda state: state.num_bytes)
+            largest.error = f"its grammar takes {largest.num_bytes >> 20} MiB, and the memory for grammars is full"
+            if not largest.is_busy:
+                self._free(largest)
+
+    def _free(self, state: ConstraintState) -> None:
+        self._states.discard(state)
+        grammar = state.constraint.compiled
+        state.constraint.close()
+        if grammar:
+            self._bytes_freed += grammar.num_bytes if state.error else self._grammars.give_back(grammar)
+        if self._bytes_freed >= TRIM_FROM_BYTES:
+            self._bytes_freed = 0
+            self._slow.submit(0, _return_freed_memory)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep it, and the next grammar could then grow into it without being charged."""
+    ctypes.CDLL(None).malloc_trim(0)
