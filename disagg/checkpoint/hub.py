@@ -17,14 +17,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_64
-
+from disagg.checkpoint.digests import fingerprint, hash_files
 from topology.errors import Refused
 
 log = logging.getLogger(__name__)
 ProgressCallback = Callable[[int, int], None]  # bytes done, bytes in all
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "tiktoken.model")
+TOKENIZER = "tokenizer.json"
+VOCABULARIES = (TOKENIZER, "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "tiktoken.model")
 SMALL_FILES = (
     *VOCABULARIES,
     "merges.txt",
@@ -42,9 +42,14 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of files that may lie beside the weights
 DOWNLOAD_THREADS = 8
 COMMIT = re.compile("[0-9a-f]{40}")
-WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "*.gguf")
-SAMPLES_PER_FILE = 64
-SAMPLE_BYTES = 4096
+# All that either engine may read. Other files in a model's folder, such as a trainer's logs, are free to change.
+WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "consolidated*.pt*", "*.gguf", "*.index.json")
+TEXT_PATTERNS = (
+    *("config.json", "*_config.json", "params.json"),
+    *(*SMALL_FILES, "tokenizer*", "*.model", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", CHAT_ENCODERS),
+)
+CODE_PATTERN = "*.py"  # it runs only with --trust-remote-code
 
 
 class ModelUnavailable(Refused):
@@ -108,20 +113,21 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(OTHER_WEIGHT_FORMATS))
 
 
-def loadable_files(folder: Path) -> list[Path]:
-    """Every file of weights that either engine may load."""
-    return sorted(path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern))
+def weight_files_by_name(folder: Path) -> dict[str, Path]:
+    """The weights that the built-in engine reads, with their index."""
+    paths = {os.path.relpath(path, folder): path for path in weight_files(folder)}
+    return paths | present_files(folder, [WEIGHTS_INDEX])
 
 
-def sample_files(paths: Iterable[Path]) -> str:
-    """A hash of evenly spaced samples. It is quick, and tells even two fine-tunes of one model apart."""
-    digest = xxh3_64()
-    for path in paths:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for sample in range(SAMPLES_PER_FILE):
-                digest.update(os.pread(file.fileno(), SAMPLE_BYTES, size * sample // SAMPLES_PER_FILE))
-    return digest.hexdigest()
+def text_files(folder: Path, trust_remote_code: bool) -> dict[str, Path]:
+    """The model's config, tokenizer, chat templates and generation defaults, and its own code if that may run."""
+    return present_files(folder, [*TEXT_PATTERNS, CODE_PATTERN] if trust_remote_code else TEXT_PATTERNS)
+
+
+def present_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    """The files that match, by their names within the folder."""
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
 
 
 def folder_fingerprint(model: str) -> str | None:
@@ -129,14 +135,7 @@ def folder_fingerprint(model: str) -> str | None:
     folder = _local_folder(model)
     if folder is None:
         return None
-    try:
-        digest = xxh3_64(sample_files(loadable_files(folder)).encode())
-        for path in (folder / name for name in ("config.json", *SMALL_FILES)):
-            if path.exists():
-                digest.update(path.read_bytes())
-    except OSError as error:
-        raise Refused(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-    return digest.hexdigest()
+    return fingerprint(hash_files(present_files(folder, WEIGHT_PATTERNS) | text_files(folder, True)))
 
 
 def _missing_weights(folder: Path) -> str | None:

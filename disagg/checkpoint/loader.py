@@ -11,14 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh32_intdigest
 
-from disagg.checkpoint.hub import WEIGHTS_INDEX, sample_files, weight_files
+from disagg.checkpoint.finite import FiniteCheck
+from disagg.checkpoint.hub import WEIGHTS_INDEX, weight_files
 from disagg.layers.module import StoredKind, TensorSlice
 from kv_transfer.tensor import TORCH_DTYPES
 from topology.errors import Refused
 
 DTYPES = TORCH_DTYPES | {"uint8": torch.uint8, "int32": torch.int32}
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-STORED_DTYPES = {"float": FLOATS, "index": (torch.int32, torch.int64)}
+STORED_DTYPES = {"float": FLOATS, "index": (torch.int32, torch.int64), "e8m0": (torch.uint8,)}
 ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
 # DeepSeek-V4's checkpoints have names of their own, and transformers saves a few of them differently again.
 OTHER_NAMES = (
@@ -35,15 +36,26 @@ class _Loader(ABC):
         """`on_loaded` is called with the bytes of each slice."""
         self.device = device
         self._on_loaded = on_loaded
+        self._finite = FiniteCheck()
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
 
     def read_into(self, target: Tensor, source: TensorSlice) -> None:
-        target.copy_(self._slice(source, "float"))
+        stored = self._slice(source, "float")
+        self._finite.add_floats(source.name, target.copy_(stored), stored.dtype)
 
-    def read(self, source: TensorSlice, kind: StoredKind) -> Tensor:
-        return self._slice(source, kind).to(self.device)
+    def read(self, source: TensorSlice, kind: StoredKind, dtype: str | None = None) -> Tensor:
+        stored = self._slice(source, kind)
+        part = stored.to(self.device, DTYPES[dtype] if dtype else None)
+        if kind == "float":
+            self._finite.add_floats(source.name, part, stored.dtype)
+        elif kind in ("fp8", "e8m0"):
+            self._finite.add_bytes(source.name, part, signed=kind == "fp8")
+        return part
+
+    def finish(self) -> None:
+        self._finite.finish()
 
     def _slice(self, source: TensorSlice, kind: StoredKind) -> Tensor:
         shape = source.stored_shape
@@ -59,17 +71,12 @@ class _Loader(ABC):
     @abstractmethod
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor: ...
 
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """Differs between checkpoints, even between fine-tunes of one model."""
-
 
 class SafetensorsLoader(_Loader):
     def __init__(self, folder: Path, device: torch.device, on_loaded: Callable[[int], None] | None = None) -> None:
         super().__init__(device, on_loaded)
-        self._paths = weight_files(folder)
         self._tensors: dict[str, tuple[Any, str]] = {}  # by the name that layers use: the file, and the name there
-        for path in self._paths:
+        for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
@@ -94,7 +101,7 @@ class SafetensorsLoader(_Loader):
             stored = stored[None]
         if stored.shape != shape:
             raise Refused(f"{name} has the shape {tuple(stored.shape)}, but config.json calls for {shape}")
-        if stored.dtype in (torch.int8, torch.float8_e8m0fnu) and kind == "uint8":  # MXFP4's values and scales
+        if stored.dtype in (torch.int8, torch.float8_e8m0fnu) and kind in ("uint8", "e8m0"):  # MXFP4
             stored = stored.view(torch.uint8)
         elif stored.dtype == torch.float8_e8m0fnu:
             stored = stored.float()
@@ -116,9 +123,6 @@ class SafetensorsLoader(_Loader):
                 matrix = stacked[int(expert["index"])]
                 return matrix if is_down else matrix.chunk(2)[expert["part"] == "up"]
         return None
-
-    def fingerprint(self) -> str:
-        return sample_files(self._paths)
 
 
 def _usual_name(stored_name: str) -> str:
@@ -143,9 +147,11 @@ class DummyLoader(_Loader):
         if kind == "index":  # a hash router's table; the model has at least these experts
             return torch.arange(shape[1], device=self.device).expand(shape)
         generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
+        if kind == "e8m0":
+            return self.empty(shape, "uint8").fill_(120)
         tensor = self.empty(shape, "float32" if kind in ("float", "fp8") else kind)
         if re.search(r"(weight_scale|weight_scale_inv|scales)$", name) or (name.endswith(".scale") and len(shape) > 1):
-            return tensor.fill_(0.004 if kind == "float" else 120)
+            return tensor.fill_(0.004)
         if name.endswith("g_idx"):
             return tensor.zero_()
         if kind == "fp8":
@@ -157,6 +163,3 @@ class DummyLoader(_Loader):
 
     def has_differing(self, name: str, other_name: str) -> bool:
         return False
-
-    def fingerprint(self) -> str:
-        return "dummy"

@@ -21,7 +21,8 @@ else:
 
 
 WEIGHT_BYTES = ITEM_BYTES | {"uint8": 1, "int32": 4}
-StoredKind = Literal["float", "fp8", "int32", "uint8", "index"]  # "float" has 16 bits or more, "index" 32 or 64
+# "float" has 16 bits or more, and "index" 32 or 64. "e8m0" is a power of two in one byte.
+StoredKind = Literal["float", "fp8", "e8m0", "int32", "uint8", "index"]
 
 
 class TensorSlice(NamedTuple):
@@ -46,8 +47,11 @@ class WeightLoader(Protocol):
 
     def read_into(self, target: Tensor, source: TensorSlice) -> None: ...
 
-    def read(self, source: TensorSlice, kind: StoredKind) -> Tensor:
-        """As it is stored, and on the device. fp8 comes as uint8."""
+    def read(self, source: TensorSlice, kind: StoredKind, dtype: str | None = None) -> Tensor:
+        """On the device, and as it is stored unless a `dtype` is given. fp8 and e8m0 come as uint8."""
+
+    def finish(self) -> None:
+        """Raises Refused if any number that was read is not finite."""
 
     def has_differing(self, name: str, other_name: str) -> bool:
         """Whether the checkpoint has both tensors, unquantized, and with different values."""
@@ -60,6 +64,7 @@ class Module:
         for module in self.modules():
             module.kernels = kernels
             module.load_own_weights(loader)
+        loader.finish()
 
     def weight_bytes(self) -> int:
         return sum(module.own_weight_bytes() for module in self.modules())

@@ -15,12 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_hexdigest
 
 from disagg.cache.groups import CacheGroups
 from disagg.cache.manager import CacheManager
-from disagg.checkpoint.loader import DummyLoader, SafetensorsLoader
-from disagg.kernels import kernels_for
 from disagg.models.base import Decoder, ModelConfig
 from disagg.protocol import EngineInfo
 from disagg.runner.memory import count_blocks
@@ -33,6 +30,7 @@ from disagg.worker.distributed import join_communicators, serve_store
 from disagg.worker.executor import Executor
 from disagg.worker.follower import Follower, FollowerMessage, LeaderMessage
 from disagg.worker.leader import Leader
+from disagg.worker.loading import InstanceRanks, LoadedFiles, load_weights
 from disagg.worker.lockstep import Lockstep, StepAnnouncement
 from disagg.worker.pipeline import Pipeline
 from kv_transfer.connector import TIMEOUT, Connector
@@ -73,7 +71,7 @@ class Worker:
         # Read by the supervisor, from another thread:
         self.stage = "starting"
         self.last_heartbeat = time.monotonic()  # when it last made progress, while starting too
-        self.fingerprint: str | None = None  # of the model, once it is loaded
+        self.loaded: LoadedFiles | None = None
 
     def run(
         self,
@@ -126,13 +124,8 @@ class Worker:
 
         self._set_stage("loading weights")
         model = config.build(settings, tp, ep, stage=self._engine_rank // settings.tp)
-        loader = (
-            DummyLoader(device, self._on_loaded)
-            if settings.dummy_weights
-            else SafetensorsLoader(folder, device, self._on_loaded)
-        )
-        model.load(loader, kernels_for(device))
-        self.fingerprint = xxh3_64_hexdigest(f"{config!r}{settings.quantization}{loader.fingerprint()}".encode())
+        ranks = InstanceRanks(self._rank, settings.world_size, self._host, all_addresses[0].store, self._check_requests)
+        self.loaded = load_weights(model, settings, folder, device, ranks, self._on_loaded)
         return model
 
     def _new_executor(
@@ -150,12 +143,12 @@ class Worker:
 
         self._set_stage("warming up")
         runner.warm_up(on_progress=self._heartbeat)
-        assert self.fingerprint
+        assert self.loaded
         layouts = [group.layout for group in groups]
         block_sizes = [group.block_slots for group in groups]
         host_sizes = _host_pool_sizes(groups, settings)
         connector = Connector(
-            self.fingerprint,
+            self.loaded.fingerprint,
             layouts,
             runner.caches,
             self._engine_rank,
@@ -215,6 +208,8 @@ class Worker:
         higher_leaders = [rank for rank in leader_ranks if rank > self._rank]
 
         constraints = ConstraintManager(folder, executor.runner.vocab_size)
+        assert self.loaded
+        self.loaded.check_tokenizer(folder)
         peers = [await self._call(rank, all_addresses, StepAnnouncement) for rank in lower_leaders]
         callers = await self._accept({str(rank) for rank in (*higher_leaders, *follower_ranks)})
         peers += [self._channel(callers[str(rank)], rank, StepAnnouncement) for rank in higher_leaders]
@@ -268,11 +263,14 @@ class Worker:
         self.stage = f"loading weights ({self._bytes_loaded / 2**30:.1f} GiB)"
 
     def _heartbeat(self) -> None:
+        self._check_requests()
+        self.last_heartbeat = time.monotonic()
+
+    def _check_requests(self) -> None:
         if self._stop_requested:
             raise _StopRequested
         if self._pause_requested:
             raise _PauseRequested
-        self.last_heartbeat = time.monotonic()
 
 
 def _host_pool_sizes(groups: CacheGroups, settings: EngineSettings) -> list[int]:

@@ -138,7 +138,8 @@ class RankActor(SupervisedActor):
         error = self._error
         if not error and stage == "ready" and time.monotonic() - worker.last_heartbeat > HUNG_SECONDS:
             error = f"it is hung: no layer has finished for {HUNG_SECONDS} s"
-        return ActorHealth(stage, error, (os.getpid(),), progress=worker.last_heartbeat, fingerprint=worker.fingerprint)
+        fingerprint = worker.loaded.fingerprint if worker.loaded else None
+        return ActorHealth(stage, error, (os.getpid(),), progress=worker.last_heartbeat, fingerprint=fingerprint)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         while not condition() and not self._error:  # the next health check reports the error

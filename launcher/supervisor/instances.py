@@ -104,6 +104,7 @@ class InstanceService(SupervisedService):
             addresses=self._addresses if self.serving else (),
             pids=self.actors.pids,
             restarts=self.restarts,
+            fingerprint=min(self.actors.fingerprints, default=None),
         )
 
     async def _start_actors(self) -> None:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from disagg.checkpoint.hub import find_folder, loadable_files, sample_files
+from disagg.checkpoint.digests import fingerprint, hash_files
+from disagg.checkpoint.hub import WEIGHT_PATTERNS, find_folder, present_files
 from launcher.config.vllm_options import vllm_flag_values
 from launcher.vllm.command import VllmInvocation
 
@@ -10,13 +11,10 @@ OTHER_SOURCE_FLAGS = {"--download-dir", "--load-format"}  # with these, it may n
 
 
 def weights_fingerprint(invocation: VllmInvocation) -> str | None:
-    """A hash of samples of the model's files on this node. None if they cannot be found."""
+    """A hash of the model's files on this node. None if they cannot be found."""
     folder = _model_folder(invocation)
-    paths = loadable_files(folder) if folder else []
-    try:
-        return sample_files(paths) if paths else None
-    except OSError:
-        return None
+    paths = present_files(folder, WEIGHT_PATTERNS) if folder else {}
+    return fingerprint(hash_files(paths)) if paths else None
 
 
 def _model_folder(invocation: VllmInvocation) -> Path | None:

@@ -23,7 +23,8 @@ class CompressedTensorsInt4Scheme(QuantizationScheme):
             ".weight_packed", (region.num_rows, ceil(region.num_columns / 8)), rows, covering(columns, 8)
         )
         values = _unpack(loader.read(words, "int32"), columns)
-        scales = loader.read(region.tensor(".weight_scale", (region.num_rows, num_groups), rows, groups), "float")
+        own_scales = region.tensor(".weight_scale", (region.num_rows, num_groups), rows, groups)
+        scales = loader.read(own_scales, "float", self.scale_dtype)
         zeros = None
         if self.has_zeros:
             words = region.tensor(
@@ -65,7 +66,8 @@ class AwqScheme(QuantizationScheme):
 
 def _read_scales(scheme: QuantizationScheme, loader: WeightLoader, region: Region) -> Tensor:
     shape = (scheme.num_groups(region), region.num_rows)
-    return loader.read(region.tensor(".scales", shape, scheme.groups(region), region.rows), "float").T
+    scales = region.tensor(".scales", shape, scheme.groups(region), region.rows)
+    return loader.read(scales, "float", scheme.scale_dtype).T
 
 
 def _read_zeros(scheme: QuantizationScheme, loader: WeightLoader, region: Region, order: tuple[int, ...]) -> Tensor:

@@ -16,7 +16,7 @@ class Mxfp4Scheme(QuantizationScheme):
         shape = (region.num_rows, self.num_groups(region))
         own = (region.rows, self.groups(region))
         values = loader.read(region.tensor("_blocks", (*shape, self.group_size // 2), *own), "uint8")
-        return QuantizedRows(_unpack(values), loader.read(region.tensor("_scales", shape, *own), "uint8"))
+        return QuantizedRows(_unpack(values), loader.read(region.tensor("_scales", shape, *own), "e8m0"))
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class RowMxfp4Scheme(Mxfp4Scheme):
         pairs = covering(region.columns, 2)
         values = region.tensor(".weight", (region.num_rows, region.num_columns // 2), region.rows, pairs)
         scales = region.tensor(".scale", (region.num_rows, self.num_groups(region)), region.rows, self.groups(region))
-        return QuantizedRows(_unpack(loader.read(values, "uint8")), loader.read(scales, "uint8"))
+        return QuantizedRows(_unpack(loader.read(values, "uint8")), loader.read(scales, "e8m0"))
 
 
 def _unpack(pairs: Tensor) -> Tensor:
