@@ -25,6 +25,14 @@ MAX_THREADS = 8
 CLOCK_TICK_SECONDS = 0.02  # two writes within one tick of the kernel's clock leave a file with the same times
 
 
+class LoadedFiles(NamedTuple):
+    """What an engine's process has read."""
+
+    fingerprint: str  # of the weights, the config and the quantization
+    weights: Digests
+    text: Digests  # of the other files, such as the tokenizer
+
+
 class FileStatus(NamedTuple):
     inode: int
     size: int

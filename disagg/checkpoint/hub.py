@@ -17,7 +17,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint.digests import fingerprint, hash_files
 from topology.errors import Refused
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ COMMIT = re.compile("[0-9a-f]{40}")
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "consolidated*.pt*", "*.gguf", "*.index.json")
 TEXT_PATTERNS = (
     *("config.json", "*_config.json", "params.json"),
-    *(*SMALL_FILES, "tokenizer*", "*.model", "*.tiktoken"),
+    *(*SMALL_FILES, "tokenizer*", "vocab*", "*.model", "*.tiktoken"),
     *("chat_template.*", "additional_chat_templates/*.jinja", CHAT_ENCODERS),
 )
 CODE_PATTERN = "*.py"  # it runs only with --trust-remote-code
@@ -92,13 +91,13 @@ def absolute_location(model: str) -> str:
     return str(folder.absolute()) if folder.is_dir() else model
 
 
-def find_folder(model: str, revision: str | None) -> Path | None:
+def find_folder(model: str, revision: str | None, cache: Path | None = None) -> Path | None:
     """The model's own folder, or its folder in the hub's cache, which is named for the commit. Uses no network."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
     try:
-        return _cached_folder(model, revision)
+        return _cached_folder(model, revision, cache) or _partial_snapshot(model, revision, cache)
     except ValueError:  # not a hub name
         return None
 
@@ -130,14 +129,6 @@ def present_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
 
 
-def folder_fingerprint(model: str) -> str | None:
-    """Changes with a folder's weights, config, tokenizer or chat template. None for a hub model, which has a commit."""
-    folder = _local_folder(model)
-    if folder is None:
-        return None
-    return fingerprint(hash_files(present_files(folder, WEIGHT_PATTERNS) | text_files(folder, True)))
-
-
 def _missing_weights(folder: Path) -> str | None:
     paths = weight_files(folder)
     if not paths:
@@ -165,11 +156,21 @@ def _snapshot_folder(model: str, revision: str | None) -> Path:
     return cached or _fetch_config(model, revision)
 
 
-def _cached_folder(model: str, revision: str | None) -> Path | None:
+def _cached_folder(model: str, revision: str | None, cache: Path | None = None) -> Path | None:
     import huggingface_hub as hub
 
-    path = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    path = hub.try_to_load_from_cache(model, "config.json", cache_dir=cache, revision=revision)
     return Path(path).parent if isinstance(path, str) else None
+
+
+def _partial_snapshot(model: str, revision: str | None, cache: Path | None) -> Path | None:
+    """vLLM's --download-dir is a cache that gets the weights, but no config.json."""
+    from huggingface_hub.file_download import repo_folder_name
+
+    if cache is None or revision is None:
+        return None
+    folder = cache / repo_folder_name(repo_id=model, repo_type="model") / "snapshots" / revision
+    return folder if folder.is_dir() else None
 
 
 def _fetch_config(model: str, revision: str | None) -> Path:

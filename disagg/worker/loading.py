@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from disagg.checkpoint.digests import Digests, FileHasher, combine, fingerprint, hash_files
+from disagg.checkpoint.digests import FileHasher, LoadedFiles, combine, fingerprint, hash_files
 from disagg.checkpoint.hub import TOKENIZER, present_files, weight_files_by_name
 from disagg.checkpoint.loader import DummyLoader, SafetensorsLoader
 from disagg.kernels import kernels_for
@@ -23,16 +23,6 @@ from disagg.worker.distributed import COLLECTIVE_TIMEOUT, dist
 from topology.errors import Refused
 
 POLL_SECONDS = 0.01
-
-
-class LoadedFiles(NamedTuple):
-    fingerprint: str  # of the weights, the config and the quantization
-    digests: Digests  # of the weights' files, and of the tokenizer that grammars use
-
-    def check_tokenizer(self, folder: Path) -> None:
-        """Call it after each read of the tokenizer. With another vocabulary, a grammar would allow the wrong tokens."""
-        if hash_files(present_files(folder, [TOKENIZER])).get(TOKENIZER) != self.digests.get(TOKENIZER):
-            raise Refused(f"{folder / TOKENIZER} has changed since the weights were loaded")
 
 
 class InstanceRanks:
@@ -81,6 +71,12 @@ def load_weights(
         shares = ranks.all_gather("digests", hasher.finish(on_progress=lambda: on_loaded(0)))
 
     digests = combine(shares[rank] for rank in sharing)
-    of_weights = {name: digests[name] for name in weights}
+    of_weights = {name: digests.pop(name) for name in weights}
     name = fingerprint(of_weights, model.config, settings.quantization, dummy=settings.dummy_weights)
-    return LoadedFiles(name, digests)
+    return LoadedFiles(name, of_weights, text=digests)
+
+
+def check_tokenizer(loaded: LoadedFiles, folder: Path) -> None:
+    """Call it after each read of the tokenizer. With another vocabulary, a grammar would allow the wrong tokens."""
+    if hash_files(present_files(folder, [TOKENIZER])) != loaded.text:
+        raise Refused(f"{folder / TOKENIZER} has changed since the weights were loaded")

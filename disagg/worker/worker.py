@@ -18,6 +18,7 @@ from torch import Tensor
 
 from disagg.cache.groups import CacheGroups
 from disagg.cache.manager import CacheManager
+from disagg.checkpoint.digests import LoadedFiles
 from disagg.models.base import Decoder, ModelConfig
 from disagg.protocol import EngineInfo
 from disagg.runner.memory import count_blocks
@@ -30,7 +31,7 @@ from disagg.worker.distributed import join_communicators, serve_store
 from disagg.worker.executor import Executor
 from disagg.worker.follower import Follower, FollowerMessage, LeaderMessage
 from disagg.worker.leader import Leader
-from disagg.worker.loading import InstanceRanks, LoadedFiles, load_weights
+from disagg.worker.loading import InstanceRanks, check_tokenizer, load_weights
 from disagg.worker.lockstep import Lockstep, StepAnnouncement
 from disagg.worker.pipeline import Pipeline
 from kv_transfer.connector import TIMEOUT, Connector
@@ -95,6 +96,12 @@ class Worker:
         self._stop_requested = True
 
     @property
+    def fingerprint(self) -> str:
+        """Of the model, once it is loaded."""
+        assert self.loaded
+        return self.loaded.fingerprint
+
+    @property
     def is_idle(self) -> bool:
         """A follower has no work of its own, so it always counts as idle."""
         leader = self._leader
@@ -143,12 +150,11 @@ class Worker:
 
         self._set_stage("warming up")
         runner.warm_up(on_progress=self._heartbeat)
-        assert self.loaded
         layouts = [group.layout for group in groups]
         block_sizes = [group.block_slots for group in groups]
         host_sizes = _host_pool_sizes(groups, settings)
         connector = Connector(
-            self.loaded.fingerprint,
+            self.fingerprint,
             layouts,
             runner.caches,
             self._engine_rank,
@@ -209,7 +215,7 @@ class Worker:
 
         constraints = ConstraintManager(folder, executor.runner.vocab_size)
         assert self.loaded
-        self.loaded.check_tokenizer(folder)
+        check_tokenizer(self.loaded, folder)
         peers = [await self._call(rank, all_addresses, StepAnnouncement) for rank in lower_leaders]
         callers = await self._accept({str(rank) for rank in (*higher_leaders, *follower_ranks)})
         peers += [self._channel(callers[str(rank)], rank, StepAnnouncement) for rank in higher_leaders]

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from prometheus_client import CollectorRegistry, Counter
 from ray.util.metrics import Gauge
 
+from disagg.checkpoint.digests import LoadedFiles
 from disagg.models.base import ModelConfig
 from disagg.router.pool import InstanceInfo, VersionInfo
 from disagg.settings import EngineSettings, WorkerAddresses
@@ -46,7 +47,7 @@ class ActorHealth:
     pids: tuple[int, ...] = ()  # of the processes that do its work
     subreapers: tuple[ProcessId, ...] = ()  # of the process trees that it has started
     progress: Hashable = None  # while it starts, this changes whenever it gets further
-    fingerprint: str | None = None  # of the weights that it holds, if that is known
+    loaded: LoadedFiles | None = None  # once it holds a model
 
 
 class GapTotals(NamedTuple):
@@ -138,8 +139,7 @@ class RankActor(SupervisedActor):
         error = self._error
         if not error and stage == "ready" and time.monotonic() - worker.last_heartbeat > HUNG_SECONDS:
             error = f"it is hung: no layer has finished for {HUNG_SECONDS} s"
-        fingerprint = worker.loaded.fingerprint if worker.loaded else None
-        return ActorHealth(stage, error, (os.getpid(),), progress=worker.last_heartbeat, fingerprint=fingerprint)
+        return ActorHealth(stage, error, (os.getpid(),), progress=worker.last_heartbeat, loaded=worker.loaded)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         while not condition() and not self._error:  # the next health check reports the error

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from disagg.checkpoint.digests import LoadedFiles
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig
 from launcher.processes import ProcessActivity, ProcessId
@@ -20,6 +22,7 @@ from launcher.ray.actors import HUNG_SECONDS, ActorConfig, ActorHealth, Supervis
 from launcher.ray.cluster import ClusterNode, GpuReservation
 from launcher.supervisor.record import LaunchRecord
 from launcher.supervisor.rollout import base_name
+from launcher.supervisor.version_files import VersionFiles
 from topology.errors import Refused
 from topology.inventory import format_size
 from topology.plan import RankPlan
@@ -42,6 +45,7 @@ class DeploymentContext:
     reservation: GpuReservation
     record: LaunchRecord
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+    files: dict[int, VersionFiles] = field(default_factory=lambda: defaultdict(VersionFiles))  # by version
 
     def with_resolved(self, resolved: ResolvedConfig) -> "DeploymentContext":
         """The context of a service that runs with these options. During a rollout, services differ in theirs."""
@@ -176,8 +180,8 @@ class ActorGroup:
         return tuple(pid for actor in self._actors for pid in actor.health.pids)
 
     @property
-    def fingerprints(self) -> set[str]:
-        return {actor.health.fingerprint for actor in self._actors if actor.health.fingerprint}
+    def loaded_files(self) -> list[LoadedFiles]:
+        return [actor.health.loaded for actor in self._actors if actor.health.loaded]
 
     async def spawn(
         self, actor_class: type[SupervisedActor], rank: RankPlan, title: str = "", env: Mapping[str, str] | None = None

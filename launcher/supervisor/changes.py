@@ -17,6 +17,7 @@ from launcher.supervisor.reconciler import ServicePhase, Specs
 from launcher.supervisor.rollout import StepSummary, is_up_to_date, mapping_notes, plan_rollout
 from launcher.supervisor.supervisor import Supervisor
 from launcher.supervisor.target import OptionChange, Target
+from launcher.supervisor.version_files import VersionFiles
 from topology.errors import Refused
 from topology.inventory import Inventory, unique
 from topology.plan import Section
@@ -81,6 +82,7 @@ class ChangeQueue:
         self.target = Target.at_launch(supervisor.context.resolved)  # as of the last change that succeeded
         self.changes: dict[int, Change] = {}  # by id, oldest first
         self._supervisor = supervisor
+        supervisor.context.files[self.target.version] = self.target.files
         self._ids = count(1)
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -223,6 +225,7 @@ class ChangeQueue:
         supervisor = self._supervisor
         expected = supervisor.desired.instances
         trial_version = target.version if target.version != self.target.version else None
+        supervisor.context.files[target.version] = target.files
         if trial_version is not None and target.resolved.engine == "native":
             await self._download(target, steps[-1])
         await supervisor.router.configure(supervisor.router.versions | {target.version: target.resolved})
@@ -287,12 +290,17 @@ async def _unless_cancelled(change: Change, work: Coroutine[Any, Any, None]) -> 
     task.result()
 
 
+def _overwrites(new: VersionFiles, old: VersionFiles) -> bool:
+    """Options such as --trust-remote-code change which text files count, so an added one proves nothing."""
+    return bool(old.changed(new.weights, new.text, all_text=False))
+
+
 def _notes(old: Target, new: Target) -> list[str]:
     notes = []
     model = new.resolved.model_location
     if model != old.resolved.model_location:
         notes.append(f"Clients go on asking for the model {new.resolved.served_model_name!r}.")
-    elif new.files != old.files:
+    elif new.config.revision == old.config.revision and _overwrites(new.files, old.files):
         notes.append(f"The old files in {model} are overwritten, so an instance that has stopped cannot come back.")
     if new.version != old.version:
         notes.append(f"This is version {new.version}. A request that began on version {old.version} ends there.")

@@ -12,6 +12,7 @@ from launcher.ray.actors import RankActor
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
 from launcher.supervisor.reconciler import InstanceSpec, ServicePhase, may_restart
 from launcher.supervisor.services import PermanentFailure, SupervisedService
+from launcher.supervisor.version_files import list_names
 from launcher.vllm.actor import VllmActor
 from launcher.vllm.command import VllmInvocation, kv_mapping_role
 from topology.inventory import Inventory, NodeGpu
@@ -35,7 +36,7 @@ class InstanceService(SupervisedService):
         self._get_instances = get_instances
         self._addresses: tuple[Address, ...] = ()
         self._engine_settings: list[EngineSettings] = []  # what each of its ranks runs with
-        self._served_fingerprints: set[str] = set()  # of the weights that it held before a restart
+        self._fingerprint: str | None = None
         self._unlinked_since: float | None = None
         self._mapped_caches: dict[ActorGroup, frozenset[NodeGpu]] = {}  # peers that it may have mapped, and their GPUs
 
@@ -104,7 +105,7 @@ class InstanceService(SupervisedService):
             addresses=self._addresses if self.serving else (),
             pids=self.actors.pids,
             restarts=self.restarts,
-            fingerprint=min(self.actors.fingerprints, default=None),
+            fingerprint=self._fingerprint,
         )
 
     async def _start_actors(self) -> None:
@@ -118,7 +119,7 @@ class InstanceService(SupervisedService):
         return [resolved.engine_settings(self.plan, rank) for rank in ranks]
 
     async def _prepare_to_serve(self) -> None:
-        self._check_weights()
+        self._check_files()
         while self._engine_settings != self._wanted_settings():  # its role has changed, and may again meanwhile
             self._engine_settings = self._wanted_settings()
             await self._reconfigure()
@@ -134,23 +135,18 @@ class InstanceService(SupervisedService):
         await run_all(actors.get(handle.reconfigure.remote(self._engine_settings)) for handle in handles)
         await actors.wait_until_ready(poll_seconds=0.1)
 
-    def _check_weights(self) -> None:
-        """KV from other weights would give wrong text, and two models must not answer under one name."""
-        own = self.actors.fingerprints
-        model = self.context.resolved.model_location
-        if len(own) > 1:
-            raise PermanentFailure(f"its ranks loaded different weights from {model}. Give every node the same files")
-        for other in self._serving_its_version():
-            if len(own | other.actors.fingerprints) > 1:
+    def _check_files(self) -> None:
+        """KV from other weights would give wrong text, and so would an answer that went on with other weights."""
+        resolved = self.context.resolved
+        files = self.context.files[self.spec.version]
+        for loaded in self.actors.loaded_files:
+            if changed := files.admit(loaded, all_text=resolved.engine == "vllm"):
                 raise PermanentFailure(
-                    f"the weights of {model} have changed since {other.name} loaded them. Put the old ones back and "
-                    "run `disagg scale`, or run `disagg apply` to serve the new ones"
+                    f"the files of {resolved.model_location} have changed since version {self.spec.version} was made, "
+                    f"or differ between nodes: {list_names(changed)}. Put the old ones back and run `disagg scale`, "
+                    "or run `disagg apply` to serve the new ones"
                 )
-        if len(own | self._served_fingerprints) > 1:  # an answer that it began would go on with the new ones
-            raise PermanentFailure(
-                f"the weights of {model} have changed since its last start. Run `disagg apply` to serve the new ones"
-            )
-        self._served_fingerprints = own
+        self._fingerprint = files.fingerprint
 
     def _serving_its_version(self) -> list["InstanceService"]:
         return [each for each in self._get_instances() if each.serving and each.spec.version == self.spec.version]

@@ -7,16 +7,17 @@ is listed nowhere is of the last class, which is always safe.
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from disagg.checkpoint.hub import folder_fingerprint, resolve_commit
+from disagg.checkpoint.hub import resolve_commit
 from disagg.router.pool import FIRST_VERSION
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, amend, check_bounds
 from launcher.config.parsing import Overrides, flag_name
 from launcher.config.settings import flat_settings, public_value
 from launcher.planning import ResolvedConfig, resolve
 from launcher.planning.engines import check_installed
+from launcher.supervisor.version_files import VersionFiles, list_names
 from topology.errors import Refused
 from topology.inventory import Inventory
 from topology.plan import Section
@@ -51,11 +52,11 @@ class OptionChange(NamedTuple):
 class Target:
     resolved: ResolvedConfig
     version: int = FIRST_VERSION
-    files: str | None = None  # the fingerprint of the model's folder
+    files: VersionFiles = field(default_factory=VersionFiles)
 
     @classmethod
     def at_launch(cls, resolved: ResolvedConfig) -> Self:
-        return cls(resolved, files=_fingerprint(resolved))
+        return cls(resolved, files=VersionFiles.read(resolved, weights=False))
 
     @property
     def config(self) -> DeploymentConfig:
@@ -89,26 +90,31 @@ class Target:
         _check_fixed_options(present, config)
         resolved = self._resolve(pin_revision(config), inventory)
 
-        changed = Target(resolved, self.version, _fingerprint(resolved))
-        same_instances = all(
-            instance_options(resolved, each) == instance_options(self.resolved, each) for each in SECTIONS
-        )
-        if same_instances and changed._model_options() == self._model_options():
+        changed = Target(resolved, next_version, VersionFiles.read(resolved, weights=True))
+        if changed._model_options() != self._model_options() or changed.files_changed_from(self):
+            return changed
+        if all(instance_options(resolved, each) == instance_options(self.resolved, each) for each in SECTIONS):
             return replace(self, resolved=replace(self.resolved, config=resolved.config))
-        if changed._model_options() != self._model_options() or resolved.max_model_len != self.resolved.max_model_len:
-            return replace(changed, version=next_version)
-        return changed
+        if resolved.max_model_len != self.resolved.max_model_len:
+            return changed
+        return replace(self, resolved=resolved)
+
+    def files_changed_from(self, old: "Target") -> list[str]:
+        return old.files.changed(self.files.weights, self.files.text)
 
     def check_files(self) -> None:
-        if _fingerprint(self.resolved) != self.files:
+        now = replace(self, files=VersionFiles.read(self.resolved, weights=True))
+        if changed := now.files_changed_from(self):
             raise Refused(
-                f"The files in {self.resolved.model_location} have changed since they were loaded. "
-                "Run `disagg apply` to serve the new ones, or put the old ones back."
+                f"The files in {self.resolved.model_location} have changed since they were loaded: "
+                f"{list_names(changed)}. Run `disagg apply` to serve the new ones, or put the old ones back."
             )
 
     def changes_from(self, old: "Target") -> list[OptionChange]:
         before = _flatten(old)
         changes = [OptionChange(name, before[name], new) for name, new in _flatten(self).items() if new != before[name]]
+        if self.files_changed_from(old):
+            changes.append(OptionChange("model files", str(old.files), str(self.files)))
         return [_without_secrets(change) for change in changes]
 
     def _resolve(self, config: DeploymentConfig, inventory: Inventory) -> ResolvedConfig:
@@ -128,7 +134,8 @@ class Target:
     def _model_options(self) -> dict[str, Any]:
         """What all the instances of one version have in common."""
         config = _explicit_config(self.resolved)
-        options = config.model_dump(exclude={*FIXED_OPTIONS, *LIVE_OPTIONS, *INSTANCE_OPTIONS}) | {"files": self.files}
+        options = config.model_dump(exclude={*FIXED_OPTIONS, *LIVE_OPTIONS, *INSTANCE_OPTIONS})
+        options["spec"] = repr(self.resolved.spec)  # config.json may have changed between its parsing and its hashing
         if self.resolved.engine == "vllm" and not config.colocated:
             options |= {section: config.role(section).model_dump(include=VLLM_PAIRING_OPTIONS) for section in SECTIONS}
         if self.resolved.engine == "vllm":  # these may name other weights, or quantize them
@@ -162,10 +169,6 @@ def _explicit_config(resolved: ResolvedConfig) -> DeploymentConfig:
     return resolved.config.model_copy(update={key: name or None for key, name in names.items()})
 
 
-def _fingerprint(resolved: ResolvedConfig) -> str | None:
-    return folder_fingerprint(resolved.model_location) if resolved.model_location else None
-
-
 def _check_fixed_options(present: DeploymentConfig, wanted: DeploymentConfig) -> None:
     flags = [flag_name((name,)) for name in FIXED_OPTIONS if getattr(present, name) != getattr(wanted, name)]
     if flags:
@@ -178,7 +181,7 @@ def _flatten(target: Target) -> dict[str, Any]:
     """The options as they take effect, by their keys in a file."""
     config = _explicit_config(target.resolved)
     max_model_len = config.max_model_len or target.resolved.max_model_len
-    return flat_settings(config) | {"max_model_len": max_model_len, "model files": target.files}
+    return flat_settings(config) | {"max_model_len": max_model_len}
 
 
 def _without_secrets(change: OptionChange) -> OptionChange:

@@ -6,13 +6,14 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
 from typing import IO
 
 import psutil
 import requests
 
+from disagg.checkpoint.digests import LoadedFiles
 from disagg.router.backends.vllm import base_url
 from disagg.settings import Address
 from launcher.errors import Failed
@@ -21,7 +22,7 @@ from launcher.planning.engines import find_vllm
 from launcher.processes import ProcessTree
 from launcher.ray.actors import ActorHealth, SupervisedActor
 from launcher.vllm.command import VllmCommand, VllmInvocation, claimed_ports
-from launcher.vllm.weights import weights_fingerprint
+from launcher.vllm.weights import LoadWatcher, VllmFiles
 from topology.errors import Refused
 
 MAX_PORT_COLLISIONS = 5
@@ -122,12 +123,13 @@ class VllmProcess:
             return False
         return self._owns_its_port() and self._health_status() == 200
 
-    def wait_until_ready(self) -> bool:
+    def wait_until_ready(self, on_poll: Callable[[], None] = lambda: None) -> bool:
         """Returns False if a port was taken. The supervisor ends a start that makes no progress."""
         while not self.is_ready():
             self._check_not_frozen(FROZEN_CHECKS * START_CHECKS_PER_SECOND)
             if self.output.port_taken:
                 return False
+            on_poll()
             time.sleep(1 / START_CHECKS_PER_SECOND)
         return True
 
@@ -193,7 +195,8 @@ class VllmActor(SupervisedActor):
     _process: VllmProcess | None = None
     _address: Address | None = None
     _error: str | None = None
-    _fingerprint: str | None = None
+    _loaded: LoadedFiles | None = None
+    _pieces_hashed = 0  # since vLLM became ready
 
     def run(self, invocation: VllmInvocation, secret: str) -> None:
         if not find_vllm(invocation.program):
@@ -210,8 +213,9 @@ class VllmActor(SupervisedActor):
             return ActorHealth(FIRST_STAGE, self._error)
         subreapers = (process.tree.subreaper,)
         if self._address:
-            return ActorHealth("ready", self._error, process.pids, subreapers, fingerprint=self._fingerprint)
-        return ActorHealth(process.output.stage, self._error, process.pids, subreapers, progress=process.progress)
+            return ActorHealth("ready", self._error, process.pids, subreapers, loaded=self._loaded)
+        progress = (process.progress, self._pieces_hashed)
+        return ActorHealth(process.output.stage, self._error, process.pids, subreapers, progress=progress)
 
     def _run_vllm(self, invocation: VllmInvocation, secret: str) -> None:
         try:
@@ -236,12 +240,18 @@ class VllmActor(SupervisedActor):
     def _serve_on(self, invocation: VllmInvocation, command: VllmCommand, address: Address) -> None:
         """Returns if a port was taken. Otherwise it serves until vLLM fails, and raises Failed."""
         log.info("running\n%s", command)
-        with closing(VllmProcess(command, address)) as process:
+        with (
+            closing(LoadWatcher(VllmFiles.of(invocation))) as watcher,
+            closing(VllmProcess(command, address)) as process,
+        ):
             self._process = process
-            if not process.wait_until_ready():
+            if not process.wait_until_ready(watcher.poll):
                 return
-            self._fingerprint = weights_fingerprint(invocation)
+            self._loaded = watcher.finish(self._count_piece)
             self._address = address
             while True:
                 time.sleep(1)
                 process.check()
+
+    def _count_piece(self) -> None:
+        self._pieces_hashed += 1

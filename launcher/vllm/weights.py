@@ -1,26 +1,113 @@
-"""Tells which weights a vLLM has loaded. NixlConnector does not, and would pass KV between different ones."""
+"""Tells which files a vLLM has loaded. NixlConnector does not, and would pass KV between different weights."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from disagg.checkpoint.digests import fingerprint, hash_files
-from disagg.checkpoint.hub import WEIGHT_PATTERNS, find_folder, present_files
+from disagg.checkpoint.digests import Digests, FileHasher, LoadedFiles, combine, fingerprint
+from disagg.checkpoint.hub import WEIGHT_PATTERNS, find_folder, present_files, text_files, weight_files
 from launcher.config.vllm_options import vllm_flag_values
 from launcher.vllm.command import VllmInvocation
+from launcher.vllm.finite import FiniteScan
+from topology.errors import Refused
 
-OTHER_SOURCE_FLAGS = {"--download-dir", "--load-format"}  # with these, it may not have read our files
+# The variables that move the hub's cache, strongest first, and where the cache is below each.
+CACHE_VARIABLES = {
+    "HF_HUB_CACHE": "",
+    "HUGGINGFACE_HUB_CACHE": "",
+    "HF_HOME": "hub",
+    "XDG_CACHE_HOME": "huggingface/hub",
+}
+TEXT_FLAGS = ("--tokenizer", "--chat-template", "--hf-config-path", "--generation-config")  # each may name a path
+MODEL_FLAGS = ("--quantization", "--hf-overrides")  # with these, the same files give another model
 
 
-def weights_fingerprint(invocation: VllmInvocation) -> str | None:
-    """A hash of the model's files on this node. None if they cannot be found."""
-    folder = _model_folder(invocation)
-    paths = present_files(folder, WEIGHT_PATTERNS) if folder else {}
-    return fingerprint(hash_files(paths)) if paths else None
+@dataclass(frozen=True)
+class VllmFiles:
+    """Where on this node a vLLM looks for its model. It may not have downloaded the files yet."""
+
+    model: str
+    flags: dict[str, str]
+    hub_cache: Path | None  # None for this process's own
+
+    @classmethod
+    def of(cls, invocation: VllmInvocation) -> Self:
+        env = invocation.env
+        caches = [Path(env[name], below).expanduser() for name, below in CACHE_VARIABLES.items() if env.get(name)]
+        model = invocation.arguments[1]  # after "serve"
+        return cls(model, vllm_flag_values(invocation.arguments), caches[0] if caches else None)
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.flags.get("--load-format") == "dummy"
+
+    def weights_folder(self) -> Path | None:
+        download_dir = self.flags.get("--download-dir")
+        return find_folder(
+            self.model, self.flags.get("--revision"), Path(download_dir) if download_dir else self.hub_cache
+        )
+
+    def weights(self) -> dict[str, Path]:
+        """In every format, as vLLM chooses among them by rules of its own."""
+        folder = self.weights_folder()
+        return present_files(folder, WEIGHT_PATTERNS) if folder and not self.is_dummy else {}
+
+    def text(self) -> dict[str, Path]:
+        """A file that a flag names goes by its absolute path."""
+        trust_remote_code = "--trust-remote-code" in self.flags
+        folder = find_folder(self.model, self.flags.get("--revision"), self.hub_cache)
+        found = text_files(folder, trust_remote_code) if folder else {}
+        for flag in TEXT_FLAGS:
+            path = Path(self.flags.get(flag, ""))
+            if path.is_absolute():
+                named = text_files(path, trust_remote_code).values() if path.is_dir() else [path]
+                found |= {str(each): each for each in named if each.is_file()}
+        return found
 
 
-def _model_folder(invocation: VllmInvocation) -> Path | None:
-    model = invocation.arguments[1]  # after "serve"
-    flags = vllm_flag_values(invocation.arguments)
-    has_other_source = flags.keys() & OTHER_SOURCE_FLAGS or invocation.env.keys() & {"HF_HOME", "HF_HUB_CACHE"}
-    if has_other_source and not Path(model).is_dir():
-        return None
-    return find_folder(model, flags.get("--revision"))
+class LoadWatcher:
+    """Hashes and checks the files while vLLM starts. Make it before vLLM's process."""
+
+    def __init__(self, files: VllmFiles) -> None:
+        self._files = files
+        self._scan = FiniteScan(to_float16=files.flags.get("--dtype") in ("float16", "half"))
+        self._hashers: list[FileHasher] = []
+        self._seen: set[str] = set()
+        self.poll()
+        self._seen_at_start = set(self._seen)
+
+    def poll(self) -> None:
+        """Starts on the files that have appeared. The hub's cache shows a file only once it is complete."""
+        found = self._files.weights() | self._files.text()
+        if new := {name: path for name, path in found.items() if name not in self._seen}:
+            self._seen |= new.keys()
+            self._hashers.append(FileHasher(new, inspect=self._inspect_those_loaded()))
+            self._hashers[-1].start()
+
+    def finish(self, on_progress: Callable[[], None]) -> LoadedFiles:
+        """Call it once vLLM is ready. Raises Refused if a weight is not finite, or a file has changed meanwhile."""
+        files = self._files
+        self.poll()
+        if Path(files.model).is_dir() and self._seen != self._seen_at_start:
+            raise Refused(f"The files in {files.model} changed while they were being read. Try again.")
+        digests: Digests = combine(hasher.finish(on_progress) for hasher in self._hashers)
+        weight_names = files.weights()
+        weights = {name: digest for name, digest in digests.items() if name in weight_names}
+        text = {name: digest for name, digest in digests.items() if name not in weight_names}
+
+        # If a wrapper keeps the files out of sight, as in a container, only the commit identifies them.
+        source = None if weights or files.is_dummy else (files.model, files.flags.get("--revision"))
+        settings = [files.flags.get(flag) for flag in MODEL_FLAGS]
+        name = fingerprint(weights, text.get("config.json"), source, settings, dummy=files.is_dummy)
+        return LoadedFiles(name, weights, text)
+
+    def close(self) -> None:
+        for hasher in self._hashers:
+            hasher.close()
+
+    def _inspect_those_loaded(self) -> Callable[[Path, int, memoryview], None]:
+        """Other safetensors in the folder, such as an optimizer's state, may hold anything."""
+        folder = self._files.weights_folder()
+        loaded = set(weight_files(folder) or folder.glob("consolidated*.safetensors")) if folder else set()
+        return lambda path, start, piece: self._scan.check(path, start, piece) if path in loaded else None

@@ -15,7 +15,7 @@ from disagg.checkpoint.hub import read_config, weight_files
 from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.worker.distributed import serve_store
-from disagg.worker.loading import InstanceRanks, load_weights
+from disagg.worker.loading import InstanceRanks, check_tokenizer, load_weights
 from tests.disagg.test_quantization import checkpoints
 from tests.local_stack import SETTINGS, local_stack
 from tests.weight_edits import edit_tensor
@@ -146,10 +146,10 @@ def test_no_weight_stays_mapped_to_its_file(tiny, folder, tmp_path, case):
 def test_a_tokenizer_that_changed_after_the_load_is_refused(folder):
     _, loaded = load(folder)
     (folder / "tokenizer.json").touch()
-    loaded.check_tokenizer(folder)
+    check_tokenizer(loaded, folder)
     flip_byte(folder / "tokenizer.json", 100)
     with pytest.raises(Refused, match=r"tokenizer\.json has changed"):
-        loaded.check_tokenizer(folder)
+        check_tokenizer(loaded, folder)
 
 
 @pytest.mark.parametrize(

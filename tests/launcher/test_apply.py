@@ -17,6 +17,7 @@ from tests.deployments import command, deploy, disagg, environment, eventually, 
 from tests.local_stack import events
 from tests.rank_gate import RankGate
 from tests.tiny_models import make_checkpoint, reference_logprobs
+from tests.weight_edits import edit_tensor
 
 API_KEY = "the-key-of-the-api"
 HEADERS = {"Authorization": f"Bearer {API_KEY}"}
@@ -153,14 +154,14 @@ def test_an_instance_changes_role_in_place_though_the_caches_differ(deployment):
     assert deployment.disagg("scale", "--prefill-instances", 1).returncode == 0
 
 
-def test_a_broken_config_is_taken_back(deployment):
+def test_weights_with_a_nan_are_taken_back(deployment):
     broken = make_checkpoint("llama", deployment.folder / "broken")
-    config = json.loads((broken / "config.json").read_text())
-    (broken / "config.json").write_text(json.dumps(config | {"intermediate_size": 128}))
+    matrix = "model.layers.1.mlp.up_proj.weight"
+    edit_tensor(broken, matrix, lambda tensor: tensor[3, 3].fill_(float("nan")))
     before = instances(deployment, "pids", "state")
     with load(deployment, 2):
         done = deployment.disagg("apply", "--model", broken, "--max-queued-requests", 100)
-    assert done.returncode == 1 and "config.json calls for" in done.stderr and "earlier settings" in done.stderr
+    assert done.returncode == 1 and f"{matrix} holds NaN" in done.stderr and "earlier settings" in done.stderr
     assert instances(deployment, "pids", "state") == before
     status = view(deployment)
     assert status["weights"] == str(deployment.weights[1]) and status["changes"][-1]["state"] == "failed"

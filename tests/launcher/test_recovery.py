@@ -13,7 +13,7 @@ import requests
 
 from tests.deployments import command, deploy, environment, eventually
 from tests.rank_gate import RankGate
-from tests.tiny_models import make_checkpoint
+from tests.weight_edits import edit_tensor
 
 # A sitecustomize.py. While the file `busy` is beside it, the router computes without letting go of the GIL.
 BUSY_ROUTER = """
@@ -75,12 +75,10 @@ def test_the_router_restarts_beyond_the_limit_even_on_a_full_disk(deployment):
 
 def test_changed_weights_are_named_and_never_served(deployment, tiny):
     model = deployment.folder / "model"
-    other = make_checkpoint("llama", deployment.folder / "other", seed=1)
-    for weights in other.glob("*.safetensors"):
-        weights.replace(model / weights.name)
+    edit_tensor(model, "model.embed_tokens.weight", lambda embedding: embedding[77, 5].mul_(2))
     os.kill(deployment.instance("prefill-0")["pids"][0], signal.SIGKILL)
     eventually(lambda: deployment.instance("prefill-0")["state"] == "failed", 90)
-    assert "have changed since decode-0" in deployment.view()["instances"][0]["last_error"]
+    assert "have changed since version 1" in deployment.view()["instances"][0]["last_error"]
     body = {"model": str(model), "prompt": "Hello"}
     assert requests.post(f"{deployment.url}/v1/completions", json=body, timeout=10).status_code == 503
 

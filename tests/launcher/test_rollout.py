@@ -1,7 +1,6 @@
 """What a change of options means, and the steps that carry it out. Nothing is started."""
 
 import shutil
-from functools import cache
 from itertools import count, pairwise
 
 import pytest
@@ -27,7 +26,6 @@ def gpus(number, per_node=8, island=8):
 def model(tiny):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(targets, "check_installed", lambda *_: None)  # the GPUs are pretended
-        patch.setattr(targets, "folder_fingerprint", cache(targets.folder_fingerprint))
         Running.model = str(tiny("llama"))
         yield tiny("llama")
 
@@ -237,7 +235,6 @@ def test_files_that_were_overwritten_are_a_new_version(model, tmp_path):
     running = Running(gpus(2), model=str(folder))
     assert running.steps() == []
     (folder / "chat_template.jinja").write_text("{{ messages }}")
-    targets.folder_fingerprint.cache_clear()
     assert running.plan()[0].version == 2
     with pytest.raises(Refused, match="disagg apply"):
         running.target.check_files()

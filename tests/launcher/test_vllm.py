@@ -9,9 +9,11 @@ import sys
 import time
 from contextlib import closing
 
+import numpy as np
 import psutil
 import pytest
 import requests
+from safetensors.numpy import save_file
 
 from launcher.config.deployment import load_config
 from launcher.errors import Failed
@@ -21,6 +23,7 @@ from launcher.vllm.command import VllmInvocation, claimed_ports, preview_command
 from launcher.vllm.plugin.disagg_guard import Guard
 from tests import vllm_double
 from tests.deployments import ROOT, deploy, disagg, eventually, survivors
+from tests.weight_edits import edit_tensor
 from topology.errors import Refused
 
 DOUBLE = shlex.join([sys.executable, vllm_double.__file__])
@@ -199,7 +202,7 @@ def test_a_start_that_only_waits_makes_no_progress_and_a_stopped_one_is_frozen(m
 
 def test_a_deployment_from_start_to_end(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["OnlyInVllm"]}')
-    (tmp_path / "model.safetensors").write_text("old")
+    save_file({"matrix": np.zeros(1 << 18, np.float32)}, tmp_path / "model.safetensors")
     extra = ["--child", f"--stranger-once={tmp_path / 'taken'}"]
     flags = [
         "--model",
@@ -234,8 +237,13 @@ def test_a_deployment_from_start_to_end(tmp_path):
             assert [deployment.complete("a b c")["choices"][0]["text"] for _ in range(2)] == [text, text]
             assert [each["state"] for each in deployment.status()["instances"]] == ["ready"] * (1 + count)
 
-        (tmp_path / "model.safetensors").write_text("new")
+        edit_tensor(tmp_path, "matrix", lambda matrix: matrix[3000].fill_(1))
         done = deployment.disagg("scale", "--decode-instances", 2)
         assert done.returncode == 1 and "have changed since" in done.stderr
+
+        edit_tensor(tmp_path, "matrix", lambda matrix: matrix[3000].fill_(float("nan")))
+        done = deployment.disagg("apply")
+        assert done.returncode == 1 and "matrix holds NaN" in done.stderr and "earlier settings" in done.stderr
+        assert deployment.complete("a b c")["choices"][0]["text"] == text
         processes = deployment.processes()
     assert not survivors(processes)
