@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("device", nargs="?", default="cuda")
     parser.add_argument("--cold", action="store_true")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     folder = download(options.model, weights=True)
     paths = weight_files_by_name(folder)
@@ -75,11 +75,10 @@ def main() -> None:
             for path in paths.values() if options.cold else ():
                 drop_from_page_cache(path)
             seconds[variant].append(processes.submit(time_load, folder, options.device, variant).result())
-    baseline = statistics.median(seconds["neither"])
+    baseline = min(seconds["neither"])  # other work on the host only ever adds time
     for variant, times in seconds.items():
-        median = statistics.median(times)
-        spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(f"load with {variant:<14} {median:6.2f} s ({spread})  {median / baseline - 1:+.1%}")
+        best, median = min(times), statistics.median(times)
+        print(f"load with {variant:<14} best {best:6.2f} s ({best / baseline - 1:+.1%}), median {median:6.2f} s")
 
 
 if __name__ == "__main__":
