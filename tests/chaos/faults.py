@@ -5,18 +5,22 @@ import re
 import signal
 import time
 from collections import defaultdict
+from contextlib import suppress
 from itertools import cycle
 
 import requests
+from safetensors.torch import load_file, save
 
 from kv_transfer.connector import TIMEOUT as FRAME_TIMEOUT
 from kv_transfer.staging import NUM_SLOTS
 from tests.answers import together
 from tests.chaos.clients import CLIENTS, HUNG_UP, Target, misbehave
+from tests.chaos.inject.sitecustomize import POISON
 from tests.deployments import eventually
 
 CONTEXT = 512
 MOST_CORRUPT_FRAMES = 3  # for one fault
+AMBIGUOUS_GRAMMAR = 'start: s "\\x00"\ns: s s | C\nC: /(?s:.)/'  # each mask takes longer than the last
 
 
 def wait_for(condition, seconds=120):
@@ -25,13 +29,27 @@ def wait_for(condition, seconds=120):
 
 
 class Faults:
-    KINDS = ("kill", "freeze", "scale", "dead_link", "corrupt", "disconnect", "misbehave")
+    KINDS = (
+        "kill",
+        "freeze",
+        "scale",
+        "dead_link",
+        "corrupt",
+        "disconnect",
+        "misbehave",
+        "poison",
+        "slow_grammar",
+        "weights",
+    )
 
-    def __init__(self, deployment, load, triggers, sizes, rng):
+    def __init__(self, deployment, load, triggers, model, sizes, rng):
         self._deployment, self._load, self._triggers, self._rng = deployment, load, triggers, rng
         self._clients = cycle(rng.sample(list(CLIENTS), len(CLIENTS)))
         self._roles = cycle(["decode", "prefill"])
         self._sizes = cycle(sizes)
+        self._weights_file = model / "model.safetensors"
+        self._poison_waits_for_decode = cycle([0, 1])
+        self._weight_changes = cycle([self._restart_with_other_weights, self._apply_other_weights])
         self.seconds = defaultdict(list)  # how long it took to notice or heal a fault
 
     def inject(self, kind):
@@ -100,6 +118,75 @@ class Faults:
         endings = misbehave(name, Target(self._deployment.port, CONTEXT, patience=2, crowd=0.04))
         assert endings.keys() <= CLIENTS[name].allowed | {"429", HUNG_UP}, f"{name} got {endings}"
         self._wait_for_aborts()
+
+    def poison(self):
+        """It must be refused, at once when it is sent again, and use up no instance's restarts."""
+        prompt = [*POISON, next(self._poison_waits_for_decode), *self._rng.choices(range(2, 250), k=8)]
+
+        def send():
+            reply = self._post(prompt=prompt, max_tokens=8, ignore_eos=True)
+            assert reply.status_code == 400 and "request_crashes_engine" in reply.text, reply.text
+
+        start = time.monotonic()
+        send()
+        self.seconds["a poison request was refused"].append(time.monotonic() - start)
+        wait_for(self._is_healthy)
+        crashes = self._retries("crash")
+        send()
+        assert self._retries("crash") == crashes
+
+    def slow_grammar(self):
+        """Grammars that are slow or large, at first or later. Their clients leave, and their sequences must end."""
+        count = self._rng.randrange(900, 1000)
+        constraints = [
+            ({"grammar": AMBIGUOUS_GRAMMAR}, 12),
+            ({"regex": f"((a{{1000}}){{1000}}){{{count}}}"}, 1),
+            ({"regex": f"[bc](a{{1000}}){{{count}}}"}, 3),
+        ]
+
+        def send(constraint):
+            with suppress(requests.Timeout):
+                reply = self._post(
+                    timeout=3, prompt=[5], max_tokens=400, structured_outputs=constraint[0], n=constraint[1]
+                )
+                assert reply.status_code in (200, 400), reply.text
+
+        together(send, constraints)
+        self._wait_for_aborts()
+
+    def weights(self):
+        next(self._weight_changes)()
+
+    def _restart_with_other_weights(self):
+        """An instance that restarts after one matrix was changed on disk must not serve beside the others."""
+        original, victim = self._weights_file.read_bytes(), self._victim("decode")
+        self._scale_on_disk("model.layers.1.self_attn.k_proj.weight", slice(None), 3)
+        os.kill(self._rng.choice(victim["pids"]), signal.SIGKILL)
+        wait_for(lambda: self._deployment.instance(victim["name"])["state"] == "failed")
+        self._weights_file.write_bytes(original)
+        done = self._deployment.disagg("scale", "--prefill-instances", 2, "--decode-instances", 2)
+        assert done.returncode == 0, done.stderr
+
+    def _apply_other_weights(self):
+        """One row is changed, that of a token which no request has, so the answers stay the same."""
+
+        def fingerprint():
+            return self._post(prompt=[5], max_tokens=2).json()["system_fingerprint"]
+
+        before = fingerprint()
+        self._scale_on_disk("model.embed_tokens.weight", self._load.unused_token, 2)
+        done = self._deployment.disagg("apply")
+        assert done.returncode == 0, done.stderr
+        after = {each["system_fingerprint"] for each in self._deployment.status()["instances"]}
+        assert after == {fingerprint()} != {before}
+
+    def _scale_on_disk(self, name, rows, factor):
+        tensors = {name: tensor.clone() for name, tensor in load_file(self._weights_file).items()}
+        tensors[name][rows] *= factor
+        self._weights_file.write_bytes(save(tensors, {"format": "pt"}))
+
+    def _post(self, timeout=300, **body):
+        return requests.post(f"{self._deployment.url}/v1/completions", json=body, timeout=timeout)
 
     def _wait_for_aborts(self):
         """Until then, a frame that the next fault corrupts may be one that nobody checks."""

@@ -12,6 +12,7 @@ import aiohttp
 import requests
 
 from tests.deployments import eventually
+from tests.tiny_models import VOCAB
 
 HANG_SECONDS = 180
 MOST_IN_FLIGHT = 48
@@ -57,6 +58,14 @@ class Load:
         self.longest_wait = 0.0  # for any token
         self.problems = []
         self._open_requests = set()  # their tasks
+
+    @property
+    def unused_token(self):
+        """One that is in no prompt and no answer."""
+        used = {
+            token for body, answer in zip(self.bodies, self.expected, strict=True) for token in body["prompt"] + answer
+        }
+        return min(set(range(VOCAB)) - used)
 
     @contextmanager
     def running(self, seed):

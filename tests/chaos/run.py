@@ -48,8 +48,20 @@ LAYOUTS = {
         rate=25,
     ),
 }
-# In 300 faults. The first four take 10 to 40 s each, and the others a second or two.
-MIX = {"kill": 12, "freeze": 4, "scale": 8, "dead_link": 4, "corrupt": 108, "disconnect": 80, "misbehave": 84}
+# In 300 faults. The first six take 10 to 40 s each, and the others a few seconds at most.
+MIX = {
+    "kill": 12,
+    "freeze": 4,
+    "scale": 8,
+    "dead_link": 4,
+    "poison": 6,
+    "weights": 4,
+    "corrupt": 100,
+    "disconnect": 70,
+    "misbehave": 80,
+    "slow_grammar": 12,
+}
+COUNTED_FAILURES = ("kill", "freeze", "dead_link", "weights")  # the only faults that may use up an instance's restarts
 FAULTS_PER_ROUND = 25  # the load pauses after each round to look for leaks, which a later restart would hide
 MOST_GROWTH = {
     "launcher's MiB": 32,
@@ -72,10 +84,10 @@ class Report:
     growth: dict = field(default_factory=lambda: defaultdict(int))
 
     def __str__(self):
-        lines = [f"{'fault':<11} {'count':>5} {'mean, s':>8} {'longest wait for a token, s':>28}"]
+        lines = [f"{'fault':<12} {'count':>5} {'mean, s':>8} {'longest wait for a token, s':>28}"]
         for kind in filter(self.faults.get, Faults.KINDS):
             mean = self.fault_seconds[kind] / self.faults[kind]
-            lines.append(f"{kind:<11} {self.faults[kind]:>5} {mean:>8.1f} {self.longest_waits[kind]:>28.1f}")
+            lines.append(f"{kind:<12} {self.faults[kind]:>5} {mean:>8.1f} {self.longest_waits[kind]:>28.1f}")
         lines += [f"{event} after {min(each):.1f} to {max(each):.1f} s" for event, each in self.seconds.items()]
         lines.append("largest growth: " + ", ".join(f"{name} {size}" for name, size in self.growth.items()))
         return "\n".join(lines)
@@ -93,12 +105,12 @@ def run_chaos(layout, scratch, seed, kinds, requests, more=()):
     """Does these faults in order. Raises AssertionError for whatever went wrong; otherwise returns a Report."""
     rng, report = random.Random(seed), Report()
     model = make_checkpoint(layout.family, scratch / "model")
-    config = _write_config(layout, model, scratch, max_restarts=len(kinds))
+    config = _write_config(layout, model, scratch, max_restarts=sum(kind in COUNTED_FAILURES for kind in kinds))
     with (scratch / "launch.log").open("w") as log, deploy(config, *more, stderr=log) as deployment:
         load = Load(deployment.url, make_bodies(rng, str(model)), layout.rate)
         for body, tokens in list(zip(load.bodies, load.expected, strict=True))[::2]:
             assert reference_logprobs(model, body["prompt"], tokens).argmax(-1).tolist() == tokens
-        faults = Faults(deployment, load, scratch, layout.sizes, rng)
+        faults = Faults(deployment, load, scratch, model, layout.sizes, rng)
         with load.running(rng.random()):  # warms caches and allocators
             _wait_for_requests(load, 3 * layout.rate)
         leaks = LeakCheck(deployment)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from disagg.scheduler import scheduler
+from disagg.scheduler import mask_jobs, scheduler
 from disagg.scheduler.cost_model import CostModel, StepLoad
 from disagg.scheduler.drafter import MAX_DRAFT_TOKENS, NgramDrafter
 from disagg.scheduler.speculation import best_draft_lengths

@@ -6,10 +6,10 @@ import pytest
 from tests.chaos.faults import Faults
 from tests.chaos.run import LAYOUTS, MIX, choose_faults, run_chaos
 
-WITHOUT_DEADLINES = [kind for kind in Faults.KINDS if kind not in ("freeze", "dead_link")]
+QUICK_KINDS = [kind for kind in Faults.KINDS if kind not in ("freeze", "dead_link", "weights")]
 
 
-@pytest.mark.parametrize("kinds", [WITHOUT_DEADLINES, pytest.param(Faults.KINDS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kinds", [QUICK_KINDS, pytest.param(Faults.KINDS, marks=pytest.mark.slow)])
 def test_one_fault_of_each_kind_changes_no_token(tmp_path, kinds):
     report = run_chaos(LAYOUTS["dense"], tmp_path, seed=0, kinds=kinds, requests=100, more=["--device", "cpu"])
     assert report.faults == Counter(kinds)

@@ -2,13 +2,18 @@
 
 PID.corrupt   flips a bit of its next frame, and is then removed
 PID.lose      loses every frame for as long as it exists. The sender believes that they have been written.
+
+A prompt that begins with POISON crashes the rank that runs it; if a 1 follows, only once it has its first token.
 """
 
 import os
 import sys
 import threading
 import time
+from array import array
 from pathlib import Path
+
+POISON = [251, 3, 252, 5, 253, 7, 254, 9]
 
 
 class LostWrite:
@@ -33,13 +38,31 @@ def intercept_writes(transport, corrupt, lose):
     transport.write = spoiled
 
 
+def crash_on_poison(runner):
+    prepare = runner.prepare
+
+    def poisoned(self, plan):
+        for new in plan.new_sequences:
+            tokens = array("i", new.token_ids).tolist()
+            waits_for_decode = tokens[len(POISON) :][:1] == [1] and len(tokens) == new.num_prompt_tokens
+            if tokens[: len(POISON)] == POISON and not waits_for_decode:
+                os._exit(1)
+        return prepare(self, plan)
+
+    runner.prepare = poisoned
+
+
 def watch():
     while "CHAOS_TRIGGERS" not in os.environ:  # the actor sets it
         time.sleep(0.2)
+    while not hasattr(sys.modules.get("disagg.runner.model_runner"), "ModelRunner"):
+        time.sleep(0.05)
+    crash_on_poison(sys.modules["disagg.runner.model_runner"].ModelRunner)
     corrupt, lose = (Path(os.environ["CHAOS_TRIGGERS"], f"{os.getpid()}.{fault}") for fault in ("corrupt", "lose"))
     while not corrupt.exists() and not lose.exists():
         time.sleep(0.1)
     intercept_writes(sys.modules["kv_transfer.nixl_transport"].NixlTransport, corrupt, lose)
 
 
-threading.Thread(target=watch, daemon=True).start()
+if __name__ == "sitecustomize":
+    threading.Thread(target=watch, daemon=True).start()
