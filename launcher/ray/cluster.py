@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +16,9 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from disagg.checkpoint.digests import Digests
 from disagg.checkpoint.hub import download
+from disagg.checkpoint.text_copy import copy_text_files
 from launcher.errors import Failed
 from launcher.processes import ProcessActivity, ProcessId
 from launcher.ray.connection import connected
@@ -41,6 +44,7 @@ class NodeAgent:
         self._weights_lock = asyncio.Lock()
         self._tokenizer_lock = asyncio.Lock()
         self._progress = (0, 0)
+        self._copies: Path | None = None
 
     def __repr__(self) -> str:
         return "node agent"
@@ -54,6 +58,14 @@ class NodeAgent:
         on_progress = self._set_progress if weights else None
         async with lock:  # a second caller then finds the files in the cache
             return await asyncio.to_thread(download, model, revision, weights=weights, on_progress=on_progress)
+
+    async def copy_text_files(self, folder: Path, trust_remote_code: bool) -> tuple[Path, Digests]:
+        """Into a folder that only this user can read, and that is removed with Ray's session."""
+        if self._copies is None:
+            context = ray.get_runtime_context()
+            session = Path(context.get_temp_dir(), context.get_session_name())
+            self._copies = Path(tempfile.mkdtemp(prefix="tokenizers-", dir=session))
+        return await asyncio.to_thread(copy_text_files, folder, trust_remote_code, self._copies)
 
     def download_progress(self) -> tuple[int, int]:
         """The bytes of weights that have arrived, and their total."""

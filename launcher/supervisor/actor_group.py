@@ -22,7 +22,7 @@ from launcher.ray.actors import HUNG_SECONDS, ActorConfig, ActorHealth, Supervis
 from launcher.ray.cluster import ClusterNode, GpuReservation
 from launcher.supervisor.record import LaunchRecord
 from launcher.supervisor.rollout import base_name
-from launcher.supervisor.version_files import VersionFiles
+from launcher.supervisor.version_files import VersionFiles, list_names
 from topology.errors import Refused
 from topology.inventory import format_size
 from topology.plan import RankPlan
@@ -273,6 +273,18 @@ class ActorGroup:
             if deadline.expired(done):
                 ray.cancel(call)  # so that the next attempt does not queue behind this one
                 raise self._stalled("fetching the model")
+
+    async def copy_tokenizer(self, node: str, version: int) -> Path:
+        """Returns a folder on that node with the version's text files, which never changes."""
+        resolved = self.context.resolved
+        folder = await self.download_model(node, weights=False)
+        call = self.context.nodes[node].agent.copy_text_files.remote(folder, resolved.config.trust_remote_code)
+        copy, digests = await self.get(call)
+        files = self.context.files[version]
+        if changed := files.changed({}, digests):
+            raise Refused(f"{list_names(changed)} in {folder} changed after the plan was made. Try again.")
+        files.text |= digests
+        return Path(copy)
 
     async def check_health(self, timeout: int = FROZEN_SECONDS, *, patient: bool = False) -> None:
         """Updates `stage` and `pids`. Raises Failed if any actor has failed."""

@@ -209,7 +209,7 @@ class RouterService(SupervisedService):
         infos = await self._describe(versions)
         while self.phase is not ServicePhase.READY:
             await asyncio.sleep(0.1)
-        await self.actors.get(self._actor.configure.remote(infos))
+        await self._load(self._actor.configure.remote(infos), infos, versions)
         self.versions = versions
         self._remember_folders(infos)
 
@@ -243,7 +243,7 @@ class RouterService(SupervisedService):
         self._synced_infos = []
         spawn = self.actors.spawn(RouterActor, RankPlan(self._node, None), env={"CUDA_VISIBLE_DEVICES": ""})
         self._actor, infos = await run_all([spawn, self._describe(self.versions)])
-        self.port = await self.actors.get(self._actor.start.remote(infos, self.restarts))
+        self.port = await self._load(self._actor.start.remote(infos, self.restarts), infos, self.versions)
         self._remember_folders(infos)
         if self.context.record.port != self.port:  # never at a restart, which must work even on a full disk
             self.context.record.port = self.port
@@ -268,12 +268,25 @@ class RouterService(SupervisedService):
             if resolved.engine != "native" or not resolved.spec:  # vLLM does its own tokenizing
                 infos[version] = VersionInfo(self._settings(resolved))
                 continue
-            folder = self._tokenizer_folders.get(version)  # an old version's may be gone by now
+            folder = self._tokenizer_folders.get(version)  # a restart loads the same copy
             if folder is None:
                 fetcher = ActorGroup(self.context.with_resolved(resolved), self.name)
-                folder = await fetcher.download_model(self._node, weights=False)
+                folder = await fetcher.copy_tokenizer(self._node, version)
             infos[version] = VersionInfo(self._settings(resolved), folder, resolved.spec.vocab_size)
         return infos
+
+    async def _load(
+        self, call: Awaitable[Any], infos: dict[int, VersionInfo], versions: dict[int, ResolvedConfig]
+    ) -> Any:
+        """Awaits a call that loads tokenizers. Its error names the user's model, and not our copy of the files."""
+        try:
+            return await self.actors.get(call)
+        except Refused as error:
+            message = str(error)
+            for version, info in infos.items():
+                if info.tokenizer_folder and version in versions:
+                    message = message.replace(str(info.tokenizer_folder), versions[version].model_location)
+            raise Refused(message) from None
 
     def _remember_folders(self, infos: dict[int, VersionInfo]) -> None:
         self._tokenizer_folders = {version: info.tokenizer_folder for version, info in infos.items()}

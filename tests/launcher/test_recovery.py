@@ -63,14 +63,18 @@ def test_a_busy_router_is_left_alone(deployment):
     assert deployment.view()["router"] == before
 
 
-def test_the_router_restarts_beyond_the_limit_even_on_a_full_disk(deployment):
+def test_the_router_restarts_beyond_the_limit_even_on_a_full_disk_and_with_its_tokenizer_overwritten(deployment, tiny):
     Path(deployment.view()["logs"], "state.draft").symlink_to("/dev/full")
+    tokenizer = deployment.folder / "model/tokenizer.json"
+    tokenizer.write_text("{}")
     for _ in range(2):
         router = deployment.view()["router"]
         with deployment.port_kept():
             os.kill(router["pids"][0], signal.SIGKILL)
             eventually(lambda old=router: (now := deployment.view())["ready"] and now["router"]["pids"] != old["pids"])
     assert deployment.complete("Hello")["choices"] == deployment.answer
+    assert deployment.complete("Hello", structured_outputs={"choice": ["yes"]})["choices"][0]["text"] == "yes"
+    shutil.copy(tiny("llama") / tokenizer.name, tokenizer)
 
 
 def test_changed_weights_are_named_and_never_served(deployment, tiny):
