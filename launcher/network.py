@@ -1,5 +1,6 @@
 """The network between ranks: which interfaces they use, and whether a link is as fast as its hardware allows."""
 
+import ipaddress
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ def choose_network(node_address: str | None, environ: Mapping[str, str]) -> tupl
         ucx_devices = [*rdma_ports(), interface]
     variables = {
         "UCX_NET_DEVICES": ",".join(ucx_devices),
+        "UCX_TLS": "^sysv",  # its segments are open to the user's whole group; those of UCX's `posix` are not
         "NCCL_SOCKET_IFNAME": interface,
         "GLOO_SOCKET_IFNAME": interface,
     }
@@ -45,6 +47,14 @@ def rdma_ports() -> list[str]:
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family)
+
+
+def is_loopback(host: str) -> bool:
+    """A name other than localhost is not looked up, since a plan may be for another machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _interface_of(host: str) -> str:

@@ -5,6 +5,7 @@
 
 import ctypes
 import os
+import re
 import select
 import shutil
 import signal
@@ -21,6 +22,8 @@ from typing import IO
 import psutil
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PRIVATE_UMASK = 0o077
+LIBC = ctypes.CDLL(None)
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -53,6 +56,14 @@ def shell_status(wait_status: int) -> int:
     """A child's exit status as a shell reports it: 128 + N if signal N killed it."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else 128 - code
+
+
+def make_own_logs_private() -> None:
+    """A cluster's Ray keeps each process's logs where every user can read them, in files named after its pid."""
+    for file in psutil.Process().open_files():
+        if re.search(rf"[-_]{os.getpid()}\.(out|err|log)$", file.path):
+            with suppress(OSError):  # it has been rotated
+                os.chmod(file.path, 0o600)
 
 
 @dataclass(frozen=True)
@@ -127,7 +138,8 @@ class ProcessTree:
     """A command whose descendants all end at `close`, when the command exits, or when this process dies.
 
     The command runs under a Linux subreaper, which inherits every orphan below it, so none can escape. We hold the
-    other end of the subreaper's stdin. The kernel closes that however we end, even by SIGKILL.
+    other end of the subreaper's stdin. The kernel closes that however we end, even by SIGKILL. The subreaper's parent
+    is a second subreaper, its guard. If either of the two is killed, the other cleans up.
     """
 
     def __init__(
@@ -138,16 +150,21 @@ class ProcessTree:
         scratch: Path | None = None,
     ) -> None:
         """`output` takes stdout and stderr, which are otherwise ours. The folder `scratch` is removed at the end."""
+        read_end, write_end = os.pipe()  # carries the subreaper's pid, and closes once it and its guard have ended
+        self._pipe = os.fdopen(read_end, "rb")
         self._popen = subprocess.Popen(
             # -P keeps this folder off the import path, where its modules would hide real packages.
-            [sys.executable, "-P", __file__, str(scratch or ""), *command],
+            [sys.executable, "-P", __file__, str(scratch or ""), str(write_end), *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             env=env,
             start_new_session=True,  # Ctrl-C must reach only us, so that we can drain first
+            umask=PRIVATE_UMASK,
+            pass_fds=[write_end],
         )
-        self.subreaper = ProcessId.of(self._popen.pid)  # the last of the tree to end
+        os.close(write_end)
+        self.subreaper = ProcessId.of(int(self._pipe.readline() or self._popen.pid))  # it ends after all below it
 
     @property
     def exit_status(self) -> int | None:
@@ -158,13 +175,29 @@ class ProcessTree:
         """Returns once the whole tree has ended."""
         assert self._popen.stdin
         self._popen.stdin.close()
-        self._popen.terminate()  # a fork of this process may still hold the pipe open
+        self.subreaper.signal(signal.SIGTERM)  # a fork of this process may still hold its stdin open
         self._popen.wait()
+        if not self._pipe.closed:
+            with self._pipe:
+                self._pipe.read()
 
 
-def _run_subreaper(scratch: str, command: list[str]) -> int:
-    prctl = ctypes.CDLL(None).prctl
-    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+def _run_guard(scratch: str, pid_pipe: int, command: list[str]) -> int:
+    """Forks the subreaper, and waits for it."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+    guard_gone, held_by_guard = os.pipe()
+    subreaper = os.fork()
+    if subreaper == 0:
+        os.close(held_by_guard)
+        os.setpgid(0, 0)  # so that a signal to one process group cannot kill both
+        return _run_subreaper(scratch, pid_pipe, guard_gone, command)
+    _, wait_status = os.waitpid(subreaper, 0)
+    _clean_up(scratch)
+    return shell_status(wait_status)
+
+
+def _run_subreaper(scratch: str, pid_pipe: int, guard_gone: int, command: list[str]) -> int:
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
 
     # A signal only writes to this pipe. So it ends the loop below, but cannot interrupt the clean-up.
     signal_reader, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -173,14 +206,15 @@ def _run_subreaper(scratch: str, command: list[str]) -> int:
         signal.signal(number, lambda *_: None)
 
     try:
+        os.write(pid_pipe, b"%d\n" % os.getpid())
         child = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             process_group=0,  # Ray signals its whole process group as it ends
-            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0),
+            preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         while True:
-            told_to_stop, _, _ = select.select([sys.stdin.fileno(), signal_reader], [], [], 0.2)
+            told_to_stop, _, _ = select.select([sys.stdin.fileno(), signal_reader, guard_gone], [], [], 0.2)
             if told_to_stop:
                 return 0
             pid, wait_status = os.waitpid(-1, os.WNOHANG)
@@ -190,19 +224,23 @@ def _run_subreaper(scratch: str, command: list[str]) -> int:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
     finally:
-        _kill_descendants()
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
+        _clean_up(scratch)
 
 
-def _kill_descendants() -> None:
+def _prctl(option: int, value: int) -> None:
+    LIBC.prctl(option, value, 0, 0, 0)
+
+
+def _clean_up(scratch: str) -> None:
     with suppress(ChildProcessError):  # os.wait raises it when no child is left
         while True:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             os.wait()
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    sys.exit(_run_subreaper(sys.argv[1], sys.argv[2:]))
+    sys.exit(_run_guard(sys.argv[1], int(sys.argv[2]), sys.argv[3:]))

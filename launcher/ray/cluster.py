@@ -20,8 +20,8 @@ from disagg.checkpoint.digests import Digests
 from disagg.checkpoint.hub import download
 from disagg.checkpoint.text_copy import copy_text_files
 from launcher.errors import Failed
-from launcher.processes import ProcessActivity, ProcessId
-from launcher.ray.connection import connected
+from launcher.processes import ProcessActivity, ProcessId, make_own_logs_private
+from launcher.ray.connection import USER_UMASK_VARIABLE, connected
 from topology.discovery import local_node
 from topology.errors import Refused
 from topology.inventory import Gpu, GpuId, Inventory, Node, parse_gpu_ids
@@ -41,6 +41,9 @@ class NodeAgent:
     """
 
     def __init__(self) -> None:
+        make_own_logs_private()
+        if USER_UMASK_VARIABLE in os.environ:  # downloads go to the hub's cache, which users may share
+            os.umask(int(os.environ[USER_UMASK_VARIABLE]))
         self._weights_lock = asyncio.Lock()
         self._tokenizer_lock = asyncio.Lock()
         self._progress = (0, 0)

@@ -18,12 +18,14 @@ import ray
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
+from launcher.config.access import KEY_VARIABLE
 from launcher.errors import Failed, refusing_unwritable
-from launcher.processes import ProcessTree
+from launcher.processes import PRIVATE_UMASK, ProcessTree, make_own_logs_private
 from launcher.ray.actors import count_threads
 from topology.errors import Refused
 from topology.inventory import Gpu
 
+USER_UMASK_VARIABLE = "DISAGG_USER_UMASK"  # the private Ray's own umask shuts other users out
 PRIVATE_RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
@@ -49,11 +51,12 @@ class PrivateRay:
             # Unless its home holds this file, Ray's dashboard calls cloud metadata addresses.
             (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         env = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if name != KEY_VARIABLE},
             **PRIVATE_RAY_ENV,
             "HOME": str(self._folder),
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_AUTH_TOKEN": self.token,
+            USER_UMASK_VARIABLE: str(_current_umask()),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.id) for gpu in gpus),
         }
@@ -82,11 +85,18 @@ class PrivateRay:
             raise Failed(f"Ray ended with status {status}. Its log is {self._log_path}, and ends:\n{tail}")
 
 
+def _current_umask() -> int:
+    umask = os.umask(PRIVATE_UMASK)  # it cannot be read without being set
+    os.umask(umask)
+    return umask
+
+
 @contextmanager
 def connected(address: str, token: str | None = None) -> Iterator[str | None]:
     """Yields the dashboard's URL, if there is a dashboard. Without `token`, Ray looks for the user's."""
     on_loopback = address != "auto" and _probe(address).startswith("127.")
     env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
+    env["RAY_task_events_shutdown_flush_timeout_ms"] = "100"  # or the driver waits 5 s for a Ray that has ended
     if token:
         env["RAY_AUTH_TOKEN"] = token
     with (
@@ -118,6 +128,7 @@ def _init_driver(address: str) -> str | None:
         raise Refused(
             f"Cannot join the Ray cluster at {address}: {reason}. Run this on one of its nodes, with the same Ray."
         ) from None
+    make_own_logs_private()
     return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 

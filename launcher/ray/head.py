@@ -19,7 +19,7 @@ def serve(folder: Path, cpus: int, gpus: int, dashboard: bool) -> None:
         dashboard_host="127.0.0.1",
         object_store_memory=OBJECT_STORE_BYTES,
         log_to_driver=False,
-        _temp_dir=str(folder),
+        _temp_dir=str(folder / "ray"),  # Ray opens its own folders to every user, so they go inside a private one
     )
     draft = folder / "address.draft"
     draft.write_text(json.dumps({"address": ray.get_runtime_context().gcs_address}))

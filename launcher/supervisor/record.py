@@ -45,7 +45,9 @@ class LaunchRecord(msgspec.Struct):
         for record in ended[MAX_ENDED_RECORDS:]:
             shutil.rmtree(record.folder, ignore_errors=True)
         with refusing_unwritable(root):
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for each in (root.parent, root):  # whoever could write to either could swap in a launch of their own
+                each.mkdir(mode=0o700, parents=True, exist_ok=True)
+                each.chmod(0o700)
             folder = tempfile.mkdtemp(prefix=f"{time.time_ns()}-", dir=root)
         created = cls(folder, port, ProcessId.of(os.getpid()), drain_timeout, secrets.token_urlsafe(32))
         try:
@@ -95,7 +97,8 @@ def all_records() -> list[LaunchRecord]:
     records = []
     for path in sorted(_state_root().glob("*/state.json"), reverse=True):
         with suppress(OSError, msgspec.DecodeError):
-            records.append(msgspec.json.decode(path.read_bytes(), type=LaunchRecord))
+            if path.stat().st_uid == os.geteuid():  # the commands send signals and keys where a record says
+                records.append(msgspec.json.decode(path.read_bytes(), type=LaunchRecord))
     return records
 
 
@@ -127,7 +130,7 @@ def check_no_unrecorded(port: int) -> None:
 
 def _how_to_end(router: psutil.Process) -> str:
     """A private Ray runs below the launcher's subreaper. A cluster's does not descend from the launcher."""
-    for child, parent in pairwise(router.parents()):
+    for parent, child in pairwise(reversed(router.parents())):
         if {"processes.py", "head.py"} <= {Path(word).name for word in child.cmdline()}:
             return f"end its launcher with `kill {parent.pid}`"
     return "end its `disagg launch` with Ctrl-C or SIGTERM"
@@ -139,14 +142,20 @@ def not_running_message(port: int) -> str:
     return f"No deployment is running on port {port}. {advice}"
 
 
-def call_launcher(port: int, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Calls the control endpoint. With a `body` it is a POST, whose answer may take as long as its work."""
-    import requests  # here, so that the commands that do not need it start faster
-
+def running_record(port: int) -> LaunchRecord:
+    """Raises Failed if no deployment is running on the port."""
     record = find_running(port)
     if record is None:
         check_no_unrecorded(port)
         raise Failed(not_running_message(port))
+    return record
+
+
+def call_launcher(port: int, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Calls the control endpoint. With a `body` it is a POST, whose answer may take as long as its work."""
+    import requests  # here, so that the commands that do not need it start faster
+
+    record = running_record(port)
     if record.control_port is None:
         raise Failed(f"The deployment on port {port} is still starting Ray. Try again in a moment.")
 

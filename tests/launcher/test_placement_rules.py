@@ -62,7 +62,7 @@ def test_a_rank_sees_its_own_gpu_first_by_uuid_and_nothing_outside_the_mask():
 
 def test_one_host_stays_on_loopback_unless_the_user_has_chosen():
     host, env = choose_network(None, {"NCCL_SOCKET_IFNAME": "ib0"})
-    assert (host, env) == ("127.0.0.1", {"UCX_NET_DEVICES": "lo", "GLOO_SOCKET_IFNAME": "lo"})
+    assert (host, env) == ("127.0.0.1", {"UCX_NET_DEVICES": "lo", "UCX_TLS": "^sysv", "GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_a_nodes_address_must_be_its_own_and_can_be_overridden():

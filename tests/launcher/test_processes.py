@@ -7,7 +7,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from launcher.processes import ProcessId, ProcessTree
+from launcher.processes import ProcessId, ProcessTree, make_own_logs_private
 from launcher.ray.connection import PrivateRay
 from tests.deployments import ROOT, environment, eventually, survivors
 from topology.errors import Refused
@@ -44,6 +44,26 @@ def test_the_tree_ends_when_its_owner_is_killed():
         tree = grown_tree(owner.pid)
         owner.kill()
     assert eventually(lambda: not survivors(tree))
+
+
+@pytest.mark.parametrize("victim", ["subreaper", "guard"])
+def test_the_tree_ends_when_the_subreaper_or_its_guard_is_killed(tmp_path, victim):
+    started = ProcessTree(TREE, os.environ, scratch=tmp_path)
+    tree = grown_tree(started.subreaper.pid)
+    subreaper = psutil.Process(started.subreaper.pid)
+    (subreaper if victim == "subreaper" else subreaper.parent()).kill()
+    eventually(lambda: not survivors(tree), seconds=20)
+    started.close()
+    assert not tmp_path.exists() and started.exit_status
+
+
+def test_a_process_can_make_its_own_logs_on_a_cluster_private(tmp_path):
+    own, other = tmp_path / f"worker-a1-01-{os.getpid()}.err", tmp_path / "raylet.err"
+    with own.open("w"), other.open("w"):
+        for path in (own, other):
+            path.chmod(0o644)
+        make_own_logs_private()
+    assert [path.stat().st_mode & 0o777 for path in (own, other)] == [0o600, 0o644]
 
 
 def test_the_commands_end_is_reported_and_takes_its_orphans_along(tmp_path):
