@@ -2,9 +2,12 @@
 
 disagg launch ibm-granite/granite-3.1-1b-a400m-instruct --share-gpus
 python examples/agent.py [URL]
+
+If the deployment has an API key, put it in AGENT_API_KEY. SSL_CERT_FILE can name a self-signed certificate.
 """
 
 import json
+import os
 import sys
 from datetime import date
 
@@ -22,7 +25,7 @@ def weekday(day):
 
 
 def main(url="http://127.0.0.1:8192"):
-    client = OpenAI(base_url=f"{url}/v1", api_key="unused")
+    client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("AGENT_API_KEY", "unused"))
     model = client.models.list().data[0].id
     tools = [{"type": "function", "function": WEEKDAY}]
     messages = [{"role": "user", "content": QUESTION}]

@@ -11,6 +11,8 @@ from typing import Any
 import aiohttp
 from pydantic import BaseModel, ValidationError
 
+from launcher.config.access import read_certificate
+from launcher.endpoint import Endpoint
 from launcher.errors import Failed
 from launcher.harness import printable
 from topology.errors import Refused
@@ -18,6 +20,10 @@ from topology.errors import Refused
 Json = dict[str, Any]
 
 ROUTE_HEADER = "X-Disagg-Route"
+KEY_REMEDY = (
+    "Give this server's key with --api-key-env VARIABLE or --api-key. A key in DISAGG_API_KEY or a config file is sent "
+    "only to a deployment that you launched on this host"
+)
 COUNTER_LAG = 1.5  # seconds to wait for /status, whose counters are at most one second old
 MAX_SENDING_SECONDS = 3.0  # to wait for hand-offs after that; under other clients' traffic, they never end
 VOCABULARY_SIZES = (4000, 1000, 500, 250, 120, 60, 30)  # to try in turn; only test models have under 4000 tokens
@@ -153,6 +159,12 @@ class ApiClient:
                 yield reply
         except TimeoutError:
             raise RequestFailed(f"no answer for {self._http.timeout.sock_read:g} s (--timeout)") from None
+        except aiohttp.ServerFingerprintMismatch:
+            raise RequestFailed(
+                "its certificate is not the one in its --ssl-certfile, which `disagg apply` reloads"
+            ) from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise RequestFailed(f"{error.certificate_error}. SSL_CERT_FILE can name a certificate to trust") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
             raise RequestFailed(str(error) or type(error).__name__) from None
 
@@ -170,17 +182,28 @@ def run_requests(coroutine: Coroutine[Any, Any, None]) -> None:
 
 
 @asynccontextmanager
-async def connect(url: str, model: str | None, api_key: str | None, timeout: float) -> AsyncIterator[ApiClient]:
+async def connect(endpoint: Endpoint, model: str | None, timeout: float) -> AsyncIterator[ApiClient]:
     """With no `model`, takes the one that the server has. `timeout` is the longest silence within a request."""
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # drop idle connections before the server does
+        # Idle connections are dropped before the server drops them.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=_certificate_check(endpoint)),
+        trust_env=False,  # the key must not go to a proxy
         timeout=aiohttp.ClientTimeout(sock_connect=min(timeout, 30), sock_read=timeout),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else None,
         read_bufsize=1 << 22,  # a chunk may list a long prompt's token ids on one line
     ) as http:
-        client = ApiClient(http, url)
+        client = ApiClient(http, endpoint.url)
         client.model, client.max_model_len = await _find_model(client, model)
         yield client
+
+
+def _certificate_check(endpoint: Endpoint) -> aiohttp.Fingerprint | bool:
+    """Our own deployment's certificate may be self-signed, or lack the address that we use. So it is pinned."""
+    if endpoint.certfile is None:
+        return True
+    from cryptography.hazmat.primitives.hashes import SHA256
+
+    return aiohttp.Fingerprint(read_certificate(endpoint.certfile).fingerprint(SHA256()))
 
 
 async def _find_model(client: ApiClient, wanted: str | None) -> tuple[str, int | None]:
@@ -190,7 +213,7 @@ async def _find_model(client: ApiClient, wanted: str | None) -> tuple[str, int |
     except RequestFailed as error:
         if error.status in (404, 405) and wanted:
             return wanted, None
-        remedies = {401: "Check --api-key", 403: "Check --api-key", 404: "Check --url, or name the model with --model"}
+        remedies = {401: KEY_REMEDY, 403: KEY_REMEDY, 404: "Check --url, or name the model with --model"}
         remedy = remedies.get(error.status or 0, "Check --url, and that the server is ready")
         raise Refused(f"Cannot list the models at {client.url}: {error}. {remedy}.") from None
     lengths = {card["id"]: card.get("max_model_len") for card in cards if isinstance(card, dict) and "id" in card}

@@ -6,7 +6,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from pydantic import ConfigDict
 
 from launcher.config.deployment import DeploymentConfig, override
 from launcher.config.parsing import Overrides, Schema, flag_name
+from launcher.endpoint import Endpoint, find_own_deployment
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig, resolve
 from topology.errors import Refused
@@ -28,6 +30,7 @@ class ServerUnderTest:
 
     config: DeploymentConfig
     url: str | None = None
+    key_is_flag: bool = False  # the user gave the config's keys with this command, so they are meant for `url`
 
     @property
     def model(self) -> str | None:
@@ -40,21 +43,23 @@ class ServerUnderTest:
         return resolve(self.config, trust_hardware=False)
 
     @contextmanager
-    def serving(self) -> Iterator[str]:
-        """Yields the server's URL."""
+    def serving(self) -> Iterator[Endpoint]:
+        """A key from the environment or a file is a deployment's, and goes to no other server."""
         from launcher.processes import signals_raise
         from launcher.supervisor.deployment import launched
 
+        key = next(iter(self.config.api_key), None)  # only the first may choose a route
         if self.url:
+            own = find_own_deployment(self.url)
             with signals_raise():  # as a launch does, so that a cancelled job still saves its results
-                yield self.url
+                yield replace(own or Endpoint(self.url), api_key=key if own or self.key_is_flag else None)
             return
         # Nobody else uses this deployment, so it need not claim the usual port or start a dashboard.
         defaults = {"port": 0, "dashboard": False}
         unset = {name: value for name, value in defaults.items() if name not in self.config.model_fields_set}
         # Ray prints to stdout, which must hold only the report.
         with redirect_stdout(sys.stderr), launched(override(self.config, unset)) as deployment:
-            yield deployment.url
+            yield Endpoint(deployment.url, key, self.config.ssl_certfile)
 
 
 def base_url(url: str) -> str:
@@ -62,7 +67,7 @@ def base_url(url: str) -> str:
     full = url.strip() if "://" in url else f"http://{url.strip()}"
     try:
         parts = urlsplit(full)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc
     except ValueError:
         valid = False
     if not valid:
@@ -146,12 +151,22 @@ def _is_writable(path: Path) -> bool:
     return ancestor.is_dir() and os.access(ancestor, os.W_OK)
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Only the owner can read a `private` file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if private and (path.is_file() or not path.exists()):  # not /dev/stdout
+            path.touch(0o600)
+            path.chmod(0o600)
         path.write_bytes(content)
     except OSError as error:
         raise Failed(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def unused_path(path: Path) -> Path:
+    """For a file that the user did not name: `path`, or else the first of NAME-2, NAME-3, ... that is free."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not os.path.lexists(each))
 
 
 def write_json(path: Path, report: object) -> None:

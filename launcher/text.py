@@ -2,6 +2,8 @@
 
 import sys
 
+DUMMY_WEIGHTS_NOTE = "The weights are random (--load-format dummy), so every answer is meaningless."
+
 
 def note(text: str) -> None:
     """Prints on stderr, since stdout may have to hold JSON alone."""

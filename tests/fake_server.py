@@ -1,6 +1,7 @@
 """A scripted OpenAI server on loopback, and the `disagg` command run in this process."""
 
 import json
+import ssl
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -31,9 +32,10 @@ def disagg(monkeypatch, capsys, tmp_path):
 
 
 @contextmanager
-def fake_server(complete=None, pages=None):
+def fake_server(complete=None, pages=None, tls=None, redirect=None):
     """`complete(body)` and the functions in `pages` return JSON, bytes, a list of events, or (status, JSON)."""
     seen = []
+    authorizations = []
     pages = {"/v1/models": lambda: {"data": [{"id": "fake"}]}} | (pages or {})
 
     class Handler(BaseHTTPRequestHandler):
@@ -48,7 +50,10 @@ def fake_server(complete=None, pages=None):
 
         def reply(self, content):
             code, content = content if isinstance(content, tuple) else (200, content)
-            self.send_response(code)
+            authorizations.append(self.headers["Authorization"])
+            self.send_response(307 if redirect else code)
+            if redirect:
+                self.send_header("Location", redirect)
             self.end_headers()
             if isinstance(content, list):
                 content = "".join(f"data: {json.dumps(event)}\n\n" for event in content).encode()
@@ -61,8 +66,13 @@ def fake_server(complete=None, pages=None):
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
+        if tls:  # a certificate and its key
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*tls)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", seen=seen)
+            yield SimpleNamespace(url=url, seen=seen, authorizations=authorizations)
         finally:
             server.shutdown()

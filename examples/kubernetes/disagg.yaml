@@ -9,6 +9,7 @@ data:
   config.yaml: |
     model: Qwen/Qwen3-8B
     host: 0.0.0.0
+    require_api_key: true
     dashboard: false
     drain_timeout: 120
     prefill: {instances: 1, tp: 1}
@@ -43,7 +44,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: disagg
-          image: disagg:0.1.0  # build the Dockerfile, push it, and put its name here
+          image: disagg:0.3.0  # build the Dockerfile, push it, and put its name here
           args: [launch, /etc/disagg/config.yaml]
           env:
             - name: DISAGG_API_KEY

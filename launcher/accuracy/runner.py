@@ -11,8 +11,9 @@ from launcher.accuracy.gsm8k import Gsm8kDataset, check_gsm8k, load_dataset, pas
 from launcher.accuracy.parity import check_parity
 from launcher.accuracy.report import EvalResult
 from launcher.api_client import connect, run_requests
-from launcher.config.deployment import DeploymentConfig, load_config, override
+from launcher.config.deployment import DeploymentConfig, load_config, override, with_flags
 from launcher.config.parsing import Overrides, flag_name, read_mapping
+from launcher.endpoint import Endpoint
 from launcher.errors import Failed
 from launcher.harness import ServerUnderTest, base_url, refuse_launch_options
 from launcher.planning import ResolvedConfig
@@ -42,16 +43,17 @@ def list_runs(
         variables = ScriptVariables.from_environment(os.environ)
         config, engine_reason = variables.to_config(overrides, options)
         for name in _split_models(overrides.get("model") or variables.model_names):
-            server = ServerUnderTest(override(config, {"model": name}), url)
+            server = ServerUnderTest(override(config, {"model": name}), url, "api_key" in overrides)
             runs.append(EvalRun(name, server, Gsm8kOptions.from_flags(gsm8k_flags), engine_reason))
         return runs
 
     models = [None] if overrides.get("model") is None else _split_models(overrides["model"])
     paths: Sequence[Path | None] = files if files else [None]
     for path in paths:
+        content = read_mapping(path) if path else {}
         for model in models:
-            config, gsm8k_keys = _load_run(path, {**overrides, "model": model})
-            server = ServerUnderTest(config, url)
+            config, gsm8k_keys = _load_run(path, content, {**overrides, "model": model})
+            server = ServerUnderTest(config, url, "api_key" in overrides)
             name = f"{path} ({model})" if path and model else str(path or model or url or "")
             runs.append(EvalRun(name, server, Gsm8kOptions.from_flags({**gsm8k_keys, **gsm8k_flags})))
     return runs
@@ -64,11 +66,10 @@ def _split_models(names: str) -> list[str]:
     return names.replace(",", " ").split() or [""]  # the config refuses the empty name
 
 
-def _load_run(path: Path | None, overrides: Overrides) -> tuple[DeploymentConfig, Overrides]:
+def _load_run(path: Path | None, content: Overrides, overrides: Overrides) -> tuple[DeploymentConfig, Overrides]:
     """The deployment that a config or an eval file describes, with the flags applied, and the file's GSM8K options."""
-    content = read_mapping(path) if path else {}
     if path is None or not EvalFile.recognizes(content):
-        return load_config(path, overrides), {}
+        return with_flags(DeploymentConfig.from_data(content, path), overrides), {}
     eval_file = EvalFile.from_data(content, path)
     return override(load_config(None, eval_file.deployment_options(path)), overrides), eval_file.gsm8k_options()
 
@@ -122,8 +123,8 @@ class EvalRunner:
             self.results.append(result)
             started = time.monotonic()
             try:
-                with run.server.serving() as url:
-                    run_requests(self._evaluate(run, url, result))
+                with run.server.serving() as endpoint:
+                    run_requests(self._evaluate(run, endpoint, result))
             except (Refused, Failed) as error:
                 if isinstance(error, Refused) and len(self._runs) == 1:
                     self.results.clear()  # nothing ran, so the refusal takes the place of a report
@@ -135,9 +136,9 @@ class EvalRunner:
             finally:
                 result.seconds = round(time.monotonic() - started, 1)
 
-    async def _evaluate(self, run: EvalRun, url: str, result: EvalResult) -> None:
+    async def _evaluate(self, run: EvalRun, endpoint: Endpoint, result: EvalResult) -> None:
         config = run.server.config
-        async with connect(url, run.server.model, next(iter(config.api_key), None), self._options.timeout) as client:
+        async with connect(endpoint, run.server.model, self._options.timeout) as client:
             status = await client.find_status()
             if status:
                 model = config.model or status.model or client.model
@@ -149,7 +150,7 @@ class EvalRunner:
             handoff = not config.colocated
             if handoff and not (status and status.with_role("prefill") and status.with_role("decode")):
                 raise Refused(
-                    f"{url}/status shows no prefill and decode instances, so no transfer can be proven. "
+                    f"{client.url}/status shows no prefill and decode instances, so no transfer can be proven. "
                     "Point --url at a disaggregated deployment, or add --colocated to score GSM8K without the proof."
                 )
             if self._dataset:

@@ -13,8 +13,8 @@ import numpy
 from launcher.bench.config import BenchOptions
 from launcher.bench.plot import plot_curves, plot_distributions
 from launcher.bench.runner import BenchResult, RequestTrace, latencies_ms
-from launcher.config.deployment import config_to_yaml
-from launcher.harness import write_file, write_json
+from launcher.bench.winner import best_path, write_winner
+from launcher.harness import write_json
 from launcher.text import note, table
 from topology.inventory import format_size
 
@@ -37,7 +37,14 @@ class RankedResult(NamedTuple):
         return float(goodput["requests_per_s"] if goodput else self.summary["output_tokens_per_s"])
 
 
-def publish(results: Sequence[BenchResult], options: BenchOptions, *, comparison: bool, as_json: bool) -> None:
+def publish(
+    results: Sequence[BenchResult],
+    options: BenchOptions,
+    keys_in_file: Sequence[str],
+    *,
+    comparison: bool,
+    as_json: bool,
+) -> None:
     """Prints the report, and writes the files that the options ask for."""
     summaries = [summarize(result, options) for result in results]
     # Best first. A run with any failure does not compete.
@@ -57,12 +64,12 @@ def publish(results: Sequence[BenchResult], options: BenchOptions, *, comparison
 
     if options.output:
         write_json(options.output, report)
-    if options.sweep and ranking:
-        best = ranking[0].result
+    if options.sweep and _has_winner(ranking):
         num_ranked = len({each.result.name for each in ranking})
-        header = f"# The best of {num_ranked} deployments in `disagg bench --sweep`: {best.name}.\n"
-        write_file(options.best, (header + config_to_yaml(best.server.config)).encode())
-        note(f"The best, {best.name}, is in {options.best}")
+        write_winner(ranking[0].result.server.config, num_ranked, keys_in_file, best_path(options))
+    elif options.sweep:
+        why = "no request met the limits" if ranking else "every run had a failure"
+        note(f"There is no winner, because {why}. No config was written.")
     plotted = [each.result for each in ranking]
     plotted += [result for result in results if result.succeeded and not result.all_succeeded]
     if options.plot and plotted and several_loads:
@@ -135,15 +142,21 @@ def _trace_json(trace: RequestTrace, start: float) -> dict[str, Any]:
     }
 
 
+def _has_winner(ranking: Sequence[RankedResult]) -> bool:
+    return bool(ranking) and ranking[0].score > 0
+
+
 def _compare_with_colocated(ranking: Sequence[RankedResult], several_loads: bool) -> dict[str, Any]:
     """The report's keys that say whether the best disaggregated run beat the best colocated one."""
-    best = ranking[0].result.name if ranking else None
+    best = ranking[0].result.name if _has_winner(ranking) else None
     disaggregated = next((each for each in ranking if not each.result.server.config.colocated), None)
     colocated = next((each for each in ranking if each.result.server.config.colocated), None)
     if disaggregated is None or colocated is None:
         missing = "disaggregated" if disaggregated is None else "colocated"
         text = f"No {missing} run was free of failures, so there is no comparison."
         return {"best": best, "beats_colocated": None, "verdict": text}
+    if best is None:
+        return {"best": None, "beats_colocated": None, "verdict": "No request met the limits, so there is no winner."}
 
     wins = disaggregated.score > colocated.score
     by_goodput = disaggregated.summary["goodput"] is not None
@@ -155,8 +168,6 @@ def _compare_with_colocated(ranking: Sequence[RankedResult], several_loads: bool
     )
     if not by_goodput:
         text += " To weigh latency too, give limits such as --max-worst-gap-ms."
-    elif disaggregated.score == 0 and colocated.score == 0:
-        text += " No request met the limits, so throughput chose the best."
     return {"best": best, "beats_colocated": wins, "verdict": text}
 
 

@@ -13,6 +13,7 @@ from launcher.api_client import ApiClient, Json, RequestFailed, StatusDelta, con
 from launcher.bench.config import BenchOptions, Load
 from launcher.bench.sweep import deployment_name
 from launcher.bench.workload import Conversation, PromptSampler, Workload, random_tokens, random_words
+from launcher.endpoint import Endpoint
 from launcher.errors import Failed
 from launcher.harness import ServerUnderTest, progress_bar
 from launcher.text import note
@@ -133,14 +134,15 @@ class BenchRunner:
 
 def measure(runs: Sequence[BenchResult], workload: Workload, options: BenchOptions) -> None:
     """Measures one deployment under each of its loads, with one launch."""
-    with runs[0].server.serving() as url:
-        run_requests(_measure_url(url, runs, workload, options))
+    with runs[0].server.serving() as endpoint:
+        run_requests(_measure_endpoint(endpoint, runs, workload, options))
 
 
-async def _measure_url(url: str, runs: Sequence[BenchResult], workload: Workload, options: BenchOptions) -> None:
+async def _measure_endpoint(
+    endpoint: Endpoint, runs: Sequence[BenchResult], workload: Workload, options: BenchOptions
+) -> None:
     first = runs[0]
-    key = next(iter(first.server.config.api_key), None)
-    async with connect(url, first.server.model, key, options.timeout) as client:
+    async with connect(endpoint, first.server.model, options.timeout) as client:
         workload.check_fits(client.max_model_len)
         sample_prompt = await _prompt_sampler(client, options)
         generator = LoadGenerator(client, options, first.load, sample_prompt, first.warm_up.append)

@@ -3,22 +3,26 @@
 import json
 import sys
 import time
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from disagg.checkpoint.hub import absolute_location
+from launcher.cli.applied_file import differences, keys_to_apply, unapplied_variable_note
 from launcher.cli.operations import InstanceAndConfig, PortOption, describe_progress, find_port, split_arguments
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
-from launcher.config.deployment import given_options
+from launcher.config.deployment import given_options, read_config
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed
-from launcher.supervisor.record import call_launcher
+from launcher.supervisor.key_history import remember_keys
+from launcher.supervisor.record import call_launcher, running_record
 from launcher.text import note
 from topology.errors import Refused
 
 POLL_SECONDS = 0.2
 INTERRUPTED_STATUS = 130
+UNCHANGED = "The deployment already has these settings."
 DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")]
 UnsetOption = Annotated[
     list[str] | None, typer.Option(metavar="KEY", help="Put an option back to its default, such as decode.block_size.")
@@ -34,12 +38,38 @@ def apply(
     as_json: JsonFlag = False,
 ) -> None:
     """Change a running deployment's options, sizes or weights, and lose no request. --port says which deployment."""
-    options = given_options(config, overrides)
+    from_file = read_config(config)
+    options = given_options(from_file, overrides)
     port = find_port(options.pop("port", None), None)
+    record = running_record(port)
     if "model" in options:  # the launcher has another working folder
         options["model"] = absolute_location(options["model"])
+    unsets_keys = any(key.replace("-", "_") == "api_key" for key in unset or ())
+    keys = options.pop("api_key", [])
+    if "api_key" not in overrides:
+        keys = keys_to_apply(record, from_file, unsets_keys)
+    if keys:
+        options["api_key"] = keys if len(keys) > 1 else keys[0]  # an older launcher takes no list
+
     body = {"options": options, "unset": unset or [], "dry_run": dry}
-    _follow(port, call_launcher(port, "/apply", body), as_json)
+    change = _follow(port, call_launcher(port, "/apply", body), as_json)
+    if change["state"] == "done":
+        if keys or unsets_keys:
+            remember_keys(record, "in-force", keys)
+        if from_file.api_key:
+            remember_keys(record, "in-file", from_file.api_key)
+
+    differing = []
+    if config and not change["error"] and (in_force := call_launcher(port, "/status").get("settings")):
+        pending = [each["name"] for each in change["options"]] if dry else []
+        differing = differences(record, in_force, from_file, ignored=pending)
+        change["differs_from_file"] = list(map(asdict, differing))
+    _report(change, as_json, "The file changes nothing." if differing else UNCHANGED)
+    if differing:
+        note(f"note: These settings in force differ from {config}. `--unset KEY` gives one the file's value.")
+        note("\n".join(f"  {each}" for each in differing))
+    if not keys and (text := unapplied_variable_note(record)):
+        note(f"note: {text}")
 
 
 def restart(
@@ -48,11 +78,11 @@ def restart(
     """Replace one instance, or each in turn, with new processes, and lose no request."""
     instance, config = split_arguments(arguments)
     port = find_port(port, config)
-    _follow(port, call_launcher(port, "/restart", {"instance": instance, "dry_run": dry}), as_json)
+    _report(_follow(port, call_launcher(port, "/restart", {"instance": instance, "dry_run": dry}), as_json), as_json)
 
 
-def _follow(port: int, change: dict[str, Any], as_json: bool) -> None:
-    """Returns once the change has succeeded. Ctrl-C takes it back; any other end of this command leaves it going."""
+def _follow(port: int, change: dict[str, Any], as_json: bool) -> dict[str, Any]:
+    """Returns the change once it is over. Ctrl-C takes it back; any other end of this command leaves it going."""
     path = f"/changes/{change['id']}"
     printer = ChangePrinter(as_json)
     interrupted = False
@@ -70,7 +100,11 @@ def _follow(port: int, change: dict[str, Any], as_json: bool) -> None:
             interrupted = True
             note("Cancelling. A second Ctrl-C stops waiting for that.")
             change = call_launcher(port, f"{path}/cancel", {})
+    return change
 
+
+def _report(change: dict[str, Any], as_json: bool, if_unchanged: str = UNCHANGED) -> None:
+    """Returns only if the change has succeeded."""
     if change["state"] == "refused":
         raise Refused(change["error"])
     if as_json:
@@ -80,7 +114,9 @@ def _follow(port: int, change: dict[str, Any], as_json: bool) -> None:
         raise typer.Exit(INTERRUPTED_STATUS)
     if change["error"]:
         raise Failed(change["error"])
-    if change["state"] == "done" and (change["steps"] or change["options"]):
+    if not change["steps"] and not change["options"]:
+        print(if_unchanged, file=sys.stderr if as_json else sys.stdout)
+    elif change["state"] == "done":
         note("Done.")
 
 
@@ -94,8 +130,7 @@ class ChangePrinter:
 
     def show(self, change: dict[str, Any]) -> None:
         is_planned = change["state"] not in ("waiting", "planning", "refused")
-        is_empty = not change["options"] and not change["steps"]
-        if is_planned and not self._has_shown_plan and not (is_empty and change["state"] in ("cancelled", "failed")):
+        if is_planned and not self._has_shown_plan and (change["options"] or change["steps"]):
             self._has_shown_plan = True
             print(_describe_plan(change), file=sys.stderr if self._as_json else sys.stdout, flush=True)
             for text in change["notes"]:
@@ -109,4 +144,4 @@ class ChangePrinter:
 def _describe_plan(change: dict[str, Any]) -> str:
     lines = [each["text"] for each in change["options"]]
     lines += [f"{number}. {step['text']}" for number, step in enumerate(change["steps"], 1)]
-    return "\n".join(lines) or "The deployment already has these settings."
+    return "\n".join(lines)

@@ -13,6 +13,7 @@ from launcher.config.vllm_options import IMPLIED, RENAMED, SHORT_FLAGS, advice_f
 from topology.errors import Refused
 
 VLLM_ARG = "--vllm-arg"
+API_KEY = "--api-key"
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 PASS_ON = "put it after `--`, which makes vLLM the engine"
@@ -31,12 +32,20 @@ def rewrite(args: list[str], takes_value: Mapping[str, bool]) -> list[str]:
     own = []
     files: list[str] = []
     models: list[str] = []
+    keys: list[str] = []
+    after_key: list[str] = []  # words that follow a key: vLLM's `--api-key a b`, or else the model
+    follows_key = False
 
     def add_positional(word: str) -> None:
         (files if _is_config_file(word) else models).append(word)
 
     words = iter(args)
     for word in words:
+        if follows_key and not word.startswith("-") and not _is_config_file(word):
+            keys.append(word)
+            after_key.append(word)
+            continue
+        follows_key = word in (API_KEY, "--api_key")
         if word == "--":
             rest = list(words)
             while rest and not rest[0].startswith("-"):
@@ -51,6 +60,8 @@ def rewrite(args: list[str], takes_value: Mapping[str, bool]) -> list[str]:
             values = iter([value]) if equals_sign else words
             if flag == "--config":
                 files.append(_value_of(flag, values))
+            elif flag == API_KEY:
+                keys.append(_value_of(flag, values))
             elif takes_value.get(flag):
                 own += [flag, _value_of(flag, values)]
             elif flag in takes_value:
@@ -58,6 +69,16 @@ def rewrite(args: list[str], takes_value: Mapping[str, bool]) -> list[str]:
             else:
                 from_vllm += _translate(flag, values, bool(equals_sign), takes_value)
 
+    if after_key and not models and "--model" not in own:
+        # A key that was taken for a model would be printed, and sent to the hub.
+        needs_model = not files and "--url" not in own and "--unset" not in takes_value
+        if len(after_key) > 1 or not (needs_model or os.path.isdir(os.path.expanduser(after_key[0]))):
+            raise Refused(
+                f"The word after {API_KEY} KEY may be a key or the model. Put {API_KEY} or --model before it."
+            )
+        keys.remove(after_key[0])
+        models += after_key
+    own += [f"{API_KEY}={key}" for key in keys]
     if len(models) + ("--model" in own) > 1:
         raise Refused(
             f"{models[-1]!r} would be a second model. Give one MODEL or --model; a config file's name ends in .yaml, "

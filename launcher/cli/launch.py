@@ -1,6 +1,8 @@
 """`disagg plan` and `disagg launch`."""
 
+import base64
 import getpass
+import hashlib
 import json
 import os
 import shlex
@@ -15,9 +17,11 @@ from urllib.parse import urlsplit
 import typer
 
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
-from launcher.config.deployment import DeploymentConfig, load_config
+from launcher.config.access import KEY_VARIABLE, read_certificate
+from launcher.config.deployment import DeploymentConfig, load_config, read_config, with_flags
 from launcher.config.parsing import Overrides
 from launcher.planning import ResolvedConfig, plan_json, plan_table, resolve
+from launcher.planning.resolution import safety_notes
 from launcher.processes import STOP_SIGNALS, Stopped, shell_status
 from launcher.text import note
 from launcher.vllm.command import preview_commands
@@ -61,7 +65,8 @@ def launch(
     as_json: JsonFlag = False,
 ) -> None:
     """Serve a model until Ctrl-C."""
-    settings = load_config(config, overrides)
+    from_file = read_config(config)
+    settings = with_flags(from_file, overrides)
     if dry:
         _print_dry_run(dry_run(settings), as_json)
         return
@@ -71,7 +76,7 @@ def launch(
 
     ready = False
     try:
-        with launched(settings) as deployment:
+        with launched(settings, from_file.api_key) as deployment:
             if not detached:
                 deployment.show_logs()
             print(_ready_json(deployment) if as_json else _ready_text(deployment, detached), flush=True)
@@ -132,7 +137,8 @@ def _leave_terminal(ready_pipe: int, output_path: Path) -> None:
 
 def _ready_json(deployment: "Deployment") -> str:
     addresses = {"url": deployment.url, "port": deployment.record.port, "dashboard": deployment.dashboard}
-    return json.dumps(plan_json(deployment.resolved) | addresses)
+    certificate = {"ssl_certfile": deployment.resolved.config.ssl_certfile}
+    return json.dumps(plan_json(deployment.resolved) | addresses | certificate)
 
 
 def _ready_text(deployment: "Deployment", detached: bool) -> str:
@@ -155,14 +161,24 @@ def _ready_text(deployment: "Deployment", detached: bool) -> str:
     rows["Stop"] = f"disagg down --port {port}" if detached else "Ctrl-C"
 
     lines = [f"{name:<11}{value}" for name, value in rows.items()]
-    on_loopback = config.host in ("localhost", "::1") or config.host.startswith("127.")
-    if not config.api_key and not on_loopback:
-        lines.append(f"Whoever can reach {config.host} can use this API. Guard it with --api-key.")
-    return "\n".join(lines)
+    return "\n".join(lines + safety_notes(config))
 
 
 def _example_request(deployment: "Deployment") -> str:
+    config = deployment.resolved.config
     body = {"model": deployment.resolved.served_model_name, "prompt": "The capital of France is", "max_tokens": 16}
-    url = shlex.quote(f"{deployment.url}/v1/completions")
-    key = ' -H "Authorization: Bearer $DISAGG_API_KEY"' if deployment.resolved.config.api_key else ""
-    return f"curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    words = ["curl", shlex.quote(f"{deployment.url}/v1/completions")]
+    if config.ssl_certfile:
+        # The certificate may be self-signed, or lack this address. So curl checks the server's public key instead.
+        words.append(f"--insecure --pinnedpubkey {_public_key_pin(config.ssl_certfile)}")
+    if config.api_key:
+        key = f"${KEY_VARIABLE}" if len(config.api_key) == 1 else f"$(printenv {KEY_VARIABLE} | head -1)"
+        words.append(f"--noproxy '*' -H \"Authorization: Bearer {key}\"")
+    return " ".join([*words, "-H 'Content-Type: application/json' -d", shlex.quote(json.dumps(body))])
+
+
+def _public_key_pin(certfile: str) -> str:
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    public_key = read_certificate(certfile).public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return "sha256//" + base64.b64encode(hashlib.sha256(public_key).digest()).decode()

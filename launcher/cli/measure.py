@@ -9,10 +9,11 @@ import typer
 from launcher.accuracy.config import AccuracyOptions, Gsm8kOptions
 from launcher.bench.config import BenchOptions
 from launcher.bench.sweep import deployment_name, sweep_configs
+from launcher.bench.winner import best_path
 from launcher.bench.workload import Workload
 from launcher.cli.launch import dry_run, print_plan
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options, schema_options
-from launcher.config.deployment import load_config, override
+from launcher.config.deployment import override, read_config, with_flags
 from launcher.config.parsing import Overrides
 from launcher.harness import ServerUnderTest, base_url, check_output_paths, refuse_launch_options
 from launcher.planning import ResolvedConfig, plan_json
@@ -78,7 +79,8 @@ def bench(overrides: Overrides, flags: Overrides, config: ConfigFile = None, as_
     from launcher.bench.runner import BenchRunner
 
     options = BenchOptions.from_flags(flags)
-    base = load_config(config, overrides)
+    from_file = read_config(config)
+    base = with_flags(from_file, overrides)
     if options.url:
         refuse_launch_options(overrides)
     workload = Workload(options)
@@ -93,14 +95,18 @@ def bench(overrides: Overrides, flags: Overrides, config: ConfigFile = None, as_
         print(json.dumps({"runs": plans}) if as_json else "\n".join(map(deployment_name, configs)))
         return
 
-    outputs = {"--output": options.output, "--plot": options.plot, "--best": options.best if options.sweep else None}
+    outputs = {
+        "--output": options.output,
+        "--plot": options.plot,
+        "--best": best_path(options) if options.sweep else None,
+    }
     check_output_paths(outputs, inputs=[config, options.workload_file])
     url = base_url(options.url) if options.url else None
-    runner = BenchRunner([ServerUnderTest(each, url) for each in configs], workload, options)
+    runner = BenchRunner([ServerUnderTest(each, url, "api_key" in overrides) for each in configs], workload, options)
     try:
         runner.run_all()
     finally:  # an interrupted run still reports what it has
         if runner.results:
-            publish(runner.results, options, comparison=len(configs) > 1, as_json=as_json)
+            publish(runner.results, options, from_file.api_key, comparison=len(configs) > 1, as_json=as_json)
     if not all(result.all_succeeded for result in runner.results):
         raise typer.Exit(1)

@@ -12,7 +12,7 @@ import typer
 
 from launcher.cli.command_line import CONFIG_SUFFIXES
 from launcher.cli.options import JsonFlag
-from launcher.config.deployment import DeploymentConfig, given_options
+from launcher.config.deployment import DeploymentConfig, read_config
 from launcher.errors import Failed
 from launcher.supervisor.logs import LogReader
 from launcher.supervisor.record import (
@@ -23,7 +23,7 @@ from launcher.supervisor.record import (
     not_running_message,
     stop_launcher,
 )
-from launcher.text import first_sentence, format_link, note, table
+from launcher.text import DUMMY_WEIGHTS_NOTE, first_sentence, format_link, note, table
 from topology.errors import Refused
 from topology.inventory import format_gpu_ids, format_size
 from topology.planner import MAX_RANKS
@@ -46,7 +46,7 @@ CountOption = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_RAN
 
 def find_port(port: int | None, config: Path | None) -> int:
     """As at the launch, the flag wins over the file."""
-    in_file: int = given_options(config, {}).get("port", DEFAULT_PORT)
+    in_file = read_config(config).port
     return in_file if port is None else port
 
 
@@ -107,6 +107,8 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
         path = link.get("path")  # an older launcher reports none
         rate = format_link(link["bytes_per_second"], path) if link["bytes_per_second"] else "not timed"
         lines.append(f"{link['source']} -> {link['target']}: {link['error'] or rate}")
+    if report.get("dummy_weights"):
+        lines.append(f"warning: {DUMMY_WEIGHTS_NOTE}")
     lines += [f"warning: {link['warning']}" for link in report["links"] if link["warning"]]
     for service in [{"name": "router"} | router, *report["instances"]]:
         if service["last_error"]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +10,10 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from launcher.config.access import keys_from_environment
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, RoleConfig
-from launcher.config.parsing import Schema, flag_name
+from launcher.config.parsing import Schema, flag_name, option
+from topology.errors import Refused
 
 # command_line.py has turned a MODEL into --model by the time that this is read.
 ConfigFile = Annotated[
@@ -40,7 +43,19 @@ def deployment_options(command: CommandFunction) -> CommandFunction:
             fields[(name,)] = field
     # The engine options come last, so that --help starts with --model. Only a file can set `env`.
     fields |= {(name,): field for name, field in EngineOptions.model_fields.items() if name != "env"}
-    return _add_flags("overrides", fields, command)
+    fields[("api_key_env",)] = option(None, "NAME", "As --api-key, with the keys in this variable, one on each line.")
+
+    @functools.wraps(command)
+    def with_keys_from_variable(overrides: dict[str, Any], **arguments: Any) -> None:
+        if (variable := overrides.pop("api_key_env", None)) is not None:
+            if "api_key" in overrides:
+                raise Refused("--api-key and --api-key-env both give the keys; give one.")
+            if variable not in os.environ:  # not quoted, in case it is the key itself
+                raise Refused("--api-key-env takes the name of a variable that is set, such as DISAGG_API_KEY.")
+            overrides["api_key"] = keys_from_environment(variable)
+        command(overrides=overrides, **arguments)
+
+    return _add_flags("overrides", fields, with_keys_from_variable)
 
 
 def schema_options(target: str, schema: type[Schema]) -> Callable[[CommandFunction], CommandFunction]:

@@ -4,12 +4,15 @@ import os
 import ssl
 import unicodedata
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from pydantic import AfterValidator, BeforeValidator
 
 from launcher.config.parsing import NonEmptyStr
 from topology.errors import Refused
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
 
 KEY_VARIABLE = "DISAGG_API_KEY"
 MAX_KEY_BYTES = 8000  # the router's HTTP parser refuses a header line of over 8,190 bytes
@@ -33,14 +36,14 @@ def _to_keys(value: Any) -> list[str]:
     return keys
 
 
-def keys_from_environment() -> list[str] | None:
+def keys_from_environment(variable: str = KEY_VARIABLE) -> list[str]:
     """The variable has a key on each line. A line break is the one separator that no usable key contains."""
-    if KEY_VARIABLE not in os.environ:
-        return None
+    if variable not in os.environ:
+        return []
     try:
-        return _to_keys(os.environ[KEY_VARIABLE].removesuffix("\n").split("\n"))
+        return _to_keys(os.environ[variable].removesuffix("\n").split("\n"))
     except ValueError as error:
-        raise Refused(f"{KEY_VARIABLE}: {error}.") from None
+        raise Refused(f"{variable}: {error}.") from None
 
 
 def check_tls_files(certfile: str | None, keyfile: str | None) -> None:
@@ -69,6 +72,16 @@ def check_tls_files(certfile: str | None, keyfile: str | None) -> None:
             f"Cannot load the TLS files ({error.reason or 'not PEM'}). --ssl-certfile {certfile} must hold a PEM "
             f"certificate, and {key_place} its private key."
         ) from None
+
+
+def read_certificate(certfile: str) -> "Certificate":
+    """The server's own certificate, which is the first in the file."""
+    from cryptography.x509 import load_pem_x509_certificate  # here, as every command imports this module
+
+    try:
+        return load_pem_x509_certificate(Path(certfile).read_bytes())
+    except (OSError, ValueError):
+        raise Refused(f"Cannot read the deployment's certificate from {certfile}.") from None
 
 
 ApiKeys = Annotated[list[str], BeforeValidator(_to_keys)]

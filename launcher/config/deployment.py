@@ -28,7 +28,7 @@ from launcher.config.parsing import (
     option,
     read_mapping,
 )
-from launcher.config.vllm_options import FIT_TO_MEMORY, AcceptsVllmKeys
+from launcher.config.vllm_options import FIT_TO_MEMORY, AcceptsVllmKeys, vllm_flag_values
 from topology.errors import Refused
 from topology.plan import Section
 
@@ -163,6 +163,7 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
     api_key: ApiKeys = option(
         [], "KEY", "Clients must send this key. Repeat it for several tenants. Also DISAGG_API_KEY.", repr=False
     )
+    require_api_key: bool = option(False, "", "Refuse to serve with no key, such as when DISAGG_API_KEY is not set.")
     ssl_certfile: AbsolutePath | None = option(None, "FILE", "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: AbsolutePath | None = option(None, "FILE", "Its private key, if that is not in --ssl-certfile.")
     local_prefill_tokens: Count = option(0, "N", "Decode itself computes prompts of up to N uncached tokens.")
@@ -191,10 +192,16 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
         combined = {"env": self.env | own.env, "vllm_args": self.vllm_args + own.vllm_args}
         return own.model_copy(update=inherited | combined)
 
+    @property
+    def has_dummy_weights(self) -> bool:
+        vllm_formats = [vllm_flag_values(self.role(section).vllm_args).get("--load-format") for section in SECTIONS]
+        return "dummy" in (self.load_format, *vllm_formats)
+
     @classmethod
     def translate_keys(cls, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Other keys with no value count as absent. `api_key:` counts as empty, so that it is refused."""
-        empty = {key: "" for key, value in data.items() if value is None and normalize_key(key) == "apikey"}
+        """Other keys with no value count as absent. Those that guard the API count as empty, which is refused."""
+        guards = ("apikey", "sslcertfile")
+        empty = {key: "" for key, value in data.items() if value is None and normalize_key(key) in guards}
         return super().translate_keys({**data, **empty})
 
     @classmethod
@@ -206,11 +213,19 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
 
 
 def load_config(path: Path | None, overrides: Overrides) -> DeploymentConfig:
+    return with_flags(read_config(path), overrides)
+
+
+def read_config(path: Path | None) -> DeploymentConfig:
+    """The file alone, which need not make a whole deployment. Call it once, because the file may be a pipe."""
+    return DeploymentConfig.from_data(read_mapping(path), path) if path else DeploymentConfig()
+
+
+def with_flags(from_file: DeploymentConfig, overrides: Overrides) -> DeploymentConfig:
     """Flags win over DISAGG_API_KEY, which wins over the file."""
-    config = DeploymentConfig.from_data(read_mapping(path), path) if path else DeploymentConfig()
     if "api_key" not in overrides and (keys := keys_from_environment()):
         overrides = {**overrides, "api_key": keys}
-    return override(config, overrides)
+    return override(from_file, overrides)
 
 
 def override(config: DeploymentConfig, overrides: Overrides) -> DeploymentConfig:
@@ -219,12 +234,9 @@ def override(config: DeploymentConfig, overrides: Overrides) -> DeploymentConfig
     return _checked(merged, given=merged)
 
 
-def given_options(path: Path | None, overrides: Overrides) -> dict[str, Any]:
-    """Only what the file and the flags set, for `amend`. They need not make a whole deployment."""
-    from_file = _explicit_options(DeploymentConfig.from_data(read_mapping(path), path)) if path else {}
-    if "api_key" in from_file:  # as at the launch, the variable wins
-        from_file["api_key"] = keys_from_environment() or from_file["api_key"]
-    return _overlay(from_file, _explicit_options(DeploymentConfig.from_flags(overrides)))
+def given_options(from_file: DeploymentConfig, overrides: Overrides) -> dict[str, Any]:
+    """Only what the file and the flags set, for `amend`."""
+    return _overlay(_explicit_options(from_file), _explicit_options(DeploymentConfig.from_flags(overrides)))
 
 
 def amend(config: DeploymentConfig, options: Overrides, unset: Iterable[str] = ()) -> DeploymentConfig:
@@ -283,10 +295,8 @@ def _checked(options: dict[str, Any], given: dict[str, Any]) -> DeploymentConfig
 
 
 def config_to_yaml(config: DeploymentConfig) -> str:
-    """The options that were set, as a file that load_config reads back. The API key stays out of it."""
-    options = _explicit_options(config)
-    options.pop("api_key", None)
-    return yaml.safe_dump(options, sort_keys=False)
+    """The options that were set, as a file that load_config reads back."""
+    return yaml.safe_dump(_explicit_options(config), sort_keys=False)
 
 
 def _explicit_options(config: DeploymentConfig) -> dict[str, Any]:

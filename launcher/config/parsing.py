@@ -124,7 +124,7 @@ def _describe_mistake(error: Mapping[str, Any]) -> str:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """Reads a YAML or JSON file. An empty file is an empty mapping. YAML scalars stay text, for a Schema to convert."""
+    """Reads a YAML or JSON file. YAML scalars stay text, for a Schema to convert."""
     try:
         content = path.expanduser().read_bytes()
         if path.suffix.lower() == ".json":
@@ -143,8 +143,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise Refused(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise Refused(f"{path}: {error}.") from None
-    if data is None:
-        return {}
+    # A failed export leaves such a file. Running on the defaults would drop its API key and its layout.
+    if data is None or (isinstance(data, dict) and all(value is None for value in data.values())):
+        raise Refused(f"{path} is empty: it sets nothing. Fill it in, or leave it out of the command.")
     if not isinstance(data, dict):
         found = "list" if isinstance(data, list) else "lone value"
         raise Refused(f"{path} must hold `key: value` lines, not a {found}.")

@@ -30,6 +30,7 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
         "engine_reason": resolved.engine_reason,
         "device": resolved.device,
         "model": resolved.config.model,
+        "dummy_weights": resolved.config.has_dummy_weights,
         "max_model_len": resolved.max_model_len or None,
         "memory_checked": all_sized and is_memory_known(resolved.inventory, resolved.plan),
         "notes": list(resolved.notes),

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from disagg.checkpoint.hub import absolute_location
 from disagg.models.base import ModelConfig
 from disagg.settings import Dtype, EngineSettings
-from launcher.config.access import check_tls_files
+from launcher.config.access import KEY_VARIABLE, check_tls_files
 from launcher.config.deployment import DeploymentConfig, RoleConfig
+from launcher.network import is_loopback
 from launcher.planning.engines import (
     EngineName,
     check_installed,
@@ -22,6 +23,8 @@ from launcher.planning.hardware import check_host_caches, find_hardware
 from launcher.planning.memory import RankFootprint
 from launcher.planning.model import ModelInfo, check_parallelism, inspect_model
 from launcher.planning.sizing import ModelSizer, section_settings
+from launcher.text import DUMMY_WEIGHTS_NOTE
+from topology.errors import Refused
 from topology.inventory import Inventory
 from topology.plan import DeploymentPlan, Device, InstancePlan, Requirements, Section
 from topology.planner import plan_deployment
@@ -96,6 +99,8 @@ def resolve(config: DeploymentConfig, *, trust_hardware: bool, inventory: Invent
     `inventory` is a Ray cluster's, and replaces this host's.
     """
     check_tls_files(config.ssl_certfile, config.ssl_keyfile)
+    if config.require_api_key and not config.api_key and not trust_hardware:
+        raise Refused(f"This deployment requires an API key, and has none. Set {KEY_VARIABLE}, or give --api-key.")
     hardware, hardware_notes = find_hardware(config, trust_hardware, inventory)
     device: Device = "cuda" if hardware.gpu_count else "cpu"
     model, model_notes = inspect_model(config, optional=trust_hardware)
@@ -132,10 +137,30 @@ def resolve(config: DeploymentConfig, *, trust_hardware: bool, inventory: Invent
         # Instances that are added later must hold the context that was chosen now.
         requirements=sizer.requirements(context.max_model_len),
         plan=plan,
-        notes=(*hardware_notes, *model_notes, *sizer.notes(hardware, plan), *plan.notes, *context.notes),
+        notes=(
+            *hardware_notes,
+            *model_notes,
+            *sizer.notes(hardware, plan),
+            *plan.notes,
+            *context.notes,
+            *safety_notes(config),
+        ),
         footprints=sizer.footprints,
         vllm_fits_context=context.left_to_vllm,
     )
+
+
+def safety_notes(config: DeploymentConfig) -> list[str]:
+    notes = [DUMMY_WEIGHTS_NOTE] if config.has_dummy_weights else []
+    if not is_loopback(config.host):
+        if not config.api_key and not config.require_api_key:
+            notes.append(f"Whoever can reach {config.host} can use this API. Guard it with --api-key.")
+        if not config.ssl_certfile:
+            notes.append(
+                f"The API on {config.host} has no TLS, so prompts and keys cross the network in the clear. "
+                "Give --ssl-certfile and --ssl-keyfile."
+            )
+    return notes
 
 
 def _choose_dtype(config: DeploymentConfig, model: ModelInfo, device: Device) -> Dtype:

@@ -1,10 +1,12 @@
 """The HTTP endpoint behind `status`, `apply`, `restart` and `scale`. It is on loopback, and needs a token."""
 
 import hmac
+import logging
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from launcher.config.deployment import SECTIONS
@@ -17,6 +19,16 @@ from topology.errors import Refused
 
 InstanceCount = Annotated[int, msgspec.Meta(ge=0)]
 CHANGES_SHOWN = 10
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp's error about a malformed request quotes its bytes, which may hold the token or API keys."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+http_log = logging.getLogger(__name__)
+http_log.addFilter(_is_our_fault)
 
 
 class ScaleRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,7 +72,7 @@ class ControlServer:
                 web.post("/changes/{id:[0-9]{1,18}}/cancel", self._post_cancel),
             ]
         )
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        self._runner = web.AppRunner(app, access_log=None, logger=http_log, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         return int(self._runner.addresses[0][1])
@@ -133,6 +145,8 @@ class ControlServer:
             "model": resolved.served_model_name,
             "weights": resolved.model_location,
             "revision": resolved.config.revision,
+            "dummy_weights": any(each.spec.resolved.config.has_dummy_weights for each in supervisor.instances),
+            "settings": self._queue.target.settings,
             "engine": resolved.engine,
             "ready": router.state == "ready" and router.report.get("ready", False),
             "url": supervisor.url,

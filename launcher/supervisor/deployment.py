@@ -3,13 +3,16 @@
 import asyncio
 import errno
 import logging
+import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
+
+from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from disagg.checkpoint.hub import download
 from launcher.config.deployment import DeploymentConfig
@@ -22,6 +25,7 @@ from launcher.supervisor.actor_group import DeploymentContext
 from launcher.supervisor.autoscaler import Autoscaler
 from launcher.supervisor.changes import ChangeQueue
 from launcher.supervisor.control import ControlServer
+from launcher.supervisor.key_history import remember_keys
 from launcher.supervisor.logs import LogEcho
 from launcher.supervisor.progress import logging_to
 from launcher.supervisor.record import LaunchRecord, find_running
@@ -59,8 +63,9 @@ class Deployment:
 
 
 @contextmanager
-def launched(config: DeploymentConfig) -> Iterator[Deployment]:
+def launched(config: DeploymentConfig, keys_in_file: Sequence[str] = ()) -> Iterator[Deployment]:
     """Yields a deployment that is ready to serve. A process can have one at a time."""
+    _hide_from_command_line(config.api_key)
     with ExitStack() as stack:
         stack.enter_context(signals_raise())
         config = pin_revision(config)
@@ -71,7 +76,9 @@ def launched(config: DeploymentConfig) -> Iterator[Deployment]:
             _check_weights(local)
         record = LaunchRecord.create(config.port, config.drain_timeout)
         stack.callback(record.mark_ended)
-        stack.enter_context(logging_to(record.log_path("launcher")))
+        remember_keys(record, "in-force", config.api_key)
+        remember_keys(record, "in-file", keys_in_file)
+        stack.enter_context(logging_to(record.write_private("launcher.log", b"")))
 
         private_ray = None
         if local:
@@ -83,13 +90,20 @@ def launched(config: DeploymentConfig) -> Iterator[Deployment]:
         stack.enter_context(signals_raise())  # again, because Ray has installed its own handler
         context = _reserve_local(local, record) if local else _reserve_in_cluster(config, record)
         log_echo = stack.enter_context(closing(LogEcho(Path(record.folder))))
-        supervisor = stack.enter_context(_supervised(context, dashboard))
+        supervisor = stack.enter_context(_supervised(context, dashboard, private_ray))
 
         token_file = None
         if private_ray and dashboard:
             token_file = record.write_private("dashboard-token", private_ray.token.encode())
         resolved = context.resolved
         yield Deployment(supervisor.url, resolved, dashboard, token_file, record, supervisor, private_ray, log_echo)
+
+
+def _hide_from_command_line(keys: Sequence[str]) -> None:
+    """Every user of the host can read a command line, and Ray stores its driver's."""
+    shown = ["***" if {word.strip(), word.partition("=")[2].strip()} & set(keys) else word for word in sys.orig_argv]
+    if shown != sys.orig_argv:
+        setproctitle(" ".join(shown))
 
 
 def _check_port(config: DeploymentConfig) -> None:
@@ -149,15 +163,22 @@ def _log_plan(resolved: ResolvedConfig) -> None:
 
 
 @contextmanager
-def _supervised(context: DeploymentContext, dashboard: str | None) -> Iterator[Supervisor]:
+def _supervised(
+    context: DeploymentContext, dashboard: str | None, private_ray: PrivateRay | None
+) -> Iterator[Supervisor]:
     """Yields once the deployment serves. On the way out, it drains and then stops the actors."""
     with ExitStack() as stack:
         loop = stack.enter_context(closing(BackgroundLoop()))
+
+        def stop_step(step: Callable[[], Coroutine[Any, Any, None]], seconds: float = CLOSE_SECONDS) -> None:
+            ray_has_ended = private_ray is not None and private_ray.process.exit_status is not None
+            loop.run_at_most(step, 0.1 if ray_has_ended else seconds)  # no actor is left to answer
+
         supervisor = Supervisor(context)
-        stack.callback(loop.run_at_most, supervisor.close, CLOSE_SECONDS)
+        stack.callback(stop_step, supervisor.close)
         queue = ChangeQueue(supervisor)
         autoscaler = Autoscaler(supervisor, queue)
-        stack.callback(loop.run_at_most, queue.close, CLOSE_SECONDS)
+        stack.callback(stop_step, queue.close)
         stack.callback(log.info, "Stopping")
         loop.run(supervisor.start(autoscaler.run))
 
@@ -168,7 +189,7 @@ def _supervised(context: DeploymentContext, dashboard: str | None) -> Iterator[S
 
         loop.run(supervisor.wait_until_launched())
         log.info("Ready")
-        stack.callback(lambda: loop.run_at_most(supervisor.drain, supervisor.context.resolved.config.drain_timeout))
+        stack.callback(lambda: stop_step(supervisor.drain, supervisor.context.resolved.config.drain_timeout))
         yield supervisor
 
 

@@ -34,6 +34,7 @@ from launcher.accuracy.runner import list_runs
 from launcher.api_client import StatusDelta, StatusSnapshot
 from launcher.config.deployment import load_config
 from launcher.config.vllm_options import SHORT_FLAGS
+from launcher.endpoint import Endpoint
 from launcher.errors import Failed
 from launcher.harness import ServerUnderTest
 from tests.deployments import ROOT, command, environment, eventually
@@ -199,7 +200,7 @@ def test_files_run_in_turn_each_with_its_own_env_and_a_failure_stops_no_other(gs
         if len(launched) == 1:
             raise Failed("out of memory")
         with deployment(right_up_to(10)) as server:
-            yield server.url
+            yield Endpoint(server.url)
 
     monkeypatch.setattr(ServerUnderTest, "serving", serving)
     common = f"model_name: {tiny('llama')}\naccuracy_threshold: 1\n"

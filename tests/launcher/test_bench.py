@@ -17,8 +17,10 @@ from launcher.bench.config import BenchOptions
 from launcher.bench.lengths import parse_lengths
 from launcher.bench.report import summarize
 from launcher.bench.runner import BenchResult, RequestTrace, poisson_times
+from launcher.bench.winner import write_winner
 from launcher.bench.workload import BenchRequest, Workload, random_words
 from launcher.config.deployment import load_config
+from launcher.endpoint import Endpoint
 from launcher.errors import Failed
 from launcher.harness import ServerUnderTest, base_url
 from tests.deployments import disagg as disagg_process
@@ -72,7 +74,7 @@ def test_the_counters_are_read_once_prefill_has_sent_all_or_a_limit_has_passed(m
         return {"instances": [{"name": "p", "role": "prefill", "state": "ready", "total_blocks": 8, **figures}]}
 
     async def read(url):
-        async with api_client.connect(url, None, None, timeout=30) as client:
+        async with api_client.connect(Endpoint(url), None, timeout=30) as client:
             return await client.settled_status()
 
     monkeypatch.setattr(api_client, "COUNTER_LAG", 0)
@@ -341,6 +343,55 @@ def test_a_sweep_says_whether_colocated_is_faster_and_writes_the_winner(tiny, di
     assert "3 colocated" in Path("sweep.svg").read_text()
 
 
+@pytest.fixture
+def sweep(tiny, disagg, monkeypatch):
+    """A sweep in which each deployment's one request has a TTFT of 100 ms."""
+
+    def timed(runs, workload, options):
+        runs[0].traces.append(RequestTrace(0, [0.1], 1, 1, 10))
+
+    monkeypatch.setattr("launcher.bench.runner.measure", timed)
+    monkeypatch.delenv("DISAGG_API_KEY", raising=False)
+    common = ("--model", tiny("llama"), "--device", "cpu", "--kv-cache-memory", "8M")
+    return lambda *flags: disagg("bench", "--sweep", *common, *flags)
+
+
+def test_a_sweep_overwrites_only_a_file_that_was_named(sweep):
+    mine = Path("disagg-best.yaml")
+    mine.write_text("mine")
+    assert "disagg-best-2.yaml" in sweep().err and "disagg-best-3.yaml" in sweep().err
+    assert mine.read_text() == "mine"
+    assert sweep("--best", mine).status == 0 and load_config(mine, {}).device == "cpu"
+
+
+def test_a_sweep_has_no_winner_if_no_request_was_good(sweep):
+    result = sweep("--max-first-token-ms", 50, "--json")
+    assert (result.json["best"], result.json["beats_colocated"]) == (None, None)
+    assert "no winner" in result.err and not list(Path().glob("*.yaml"))
+
+
+def test_the_winner_loads_real_weights(sweep):
+    assert "weights are random" in sweep("--load-format", "dummy").err
+    assert load_config(Path("disagg-best.yaml"), {}).load_format == "auto"
+    roles = {"decode": {"vllm_args": "--load_format=dummy"}}
+    config = load_config(None, {"vllm_args": "--load-format dummy --served-name dummy"} | roles)
+    write_winner(config, 1, [], Path("vllm.yaml"))
+    winner = load_config(Path("vllm.yaml"), {})
+    assert (winner.engine, winner.role("decode").vllm_args) == ("vllm", ["--served-name", "dummy"])
+
+
+def test_the_winner_neither_loses_nor_leaks_keys(sweep, disagg, monkeypatch):
+    Path("serve.yaml").write_text("api_key: [a, b]")
+    best = Path("best.yaml")
+    best.touch(0o644)
+    sweep("serve.yaml", "--best", best)
+    assert load_config(best, {}).api_key == ["a", "b"] and best.stat().st_mode & 0o777 == 0o600
+    monkeypatch.setenv("DISAGG_API_KEY", "hunter2")
+    sweep("serve.yaml", "--best", best)
+    monkeypatch.delenv("DISAGG_API_KEY")
+    assert "hunter2" not in best.read_text() and "requires an API key" in disagg("launch", best).err
+
+
 def test_a_sweep_lists_only_splits_that_hold_the_model_and_the_workload(disagg):
     Path("config.json").write_text(json.dumps(LLAMA_8B))
     options = (".", "--num-gpus", 4, "--gpu-memory")
@@ -376,7 +427,7 @@ def test_a_launch_that_fails_is_reported_and_the_next_one_runs(tiny, disagg, mon
         if not next(launches):
             raise Failed("out of memory")
         with fake_server(stream) as server:
-            yield server.url
+            yield Endpoint(server.url)
 
     monkeypatch.setattr(ServerUnderTest, "serving", serving)
     flags = ("--model", tiny("llama"), "--served-model-name", "fake", "--device", "cpu", "--requests", 2, *SMALL)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from launcher.config.deployment import DeploymentConfig, RoleConfig, config_to_yaml, load_config
 from launcher.config.parsing import parse_size, write_size
 from launcher.planning.hardware import read_inventory
+from tests.fake_server import disagg  # noqa: F401
 from topology.errors import Refused
 from topology.inventory import GIB
 
@@ -44,8 +46,22 @@ def test_text_stays_text(write):
     assert config.env == {"ZCOPY": "on", "lower-case": "010"}
 
 
-def test_an_empty_file_means_the_defaults(write):
-    assert load_config(write("# nothing\n"), {}) == DeploymentConfig()
+@pytest.mark.parametrize("content", ["", " \r\n", "# nothing\n", "\ufeff", "---\n", "null", "{}", "model:\ndecode:"])
+def test_a_file_that_sets_nothing_is_refused(write, disagg, content):  # noqa: F811
+    path = write(content)
+    with_model = [[name, path, "--model", "org/model"] for name in ("plan", "launch", "apply", "bench", "accuracy")]
+    for arguments in (*with_model, ["down", path, "--port", 1], ["plan", "--inventory", path]):
+        result = disagg(*arguments)
+        assert result.status == 2 and "config.yaml is empty" in result.err, arguments
+
+
+def test_a_config_in_a_pipe_is_read_once(disagg):  # noqa: F811
+    read_end, write_end = os.pipe()
+    os.write(write_end, b"num_gpus: 3\ndecode: {instances: 2}")
+    os.close(write_end)
+    with os.fdopen(read_end):
+        plan = disagg("accuracy", f"/dev/fd/{read_end}", "--dry-run", "--json").json
+    assert len(plan["instances"]) == 3
 
 
 @pytest.mark.parametrize(
@@ -93,11 +109,11 @@ def test_sections_override_the_top_level_and_flags_override_both(write):
     assert decode.vllm_args == ["--seed", "1", "--y", "--x"]
 
 
-def test_the_api_key_comes_from_the_environment_and_is_never_written(write, monkeypatch):
+def test_the_api_key_comes_from_the_environment_and_is_never_shown(write, monkeypatch):
     monkeypatch.setenv("DISAGG_API_KEY", "from-env")
     config = load_config(write("api_key: from-file"), {})
     assert config.api_key == ["from-env"]
-    assert "from-env" not in repr(config) + config_to_yaml(config)
+    assert "from-env" not in repr(config)
     assert load_config(None, {"api_key": "from-flag"}).api_key == ["from-flag"]
 
 
@@ -155,7 +171,7 @@ def test_inventory_files(write):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "nodes: is required"),
+        ("nodes: 3", "nodes: should be a valid"),
         ("nodes: [{name: a}, {name: a}]", "two nodes are named 'a'"),
         ("nodes: [{name: a, gpus: [0-1, 1]}]", "GPU 1 is repeated in 'gpus'"),
         ("nodes: [{name: a, gpus: 2, islands: [0-2]}]", "GPU 2, which is not in 'gpus'"),

@@ -1,7 +1,9 @@
 """An operator's day with one deployment. The tests share it, and each leaves it serving."""
 
+import asyncio
 import ipaddress
 import json
+import logging
 import os
 import re
 import signal
@@ -9,11 +11,14 @@ import stat
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import requests
 
+from launcher.supervisor.control import ControlServer
+from launcher.supervisor.record import LaunchRecord
 from tests.deployments import ROOT, command, deploy, disagg, environment, eventually, survivors
 
 PROMPT = "the secret of the prompt"
@@ -23,8 +28,10 @@ PROMPT = "the secret of the prompt"
 def deployment(tiny, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "config.json"
     options = {"max_restarts": 1, "kv_cache_memory": "16MiB", "decode": {"tp": 2}}
+    options |= {"model": str(tiny("llama")), "device": "cpu"}
     config.write_text(json.dumps(options))
-    with deploy(config, "--model", tiny("llama"), "--device", "cpu", dashboard=True) as running:
+    with deploy(config, dashboard=True) as running:
+        running.options = options
         running.answer = running.complete(PROMPT)["choices"]
         yield running
         processes = running.processes()
@@ -72,6 +79,64 @@ def test_only_the_owner_of_the_state_file_can_operate(deployment):
     assert requests.get(f"{url}/status", timeout=30).status_code == 401
     wrong = {"Authorization": "Bearer wrong"}
     assert requests.post(f"{url}/scale", json={"decode": 2}, headers=wrong, timeout=30).status_code == 401
+
+
+def test_rays_files_and_the_ranks_shared_memory_are_private(deployment):
+    [subreaper] = psutil.Process(deployment.launcher.pid).children()
+    folder = Path(subreaper.cmdline()[3])
+    logs = list(folder.glob("**/logs/worker-*"))
+    assert logs and not any(path.stat().st_mode & 0o077 for path in (folder, *logs))
+    pids = {str(process.pid) for process in deployment.processes()}
+    segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    assert {mode[-2:] for _, _, mode, _, creator, *_ in segments if creator in pids} <= {"00"}
+
+
+def test_a_malformed_request_to_the_launcher_is_not_logged(caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    record = LaunchRecord.create(1, drain_timeout=0)
+    server = ControlServer(SimpleNamespace(context=SimpleNamespace(record=record)), None, None, None)
+    head = f"POST /apply HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {record.token}"
+
+    async def send_both():
+        port = await server.start()
+        for rest in ("\x01\r\n\r\n", '\r\nTransfer-Encoding: chunked\r\n\r\n{"api_key": "hunter2"}\r\n'):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write((head + rest).encode())
+            assert b" 400 " in await reader.readline()
+            writer.close()
+        await server.close()
+
+    with caplog.at_level(logging.DEBUG):
+        asyncio.run(send_both())
+    assert record.token not in caplog.text and "hunter2" not in caplog.text
+
+
+def test_apply_rotates_keys_and_names_what_differs_from_the_file(deployment, tmp_path):
+    def accepted():
+        url, keys = f"{deployment.url}/v1/models", ("old", "new", "stale")
+        return [key for key in keys if requests.get(url, headers={"X-Api-Key": key}, timeout=30).ok]
+
+    def apply(*arguments):
+        done = disagg("apply", *arguments, "--port", deployment.port, env={"DISAGG_API_KEY": "stale"})
+        assert done.returncode == 0, done.stderr
+        return done
+
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(deployment.options | {"api_key": "old"}))
+    try:
+        assert "differ" not in apply(config).stderr and accepted() == ["old"]
+        apply("--api-key", "new", "--max-queued-requests", 7)
+        again = apply(config, "--json")
+        assert accepted() == ["new"] and "already has" not in again.stderr
+        assert "max_queued_requests: 7, where the file means 1024" in again.stderr
+        assert [each["name"] for each in json.loads(again.stdout)["differs_from_file"]] == [
+            "api_key",
+            "max_queued_requests",
+        ]
+        settings = deployment.view()["settings"]
+        assert (settings["api_key"], settings["max_queued_requests"], settings["decode.tp"]) == ("1 key", 7, 2)
+    finally:
+        apply("--unset", "api_key", "--unset", "max_queued_requests")
 
 
 def test_logs_follow_a_request_and_hold_no_prompt_or_token(deployment):

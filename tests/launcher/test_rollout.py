@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from launcher.config.deployment import DeploymentConfig, given_options, load_config
+from launcher.config.deployment import DeploymentConfig, given_options, load_config, read_config
 from launcher.planning import resolve
 from launcher.supervisor import target as targets
 from launcher.supervisor.reconciler import InstanceSpec
@@ -246,12 +246,11 @@ def test_vllm_replaces_both_roles_for_an_option_that_its_connector_compares():
     assert running.plan(decode={"max_num_seqs": 32})[0].version == 1
 
 
-def test_the_file_of_the_launch_changes_nothing(tmp_path, monkeypatch):
+def test_the_file_of_the_launch_changes_nothing(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_bytes(b"\xef\xbb\xbfapi_key: from-the-file\r\nblock_size: '32'\r\n")
-    monkeypatch.setenv("DISAGG_API_KEY", "from-the-variable")
-    running = Running(gpus(4), block_size=32)
-    assert running.steps(**given_options(path, {})) == []
+    running = Running(gpus(4), block_size=32, api_key="from-the-file")
+    assert running.steps(**given_options(read_config(path), {})) == []
 
 
 @pytest.mark.parametrize(("num_gpus", "uid", "warns"), [(2, 1, True), (2, 2, False), (3, 1, False)])
@@ -265,10 +264,10 @@ def test_a_file_can_be_applied_twice_and_its_secrets_are_not_shown(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_text("vllm_args: [--hf-token, hunter2]\nenv: {TOKEN: hunter2}")
     running = Running(gpus(4), engine="vllm", env={"OLD": "1"})
-    target, _ = running.plan(**given_options(path, {}))
+    target, _ = running.plan(**given_options(read_config(path), {}))
     shown = "\n".join(map(str, target.changes_from(running.target)))
     assert 'decode.env: ["OLD"] -> ["TOKEN"]' in shown and "--hf-token" in shown and "hunter2" not in shown
-    assert target.with_options(given_options(path, {}), running.inventory, 3).changes_from(target) == []
+    assert target.with_options(given_options(read_config(path), {}), running.inventory, 3).changes_from(target) == []
 
 
 @pytest.mark.parametrize("option", [{"tool_call_parser": "hermes"}, {"reasoning_parser": "qwen3"}])
@@ -279,5 +278,5 @@ def test_a_parser_needs_new_instances_only_where_vllm_runs_it(option):
 
 
 def test_a_context_of_auto_replaces_one_that_was_set():
-    target, _ = Running(gpus(2), max_model_len=64).plan(**given_options(None, {"max_model_len": "auto"}))
+    target, _ = Running(gpus(2), max_model_len=64).plan(**given_options(DeploymentConfig(), {"max_model_len": "auto"}))
     assert (target.version, target.config.max_model_len) == (2, None)
