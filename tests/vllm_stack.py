@@ -19,8 +19,8 @@ from tests.local_stack import SECRET, Client
 class Doubles(Client):
     """Plays the supervisor."""
 
-    def __init__(self, *names, **settings):
-        self.router = RouterServer(RouterSettings("m", 0, SECRET, port=0, **settings), None, None)
+    def __init__(self, *names, tokenizer_folder=None, **settings):
+        self.router = RouterServer(RouterSettings("m", 0, SECRET, port=0, **settings), tokenizer_folder, None)
         super().__init__(f"http://127.0.0.1:{self.router.start()}")
         self.members, self.processes = {}, {}
         self.start(*names)

@@ -55,7 +55,7 @@ class InstanceInfo:
 
 @dataclass(frozen=True)
 class VersionInfo:
-    """A version of the model as the supervisor describes it. vLLM has no folder here, as it tokenizes by itself."""
+    """A version of the model as the supervisor describes it. vLLM has no `vocab_size`, as it tokenizes by itself."""
 
     settings: RouterSettings
     tokenizer_folder: Path | None = None

@@ -18,6 +18,7 @@ from disagg.router.apis.native import chat, completions, tokenize
 from disagg.router.apis.native.serving import ServedModel, list_models, retrieve_model
 from disagg.router.apis.native.versions import ModelVersions
 from disagg.router.apis.text.tokenizer import ModelTokenizer
+from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.apis.translated import messages, responses
 from disagg.router.apis.vllm_proxy import VllmProxy
 from disagg.router.backends.native_pool import NativePool
@@ -89,7 +90,7 @@ class RouterServer:
         vocab_size: int | None,
         version: int = FIRST_VERSION,
     ) -> None:
-        """With a tokenizer, it serves built-in engines. Without one, it serves vLLM, which does its own tokenizing."""
+        """With a `vocab_size`, it serves built-in engines. Without one, it serves vLLM, which tokenizes by itself."""
         self._settings = settings
         self._metrics = RouterMetrics(self.status)
         self._admission = AdmissionControl(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
@@ -106,7 +107,8 @@ class RouterServer:
             self._api_routes = native_routes(self._models)
         else:
             self._pool = VllmPool(settings)
-            self._api_routes = vllm_routes(VllmProxy(self._pool, self._metrics))
+            self._proxy = VllmProxy(self._pool, self._metrics)
+            self._api_routes = vllm_routes(self._proxy)
         self.configure({version: VersionInfo(settings, tokenizer_folder, vocab_size)})
 
     @property
@@ -126,6 +128,12 @@ class RouterServer:
         tls = _load_certificate(settings)
         if self._models:
             self._models.replace({version: self._load_model(version, info) for version, info in versions.items()})
+        else:
+            self._proxy.guards = {
+                version: self._proxy.guards.get(version) or VllmChatGuard(info.tokenizer_folder)
+                for version, info in versions.items()
+                if info.tokenizer_folder
+            }
         self._tls = tls
         self._pool.settings = settings
         self._admission.configure(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))

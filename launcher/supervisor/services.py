@@ -9,11 +9,13 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstanceState, VersionInfo
 from disagg.settings import RouterSettings
+from launcher.config.vllm_options import vllm_flag_values
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig
 from launcher.ray.actors import GapTotals, RouterActor
@@ -265,14 +267,16 @@ class RouterService(SupervisedService):
     async def _describe(self, versions: dict[int, ResolvedConfig]) -> dict[int, VersionInfo]:
         infos = {}
         for version, resolved in versions.items():
-            if resolved.engine != "native" or not resolved.spec:  # vLLM does its own tokenizing
-                infos[version] = VersionInfo(self._settings(resolved))
-                continue
             folder = self._tokenizer_folders.get(version)  # a restart loads the same copy
             if folder is None:
-                fetcher = ActorGroup(self.context.with_resolved(resolved), self.name)
-                folder = await fetcher.copy_tokenizer(self._node, version)
-            infos[version] = VersionInfo(self._settings(resolved), folder, resolved.spec.vocab_size)
+                source = _with_tokenizer_as_model(resolved)
+                fetcher = ActorGroup(self.context.with_resolved(source), self.name)
+                if source is resolved:
+                    folder = await fetcher.copy_tokenizer(self._node, version)
+                else:  # those files are no part of the version
+                    folder = await fetcher.download_model(self._node, weights=False)
+            vocab_size = resolved.spec.vocab_size if resolved.engine == "native" and resolved.spec else None
+            infos[version] = VersionInfo(self._settings(resolved), folder, vocab_size)
         return infos
 
     async def _load(
@@ -314,3 +318,12 @@ class RouterService(SupervisedService):
             reasoning_parser=config.reasoning_parser,
             vllm_dtype=None if config.dtype == "auto" else config.dtype,
         )
+
+
+def _with_tokenizer_as_model(resolved: ResolvedConfig) -> ResolvedConfig:
+    """vLLM may take its tokenizer from elsewhere, and the router must know that one's control tokens."""
+    flags = vllm_flag_values(resolved.role_config(resolved.plan.instances[0]).vllm_args)
+    if "--tokenizer" not in flags:
+        return resolved
+    source = {"model": flags["--tokenizer"], "revision": flags.get("--tokenizer-revision")}
+    return replace(resolved, config=resolved.config.model_copy(update=source))

@@ -203,6 +203,7 @@ def test_a_start_that_only_waits_makes_no_progress_and_a_stopped_one_is_frozen(m
 def test_a_deployment_from_start_to_end(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["OnlyInVllm"]}')
     save_file({"matrix": np.zeros(1 << 18, np.float32)}, tmp_path / "model.safetensors")
+    (tmp_path / "tokenizer.json").write_text('{"added_tokens": [{"content": "<end>", "special": true}]}')
     extra = ["--child", f"--stranger-once={tmp_path / 'taken'}"]
     flags = [
         "--model",
@@ -226,6 +227,11 @@ def test_a_deployment_from_start_to_end(tmp_path):
         assert (
             requests.get(f"http://127.0.0.1:{words[words.index('--port') + 1]}/health", timeout=30).status_code == 401
         )
+        chat = {"messages": [{"role": "user", "content": "a<end>"}]}
+        assert requests.post(f"{deployment.url}/v1/chat/completions", json=chat, timeout=30).ok
+        key = {"Authorization": f"Bearer {env['VLLM_API_KEY']}"}
+        seen = requests.get(f"http://127.0.0.1:{words[words.index('--port') + 1]}/seen", headers=key, timeout=30)
+        assert seen.json()[-1]["body"]["messages"][0]["content"] == "a<\u200bend>"
 
         server.kill()
         assert deployment.complete("a b c")["choices"][0]["text"] == text

@@ -14,6 +14,7 @@ import msgspec
 from disagg.router import limits
 from disagg.router.admission import Ticket
 from disagg.router.apis.chat_reply import CHAT_REPLY
+from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.backends.vllm import VllmPool, VllmRequest
 from disagg.router.dispatch import Dispatcher, RouteOverride, RoutingMode, merge_streams, parse_route_header
 from disagg.router.errors import ApiError, Json
@@ -38,11 +39,13 @@ class VllmProxy:
         self._pool = pool
         self._metrics = metrics
         self._dispatcher = Dispatcher(pool, metrics)
+        self.guards: dict[int, VllmChatGuard] = {}  # by version; an instance of any of them may get a chat
 
     async def forward_get(self, request: ApiRequest) -> bytes:
         return await self._forward(request, None)
 
     async def forward_post(self, request: ApiRequest) -> bytes:
+        await self._protect(request)
         return await self._forward(request, _encode_fields(request.body, request.ticket))
 
     async def generate(self, request: ApiRequest) -> Payloads:
@@ -62,6 +65,7 @@ class VllmProxy:
             routed = VllmRequest(request_id, ticket, route, self._pool, request.path, part, mode, request.stream)
             return _with_places(self._dispatcher.dispatch(routed), ticket, num_choices)
 
+        await self._protect(request)
         await ticket.take_turn()
         if mode is not RoutingMode.HANDOFF or num_choices == 1:
             payloads = dispatch(request.request_id, _encode_fields(body, ticket), num_choices)
@@ -70,6 +74,10 @@ class VllmProxy:
             responses = [dispatch(f"{request.request_id}.{index}", part, 1) for index, part in enumerate(parts)]
             payloads = _merge_responses(request, responses, n)
         return self._observe(request, payloads)
+
+    async def _protect(self, request: ApiRequest) -> None:
+        for guard in self.guards.values():
+            await guard.protect(request)
 
     async def _forward(self, request: ApiRequest, body: Json | None) -> bytes:
         ticket = request.ticket
