@@ -153,7 +153,7 @@ def _store(
         dequantized = values.to(tl.float32) * scales[:, None]
         scales = tl.full(row.shape, 1.0, tl.float32)
         if target_scales is not None:
-            scales = tl.maximum(tl.max(tl.abs(dequantized), 1), 1e-12) / _FP8_MAX
+            scales = fp8_scale(dequantized, 1)
         stored = (dequantized / scales[:, None]).to(target.dtype.element_ty)
     tl.store(target, stored, mask)
     if target_scales is not None:
@@ -184,3 +184,10 @@ def _hash(x: tl.tensor) -> tl.tensor:
     x *= 0x2C1B3C6D
     x = (x ^ (x >> 15)) * 0x297A2D39
     return x ^ (x >> 15)
+
+
+@triton.jit
+def fp8_scale(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The scale at which each vector fills fp8's range. NaN makes it infinite, or it would come back as a number."""
+    magnitudes = tl.where(values == values, tl.abs(values), float("inf"))
+    return tl.maximum(tl.max(magnitudes, AXIS), 1e-12) / _FP8_MAX

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would put the answer's text in the log
-MAX_IDLE_BYTES = 64 << 20
+MAX_IDLE_BYTES = 128 << 20
 SMALLEST_BYTES = 128 << 10  # what a grammar is taken to need besides the growth that was measured
 MAX_USES = 100  # after that, its lexer may have grown by steps too small to measure
 
@@ -45,7 +45,7 @@ class GrammarPool:
 
     def give_back(self, grammar: CompiledGrammar) -> int:
         """For one whose sequence has ended without an error. Returns the bytes that this has freed."""
-        if grammar.num_uses >= MAX_USES or grammar.num_bytes > MAX_IDLE_BYTES // 2:
+        if grammar.num_uses >= MAX_USES or grammar.num_bytes > MAX_IDLE_BYTES // 4:
             return grammar.num_bytes
         self._idle.setdefault(grammar.key, []).append(grammar)
         self._idle.move_to_end(grammar.key)

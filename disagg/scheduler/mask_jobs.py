@@ -13,13 +13,13 @@ import logging
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from queue import Empty, PriorityQueue, SimpleQueue
-from typing import NamedTuple
 
 import psutil
 
@@ -43,6 +43,7 @@ DRAFT_SECONDS = 5e-4  # a sequence whose masks take longer gets no drafts
 MAX_GRAMMAR_BYTES = 1 << 30  # for all of an engine's sequences
 TRIM_FROM_BYTES = 16 << 20
 MAX_BYTES_PER_SECOND = 1 << 30  # more than llguidance allocates; any further growth is another thread's
+_PROCESS = psutil.Process()
 
 
 class ConstraintState:
@@ -79,17 +80,39 @@ class ConstraintState:
         return self.num_tokens_seen < self.slow_until
 
 
-class _Job(NamedTuple):
+@dataclass(slots=True)
+class _Job:
     state: ConstraintState
     new_tokens: list[int]
     draft: list[int]
+    # Filled in by its thread:
+    outcome: list[memoryview] | str | None = None  # the masks, or why there are none
+    seconds: float = 0.0
+    num_bytes: int = 0
 
 
-class _Result(NamedTuple):
-    job: _Job
-    outcome: list[memoryview] | str  # the masks, or why there are none
-    seconds: float
-    num_bytes: int
+def _run(jobs: Iterable[_Job], on_done: Callable[[_Job], object]) -> None:
+    """Runs jobs in turn, and measures them. Only a long one is worth the system calls for its CPU time and memory.
+
+    llguidance does not tell a matcher's size, so such a job is charged the process's growth meanwhile.
+    """
+    cpu_seconds, resident_bytes = time.thread_time(), _resident_bytes()
+    for job in jobs:
+        started = time.perf_counter()
+        try:
+            if not (job.state.is_released or job.state.error):
+                job.outcome = job.state.constraint.compute_masks(job.new_tokens, job.draft)
+        except Exception as error:  # it must end the sequence, and not leave it waiting
+            job.outcome = f"its grammar raised {type(error).__name__}"  # the message may quote the client
+        job.seconds = time.perf_counter() - started
+        if job.seconds < DRAFT_SECONDS:
+            cpu_seconds += job.seconds
+        else:
+            cpu_now, resident_now = time.thread_time(), _resident_bytes()
+            job.seconds = min(job.seconds, max(cpu_now - cpu_seconds, 0))
+            job.num_bytes = min(max(resident_now - resident_bytes, 0), int(job.seconds * MAX_BYTES_PER_SECOND))
+            cpu_seconds, resident_bytes = cpu_now, resident_now
+        on_done(job)
 
 
 class _Lane:
@@ -115,8 +138,7 @@ class ConstraintManager:
             log.info("%s", error)
         self._grammars = GrammarPool(tokenizer)
         self._states: set[ConstraintState] = set()  # those that hold a grammar
-        self._results: SimpleQueue[_Result] = SimpleQueue()
-        self._process = psutil.Process()
+        self._results: SimpleQueue[_Job] = SimpleQueue()
         self._in_step = ThreadPoolExecutor(16, "step-mask")  # each stall strands a thread until its mask is done
         self._quick = _Lane(2, "mask")
         self._slow = _Lane(1, "slow-mask")
@@ -171,15 +193,15 @@ class ConstraintManager:
         while any(state.is_busy for state in drafts) and (seconds := deadline - time.monotonic()) > 0:
             self.collect(seconds)
 
-        jobs = []
+        jobs: list[_Job] = []
+        plain: list[_Job] = []
         for state, draft in sorted(drafts.items(), key=lambda each: each[0].seconds):
             if state.is_busy or state.error or (state.is_current and not draft):
                 continue
             job = self._new_job(state, draft)
-            if state.constraint.grammar is None:  # its masks are always quick
-                self._apply(self._run(job, None))
-            else:
-                jobs.append(job)
+            (plain if state.constraint.grammar is None else jobs).append(job)
+        if plain:  # these are always quick
+            _run(plain, self._apply)
         for _ in range(MAX_STALLS_IN_STEP):
             if jobs:
                 jobs = self._run_in_step(jobs, STATE_DEADLINE_SECONDS if has_state else DEADLINE_SECONDS)
@@ -194,21 +216,11 @@ class ConstraintManager:
         """Returns the jobs that a slow one has kept from starting."""
         queue = deque(jobs)
 
-        def run_all() -> None:
-            resident = self._resident_bytes()
-            with suppress(IndexError):
-                while True:
-                    result = self._run(queue.popleft(), resident)
-                    resident += result.num_bytes
-                    self._results.put(result)
-
-        running = self._in_step.submit(run_all)
+        running = self._in_step.submit(_run, _take_all(queue.popleft), self._results.put)
         unstarted: list[_Job] = []
         if wait([running], seconds).not_done:
             running.add_done_callback(lambda _: self.on_job_done())
-            with suppress(IndexError):
-                while True:  # the thread takes from the other end, so each job goes to exactly one of us
-                    unstarted.insert(0, queue.pop())
+            unstarted = list(_take_all(queue.pop))[::-1]  # each job goes to exactly one of the two threads
         self.collect()
         stalled = {job.state.constraint.grammar for job in jobs[: len(jobs) - len(unstarted)] if job.state.is_busy}
         for job in unstarted:
@@ -230,47 +242,30 @@ class ConstraintManager:
 
     def _submit(self, job: _Job, lane: _Lane, cost: float) -> None:
         def work() -> None:
-            self._results.put(self._run(job, self._resident_bytes()))
+            _run([job], self._results.put)
             self.on_job_done()
 
         lane.submit(cost, work)
 
-    def _run(self, job: _Job, resident_before: int | None) -> _Result:
-        """llguidance does not tell a matcher's size, so a long job is charged the process's growth meanwhile."""
-        started = time.thread_time()
-        outcome: list[memoryview] | str = []
-        try:
-            if not (job.state.is_released or job.state.error):
-                outcome = job.state.constraint.compute_masks(job.new_tokens, job.draft)
-        except Exception as error:  # it must end the sequence, and not leave it waiting
-            outcome = f"its grammar raised {type(error).__name__}"  # the message may quote the client
-        seconds = time.thread_time() - started
-        num_bytes = 0
-        if resident_before is not None and seconds > DRAFT_SECONDS:
-            num_bytes = min(max(self._resident_bytes() - resident_before, 0), int(seconds * MAX_BYTES_PER_SECOND))
-        return _Result(job, outcome, seconds, num_bytes)
-
-    def _resident_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
-
-    def _apply(self, result: _Result) -> None:
-        state = result.job.state
-        has_compiled = not state.masks and state.constraint.grammar is not None
+    def _apply(self, job: _Job) -> None:
+        state = job.state
+        grammar = state.constraint.compiled
         state.is_busy = False
-        state.total_seconds += result.seconds
-        state.seconds = 0 if has_compiled else result.seconds / (1 + len(result.job.draft))
+        state.total_seconds += job.seconds
+        has_compiled = grammar and not state.masks
+        state.seconds = 0 if has_compiled else job.seconds / (1 + len(job.draft))
         if state.seconds > SLOW_MASK_SECONDS:  # for longer each time, or a grammar could stall every other step
             state.num_slow_masks += 1
             state.slow_until = state.num_tokens_seen + (4 << min(state.num_slow_masks, 20))
-        if isinstance(result.outcome, str):
-            state.error = state.error or result.outcome
-        else:
-            state.masks = result.outcome
-        if state.constraint.compiled:
-            state.constraint.compiled.num_bytes += result.num_bytes
+        if isinstance(job.outcome, str):
+            state.error = state.error or job.outcome
+        elif job.outcome:
+            state.masks = job.outcome
+        if grammar:
+            grammar.num_bytes += job.num_bytes
         if state.is_released or state.error:
             self._free(state)
-        elif result.num_bytes:
+        elif job.num_bytes:
             self._enforce_memory_limit()
 
     def _enforce_memory_limit(self) -> None:
@@ -290,6 +285,16 @@ class ConstraintManager:
         if self._bytes_freed >= TRIM_FROM_BYTES:
             self._bytes_freed = 0
             self._slow.submit(0, _return_freed_memory)
+
+
+def _take_all(take: Callable[[], _Job]) -> Iterator[_Job]:
+    with suppress(IndexError):
+        while True:
+            yield take()
+
+
+def _resident_bytes() -> int:
+    return int(_PROCESS.memory_info().rss)
 
 
 def _return_freed_memory() -> None:

@@ -16,6 +16,7 @@ from launcher.config.deployment import DeploymentConfig, read_config
 from launcher.errors import Failed
 from launcher.supervisor.logs import LogReader
 from launcher.supervisor.record import (
+    all_records,
     call_launcher,
     check_no_unrecorded,
     find_latest,
@@ -217,6 +218,9 @@ def down(config: ConfigArgument = None, port: PortOption = None) -> None:
         note(not_running_message(port))
         return
     stop_launcher(record)
+    ended = next((each for each in all_records() if each.folder == record.folder), record)
+    if ended.requests_cut_off:
+        note(ended.describe_cut_off())
     note(f"The deployment on port {port} has ended.")
 
 

@@ -22,7 +22,7 @@ from disagg.models.base import ModelConfig
 from disagg.router.pool import InstanceInfo, VersionInfo
 from disagg.settings import EngineSettings, WorkerAddresses
 from launcher.network import NCCL_DEFAULTS, choose_network
-from launcher.processes import ProcessId
+from launcher.processes import PRIVATE_UMASK, ProcessId, make_own_logs_private
 from topology.cgroup import cpu_quota
 from topology.errors import Refused
 
@@ -50,6 +50,11 @@ class ActorHealth:
     loaded: LoadedFiles | None = None  # once it holds a model
 
 
+class RouterReport(NamedTuple):
+    status: dict[str, Any]
+    blamed_on_requests: set[str]  # the incarnations of instances whose crash a request has caused, or may have
+
+
 class GapTotals(NamedTuple):
     """Over all the gaps between a request's tokens, since the router started."""
 
@@ -66,6 +71,8 @@ def count_threads(cores: Collection[int]) -> int:
 class SupervisedActor:
     def __init__(self, config: ActorConfig) -> None:
         self.config = config
+        os.umask(PRIVATE_UMASK)
+        make_own_logs_private()
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # one log file, in order
         logging.basicConfig(format=LOG_FORMAT, force=True)
         for package in ("launcher", "disagg", "kv_transfer"):
@@ -182,13 +189,16 @@ class RouterActor(SupervisedActor):
         values = {sample.name: sample.value for sample in samples}
         return GapTotals(values["disagg_token_gap_seconds_count"], values["disagg_token_gap_seconds_sum"])
 
-    def sync(self, instances: list[InstanceInfo]) -> dict[str, Any]:
-        """Tells the router which instances exist, and returns its status."""
+    def sync(self, instances: list[InstanceInfo]) -> RouterReport:
+        """Tells the router which instances exist."""
         self._server.update(instances)
-        return self._server.status()
+        return RouterReport(self._server.status(), self._server.crashes_blamed_on_requests())
 
     def drain(self) -> None:
         self._server.drain()
+
+    def end_requests(self) -> int:
+        return self._server.end_requests()
 
     def health(self) -> ActorHealth:
         error = None if self._server.alive else "its server stopped"

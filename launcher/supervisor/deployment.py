@@ -189,6 +189,7 @@ def _supervised(
 
         loop.run(supervisor.wait_until_launched())
         log.info("Ready")
+        stack.callback(stop_step, supervisor.end_requests)
         stack.callback(lambda: stop_step(supervisor.drain, supervisor.context.resolved.config.drain_timeout))
         yield supervisor
 

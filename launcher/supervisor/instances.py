@@ -10,7 +10,7 @@ from disagg.router.pool import InstanceInfo
 from disagg.settings import Address, EngineSettings, WorkerAddresses
 from launcher.ray.actors import RankActor
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
-from launcher.supervisor.reconciler import InstanceSpec, ServicePhase, may_restart
+from launcher.supervisor.reconciler import InstanceSpec, ServicePhase
 from launcher.supervisor.services import PermanentFailure, SupervisedService
 from launcher.supervisor.version_files import list_names
 from launcher.vllm.actor import VllmActor
@@ -84,7 +84,7 @@ class InstanceService(SupervisedService):
     def move(self, spec: InstanceSpec) -> None:
         """Takes another placement, while it has no processes."""
         self.adopt(spec)
-        self._failures = 0
+        self._failures.clear()
 
     async def change_role(self, spec: InstanceSpec) -> None:
         """Keeps the processes, under the spec's name and role."""
@@ -150,9 +150,6 @@ class InstanceService(SupervisedService):
 
     def _serving_its_version(self) -> list["InstanceService"]:
         return [each for each in self._get_instances() if each.serving and each.spec.version == self.spec.version]
-
-    def _will_restart(self) -> bool:
-        return may_restart(self.status, self.context.resolved.config.max_restarts)
 
     async def _check_health(self) -> None:
         await asyncio.sleep(1)

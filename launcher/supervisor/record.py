@@ -37,6 +37,7 @@ class LaunchRecord(msgspec.Struct):
     token: str  # for the control endpoint
     control_port: int | None = None
     subreapers: list[ProcessId] = msgspec.field(name="keepers", default_factory=list)
+    requests_cut_off: int = 0  # by its end
 
     @classmethod
     def create(cls, port: int, drain_timeout: float) -> "LaunchRecord":
@@ -80,6 +81,10 @@ class LaunchRecord(msgspec.Struct):
             path.touch(mode=0o600)
             path.write_bytes(content)
         return path
+
+    def describe_cut_off(self) -> str:
+        count = "1 request" if self.requests_cut_off == 1 else f"{self.requests_cut_off} requests"
+        return f"{count} outlasted the drain (--drain-timeout {self.drain_timeout:g}) and got an error."
 
     def mark_ended(self) -> None:
         """Needed because the launcher's process may live on, as `bench --sweep` does between its launches."""

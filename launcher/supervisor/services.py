@@ -21,7 +21,7 @@ from launcher.planning import ResolvedConfig
 from launcher.ray.actors import GapTotals, RouterActor
 from launcher.supervisor.actor_group import FROZEN_SECONDS, ActorGroup, DeploymentContext, run_all
 from launcher.supervisor.links import links_of
-from launcher.supervisor.reconciler import ServicePhase, ServiceStatus, may_restart_router
+from launcher.supervisor.reconciler import ServicePhase, ServiceStatus
 from topology.errors import Refused
 from topology.plan import RankPlan
 
@@ -48,7 +48,8 @@ class SupervisedService(ABC):
         self._on_change = on_change
         self._phase_began = time.monotonic()
         self._serving_since = time.monotonic()
-        self._failures = 0
+        self.excused: set[str] = set()  # incarnations whose failure does not count
+        self._failures: list[str] = []  # the incarnations that have failed in a row
         self._failed_starts = 0
         self._has_served = False
         self._task: asyncio.Task[None] | None = None
@@ -61,7 +62,8 @@ class SupervisedService(ABC):
     @property
     def status(self) -> ServiceStatus:
         seconds_in_phase = time.monotonic() - self._phase_began
-        return ServiceStatus(self.phase, seconds_in_phase, self._failures, self._has_served, self._failed_starts)
+        failures = sum(incarnation not in self.excused for incarnation in self._failures)
+        return ServiceStatus(self.phase, seconds_in_phase, failures, self._has_served, self._failed_starts)
 
     @property
     def state(self) -> InstanceState:
@@ -90,6 +92,7 @@ class SupervisedService(ABC):
         if self.phase is not ServicePhase.PENDING:
             self.actors = ActorGroup(self.context, self.name)
             self.restarts += 1
+            log.info("Restarting %s", self.name)
         self.set_phase(ServicePhase.STARTING)
         self._stop_reasons = asyncio.Queue()
         self._task = asyncio.create_task(self._run())
@@ -98,6 +101,11 @@ class SupervisedService(ABC):
         """Kills its actors, in the background, as if they had failed."""
         self._stop_reasons.put_nowait(reason)
         self.set_phase(ServicePhase.STOPPING)
+
+    def give_up(self) -> None:
+        if self._has_served:
+            log.warning("Giving %s up", self.name)
+        self.set_phase(ServicePhase.FAILED)
 
     async def close(self) -> None:
         if self._task:
@@ -113,10 +121,6 @@ class SupervisedService(ABC):
     async def _check_health(self) -> None:
         """Takes up to a second if all is well. Raises Failed if it is not."""
 
-    @abstractmethod
-    def _will_restart(self) -> bool:
-        """What the reconciler will make of the failures so far."""
-
     async def _prepare_to_serve(self) -> None:  # noqa: B027
         """Runs once the actors are ready. Raises Failed if they must not serve."""
 
@@ -129,19 +133,20 @@ class SupervisedService(ABC):
             log.exception("Supervising %s went wrong", self.name)
             self.last_error = Failed(f"{type(error).__name__}: {error}")
 
-        permanent = isinstance(self.last_error, PermanentFailure)
         if isinstance(self.last_error, PlannedStop):
-            log.info("Restarting %s: %s", self.name, self.last_error)
+            log.info("Stopping %s: %s", self.name, self.last_error)
         else:
-            self._failures += 1
+            self._failures.append(self.actors.incarnation)
             if self.phase is ServicePhase.STARTING:
                 self._failed_starts += 1
             if self._has_served:  # otherwise the launch or the scale reports the error
-                outcome = "Restarting it." if self._will_restart() and not permanent else "Giving it up."
-                log.warning("%s failed: %s. %s", self.name, self.last_error, outcome)
+                log.warning("%s failed: %s", self.name, self.last_error)
         self.set_phase(ServicePhase.STOPPING)
         await self.actors.stop()
-        self.set_phase(ServicePhase.FAILED if permanent else ServicePhase.STOPPED)
+        if isinstance(self.last_error, PermanentFailure):
+            self.give_up()
+        else:
+            self.set_phase(ServicePhase.STOPPED)
 
     async def _serve(self) -> None:
         await self._start_actors()
@@ -157,7 +162,7 @@ class SupervisedService(ABC):
         while True:
             await self._check_health()
             if time.monotonic() - self._serving_since > STABLE_SECONDS:
-                self._failures = 0
+                self._failures.clear()
 
     async def _await_stop(self) -> NoReturn:
         raise await self._stop_reasons.get()
@@ -177,6 +182,7 @@ class RouterService(SupervisedService):
         super().__init__(context, "router", on_change)
         self.port = context.resolved.config.port  # once a router has bound one, every restart takes the same
         self.report: dict[str, Any] = {}  # the router's latest /status
+        self.blamed_on_requests: set[str] = set()  # see RouterReport
         self.versions = {FIRST_VERSION: context.resolved}  # those that it has been told of
         self._tokenizer_folders: dict[int, Path | None] = {}  # by version
         self._get_infos = get_infos
@@ -229,16 +235,17 @@ class RouterService(SupervisedService):
         while await self._active_requests():
             await asyncio.sleep(0.1)
 
+    async def end_requests(self) -> int:
+        """Ends those that are left, each with an error. Returns how many there were."""
+        return int(await self._ask(self._actor.end_requests.remote()))
+
     async def _active_requests(self) -> int:
         report = await self._ask(self._actor.sync.remote(self._get_infos()))
-        return int(report["active_requests"])
+        return int(report.status["active_requests"])
 
     async def _ask(self, call: Awaitable[Any]) -> Any:
         """Clients decide how busy the router is, so being slow to answer is no failure while it is at work."""
         return await self.actors.get(call, FROZEN_SECONDS, patient=True)
-
-    def _will_restart(self) -> bool:
-        return may_restart_router(self.status, self.context.resolved.config.max_restarts)
 
     async def _start_actors(self) -> None:
         self.report = {}
@@ -254,7 +261,7 @@ class RouterService(SupervisedService):
     async def _check_health(self) -> None:
         await self.actors.check_health(patient=True)
         infos = self._get_infos()
-        self.report = await self._ask(self._actor.sync.remote(infos))
+        self.report, self.blamed_on_requests = await self._ask(self._actor.sync.remote(infos))
         self._synced_infos = infos
         self._on_change()
         # Sync again after 0.5 s; after 0.1 s while an instance is in transition; at once if the instances change.

@@ -143,9 +143,15 @@ class Supervisor:
             drained = instance.phase is ServicePhase.DRAINING and self.router.has_drained(instance.name)
             instance.set_unlinked(instance.phase is ServicePhase.READY and self.router.cannot_use(instance.name))
             pinned = instance.track_pinned_gpus()
-            observed[uid] = ObservedInstance(
-                instance.spec, instance.status, drained, instance.unlinked_seconds, pinned, movable
-            )
+            instance.excused = self.router.blamed_on_requests
+            status = instance.status
+            if (
+                status.phase is ServicePhase.STOPPED
+                and status.failures > self.desired.max_restarts
+                and not router_knows
+            ):
+                status = replace(status, phase=ServicePhase.STOPPING)  # the router may yet blame a request
+            observed[uid] = ObservedInstance(instance.spec, status, drained, instance.unlinked_seconds, pinned, movable)
         versions = {instance.spec.version for instance in self._instances.values()}
         busy_versions = frozenset(filter(self.router.has_requests_of, versions))
         return ActualState(self.router.status, observed, self._lost_nodes, busy_versions)
@@ -159,7 +165,7 @@ class Supervisor:
             case ActionKind.START:
                 self._service(uid).start()
             case ActionKind.GIVE_UP:
-                self._service(uid).set_phase(ServicePhase.FAILED)
+                self._service(uid).give_up()
             case ActionKind.STOP_UNLINKED:
                 cause = link_failure(links_of({self._instances[uid].name}, self.links()))
                 self._instances[uid].stop(Failed(f"it had no working link for {UNLINKED_SECONDS} s: {cause}"))
@@ -356,6 +362,16 @@ class Supervisor:
         if self.router.phase is ServicePhase.READY:
             with suppress(Failed):
                 await self.router.drain()
+
+    async def end_requests(self) -> None:
+        """Gives an error to each request that has outlasted the drain. `disagg down` reads their number."""
+        record = self.context.record
+        if self.router.phase is ServicePhase.READY:
+            with suppress(Failed, Refused):
+                record.requests_cut_off = await self.router.end_requests()
+                if record.requests_cut_off:
+                    log.warning(record.describe_cut_off())
+                    record.save()
 
     async def close(self) -> None:
         for task in self._loop_tasks:

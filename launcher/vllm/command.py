@@ -230,7 +230,7 @@ def _environment(resolved: ResolvedConfig, instance: InstancePlan) -> dict[str, 
         if all(rank.cores for rank in instance.ranks):
             planned["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, rank.cores)) for rank in instance.ranks)
         if len(resolved.inventory.nodes) == 1:
-            defaults["UCX_TLS"] = "tcp,sm,self"
+            defaults["UCX_TLS"] = "tcp,posix,cma,self"
     if role.kv_layout:
         planned["VLLM_KV_CACHE_LAYOUT"] = role.kv_layout
     inherited = {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -125,14 +125,14 @@ def test_idle_grammars_are_kept_up_to_a_size_and_each_serves_one_sequence_of_one
         grammar = pool.take(str(number), "tenant")
         grammar.num_bytes = 20 << 20
         pool.give_back(grammar)
-    assert pool.idle_bytes == 60 << 20
+    assert pool.idle_bytes == 120 << 20
     assert pool.take("13", "another tenant") is not grammar
     assert [pool.take("13", "tenant") is grammar for _ in range(2)] == [True, False]
 
 
 def test_a_grammar_that_outgrows_the_memory_for_all_ends_alone(tiny, undisturbed, monkeypatch):
     monkeypatch.setattr(mask_jobs, "MAX_GRAMMAR_BYTES", 8 << 20)
-    monkeypatch.setattr(mask_jobs.ConstraintManager, "_resident_bytes", lambda _: int(time.thread_time() * 3e8))
+    monkeypatch.setattr(mask_jobs, "_resident_bytes", lambda: int(time.thread_time() * 3e8))
     engine = Engine(tiny("llama"))
     engine.add(0, grammar=GRAMMAR)
     engine.add(1, grammar=LLMatcher.grammar_from_regex("[bc](a{1000}){600}"))  # it grows only after its first token

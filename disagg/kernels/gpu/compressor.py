@@ -8,10 +8,9 @@ from triton import next_power_of_2
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.sparse import entry_slots
 from disagg.kernels.specs import PagedCache, RowPlaces
-from kv_transfer.tensor import FP8_MAX
+from kv_transfer.triton_codec import fp8_scale
 
 TOKENS_AT_ONCE = 16
-_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 def compress(
@@ -81,7 +80,7 @@ def _compress_kernel(
 
     entry_slot = (tl.load(slot_mapping + row) // TOKENS_PER_SLOT).to(tl.int64)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(entry)), 1e-12) / _FP8_MAX
+        scale = fp8_scale(entry, 0)
         tl.store(scales + entry_slot, scale)
         entry /= scale
     tl.store(cache + entry_slot * DIM + column, entry.to(cache.dtype.element_ty), column < DIM)

@@ -11,9 +11,8 @@ from triton import cdiv, next_power_of_2
 from disagg.kernels.gpu.device import HAS_FP8, IS_HOPPER, PDL, wait_for_previous_kernel
 from disagg.kernels.interface import AnyWeight
 from disagg.kernels.specs import PackedWeight
-from kv_transfer.tensor import FP8_MAX
+from kv_transfer.triton_codec import fp8_scale
 
-_FP8_MAX = tl.constexpr(FP8_MAX)
 BLOCK = 128  # the one size of group that fp8 products take
 GROUPS_AT_ONCE = 16
 
@@ -71,6 +70,6 @@ def _quantize_kernel(
     column = group[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
     wait_for_previous_kernel()
     numbers = tl.load(x + token * SIZE + column, (column < SIZE) & (token < num_tokens), 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(numbers), 1), 1e-12) / _FP8_MAX
+    scale = fp8_scale(numbers, 1)
     tl.store(values + token * SIZE + column, (numbers * (1 / scale)[:, None]).to(tl.float8e4nv), column < SIZE)
     tl.store(scales + group * tl.num_programs(0) + token, scale, group * GROUP_SIZE < SIZE)

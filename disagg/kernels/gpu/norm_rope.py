@@ -8,9 +8,8 @@ from triton import next_power_of_2
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.interface import QKNorms, Rope
 from disagg.kernels.specs import QKV, PagedCache
-from kv_transfer.tensor import FP8_MAX, KVTensor
-
-_FP8_MAX = tl.constexpr(FP8_MAX)
+from kv_transfer.tensor import KVTensor
+from kv_transfer.triton_codec import fp8_scale
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -172,7 +171,7 @@ def _write_cache(
     ptrs = heads + head[:, None] * DIM + column
     values = tl.load(ptrs, mask, 0.0).to(tl.float32)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-12) / _FP8_MAX
+        scale = fp8_scale(values, 1)
         stored = (values / scale[:, None]).to(cache.dtype.element_ty)
         tl.store(scales + cache_rows, scale, head < HEADS)
         tl.store(ptrs, stored.to(tl.float32) * scale[:, None], mask)  # so dense attention sees what the cache holds
