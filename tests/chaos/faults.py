@@ -9,7 +9,6 @@ from contextlib import suppress
 from itertools import cycle
 
 import requests
-from safetensors.torch import load_file, save
 
 from kv_transfer.connector import TIMEOUT as FRAME_TIMEOUT
 from kv_transfer.staging import NUM_SLOTS
@@ -17,6 +16,7 @@ from tests.answers import together
 from tests.chaos.clients import CLIENTS, HUNG_UP, Target, misbehave
 from tests.chaos.inject.sitecustomize import POISON
 from tests.deployments import eventually
+from tests.weight_edits import edit_tensor
 
 CONTEXT = 512
 MOST_CORRUPT_FRAMES = 3  # for one fault
@@ -47,7 +47,7 @@ class Faults:
         self._clients = cycle(rng.sample(list(CLIENTS), len(CLIENTS)))
         self._roles = cycle(["decode", "prefill"])
         self._sizes = cycle(sizes)
-        self._weights_file = model / "model.safetensors"
+        self._model = model
         self._poison_waits_for_decode = cycle([0, 1])
         self._weight_changes = cycle([self._restart_with_other_weights, self._apply_other_weights])
         self.seconds = defaultdict(list)  # how long it took to notice or heal a fault
@@ -159,11 +159,13 @@ class Faults:
 
     def _restart_with_other_weights(self):
         """An instance that restarts after one matrix was changed on disk must not serve beside the others."""
-        original, victim = self._weights_file.read_bytes(), self._victim("decode")
-        self._scale_on_disk("model.layers.1.self_attn.k_proj.weight", slice(None), 3)
+        originals = {path: path.read_bytes() for path in self._model.glob("*.safetensors")}
+        edit_tensor(self._model, "model.layers.1.self_attn.k_proj.weight", lambda matrix: matrix.mul_(3))
+        victim = self._victim("decode")
         os.kill(self._rng.choice(victim["pids"]), signal.SIGKILL)
         wait_for(lambda: self._deployment.instance(victim["name"])["state"] == "failed")
-        self._weights_file.write_bytes(original)
+        for path, content in originals.items():
+            path.write_bytes(content)
         done = self._deployment.disagg("scale", "--prefill-instances", 2, "--decode-instances", 2)
         assert done.returncode == 0, done.stderr
 
@@ -174,16 +176,11 @@ class Faults:
             return self._post(prompt=[5], max_tokens=2).json()["system_fingerprint"]
 
         before = fingerprint()
-        self._scale_on_disk("model.embed_tokens.weight", self._load.unused_token, 2)
+        edit_tensor(self._model, "model.embed_tokens.weight", lambda rows: rows[self._load.unused_token].mul_(2))
         done = self._deployment.disagg("apply")
         assert done.returncode == 0, done.stderr
         after = {each["system_fingerprint"] for each in self._deployment.status()["instances"]}
         assert after == {fingerprint()} != {before}
-
-    def _scale_on_disk(self, name, rows, factor):
-        tensors = {name: tensor.clone() for name, tensor in load_file(self._weights_file).items()}
-        tensors[name][rows] *= factor
-        self._weights_file.write_bytes(save(tensors, {"format": "pt"}))
 
     def _post(self, timeout=300, **body):
         return requests.post(f"{self._deployment.url}/v1/completions", json=body, timeout=timeout)
