@@ -102,7 +102,7 @@ class WatchedAttempt:
         self._incarnations = incarnations
         self._suspect = suspect
         self._num_outputs = 0
-        self._had_company = False
+        self._shared: set[str] = set()  # the incarnations that were running other attempts at its start
         self._timer: asyncio.TimerHandle | None = None
         if self.is_isolated:
             quarantine.reserved |= incarnations
@@ -125,7 +125,8 @@ class WatchedAttempt:
         """With `seconds_to_prove`, lasting that long counts as progress."""
         self._start_time = time.monotonic()
         for incarnation in self._incarnations:
-            self._had_company |= bool(self._quarantine.attempts[incarnation])
+            if self._quarantine.attempts[incarnation]:
+                self._shared.add(incarnation)
             self._quarantine.attempts[incarnation].add(self)
             self._quarantine.unproven[incarnation].add(self)
         if seconds_to_prove is not None:
@@ -159,7 +160,7 @@ class WatchedAttempt:
         if self.is_isolated:
             # An answer that was already running there may have reached the token at which it crashes.
             suspect.num_isolated_crashes += 1
-            suspect.is_culprit = not self._had_company or suspect.num_isolated_crashes > 1
+            suspect.is_culprit = crash.incarnation not in self._shared or suspect.num_isolated_crashes > 1
         self._quarantine.remember(suspect)
         return suspect
 

@@ -20,6 +20,7 @@ import requests
 from launcher.supervisor.control import ControlServer
 from launcher.supervisor.record import LaunchRecord
 from tests.deployments import ROOT, command, deploy, disagg, environment, eventually, survivors
+from tests.local_stack import events
 
 PROMPT = "the secret of the prompt"
 
@@ -35,7 +36,12 @@ def deployment(tiny, tmp_path_factory):
         running.answer = running.complete(PROMPT)["choices"]
         yield running
         processes = running.processes()
-        assert running.disagg("down").returncode == 0
+        assert running.disagg("apply", "--drain-timeout", 0).returncode == 0
+        body = {"prompt": "a", "n": 64, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with requests.post(f"{running.url}/v1/completions", json=body, stream=True, timeout=120) as unfinished:
+            done = running.disagg("down")
+            assert done.returncode == 0 and "1 request outlasted the drain" in done.stderr, done.stderr
+            assert list(events(unfinished))[-1]["error"]["code"] == "server_shutdown"
         assert not survivors(processes) and running.launcher.wait() == 0
         assert running.launcher.stdout.read() == ""  # after the one line of JSON, whatever has died since
 

@@ -6,6 +6,7 @@ PID.lose      loses every frame for as long as it exists. The sender believes th
 A prompt that begins with POISON crashes the rank that runs it; if a 1 follows, only once it has its first token.
 """
 
+import ctypes
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from array import array
 from pathlib import Path
 
 POISON = [251, 3, 252, 5, 253, 7, 254, 9]
+M_TRIM_THRESHOLD = -1
 
 
 class LostWrite:
@@ -65,4 +67,6 @@ def watch():
 
 
 if __name__ == "sitecustomize":
+    # After a large grammar, glibc would keep up to 64 MiB free for each thread, which would pass for a leak.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 20)
     threading.Thread(target=watch, daemon=True).start()
