@@ -15,7 +15,7 @@ from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.deployment import given_options, read_config
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed
-from launcher.supervisor.key_history import remember_keys
+from launcher.supervisor.key_history import has_key_history
 from launcher.supervisor.record import call_launcher, running_record
 from launcher.text import note
 from topology.errors import Refused
@@ -52,12 +52,9 @@ def apply(
         options["api_key"] = keys if len(keys) > 1 else keys[0]  # an older launcher takes no list
 
     body = {"options": options, "unset": unset or [], "dry_run": dry}
+    if has_key_history(record):
+        body["keys_in_file"] = from_file.api_key
     change = _follow(port, call_launcher(port, "/apply", body), as_json)
-    if change["state"] == "done":
-        if keys or unsets_keys:
-            remember_keys(record, "in-force", keys)
-        if from_file.api_key:
-            remember_keys(record, "in-file", from_file.api_key)
 
     differing = []
     if config and not change["error"] and (in_force := call_launcher(port, "/status").get("settings")):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, pairwise
@@ -13,6 +13,7 @@ from typing import Any, Literal
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed
 from launcher.supervisor.actor_group import ActorGroup, run_all
+from launcher.supervisor.key_history import remember_keys
 from launcher.supervisor.reconciler import ServicePhase, Specs
 from launcher.supervisor.rollout import StepSummary, is_up_to_date, mapping_notes, plan_rollout
 from launcher.supervisor.supervisor import Supervisor
@@ -37,6 +38,7 @@ class Change:
     cause: Cause
     reason: str = ""
     dry_run: bool = False
+    keys_in_file: Sequence[str] = field(default=(), repr=False)  # of the config file that is being applied
     state: ChangeState = "waiting"
     options: list[OptionChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -91,11 +93,11 @@ class ChangeQueue:
     def busy(self) -> bool:
         return bool(self._tasks)
 
-    def apply(self, options: Overrides, unset: Collection[str], dry_run: bool) -> Change:
+    def apply(self, options: Overrides, unset: Collection[str], dry_run: bool, keys_in_file: Sequence[str]) -> Change:
         def make_target(inventory: Inventory) -> Target:
             return self.target.with_options(options, inventory, max(self._supervisor.router.versions) + 1, unset)
 
-        return self._submit(Change(next(self._ids), "apply", dry_run=dry_run), make_target)
+        return self._submit(Change(next(self._ids), "apply", dry_run=dry_run, keys_in_file=keys_in_file), make_target)
 
     def restart(self, name: str | None, dry_run: bool) -> Change:
         """With no name, every instance is replaced."""
@@ -209,6 +211,7 @@ class ChangeQueue:
         except Exception as error:
             await self._roll_back(change, error)
         else:
+            self._remember_keys(change, target)
             self.target = target
             log.info("Change %d is done", change.id)
         finally:
@@ -220,6 +223,16 @@ class ChangeQueue:
             await router.configure(versions | {self.target.version: self.target.resolved})
         if change.error:
             raise change.error
+
+    def _remember_keys(self, change: Change, target: Target) -> None:
+        record = self._supervisor.context.record
+        try:
+            if target.config.api_key != self.target.config.api_key:
+                remember_keys(record, "in-force", target.config.api_key)
+            if change.keys_in_file:
+                remember_keys(record, "in-file", change.keys_in_file)
+        except Refused as error:  # the disk is full, but the change has been made
+            log.warning("Change %d could not record its API keys: %s", change.id, error)
 
     async def _go_forward(self, change: Change, target: Target, steps: list[Specs]) -> None:
         supervisor = self._supervisor

@@ -39,6 +39,7 @@ class ScaleRequest(msgspec.Struct, forbid_unknown_fields=True):
 class ApplyRequest(msgspec.Struct, forbid_unknown_fields=True):
     options: dict[str, Any]  # shaped like a config file
     unset: list[str] = []
+    keys_in_file: list[str] = []  # whether or not `options` has them
     dry_run: bool = False
 
 
@@ -106,7 +107,8 @@ class ControlServer:
 
     async def _post_apply(self, request: web.Request) -> web.Response:
         body = msgspec.json.decode(await request.read(), type=ApplyRequest)
-        return web.json_response(self._queue.apply(body.options, body.unset, body.dry_run).to_json())
+        change = self._queue.apply(body.options, body.unset, body.dry_run, body.keys_in_file)
+        return web.json_response(change.to_json())
 
     async def _post_restart(self, request: web.Request) -> web.Response:
         body = msgspec.json.decode(await request.read(), type=RestartRequest)

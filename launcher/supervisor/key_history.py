@@ -1,7 +1,8 @@
 """Which API keys a deployment has, and which its config file last had. `apply` compares a file's keys with both.
 
 A flag or DISAGG_API_KEY may have replaced the file's keys, perhaps because those had leaked. Applying the same file for
-another setting must not bring them back. Only digests are stored, in the launch's folder.
+another setting must not bring them back. Only digests are stored, in the launch's folder. The launcher writes them,
+because a change goes on after its `apply` command has died.
 """
 
 import hmac
@@ -22,6 +23,11 @@ def remember_keys(record: LaunchRecord, source: KeySource, keys: Sequence[str]) 
 def are_remembered(record: LaunchRecord, source: KeySource, keys: Sequence[str]) -> bool:
     path = Path(record.folder, f"keys-{source}")
     return path.exists() and path.read_bytes() == _digest(record, keys)
+
+
+def has_key_history(record: LaunchRecord) -> bool:
+    """An older launcher keeps none."""
+    return Path(record.folder, "keys-in-force").exists()
 
 
 def _digest(record: LaunchRecord, keys: Sequence[str]) -> bytes:

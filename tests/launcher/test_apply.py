@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -186,6 +187,23 @@ def test_the_routers_options_change_at_once(deployment):
     assert router_status(deployment)["local_prefill_tokens"] == 4 and instances(deployment, "pids") == before
     eventually(lambda: view(deployment)["local_prefill_tokens"] == 4)  # the launcher asks the router twice a second
     assert deployment.disagg("apply", "--unset", "local_prefill_tokens").stdout == "local_prefill_tokens: 4 -> 0\n"
+
+
+def test_a_files_keys_come_back_after_an_apply_whose_command_was_killed(deployment):
+    def apply_file(keys):
+        deployment.config.write_text(f"port: {deployment.port}\napi_key: {keys}\n")
+        return ("apply", str(deployment.config))
+
+    assert disagg(*apply_file(API_KEY)).returncode == 0
+    dies_once_it_has_asked = (
+        "import os, runpy, launcher.cli.changes as changes; changes._follow = lambda *_: os._exit(0); "
+        "runpy.run_module('launcher', run_name='__main__')"
+    )
+    arguments = apply_file(f"[{API_KEY}, leaked]")
+    subprocess.run([sys.executable, "-c", dies_once_it_has_asked, *arguments], env=environment(), check=True)
+    eventually(lambda: view(deployment)["settings"]["api_key"] == "2 keys")
+    assert disagg(*apply_file(API_KEY)).returncode == 0
+    assert view(deployment)["settings"]["api_key"] == "1 key"
 
 
 @pytest.mark.slow
