@@ -16,6 +16,7 @@ from disagg.router.apis.structured.syntax import HERMES, TOOL_SYNTAXES, find_syn
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from disagg.router.apis.text.vllm_chats import BREAK, VllmChatGuard
 from disagg.router.errors import ApiError
+from disagg.router.tenants import Tenant
 from tests.control_vocabularies import NOT_FLAGGED, ORDINARY, SPECIAL, VOCABULARIES, save_tokenizer, templates
 from tests.prose import SMOL
 from tests.scripted_model import QUESTION, WEATHER, call_text, scripted_model
@@ -287,6 +288,21 @@ def test_vllm_gets_no_token_in_parts_that_a_template_may_join(load, parts):
     [message] = guard.protected_fields({"messages": [{"role": "user", "content": content}]})["messages"]
     texts = [part["text"] for part in message["content"]]
     assert "<turn>" not in "".join(map(str.strip, texts)) and [text.replace(BREAK, "") for text in texts] == parts
+
+
+def test_tenants_cannot_name_each_others_media_in_vllms_caches(load):
+    guard = VllmChatGuard(load("bytes", "plain").folder)
+
+    def uuid_for_vllm(tenant, uuid):
+        body = {"messages": [{"role": "user", "content": ["text", {"image_url": None, "uuid": uuid}]}]}
+        ticket = SimpleNamespace(tenant=Tenant(tenant, is_operator=False))
+        asyncio.run(guard.protect(SimpleNamespace(body=body, body_bytes=0, ticket=ticket)))
+        return body["messages"][0]["content"][1]["uuid"]
+
+    theirs = uuid_for_vllm("key-1", "7")
+    assert theirs not in [uuid_for_vllm("key-2", guess) for guess in ("7", 7, theirs)]
+    assert uuid_for_vllm("key-1", 7) == uuid_for_vllm("key-1", theirs) == theirs  # in a rollout, two guards run
+    assert (uuid_for_vllm("key-1", None), uuid_for_vllm("", "7")) == (None, "7")
 
 
 def test_vllm_gets_no_chat_if_the_control_tokens_are_not_known(tmp_path):

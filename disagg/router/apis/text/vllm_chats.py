@@ -19,6 +19,7 @@ from disagg.router.apis.text.control_tokens import ANY_MARK, ControlTokens, any_
 from disagg.router.body import parsed_size
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest
+from disagg.router.tenants import Tenant
 from topology.errors import Refused
 
 BREAK = "\u200b"
@@ -91,10 +92,14 @@ class VllmChatGuard:
         if not self.controls.spellings:
             message = "The model's folder has no tokenizer that lists its control tokens, so a chat's text could forge "
             raise ApiError(400, message + "them. Copy its tokenizer.json there, or use /v1/completions.", "messages")
-        if request.body_bytes < THREAD_FROM_BODY_BYTES:
-            request.body.update(self.protected_fields(request.body))
-        else:
-            request.body.update(await asyncio.to_thread(self.protected_fields, request.body))
+
+        def protected() -> Json:
+            fields = self.protected_fields(request.body)
+            _scope_media_ids(fields["messages"], request.ticket.tenant)
+            return fields
+
+        is_large = request.body_bytes >= THREAD_FROM_BODY_BYTES
+        request.body.update(await asyncio.to_thread(protected) if is_large else protected())
 
     def protected_fields(self, body: Json) -> Json:
         chat = _Chat(self)
@@ -198,6 +203,18 @@ class _Chat:
                 length = len(text.rstrip())
                 return text[:length] + BREAK + text[length:]
         return text
+
+
+def _scope_media_ids(messages: Any, tenant: Tenant) -> None:
+    """vLLM caches an image under the client's `uuid` alone, without `cache_salt`, and never checks its content."""
+    if not tenant.name or not isinstance(messages, list):
+        return
+    prefix = f"{tenant.name}/"
+    for message in messages:
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("uuid") is not None:
+                part["uuid"] = prefix + str(part["uuid"]).removeprefix(prefix)  # each version's guard does this
 
 
 def _with_break(token: re.Match[str]) -> str:
