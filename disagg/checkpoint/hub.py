@@ -22,6 +22,7 @@ from topology.errors import Refused
 log = logging.getLogger(__name__)
 ProgressCallback = Callable[[int, int], None]  # bytes done, bytes in all
 
+CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 VOCABULARIES = (TOKENIZER, "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "tiktoken.model")
 SMALL_FILES = (
@@ -76,7 +77,7 @@ def download(
     """The folder with the model's config and tokenizer and, if asked, its safetensors."""
     folder = _local_folder(model, revision)
     if folder is None:
-        folder = _snapshot_folder(model, revision)
+        folder = _snapshot_folder(model, revision) if weights else _tokenizer_folder(model, revision)
         _fetch_small_files(model, folder)
         if weights and _missing_weights(folder):
             _fetch_weights(model, folder, on_progress)
@@ -149,17 +150,27 @@ def _local_folder(model: str, revision: str | None = None) -> Path | None:
     return None
 
 
-def _snapshot_folder(model: str, revision: str | None) -> Path:
-    """The revision's folder in the cache, with at least config.json in it. Its name is the commit."""
+def _snapshot_folder(model: str, revision: str | None, config: str = CONFIG) -> Path:
+    """The revision's folder in the cache, with at least the file `config` in it. Its name is the commit."""
     with _hub_errors(model):
-        cached = _cached_folder(model, revision)
-    return cached or _fetch_config(model, revision)
+        cached = _cached_folder(model, revision, config=config)
+    return cached or _fetch_config(model, revision, config)
 
 
-def _cached_folder(model: str, revision: str | None, cache: Path | None = None) -> Path | None:
+def _tokenizer_folder(model: str, revision: str | None) -> Path:
+    """vLLM's --tokenizer may name a repository that has a tokenizer and no config.json."""
+    try:
+        return _snapshot_folder(model, revision)
+    except Refused:
+        with suppress(Refused):
+            return _snapshot_folder(model, revision, "tokenizer_config.json")
+        raise
+
+
+def _cached_folder(model: str, revision: str | None, cache: Path | None = None, config: str = CONFIG) -> Path | None:
     import huggingface_hub as hub
 
-    path = hub.try_to_load_from_cache(model, "config.json", cache_dir=cache, revision=revision)
+    path = hub.try_to_load_from_cache(model, config, cache_dir=cache, revision=revision)
     return Path(path).parent if isinstance(path, str) else None
 
 
@@ -173,21 +184,23 @@ def _partial_snapshot(model: str, revision: str | None, cache: Path | None) -> P
     return folder if folder.is_dir() else None
 
 
-def _fetch_config(model: str, revision: str | None) -> Path:
+def _fetch_config(model: str, revision: str | None, config: str = CONFIG) -> Path:
     """Returns the revision's folder in the cache."""
     import huggingface_hub as hub
 
     with _hub_errors(model):
         _check_reachable(model, revision)
-        path = hub.hf_hub_download(model, "config.json", revision=revision, tqdm_class=_progress_bar(lambda _: None))
+        path = hub.hf_hub_download(model, config, revision=revision, tqdm_class=_progress_bar(lambda _: None))
     return Path(path).parent
 
 
 def _check_reachable(model: str, revision: str | None) -> None:
     """Fails at once without a network, where a download would retry for half a minute."""
     import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json", revision=revision))
+    with suppress(RemoteEntryNotFoundError):  # the hub has answered
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, CONFIG, revision=revision))
 
 
 def _fetch_small_files(model: str, folder: Path) -> None:

@@ -39,6 +39,14 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def test_a_repository_may_hold_only_the_tokenizer_that_vllm_is_given(hub):
+    files = {"tokenizer.json": b"[1]", "tokenizer_config.json": b"{}"}
+    hub.push(files)
+    assert contents(download("org/tokenizer", weights=False)) == files
+    with pytest.raises(Refused, match=r"no config\.json"):
+        download("org/tokenizer", weights=True)
+
+
 @pytest.mark.parametrize("weights", [SHARDED, {"model.safetensors": b"w" * 1500}])
 def test_a_mirror_with_no_listing_serves_the_model_once(hub, weights):
     hub.files |= weights
