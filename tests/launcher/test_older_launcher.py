@@ -107,5 +107,5 @@ def test_down_waits_for_every_process_and_the_logs_stay(old):
 def test_a_new_state_file_has_the_old_keys(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     written = json.loads(Path(LaunchRecord.create(1, 30.0).folder, "state.json").read_text())
-    assert written.keys() == STATE.keys()
+    assert written.keys() >= STATE.keys()  # older commands ignore the keys that they do not know
     assert written["launcher"].keys() == STATE["launcher"].keys()
