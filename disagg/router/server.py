@@ -123,8 +123,8 @@ class RouterServer:
         return self._run_on_loop(self._listen())
 
     def configure(self, versions: Mapping[int, VersionInfo]) -> None:
-        """Takes every version that an instance may hold. The router's own options come from the newest."""
-        settings = versions[max(versions)].settings
+        """Takes every version that an instance may hold. The router's own options come from the last."""
+        settings = list(versions.values())[-1].settings
         tls = _load_certificate(settings)
         if self._models:
             self._models.replace({version: self._load_model(version, info) for version, info in versions.items()})

@@ -217,7 +217,8 @@ class ChangeQueue:
         finally:
             self._supervisor.adopt(self.target.resolved)
 
-        in_use = {spec.version for spec in self._supervisor.desired.instances.values()}
+        # The target comes last, so its API keys are in force even if a later version could not be rolled back.
+        in_use = {spec.version for spec in self._supervisor.desired.instances.values()} - {self.target.version}
         versions = {version: resolved for version, resolved in router.versions.items() if version in in_use}
         with suppress(Failed):  # the router has died, and its next start will merely load a version too many
             await router.configure(versions | {self.target.version: self.target.resolved})

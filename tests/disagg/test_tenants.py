@@ -117,7 +117,8 @@ def test_keys_rotate_while_the_router_serves_and_a_key_keeps_its_name(tiny):
     with double_stack(tiny("llama"), **KEYS) as stack:
         name = stack.router.status()["tenants"][1]
         settings = replace(stack.router._settings, api_keys=("second-secret", "third"))
-        stack.router.configure({1: VersionInfo(settings, stack.folder, VOCAB)})
+        abandoned = VersionInfo(stack.router._settings, stack.folder, VOCAB)  # a rollout that could not go back
+        stack.router.configure({2: abandoned, 1: VersionInfo(settings, stack.folder, VOCAB)})
         keys = (FIRST, SECOND, {"X-Api-Key": "third"}, {"X-Api-Key": ""}, {})
         assert [stack.post(headers=key, prompt="Hi").status_code for key in keys] == [401, 200, 200, 401, 401]
         assert stack.router.status()["tenants"][0] == name
