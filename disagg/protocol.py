@@ -16,8 +16,9 @@ from kv_transfer.messages import Link, LinkReady, Message, RankMetadata, Transfe
 
 TOKEN_BYTES = 4  # a list of token ids travels as int32
 NO_TOKEN_FITS = "no_token_fits"
+GRAMMAR_TOO_COSTLY = "grammar_too_costly"
 NON_FINITE_LOGITS = "non_finite_logits"
-FAILURES = (NO_TOKEN_FITS, NON_FINITE_LOGITS)
+FAILURES = (NO_TOKEN_FITS, GRAMMAR_TOO_COSTLY, NON_FINITE_LOGITS)
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sized
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,7 +20,7 @@ from disagg.router.tenants import Tenant
 from topology.plan import Role
 
 log = logging.getLogger(__name__)
-OutputT = TypeVar("OutputT")
+OutputT = TypeVar("OutputT", bound=Sized)  # tokens or chunks that have come together
 
 ROUTE_HEADER = "X-Disagg-Route"
 MAX_ATTEMPTS = 6  # in a row, with no progress
@@ -161,15 +161,14 @@ class Dispatcher(Generic[EndpointT]):
             for endpoint in placement.endpoints:
                 endpoint.last_chosen = time.monotonic_ns()
             incarnations = {endpoint.instance.incarnation for endpoint in placement.endpoints}
-            with closing(WatchedAttempt(self._pool.quarantine, incarnations, request.suspect)) as watched:
+            with closing(WatchedAttempt(self._pool.quarantine, incarnations, request.suspect, has_output)) as watched:
                 try:
                     if watched.is_isolated:
                         await self._isolate(request, placement, watched)
                     watched.start(silent_seconds if request.is_silent else None)
                     async with aclosing(request.attempt(placement)) as outputs:
                         async for output in outputs:
-                            if not watched.is_proven:
-                                watched.on_output()
+                            watched.on_outputs(len(output))
                             if not has_output:
                                 has_output = True
                                 request.ticket.begin_answer()
@@ -353,38 +352,3 @@ def _on_first(candidates: list[EndpointT]) -> Placement[EndpointT] | None:
     if not candidates:
         return None
     return Placement(prefill=candidates[0], decode=candidates[0])
-
-
-def merge_streams(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerator[OutputT, None]:
-    """Runs the choices of one request together, and yields their outputs as they come. One's error ends them all."""
-    return streams[0] if len(streams) == 1 else _interleave(streams)
-
-
-async def _interleave(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerator[OutputT, None]:
-    queue: asyncio.Queue[OutputT | asyncio.Task[None]] = asyncio.Queue()
-
-    async def forward(stream: AsyncGenerator[OutputT, None]) -> None:
-        async with aclosing(stream):
-            async for output in stream:
-                queue.put_nowait(output)
-
-    async def forward_all() -> None:
-        try:
-            async with asyncio.TaskGroup() as group:
-                for stream in streams:
-                    group.create_task(forward(stream))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-
-    # The group has a task of its own. Around a `yield`, it would cancel our caller whenever a stream failed.
-    task = asyncio.create_task(forward_all())
-    task.add_done_callback(queue.put_nowait)  # the finished task marks the end of the queue
-    try:
-        while True:
-            item = await queue.get()
-            if isinstance(item, asyncio.Task):
-                item.result()  # raises a stream's error
-                return
-            yield item
-    finally:
-        task.cancel()

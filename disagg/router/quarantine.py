@@ -3,6 +3,9 @@
 An attempt is unproven until it has made some progress. A crash makes suspects of the unproven attempts on that
 instance, and progress clears a suspect. After two crashes a suspect is tried in isolation: its instances start nothing
 else until it has made progress. If it crashes one again, it is the culprit, and is refused from then on.
+
+A request may also crash an instance late in its answer, and then resume without harm. Such a crash is noted against
+every answer that it broke off. If one of those is sent again, it is unproven until it has passed that point.
 """
 
 import asyncio
@@ -29,9 +32,14 @@ class Suspect:
 
     digest: bytes  # of the request's content
     crashes: list[Crash] = field(default_factory=list)
+    outputs_to_prove: int = OUTPUTS_TO_PROVE
     num_isolated_crashes: int = 0
     is_culprit: bool = False
     last_crash_time: float = 0.0
+
+    @property
+    def is_late(self) -> bool:
+        return self.outputs_to_prove > OUTPUTS_TO_PROVE
 
     @property
     def needs_isolation(self) -> bool:
@@ -61,7 +69,11 @@ class Quarantine:
             return
         self.suspects[suspect.digest] = suspect
         self.suspects.move_to_end(suspect.digest)
-        if suspect.is_culprit:
+        if suspect.is_culprit:  # its crashes are explained, so the other suspects need not wait for isolation
+            for other in [each for each in self.suspects.values() if not each.is_culprit]:
+                other.crashes = [crash for crash in other.crashes if crash not in suspect.crashes]
+                if not other.crashes:
+                    self.clear(other)
             self.on_change()
 
     def clear(self, suspect: Suspect) -> None:
@@ -74,7 +86,8 @@ class Quarantine:
     def blamed_on_requests(self) -> set[str]:
         """The incarnations whose crash a request has caused, or may have. The supervisor does not count those."""
         self._forget_old_suspects()
-        crashed = {crash.incarnation for suspect in self.suspects.values() for crash in suspect.crashes}
+        suspects = (each for each in self.suspects.values() if not each.is_late or len(each.crashes) > 1)
+        crashed = {crash.incarnation for suspect in suspects for crash in suspect.crashes}
         return crashed | {incarnation for incarnation, attempts in self.unproven.items() if attempts}
 
     def keep_only(self, live: Collection[str]) -> None:
@@ -94,7 +107,9 @@ class Quarantine:
 class WatchedAttempt:
     """One attempt, from its placement to its end."""
 
-    def __init__(self, quarantine: Quarantine, incarnations: set[str], suspect: Suspect | None) -> None:
+    def __init__(self, quarantine: Quarantine, incarnations: set[str], suspect: Suspect | None, resumes: bool) -> None:
+        self._resumes = resumes
+        self._outputs_to_prove = suspect.outputs_to_prove if suspect else OUTPUTS_TO_PROVE
         self.is_isolated = bool(suspect and suspect.needs_isolation)
         self.is_proven = False
         self._start_time: float | None = None
@@ -132,9 +147,9 @@ class WatchedAttempt:
         if seconds_to_prove is not None:
             self._timer = asyncio.get_running_loop().call_later(seconds_to_prove, self.prove)
 
-    def on_output(self) -> None:
-        self._num_outputs += 1
-        if self._num_outputs == OUTPUTS_TO_PROVE:
+    def on_outputs(self, count: int) -> None:
+        self._num_outputs += count
+        if not self.is_proven and self._num_outputs >= self._outputs_to_prove:
             self.prove()
 
     def prove(self) -> None:
@@ -146,8 +161,13 @@ class WatchedAttempt:
             self.is_proven = True
 
     def on_crash(self, crash: Crash, digest: Callable[[], bytes]) -> Suspect | None:
-        """Returns the request's record, if it is a suspect now."""
+        """Returns the request's record, if its next attempt is under suspicion."""
         if self.is_proven:
+            if self._num_outputs and not self._resumes:
+                late = Suspect(
+                    digest(), [crash], self._num_outputs + OUTPUTS_TO_PROVE, last_crash_time=time.monotonic()
+                )
+                self._quarantine.remember(late)
             return None
         if self._start_time is None:  # the canary crashed it, so the earlier crashes were the instances' fault too
             assert self._suspect
@@ -162,7 +182,8 @@ class WatchedAttempt:
             suspect.num_isolated_crashes += 1
             suspect.is_culprit = crash.incarnation not in self._shared or suspect.num_isolated_crashes > 1
         self._quarantine.remember(suspect)
-        return suspect
+        skips_the_point = suspect.is_late and self._num_outputs > 0  # so the next attempt could not clear it
+        return None if skips_the_point and not suspect.is_culprit else suspect
 
     def close(self) -> None:
         if not self.is_proven:

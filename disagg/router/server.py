@@ -232,8 +232,9 @@ class RouterServer:
     async def _get_live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
-    async def _get_status(self, _: web.Request) -> web.Response:
-        return web.json_response(self._status())
+    async def _get_status(self, request: web.Request) -> web.Response:
+        tenant = tenant_of(request)
+        return web.json_response(self._status() | ({} if tenant.is_operator else {"tenants": [tenant.name]}))
 
     async def _get_metrics(self, request: web.Request) -> web.Response:
         tenant = tenant_of(request)

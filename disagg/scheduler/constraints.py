@@ -1,13 +1,22 @@
 """Limits on which token a sequence may sample next: a grammar, allowed tokens and bad words, as bitmasks."""
 
+import time
 from functools import cache
 from math import ceil
 
 import numpy as np
 from llguidance import LLMatcher
 
-from disagg.protocol import SamplingParams
+from disagg.protocol import GRAMMAR_TOO_COSTLY, NO_TOKEN_FITS, SamplingParams
 from disagg.scheduler.grammar_pool import CompiledGrammar
+
+MAX_CONSUME_SECONDS = 0.05  # llguidance holds the GIL while it consumes a token, so that stops the whole engine
+
+
+class ConstraintFailed(Exception):
+    def __init__(self, failure: str, cause: str) -> None:
+        super().__init__(cause)
+        self.failure = failure  # one of the protocol's FAILURES
 
 
 class Bitmask:
@@ -55,6 +64,7 @@ class TokenConstraint:
         self._vocab_size = vocab_size
         self.compiled = grammar
         self._matcher: LLMatcher | None = None
+        self._was_slow_to_consume = False
         tokenizer = grammar.tokenizer if grammar else None
         self._grammar_vocab_size = tokenizer.vocab_size if tokenizer else 0
         self._end_of_grammar = tokenizer.eos_token if tokenizer else 0
@@ -75,10 +85,10 @@ class TokenConstraint:
 
         self._mask = Bitmask(vocab_size, self._grammar_vocab_size)
 
-    def compute_masks(self, new_tokens: list[int], draft: list[int]) -> list[memoryview] | str:
+    def compute_masks(self, new_tokens: list[int], draft: list[int]) -> list[memoryview]:
         """The next token's mask, and the one after each token of the draft for as long as some token can follow.
 
-        The next call overwrites the first. If no token can come next, it returns the reason instead.
+        The next call overwrites the first. Raises ConstraintFailed if the sequence cannot go on.
         """
         if self.compiled and not self._matcher:
             self._matcher = self.compiled.new_matcher()
@@ -86,9 +96,9 @@ class TokenConstraint:
             self._last_tokens = (self._last_tokens + new_tokens)[-max(self._bad_prefix_lengths) :]
         self._fill_mask(self._mask, self._matcher, new_tokens, draft=[])  # a resumed stream replays its answer here
         if self._matcher and self._matcher.is_error():
-            return f"its grammar failed ({self._matcher.stop_reason()})"
+            raise ConstraintFailed(NO_TOKEN_FITS, f"its grammar failed ({self._matcher.stop_reason()})")
         if self._mask.is_empty:
-            return "no token is allowed"
+            raise ConstraintFailed(NO_TOKEN_FITS, "no token is allowed")
 
         matcher = self._matcher.deep_copy() if self._matcher and draft else None
         masks = [self._mask]
@@ -105,9 +115,20 @@ class TokenConstraint:
     def close(self) -> None:
         self._matcher = self.compiled = None
 
+    def _consume(self, matcher: LLMatcher, token: int) -> None:
+        """The first long call may only have been descheduled. After it, calls are timed by the costlier CPU clock."""
+        clock = time.thread_time if self._was_slow_to_consume else time.perf_counter
+        started = clock()
+        matcher.consume_token(token)
+        if (seconds := clock() - started) > MAX_CONSUME_SECONDS:
+            if self._was_slow_to_consume:
+                raise ConstraintFailed(GRAMMAR_TOO_COSTLY, f"its grammar took {seconds:.2f} s over one token")
+            self._was_slow_to_consume = True
+
     def _fill_mask(self, mask: Bitmask, matcher: LLMatcher | None, new_tokens: list[int], draft: list[int]) -> None:
         if matcher:
-            matcher.consume_tokens(new_tokens)
+            for token in new_tokens:
+                self._consume(matcher, token)
             mask.fill_from(matcher)
             if self._end_of_grammar in mask:
                 mask.discard(self._end_of_grammar)

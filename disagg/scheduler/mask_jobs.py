@@ -24,8 +24,8 @@ from queue import Empty, PriorityQueue, SimpleQueue
 import psutil
 
 from disagg.grammar import load_grammar_tokenizer
-from disagg.protocol import AddRequest
-from disagg.scheduler.constraints import TokenConstraint
+from disagg.protocol import GRAMMAR_TOO_COSTLY, NO_TOKEN_FITS, AddRequest
+from disagg.scheduler.constraints import ConstraintFailed, TokenConstraint
 from disagg.scheduler.grammar_pool import GrammarPool
 from topology.errors import Refused
 
@@ -52,16 +52,22 @@ class ConstraintState:
     def __init__(self, constraint: TokenConstraint, token_ids: "array[int]", num_prompt_tokens: int) -> None:
         self.constraint = constraint
         self.token_ids = token_ids
+        self.compile_seconds: float | None = None  # expected, until its grammar has begun to compile
         self.is_busy = False  # a job has the constraint
         self.is_released = False
         self.holds_back = False  # the step that is being planned must not decode this sequence
         self.masks: list[memoryview] = []  # for its next token, and after each token of a draft
         self.num_tokens_seen = num_prompt_tokens  # by its latest job
-        self.error: str | None = None  # once no token can follow
+        self.error: ConstraintFailed | None = None
         self.seconds = 0.0  # of CPU time, for its last mask
         self.total_seconds = 0.0
         self.num_slow_masks = 0
         self.slow_until = 0  # its masks count as slow until the sequence has this many tokens
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether its grammar is compiled, and no job has it."""
+        return not self.is_busy and self.compile_seconds is None
 
     @property
     def is_current(self) -> bool:
@@ -76,6 +82,10 @@ class ConstraintState:
         return self.seconds < DRAFT_SECONDS and not self.was_slow
 
     @property
+    def is_slow(self) -> bool:
+        return self.seconds > SLOW_MASK_SECONDS
+
+    @property
     def was_slow(self) -> bool:
         return self.num_tokens_seen < self.slow_until
 
@@ -86,7 +96,7 @@ class _Job:
     new_tokens: list[int]
     draft: list[int]
     # Filled in by its thread:
-    outcome: list[memoryview] | str | None = None  # the masks, or why there are none
+    outcome: list[memoryview] | ConstraintFailed | None = None
     seconds: float = 0.0
     num_bytes: int = 0
 
@@ -102,8 +112,10 @@ def _run(jobs: Iterable[_Job], on_done: Callable[[_Job], object]) -> None:
         try:
             if not (job.state.is_released or job.state.error):
                 job.outcome = job.state.constraint.compute_masks(job.new_tokens, job.draft)
-        except Exception as error:  # it must end the sequence, and not leave it waiting
-            job.outcome = f"its grammar raised {type(error).__name__}"  # the message may quote the client
+        except ConstraintFailed as error:
+            job.outcome = error.with_traceback(None)  # which would keep the matcher
+        except Exception as error:  # it must end the sequence, and its message may quote the client
+            job.outcome = ConstraintFailed(NO_TOKEN_FITS, f"its grammar raised {type(error).__name__}")
         job.seconds = time.perf_counter() - started
         if job.seconds < DRAFT_SECONDS:
             cpu_seconds += job.seconds
@@ -142,7 +154,9 @@ class ConstraintManager:
         self._in_step = ThreadPoolExecutor(16, "step-mask")  # each stall strands a thread until its mask is done
         self._quick = _Lane(2, "mask")
         self._slow = _Lane(1, "slow-mask")
+        self._resident_without_grammars = 0
         self._bytes_freed = 0
+        self.num_uncompiled = 0
         self.on_job_done: Callable[[], object] = lambda: None  # called on those threads
 
     def add(self, request: AddRequest, token_ids: "array[int]") -> ConstraintState:
@@ -152,10 +166,25 @@ class ConstraintManager:
         constraint = TokenConstraint(params, self._vocab_size, grammar)
         state = ConstraintState(constraint, token_ids, request.num_prompt_tokens)
         if grammar:
+            if not self._states:
+                self._resident_without_grammars = _resident_bytes()
             self._states.add(state)
-            seconds = params.grammar_seconds if grammar.num_uses == 1 else 0
-            self._start(state, self._slow if seconds > SLOW_COMPILE_SECONDS else self._quick, seconds)
+            state.compile_seconds = params.grammar_seconds if grammar.num_uses == 1 else 0
+            self.num_uncompiled += 1
         return state
+
+    def compile(self, state: ConstraintState) -> None:
+        """Starts on its grammar, if that has not begun. Call it when the sequence is about to be admitted."""
+        if (seconds := state.compile_seconds) is not None:
+            state.compile_seconds = None
+            self.num_uncompiled -= 1
+            self._start(state, self._slow if seconds > SLOW_COMPILE_SECONDS else self._quick, seconds)
+
+    def limit_slow(self, states: Iterable[ConstraintState], max_slow: int) -> None:
+        """Ends the slowest if too many are slow, as each holds a batch slot while it waits for its masks."""
+        slow = [state for state in states if state.num_slow_masks > 1 and state.is_slow and not state.error]
+        if len(slow) > max_slow:
+            self._end(max(slow, key=lambda state: state.seconds), "its masks are slow, and others wait for its slot")
 
     def release(self, state: ConstraintState) -> None:
         state.is_released = True
@@ -188,6 +217,8 @@ class ConstraintManager:
     def compute_masks(self, drafts: dict[ConstraintState, list[int]], has_state: bool) -> None:
         """For the sequences that a launched step samples. Those whose masks are late are not current afterwards."""
         # A short prompt's step is launched before its grammar is compiled, and the device has yet to run it.
+        for state in drafts:
+            self.compile(state)
         self.collect()
         deadline = time.monotonic() + COMPILE_WAIT_SECONDS
         while any(state.is_busy for state in drafts) and (seconds := deadline - time.monotonic()) > 0:
@@ -229,7 +260,7 @@ class ConstraintManager:
         return [job for job in unstarted if job.state.constraint.grammar not in stalled]
 
     def _start_mask(self, state: ConstraintState) -> None:
-        self._start(state, self._slow if state.seconds > SLOW_MASK_SECONDS else self._quick, state.total_seconds)
+        self._start(state, self._slow if state.is_slow else self._quick, state.total_seconds)
 
     def _start(self, state: ConstraintState, lane: _Lane, cost: float) -> None:
         self._submit(self._new_job(state, []), lane, cost)
@@ -252,12 +283,11 @@ class ConstraintManager:
         grammar = state.constraint.compiled
         state.is_busy = False
         state.total_seconds += job.seconds
-        has_compiled = grammar and not state.masks
-        state.seconds = 0 if has_compiled else job.seconds / (1 + len(job.draft))
-        if state.seconds > SLOW_MASK_SECONDS:  # for longer each time, or a grammar could stall every other step
-            state.num_slow_masks += 1
-            state.slow_until = state.num_tokens_seen + (4 << min(state.num_slow_masks, 20))
-        if isinstance(job.outcome, str):
+        was_the_compile = grammar and not state.masks
+        state.seconds = 0 if was_the_compile else job.seconds / (1 + len(job.draft))
+        if state.is_slow:
+            self._mark_slow(state)
+        if isinstance(job.outcome, ConstraintFailed):
             state.error = state.error or job.outcome
         elif job.outcome:
             state.masks = job.outcome
@@ -268,16 +298,33 @@ class ConstraintManager:
         elif job.num_bytes:
             self._enforce_memory_limit()
 
+    def _mark_slow(self, state: ConstraintState) -> None:
+        """Each slow mask doubles the time out of the step, or a grammar could stall every other step."""
+        state.num_slow_masks += 1
+        state.slow_until = state.num_tokens_seen + (4 << min(state.num_slow_masks, 20))
+        if state.num_slow_masks == 1:  # the request's other choices are likely to be next
+            for other in self._states:
+                if other.constraint.grammar == state.constraint.grammar:
+                    other.slow_until = max(other.slow_until, other.num_tokens_seen + 4)
+
     def _enforce_memory_limit(self) -> None:
+        """The charges include what other threads allocated meanwhile, so the process's own growth must agree."""
         live = [state for state in self._states if not state.error]
-        if sum(state.num_bytes for state in live) > MAX_GRAMMAR_BYTES:
+        charged = sum(state.num_bytes for state in live)
+        if charged > MAX_GRAMMAR_BYTES and _resident_bytes() - self._resident_without_grammars > MAX_GRAMMAR_BYTES:
             largest = max(live, key=lambda state: state.num_bytes)
-            largest.error = f"its grammar takes {largest.num_bytes >> 20} MiB, and the memory for grammars is full"
-            if not largest.is_busy:
-                self._free(largest)
+            self._end(largest, f"its grammar takes {largest.num_bytes >> 20} MiB, and the memory for grammars is full")
+
+    def _end(self, state: ConstraintState, cause: str) -> None:
+        state.error = ConstraintFailed(GRAMMAR_TOO_COSTLY, cause)
+        if not state.is_busy:
+            self._free(state)
 
     def _free(self, state: ConstraintState) -> None:
         self._states.discard(state)
+        if state.compile_seconds is not None:
+            state.compile_seconds = None
+            self.num_uncompiled -= 1
         grammar = state.constraint.compiled
         state.constraint.close()
         if grammar:

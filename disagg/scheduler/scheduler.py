@@ -8,7 +8,7 @@ import logging
 from math import isnan
 
 from disagg.cache.manager import CacheManager
-from disagg.protocol import NO_TOKEN_FITS, NON_FINITE_LOGITS, AddRequest, EngineCounters, TokenOutput
+from disagg.protocol import NON_FINITE_LOGITS, AddRequest, EngineCounters, TokenOutput
 from disagg.scheduler.chunking import SATURATING_TOKENS, ChunkPolicy
 from disagg.scheduler.cost_model import StepLoad
 from disagg.scheduler.drafter import NgramDrafter
@@ -22,6 +22,7 @@ from disagg.settings import EngineSettings
 from kv_transfer.messages import TransferFailed
 
 log = logging.getLogger(__name__)
+COMPILED_AHEAD = 16  # waiting sequences, beyond those for which there are free slots
 
 
 class Scheduler:
@@ -60,6 +61,8 @@ class Scheduler:
         self._queues.add(sequence)
         if sequence.params.has_constraints:
             sequence.constraint = self.constraints.add(request, sequence.token_ids)
+            if len(self.waiting) <= self._num_soon_admitted:
+                self.constraints.compile(sequence.constraint)
         if self.settings.speculate and not sequence.sends_kv:
             sequence.drafter = NgramDrafter(sequence.token_ids)
         if peer := request.send_to or request.receive_from:
@@ -89,10 +92,7 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Plans a step: a token for each decoding sequence, then as much of the prompts as the step has room for."""
-        self.constraints.collect()
-        self.constraints.plan_step(
-            (sequence.constraint, sequence.num_pending_tokens > 0) for sequence in self.running if sequence.constraint
-        )
+        self._advance_constraints()
         if not self._queues.grow_running(has_steps_in_flight=self._num_steps_in_flight > 0):
             return None
         decoding = [sequence for sequence in self.running if sequence.num_schedulable_tokens == 1]
@@ -133,12 +133,12 @@ class Scheduler:
         skipped_ids = []
         for sequence, constraint in constraints.items():
             if constraint.error:
-                self._fail(sequence, NO_TOKEN_FITS, constraint.error)
+                self._fail(sequence, constraint.error.failure, str(constraint.error))
             elif not constraint.is_current:  # a later step computes its last token again
                 sequence.num_pending_tokens -= 1
                 sequence.num_computed_tokens -= 1
                 sequence.draft = []
-                sequence.must_restart = has_state  # which cannot go back a token
+                sequence.must_restart = has_state  # recurrent state cannot go back a token
                 skipped_ids.append(sequence.id)
             else:
                 own_masks = constraint.masks[: 1 + len(sequence.draft)]
@@ -168,6 +168,23 @@ class Scheduler:
             elif sequence.must_restart:
                 self._queues.preempt(sequence, "its grammar's mask was late")
 
+    @property
+    def _num_soon_admitted(self) -> int:
+        return self.settings.max_num_seqs - len(self.running) + COMPILED_AHEAD
+
+    def _advance_constraints(self) -> None:
+        """Takes in what other threads have finished. A constraint then stays as it is until the step is planned."""
+        constraints = self.constraints
+        constraints.collect()
+        if constraints.num_uncompiled:  # not the whole queue's grammars, as each takes memory
+            for sequence in (*self.running, *self.waiting[: self._num_soon_admitted]):
+                if sequence.constraint:
+                    constraints.compile(sequence.constraint)
+        running = [(each.constraint, each.num_pending_tokens > 0) for each in self.running if each.constraint]
+        if self.waiting:
+            constraints.limit_slow((state for state, _ in running), max(self.settings.max_num_seqs // 4, 1))
+        constraints.plan_step(running)
+
     def _choose_drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
         """A draft starts from the last token. While that is in flight, drafts only make the next step wait."""
         drafts = choose_drafts(decoding, self.settings.max_num_batched_tokens, self.chunking.cost_model)
@@ -178,8 +195,8 @@ class Scheduler:
         prompts = [sequence for sequence in self.running if sequence.num_schedulable_tokens > 1]
         if len(self.running) < self.settings.max_num_seqs:
             prompts += [sequence for sequence in self.waiting if not self.handoffs.is_receiving(sequence)]
-        if self.cache.groups.has_state:  # a sample cannot be put off, so its grammar must be ready
-            prompts = [sequence for sequence in prompts if not (sequence.constraint and sequence.constraint.is_busy)]
+        if self.cache.groups.has_state:  # a late mask would make it compute the whole prompt again
+            prompts = [sequence for sequence in prompts if not sequence.constraint or sequence.constraint.is_ready]
         if not prompts:
             return
         oldest = min(prompts, key=QUEUE_ORDER)

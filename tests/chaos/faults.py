@@ -149,7 +149,7 @@ class Faults:
                 reply = self._post(
                     timeout=3, prompt=[5], max_tokens=400, structured_outputs=constraint[0], n=constraint[1]
                 )
-                assert reply.status_code in (200, 400), reply.text
+                assert reply.status_code in (200, 400, 429), reply.text
 
         together(send, constraints)
         self._wait_for_aborts()

@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from array import array
+from dataclasses import replace
 
 import pytest
 from llguidance import LLMatcher
@@ -12,6 +13,7 @@ from disagg.protocol import AddRequest, FirstToken, SamplingParams
 from disagg.scheduler import constraints, grammar_pool, mask_jobs
 from kv_transfer.messages import TransferDone
 from tests.bare_engine import EOS, Engine
+from tests.local_stack import SETTINGS
 from tests.tiny_models import VOCAB
 
 PATTERN = r"(\[[a-f]{2,4}é[0-9]\]){3}"
@@ -132,12 +134,38 @@ def test_idle_grammars_are_kept_up_to_a_size_and_each_serves_one_sequence_of_one
 
 def test_a_grammar_that_outgrows_the_memory_for_all_ends_alone(tiny, undisturbed, monkeypatch):
     monkeypatch.setattr(mask_jobs, "MAX_GRAMMAR_BYTES", 8 << 20)
-    monkeypatch.setattr(mask_jobs, "_resident_bytes", lambda: int(time.thread_time() * 3e8))
+    monkeypatch.setattr(mask_jobs, "_resident_bytes", lambda: int(time.process_time() * 3e8))
     engine = Engine(tiny("llama"))
     engine.add(0, grammar=GRAMMAR)
     engine.add(1, grammar=LLMatcher.grammar_from_regex("[bc](a{1000}){600}"))  # it grows only after its first token
     assert engine.run()[0] == undisturbed[0]
-    assert (len(engine.answers[1]), engine.reasons[1]) == (2, "no_token_fits")
+    assert (len(engine.answers[1]), engine.reasons[1]) == (2, "grammar_too_costly")
+
+
+def test_slow_grammars_give_up_their_slots_when_others_wait(tiny, monkeypatch):
+    monkeypatch.setattr(mask_jobs, "SLOW_MASK_SECONDS", 0)
+    engine = Engine(tiny("llama"), settings=replace(SETTINGS, max_num_seqs=4))
+    for name in range(4):
+        engine.add(name, grammar=LLMatcher.grammar_from_regex("[a-z]{39}"))
+    engine.add(4, max_tokens=2)
+    engine.run(until=4)
+    assert engine.reasons.pop(4) == "length" and set(engine.reasons.values()) == {"grammar_too_costly"}
+
+
+def test_only_the_grammars_near_the_head_of_the_queue_are_compiled(tiny):
+    engine = Engine(tiny("qwen3-next"), settings=replace(SETTINGS, max_num_seqs=2))
+    for name in range(30):
+        engine.add(name, grammar=GRAMMAR, max_tokens=1)
+    assert engine.constraints.num_uncompiled == 12
+    engine.run()
+    assert list(engine.reasons.values()) == ["length"] * 30
+
+
+def test_a_grammar_that_is_slow_to_take_a_token_ends_its_sequence(tiny, monkeypatch):
+    monkeypatch.setattr(constraints, "MAX_CONSUME_SECONDS", -1)
+    engine = Engine(tiny("llama"))
+    engine.add(0, grammar=GRAMMAR)
+    assert (len(engine.run()[0]), engine.reasons[0]) == (3, "grammar_too_costly")
 
 
 def test_a_sequence_that_exhausts_its_grammars_lexer_does_not_spoil_it_for_the_next(tiny):

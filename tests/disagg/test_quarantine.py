@@ -92,7 +92,25 @@ def test_a_request_that_crashes_only_decode_is_found_and_those_that_came_with_it
         others = [pool.submit(stack.complete, random_prompt(20, seed), max_tokens=2 + seed) for seed in range(5)]
         assert list(events(culprit.result()))[-1]["error"]["code"] == "request_crashes_engine"
         assert [len(other.result()["token_ids"]) for other in others] == [2, 3, 4, 5, 6]
-        assert [each.is_culprit for each in stack.router._pool.quarantine.suspects.values()] == [True]
+        suspects = stack.router._pool.quarantine.suspects.values()
+        assert [each.is_culprit for each in suspects if not each.is_late] == [True]
+
+
+def test_a_request_that_crashes_late_in_its_answer_is_found_when_it_is_sent_again(tiny, monkeypatch):
+    """Each time, it resumes past the step that crashes."""
+    started_at = {}
+
+    def prepare(runner, plan, real=ModelRunner.prepare):
+        started_at.update({new.id: len(new.token_ids) // 4 for new in plan.new_sequences})
+        assert not any(chunk.start == 30 and started_at[chunk.id] == len(POISON) for chunk in plan.chunks), "poison"
+        return real(runner, plan)
+
+    monkeypatch.setattr(ModelRunner, "prepare", prepare)
+    with local_stack(tiny("llama"), {"colocated-0": {}}) as stack, restarting(stack) as crashed:
+        replies = [stack.post(prompt=POISON, max_tokens=40 + number, ignore_eos=True) for number in range(4)]
+        assert [reply.status_code for reply in replies] == [200, 200, 400, 400]
+        eventually(lambda: len(crashed) == 3)
+        assert set(crashed) == stack.router.crashes_blamed_on_requests()
 
 
 def test_a_suspect_is_kept_off_the_instances_that_it_has_not_harmed(tiny, monkeypatch):

@@ -110,6 +110,7 @@ def test_logs_and_metrics_tell_keys_apart_without_revealing_them(stack, caplog):
     operators, others = (get(stack, "/metrics", key).text for key in (FIRST, SECOND))
     assert [f'tenant="{name}"' in operators for name in names] == [True, True]
     assert [f'tenant="{name}"' in others for name in names] == [False, True]
+    assert get(stack, "/status", SECOND).json()["tenants"] == names[1:]
     assert "secret" not in caplog.text + operators + str(names)
 
 

@@ -9,7 +9,7 @@ import torch
 from benchmarks.decode_floor import V4_FLASH_4_LAYERS
 from disagg.kernels import reference
 from disagg.kernels.gpu import fp8
-from disagg.worker import worker
+from disagg.worker import loading
 from tests.local_stack import local_stack, random_prompt
 from tests.tiny_models import _byte_tokenizer
 
@@ -38,7 +38,7 @@ def test_the_triton_kernels_through_the_handoff_agree_with_the_torch_ones(tmp_pa
     answers = complete(tmp_path, None, [prompt], max_tokens=100)
     monkeypatch.setattr(fp8, "HAS_FP8", False)  # activations then stay in 16 bits, as the torch kernels' do
     answers += complete(tmp_path, None, [prompt], max_tokens=100)
-    monkeypatch.setattr(worker, "kernels_for", lambda _: reference)
+    monkeypatch.setattr(loading, "kernels_for", lambda _: reference)
     texts = [prompt + answer["token_ids"] for answer in answers]
     echoes = complete(tmp_path, {"colocated-0": {}}, texts, max_tokens=1, echo=True)
 

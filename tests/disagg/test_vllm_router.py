@@ -137,7 +137,7 @@ def test_a_link_that_fails_is_avoided_and_shown(monkeypatch):
         assert all(doubles.post(prompt="a").ok for _ in range(6))
         assert len(doubles.ask("prefill-0", "/seen")) == 1
         [link] = doubles.status()["links"]
-        assert (link["source"], link["target"]) == ("prefill-0", "decode-0") and "No KV" in link["error"]
+        assert (link["source"], link["target"]) == ("prefill-0", "decode-0") and "answered 500" in link["error"]
 
 
 def test_a_finished_choice_gives_up_its_place(shared):

@@ -14,9 +14,10 @@ import msgspec
 from disagg.router import limits
 from disagg.router.admission import Ticket
 from disagg.router.apis.chat_reply import CHAT_REPLY
+from disagg.router.apis.merge import merge_streams
 from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.backends.vllm import VllmPool, VllmRequest
-from disagg.router.dispatch import Dispatcher, RouteOverride, RoutingMode, merge_streams, parse_route_header
+from disagg.router.dispatch import Dispatcher, RouteOverride, RoutingMode, parse_route_header
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, Payloads, response_pieces, whole_payload
 from disagg.router.metrics import FINISH_REASONS, RequestSummary, RouterMetrics

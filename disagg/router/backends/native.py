@@ -185,8 +185,12 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             self.ticket.keep(-copied_bytes)
 
     def digest(self) -> bytes:
-        """Without the seed, as a retry gets a new one unless the client has set it."""
-        options = (self.ticket.version, self.prompt.cache_salt, replace(self.sampling, seed=0, grammar_seconds=0))
+        """Without what may differ in a client's retry."""
+        options = (
+            self.ticket.version,
+            self.prompt.cache_salt,
+            replace(self.sampling, seed=0, max_tokens=0, grammar_seconds=0),
+        )
         digest = xxh3_128(msgspec.msgpack.encode(options))
         digest.update(self.prompt.data)
         return digest.digest()

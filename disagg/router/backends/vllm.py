@@ -223,7 +223,7 @@ class VllmClient(Endpoint):
             status = code if isinstance(code, int) else 500
         if 400 <= status < 500:
             return ApiError(status, error["message"], error.get("param"))
-        return VllmServerError(self, f"answered {status}: {error['message'].rstrip('.')}")
+        return VllmServerError(self, f"answered {status} (see its log)")  # its message may quote the prompt
 
 
 class VllmServerError(Exception):

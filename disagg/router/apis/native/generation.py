@@ -6,15 +6,16 @@ from contextlib import aclosing, closing
 import msgspec
 from msgspec.structs import replace
 
-from disagg.protocol import FAILURES, NO_TOKEN_FITS, NON_FINITE_LOGITS, Logprobs, TokenOutput
+from disagg.protocol import FAILURES, GRAMMAR_TOO_COSTLY, NO_TOKEN_FITS, NON_FINITE_LOGITS, Logprobs, TokenOutput
 from disagg.router import limits
+from disagg.router.apis.merge import merge_streams
 from disagg.router.apis.native.formatting import ChoiceOutput, ResponseFormatter, TokenLogprobs
 from disagg.router.apis.native.serving import GenerationRequest, ServedModel
 from disagg.router.apis.structured.grammars import Constraint
 from disagg.router.apis.structured.output_parser import OutputFormat, OutputParser
 from disagg.router.apis.text.detokenizer import StopStringMatcher
 from disagg.router.backends.native import NativeRequest, Prompt
-from disagg.router.dispatch import merge_streams, parse_route_header
+from disagg.router.dispatch import parse_route_header
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, Payloads, response_pieces
 
@@ -28,6 +29,11 @@ ENGINE_FAILURES = {
         400,
         "No token can continue the answer. Its schema or grammar is too complex at this point, or conflicts with "
         "another option, such as bad_words or allowed_token_ids.",
+    ),
+    GRAMMAR_TOO_COSTLY: (
+        429,
+        "The schema or grammar takes more time or memory than the engine can spare. Simplify it, or ask for fewer "
+        "answers at once.",
     ),
     NON_FINITE_LOGITS: (500, "The model's logits are NaN or infinite. Its weights or its dtype may be at fault."),
 }
@@ -62,8 +68,8 @@ class Generation:
         self._output_format = output_format
         if constraint.answer or constraint.functions:
             await self._ticket.take_turn()
-            compiler = self.model.tokenizer.grammars
-            grammar, seconds = await compiler.compile(constraint, output_format or OutputFormat(), self._cache_salt)
+            compiler, tenant = self.model.tokenizer.grammars, self._ticket.tenant.name
+            grammar, seconds = await compiler.compile(constraint, output_format or OutputFormat(), tenant)
             self._ticket.hold(sys.getsizeof(grammar))
             # Even with ignore_eos, nothing else can follow a complete answer.
             stop_tokens = tuple({*self._sampling.stop_tokens, *self.model.tokenizer.eos_token_ids})

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class GrammarCompiler:
         self._quick = CompilerProcess(folder, vocab_size, added_tokens, QUICK_SECONDS)
         self._slow = CompilerProcess(folder, vocab_size, added_tokens, limits.MAX_GRAMMAR_SECONDS)
 
-    async def compile(self, constraint: Constraint, output_format: OutputFormat, cache_salt: str) -> Grammar:
+    async def compile(self, constraint: Constraint, output_format: OutputFormat, tenant: str) -> Grammar:
         param = constraint.param
         as_json = to_json(constraint)
         if len(as_json) > limits.MAX_GRAMMAR_BYTES:
@@ -63,8 +63,8 @@ class GrammarCompiler:
 
         job = pickle.dumps((constraint, output_format))
         # Equal objects may pickle differently. Tenants share nothing, or the time taken would reveal their schemas.
-        key = hashlib.sha256(as_json + to_json([output_format, cache_salt])).digest()
-        outcome = await self._quick.run(key, job) or await self._slow.run(key, job)
+        key = hashlib.sha256(as_json + to_json([output_format, tenant])).digest()
+        outcome = await self._quick.run(key, job, tenant) or await self._slow.run(key, job, tenant)
         if outcome is None:
             allowance = f"{limits.MAX_GRAMMAR_SECONDS:g} s and {limits.MAX_GRAMMAR_MEMORY >> 20} MiB"
             raise ApiError(400, f"{param} is too deep or too complex to compile in {allowance}.", param)
@@ -87,10 +87,11 @@ class CompilerProcess:
         self._cache: OrderedDict[bytes, Outcome] = OrderedDict()
         self._cached_bytes = 0
         self._queue = asyncio.Lock()
+        self._tenant_queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # so that tenants take turns
 
-    async def run(self, key: bytes, job: bytes) -> Outcome:
+    async def run(self, key: bytes, job: bytes, tenant: str) -> Outcome:
         if key not in self._cache:
-            async with self._queue:
+            async with self._tenant_queues[tenant], self._queue:
                 if key not in self._cache:  # an equal job may have been ahead in the queue
                     loop = asyncio.get_running_loop()
                     self._cache[key] = await loop.run_in_executor(self._thread, self._exchange, job)

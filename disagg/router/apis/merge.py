@@ -1,0 +1,43 @@
+"""Runs the choices of one request together."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TypeVar
+
+OutputT = TypeVar("OutputT")
+
+
+def merge_streams(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerator[OutputT, None]:
+    """Yields their outputs as they come. One's error ends them all."""
+    return streams[0] if len(streams) == 1 else _interleave(streams)
+
+
+async def _interleave(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerator[OutputT, None]:
+    queue: asyncio.Queue[OutputT | asyncio.Task[None]] = asyncio.Queue()
+
+    async def forward(stream: AsyncGenerator[OutputT, None]) -> None:
+        async with aclosing(stream):
+            async for output in stream:
+                queue.put_nowait(output)
+
+    async def forward_all() -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for stream in streams:
+                    group.create_task(forward(stream))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    # The group has a task of its own. Around a `yield`, it would cancel our caller whenever a stream failed.
+    task = asyncio.create_task(forward_all())
+    task.add_done_callback(queue.put_nowait)  # the finished task marks the end of the queue
+    try:
+        while True:
+            item = await queue.get()
+            if isinstance(item, asyncio.Task):
+                item.result()  # raises a stream's error
+                return
+            yield item
+    finally:
+        task.cancel()
