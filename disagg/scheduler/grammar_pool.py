@@ -27,7 +27,6 @@ class CompiledGrammar:
         if self._initial is None:
             assert self.tokenizer, "this model has no tokenizer for grammars"
             self._initial = LLMatcher(self.tokenizer, self.key[1], log_level=0, limits=LIMITS)
-            self._initial.compute_bitmask()  # builds the lexer's first states
         return self._initial.deep_copy()
 
 
