@@ -478,7 +478,7 @@ def test_each_request_has_one_log_line_with_its_figures_and_none_of_its_text(sta
     counts = dict(
         prompt_tokens=str(usage["input_tokens"]), cached_tokens="0", output_tokens=str(usage["output_tokens"])
     )
-    assert line == dict(route="/v1/responses", status="200", finish="tool_calls", **counts)
+    assert line == dict(route="/v1/responses", status="200", finish="tool_calls", system_fingerprint="abc", **counts)
     assert stack.router.registry.get_sample_value(*generated) - generated_before == usage["output_tokens"]
 
     stack.post(CHAT, {"X-Request-Id": "refused"}, messages=QUESTION, secret=1)

@@ -10,7 +10,7 @@ import pytest
 from launcher.config.deployment import load_config
 from launcher.errors import Failed
 from launcher.planning import resolve
-from launcher.ray.actors import ActorHealth
+from launcher.ray.actors import ActorHealth, RouterReport
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, SpawnedActor
 from launcher.supervisor.reconciler import ServicePhase
 from launcher.supervisor.services import SupervisedService
@@ -80,7 +80,7 @@ def supervisor(monkeypatch):
         infos = supervisor._instance_infos()
         rows = [{"name": info.name, "state": state if info.state == "ready" else info.state} for info in infos]
         both_ready = [info.state for info in infos] == ["ready", "ready"]
-        return {"instances": rows, "links": [supervisor.link] if both_ready else []}
+        return RouterReport({"instances": rows, "links": [supervisor.link] if both_ready else []}, set())
 
     async def start_nothing(service):
         service._actor = fake_actor(sync=sync)
