@@ -113,6 +113,8 @@ def run_chaos(layout, scratch, seed, kinds, requests, more=()):
         faults = Faults(deployment, load, scratch, model, layout.sizes, rng)
         with load.running(rng.random()):  # warms caches and allocators
             _wait_for_requests(load, 3 * layout.rate)
+            if "slow_grammar" in kinds:  # the router's grammar compilers start at their first use, with pipes
+                faults.slow_grammar()
         leaks = LeakCheck(deployment)
 
         for start in range(0, len(kinds), FAULTS_PER_ROUND):

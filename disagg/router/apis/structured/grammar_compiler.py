@@ -15,6 +15,7 @@ import sys
 import time
 from collections import OrderedDict, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,8 +123,8 @@ class CompilerProcess:
 
     def _stop(self) -> None:
         if self._process:
-            self._process.kill()
-            self._process.wait()
+            with suppress(BrokenPipeError), self._process:  # which closes its pipes, and waits for it
+                self._process.kill()
 
 
 def _size_of(outcome: Outcome) -> int:
