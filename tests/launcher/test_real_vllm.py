@@ -52,7 +52,7 @@ def pair(vllm):
 def test_vllms_parser_accepts_the_deepseek_example(vllm, monkeypatch):
     for name, value in variables(DEEPSEEK).items():
         monkeypatch.setenv(name, value)
-    (run,) = list_runs([], {"num_gpus": 8}, {}, AccuracyOptions(script_variables=True, dry_run=True))
+    (run,) = list_runs([], {"num_gpus": 8, "engine": "vllm"}, {}, AccuracyOptions(script_variables=True, dry_run=True))
     commands = preview_commands(resolve(run.server.config, trust_hardware=True)).values()
     arguments = json.dumps([each.words[each.words.index("serve") :] for each in commands])
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
