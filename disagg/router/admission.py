@@ -195,7 +195,7 @@ class Ticket:
         try:
             yield
         except asyncio.CancelledError:
-            if self._has_cancelled_task and self._task is asyncio.current_task() and self._task:
+            if self._task and self._has_cancelled_task and self._task is asyncio.current_task():
                 self._has_cancelled_task = False
                 if not self._task.uncancel():  # otherwise the client has left too
                     self._raise_if_interrupted()

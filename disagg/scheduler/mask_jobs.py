@@ -246,7 +246,6 @@ class ConstraintManager:
     def _run_in_step(self, jobs: list[_Job], seconds: float) -> list[_Job]:
         """Returns the jobs that a slow one has kept from starting."""
         queue = deque(jobs)
-
         running = self._in_step.submit(_run, _take_all(queue.popleft), self._results.put)
         unstarted: list[_Job] = []
         if wait([running], seconds).not_done:

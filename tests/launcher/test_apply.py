@@ -208,6 +208,7 @@ def test_a_files_keys_come_back_after_an_apply_whose_command_was_killed(deployme
 
 @pytest.mark.slow
 def test_a_rollout_outlives_its_command_and_the_router(deployment):
+    assert deployment.disagg("apply", "--model", deployment.weights[1]).returncode == 0
     router = view(deployment)["router"]["pids"][0]
     apply = command("apply", "--model", deployment.weights[0], "--port", deployment.port)
     with subprocess.Popen(apply, env=environment()) as applying:
