@@ -37,6 +37,7 @@ WRITE_BYTES = 1 << 16  # the most that is given to a socket at once
 ADMISSION = web.AppKey("admission", AdmissionControl)
 
 _record: ContextVar[RequestRecord] = ContextVar("record")
+_tenant: ContextVar[Tenant] = ContextVar("tenant")
 
 
 @dataclass
@@ -92,7 +93,9 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Applica
             connection = Connection.of(request)
             connection.begin_request()
             if request.path not in OPEN_PATHS:
-                record.summary.tenant = tenant_of(request).name
+                tenant = admission.tenants.authenticate(request.headers)
+                _tenant.set(tenant)
+                record.summary.tenant = tenant.name
             response = await handler(request)
         except ApiError as error:
             response = refuse(error)
@@ -119,13 +122,14 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Applica
     return app
 
 
-def tenant_of(request: web.Request) -> Tenant:
-    return request.app[ADMISSION].tenants.authenticate(request.headers)
+def current_tenant() -> Tenant:
+    """For the handler of a route that needs an API key."""
+    return _tenant.get()
 
 
 @contextmanager
 def _ticket(request: web.Request) -> Iterator[Ticket]:
-    with request.app[ADMISSION].ticket(tenant_of(request)) as ticket:
+    with request.app[ADMISSION].ticket(current_tenant()) as ticket:
         try:
             yield ticket
         finally:

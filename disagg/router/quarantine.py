@@ -55,7 +55,6 @@ class Quarantine:
         self.reserved: set[str] = set()  # for a suspect's isolated attempt
         self.has_served: set[str] = set()
         self.attempts: defaultdict[str, set[WatchedAttempt]] = defaultdict(set)
-        self.unproven: defaultdict[str, set[WatchedAttempt]] = defaultdict(set)
 
     def find(self, digest: Callable[[], bytes]) -> Suspect | None:
         """The digest is computed only if there are suspects."""
@@ -88,13 +87,15 @@ class Quarantine:
         self._forget_old_suspects()
         suspects = (each for each in self.suspects.values() if not each.is_late or len(each.crashes) > 1)
         crashed = {crash.incarnation for suspect in suspects for crash in suspect.crashes}
-        return crashed | {incarnation for incarnation, attempts in self.unproven.items() if attempts}
+        return crashed | set(filter(self.has_unproven_attempt, self.attempts))
+
+    def has_unproven_attempt(self, incarnation: str) -> bool:
+        return any(not attempt.is_proven for attempt in self.attempts.get(incarnation, ()))
 
     def keep_only(self, live: Collection[str]) -> None:
         self.has_served.intersection_update(live)
-        for table in (self.attempts, self.unproven):
-            for incarnation in [each for each, attempts in table.items() if not attempts]:
-                del table[incarnation]
+        for incarnation in [each for each, attempts in self.attempts.items() if not attempts]:
+            del self.attempts[incarnation]
 
     def _forget_old_suspects(self) -> None:
         while self.suspects:
@@ -129,7 +130,7 @@ class WatchedAttempt:
     @property
     def must_wait(self) -> bool:
         """Whether another attempt on its instances could still be the cause of a crash."""
-        return any(self._quarantine.unproven.get(each) for each in self._incarnations)
+        return any(map(self._quarantine.has_unproven_attempt, self._incarnations))
 
     @property
     def needs_canary(self) -> bool:
@@ -143,7 +144,6 @@ class WatchedAttempt:
             if self._quarantine.attempts[incarnation]:
                 self._shared.add(incarnation)
             self._quarantine.attempts[incarnation].add(self)
-            self._quarantine.unproven[incarnation].add(self)
         if seconds_to_prove is not None:
             self._timer = asyncio.get_running_loop().call_later(seconds_to_prove, self.prove)
 
@@ -195,8 +195,6 @@ class WatchedAttempt:
         quarantine = self._quarantine
         if self._timer:
             self._timer.cancel()
-        for incarnation in self._incarnations:
-            quarantine.unproven[incarnation].discard(self)
         if not quarantine.reserved.isdisjoint(self._incarnations):
             if self.is_isolated:
                 quarantine.reserved -= self._incarnations

@@ -31,10 +31,10 @@ from disagg.router.http import (
     OPEN_PATHS,
     GenerationHandler,
     JsonHandler,
+    current_tenant,
     generation_route,
     json_route,
     make_app,
-    tenant_of,
 )
 from disagg.router.metrics import RouterMetrics, TenantView
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
@@ -232,12 +232,12 @@ class RouterServer:
     async def _get_live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
-    async def _get_status(self, request: web.Request) -> web.Response:
-        tenant = tenant_of(request)
+    async def _get_status(self, _: web.Request) -> web.Response:
+        tenant = current_tenant()
         return web.json_response(self._status() | ({} if tenant.is_operator else {"tenants": [tenant.name]}))
 
-    async def _get_metrics(self, request: web.Request) -> web.Response:
-        tenant = tenant_of(request)
+    async def _get_metrics(self, _: web.Request) -> web.Response:
+        tenant = current_tenant()
         visible = self.registry if tenant.is_operator else TenantView(self.registry, tenant.name)
         return web.Response(body=generate_latest(visible), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
