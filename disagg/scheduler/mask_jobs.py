@@ -324,10 +324,11 @@ class ConstraintManager:
         if state.compile_seconds is not None:
             state.compile_seconds = None
             self.num_uncompiled -= 1
-        grammar = state.constraint.compiled
-        state.constraint.close()
-        if grammar:
-            self._bytes_freed += grammar.num_bytes if state.error else self._grammars.give_back(grammar)
+        if state.constraint.compiled and not (state.error or state.num_slow_masks):
+            self._bytes_freed += self._grammars.give_back(state.constraint.compiled)
+        else:  # slow masks are what makes a lexer large
+            self._bytes_freed += state.num_bytes
+        state.constraint.close()  # this must drop the last reference, or the trim would come too early
         if self._bytes_freed >= TRIM_FROM_BYTES:
             self._bytes_freed = 0
             self._slow.submit(0, _return_freed_memory)
