@@ -209,7 +209,7 @@ def random_answer(vocabulary, matcher, rng):
 
 @EVERY_SYNTAX
 def test_whatever_a_required_calls_grammar_allows_is_a_valid_call(vocabulary, syntax):
-    tools = {function.name: function.string_parameters() for function in FUNCTIONS}
+    tools = {function.name: function.parameter_types() for function in FUNCTIONS}
     for seed in range(12):
         output_format = OutputFormat(THINK, seed % 2 == 0, syntax, tools, parallel_calls=seed % 3 > 0)
         matcher = matcher_for(vocabulary, Constraint(functions=FUNCTIONS, must_call=True), output_format)

@@ -237,7 +237,7 @@ def _output_format(
     if not functions:
         return OutputFormat(reasoning, starts_in_reasoning) if reasoning else None
     syntax = _tool_syntax(model)
-    tools = {function.name: function.string_parameters() for function in functions}
+    tools = {function.name: function.parameter_types() for function in functions}
     parallel = syntax.parallel and body.parallel_tool_calls and not body.tool_choice.single_call
     return OutputFormat(reasoning, starts_in_reasoning, syntax, tools, parallel, constrained)
 

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_v
 
 from disagg.router import limits
 from disagg.router.apis.request_body import NOT_SUPPORTED, Options
+from disagg.router.apis.structured.arguments import ParameterTypes
 from disagg.router.errors import ApiError, Json
 
 ANY_OBJECT = {"type": "object"}
@@ -78,7 +79,7 @@ class Function(Options):
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-    def string_parameters(self) -> frozenset[str]:
+    def parameter_types(self) -> ParameterTypes:
         properties = self.parameters.get("properties")
         if not isinstance(properties, dict):
             return frozenset()

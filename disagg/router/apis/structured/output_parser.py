@@ -8,17 +8,13 @@ import re
 from dataclasses import dataclass, field
 from math import inf
 
-from pydantic_core import from_json
-
-from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax, write_json
+from disagg.router.apis.structured.arguments import ParameterTypes, read_bare_json, read_tags
+from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText
 
 NEWLINES = re.compile(r"\n*")
 WORD = re.compile(r"[\w.:/-]*")
-TAG_KEY = re.compile(r'[^<>"\n]*')
 HEADER = re.compile(r"[^{\n]*")
-BARE_WORD = re.compile(r'[^{}\[\]:,<"]*')
-PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as chat templates print them
 HELD_CHARACTERS = 512  # of an unconstrained call's arguments: most calls fit, and a longer one is worth streaming
 
 
@@ -29,7 +25,7 @@ class OutputFormat:
     reasoning: ReasoningSyntax | None = None
     starts_in_reasoning: bool = False  # the prompt has opened it
     tool_syntax: ToolSyntax | None = None
-    tools: dict[str, frozenset[str]] = field(default_factory=dict)  # each tool's parameters that take a string
+    tools: dict[str, ParameterTypes] = field(default_factory=dict)
     parallel_calls: bool = True
     constrained_calls: bool = False
 
@@ -167,9 +163,9 @@ class OutputParser:
                 if piece is Slot.OBJECT:
                     yield from self._read_object()
                 elif syntax.parameter:
-                    yield from self._read_parameters(syntax.parameter, syntax.type_marks)
+                    yield from read_tags(reader, syntax, self._format.tools[self._name or ""], self._add_arguments)
                 elif syntax.string_quote:
-                    yield from self._read_bare_json(syntax.string_quote)
+                    yield from read_bare_json(reader, syntax.string_quote, self._add_arguments)
                 else:
                     yield from reader.read_json("{", self._add_arguments)
                 has_arguments = True
@@ -201,71 +197,10 @@ class OutputParser:
         if not self._arguments:
             self._add_arguments("{}")
 
-    def _read_parameters(self, tags: tuple[str, str, str], type_marks: tuple[str, str]) -> Reading[None]:
-        """Reads arguments that are written as tags, and gives them out as JSON."""
-        reader = self._reader
-        before, between, after = tags
-        string_mark, json_mark = type_marks
-        string_parameters = self._format.tools[self._name or ""]
-        ends = (after.rstrip(), after.strip())
-        self._add_arguments("{")
-        separator = ""
-        while (yield from reader.accept(before)):
-            key = yield from reader.read_run(TAG_KEY)
-            yield from reader.expect(between)
-            if between.endswith("\n") and (yield from reader.peek("\n")):
-                yield from reader.read_character()
-            is_string = (yield from reader.accept(string_mark)) if string_mark else key in string_parameters
-            if not is_string:
-                yield from reader.expect(json_mark)
-            self._add_arguments(f"{separator}{write_json(key)}: ")
-            separator = ", "
-            pieces: list[str] = []
-            if is_string:
-                self._add_arguments('"')
-                is_whole = yield from reader.read_until(ends, self._add_to_string, is_prose=False)
-                value = '"'
-            else:
-                is_whole = yield from reader.read_until(ends, pieces.append, is_prose=False)
-                value = _as_json("".join(pieces))
-            if not is_whole:
-                raise UnexpectedText
-            self._add_arguments(value)
-        if not (yield from reader.peek("</")):
-            raise UnexpectedText
-        self._add_arguments("}")
-
-    def _read_bare_json(self, quote: str) -> Reading[None]:
-        """Reads an object whose keys may be bare and whose strings may be in `quote`, and gives it out as JSON."""
-        reader = self._reader
-        yield from reader.expect("{")
-        self._add_arguments("{")
-        depth = 1
-        while depth:
-            word = (yield from reader.read_run(BARE_WORD)).strip()
-            if word:
-                is_key = yield from reader.peek(":")
-                self._add_arguments(write_json(word) if is_key else PYTHON_CONSTANTS.get(word, word))
-            elif (yield from reader.peek('"')):
-                yield from reader.read_json('"', self._add_arguments)
-            elif (yield from reader.accept(quote)):
-                self._add_arguments('"')
-                yield from reader.read_until((quote,), self._add_to_string, is_prose=False)
-                self._add_arguments('"')
-            else:
-                character = yield from reader.read_character()
-                depth += (character in "{[") - (character in "}]")
-                self._add_arguments(f"{character} " if character in ":," else character)
-        if not _is_json("".join(self._arguments)):
-            raise UnexpectedText
-
     def _set_name(self, name: str) -> None:
         if name not in self._format.tools:
             raise UnexpectedText
         self._name = name
-
-    def _add_to_string(self, text: str) -> None:
-        self._add_arguments(write_json(text)[1:-1])
 
     def _add_arguments(self, text: str) -> None:
         self._arguments.append(text)
@@ -293,17 +228,3 @@ class OutputParser:
         self._arguments = []
         self._arguments_length = 0
         self._is_announced = False
-
-
-def _as_json(text: str) -> str:
-    """A tag's value, which is a string unless it is JSON."""
-    literal = PYTHON_CONSTANTS.get(text.strip(), text.strip())
-    return literal if _is_json(literal) else write_json(text)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return False
-    return True
