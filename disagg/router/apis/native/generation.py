@@ -69,7 +69,7 @@ class Generation:
         if constraint.answer or constraint.functions:
             await self._ticket.take_turn()
             compiler, tenant = self.model.tokenizer.grammars, self._ticket.tenant.name
-            grammar, seconds = await compiler.compile(constraint, output_format or OutputFormat(), tenant)
+            grammar, seconds, _ = await compiler.compile(constraint, output_format or OutputFormat(), tenant)
             self._ticket.hold(sys.getsizeof(grammar))
             # Even with ignore_eos, nothing else can follow a complete answer.
             stop_tokens = tuple({*self._sampling.stop_tokens, *self.model.tokenizer.eos_token_ids})

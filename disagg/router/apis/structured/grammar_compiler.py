@@ -24,6 +24,7 @@ from pydantic_core import to_json
 
 from disagg.grammar import load_grammar_tokenizer
 from disagg.router import limits
+from disagg.router.apis.structured.final_check import find_miss
 from disagg.router.apis.structured.grammars import Constraint, GrammarBuilder
 from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.errors import ApiError
@@ -43,9 +44,25 @@ class Refusal(NamedTuple):
 class Grammar(NamedTuple):
     text: str
     seconds: float  # of CPU time to compile it
+    # What the grammar cannot enforce, for `GrammarCompiler.check`: by tool name, and under None for the content.
+    checks: dict[str | None, bytes]
 
 
-Outcome = Grammar | Refusal | None  # None if the job exceeded a limit
+class Verdict(NamedTuple):
+    miss: str | None
+
+
+class CompileJob(NamedTuple):
+    constraint: Constraint
+    output_format: OutputFormat
+
+
+class CheckJob(NamedTuple):
+    check: bytes
+    text: str
+
+
+Outcome = Grammar | Verdict | Refusal | None  # None if the job exceeded a limit
 
 
 class GrammarCompiler:
@@ -62,7 +79,7 @@ class GrammarCompiler:
             message = f"{param} has {len(as_json)} bytes to enforce; the limit is {limits.MAX_GRAMMAR_BYTES}."
             raise ApiError(400, message, param)
 
-        job = pickle.dumps((constraint, output_format))
+        job = pickle.dumps(CompileJob(constraint, output_format))
         # Equal objects may pickle differently. Tenants share nothing, or the time taken would reveal their schemas.
         key = hashlib.sha256(as_json + to_json([output_format, tenant])).digest()
         outcome = await self._quick.run(key, job, tenant) or await self._slow.run(key, job, tenant)
@@ -71,7 +88,16 @@ class GrammarCompiler:
             raise ApiError(400, f"{param} is too deep or too complex to compile in {allowance}.", param)
         if isinstance(outcome, Refusal):
             raise ApiError(400, *outcome)
+        assert isinstance(outcome, Grammar)
         return outcome
+
+    async def check(self, check: bytes, text: str, tenant: str) -> str | None:
+        """Why a finished answer, or a call's arguments as JSON, fails one of `Grammar.checks`. None if it passes."""
+        job = pickle.dumps(CheckJob(check, text))
+        outcome = await self._quick.run_uncached(job, tenant) or await self._slow.run_uncached(job, tenant)
+        if not isinstance(outcome, Verdict):
+            return f"The schema is too complex to check the value in {limits.MAX_GRAMMAR_SECONDS:g} s."
+        return outcome.miss
 
     def close(self) -> None:
         self._quick.close()
@@ -102,6 +128,10 @@ class CompilerProcess:
         self._cache.move_to_end(key)
         return self._cache[key]
 
+    async def run_uncached(self, job: bytes, tenant: str) -> Outcome:
+        async with self._tenant_queues[tenant], self._queue:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
+
     def close(self) -> None:
         self._thread.submit(self._stop)
 
@@ -128,7 +158,8 @@ class CompilerProcess:
 
 
 def _size_of(outcome: Outcome) -> int:
-    return CACHE_ENTRY_BYTES + sum(map(sys.getsizeof, outcome or ()))
+    checks = outcome.checks.values() if isinstance(outcome, Grammar) else ()
+    return CACHE_ENTRY_BYTES + sum(map(sys.getsizeof, [*(outcome or ()), *checks]))
 
 
 def serve() -> None:
@@ -143,14 +174,14 @@ def serve() -> None:
         builder = Refusal(str(error), None)
 
     while jobs.peek(1):  # type: ignore[union-attr]
-        constraint, output_format = pickle.load(jobs)
+        job = pickle.load(jobs)
         if isinstance(builder, Refusal):
             _reply(builder)
             continue
         child = os.fork()
         if not child:
             _limit_memory()
-            _reply(_build_in_time(builder, constraint, output_format, seconds))
+            _reply(_run_in_time(builder, job, seconds))
             os._exit(0)
         _, status = os.waitpid(child, 0)
         if status:
@@ -164,24 +195,27 @@ def _limit_memory() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _build_in_time(
-    builder: GrammarBuilder, constraint: Constraint, output_format: OutputFormat, seconds: float
-) -> Grammar | Refusal:
+def _run_in_time(builder: GrammarBuilder, job: CompileJob | CheckJob, seconds: float) -> Outcome:
     """The timer kills this process."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    started = time.process_time()
     try:
-        text = builder.build(constraint, output_format)
-        if len(text) > limits.MAX_EXPANDED_GRAMMAR_BYTES:  # every choice sends it to the engines
-            limit = limits.MAX_EXPANDED_GRAMMAR_BYTES
-            return Refusal(
-                f"{constraint.param} makes a grammar of {len(text)} bytes; the limit is {limit}.", constraint.param
-            )
-        return Grammar(text, time.process_time() - started)
+        return _build(builder, *job) if isinstance(job, CompileJob) else Verdict(find_miss(*job))
     except ApiError as error:
         return Refusal(str(error), error.param)
+    except (RecursionError, MemoryError):
+        return None
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _build(builder: GrammarBuilder, constraint: Constraint, output_format: OutputFormat) -> Grammar | Refusal:
+    started = time.process_time()
+    text = builder.build(constraint, output_format)
+    if len(text) > limits.MAX_EXPANDED_GRAMMAR_BYTES:  # every choice sends it to the engines
+        limit = limits.MAX_EXPANDED_GRAMMAR_BYTES
+        message = f"{constraint.param} makes a grammar of {len(text)} bytes; the limit is {limit}."
+        return Refusal(message, constraint.param)
+    return Grammar(text, time.process_time() - started, builder.checks)
 
 
 def _reply(outcome: Outcome) -> None:

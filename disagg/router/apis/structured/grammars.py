@@ -62,6 +62,7 @@ class GrammarBuilder:
         self._special_tokens = {text: id for text, id in added_tokens.items() if tokenizer.is_special_token(id)}
         self._rules: list[str] = []
         self._subgrammars: list[Json] = []
+        self.checks: dict[str | None, bytes] = {}  # see Grammar.checks
 
     def build(self, constraint: Constraint, output_format: OutputFormat) -> str:
         syntax = output_format.tool_syntax

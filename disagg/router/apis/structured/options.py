@@ -68,11 +68,19 @@ class StructuredOutputs(Options):
         return self
 
 
+class InputGrammar(Options):
+    """What the input of a custom (freeform) tool must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Function(Options):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]+$", max_length=limits.MAX_TOOL_NAME_LENGTH)
     description: str = ""
     parameters: Json = Field(NO_PARAMETERS)
     strict: bool = False
+    input_grammar: InputGrammar | None = None  # for a custom tool, whose only parameter is the string `input`
 
     def for_template(self) -> Json:
         """With all three fields, as some templates need them. Models were not trained on `strict`."""
