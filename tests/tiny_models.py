@@ -21,11 +21,13 @@ COMMON = dict(
 )  # fmt: skip
 YARN = dict(rope_type="yarn", rope_theta=1e4, factor=8.0, original_max_position_embeddings=256)
 LLAMA3 = dict(YARN, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
+MINISTRAL3_ROPE = dict(YARN, factor=32.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1)
 LATENT = dict(
     num_key_value_heads=4, kv_lora_rank=32, qk_nope_head_dim=16, qk_rope_head_dim=8, v_head_dim=24, n_routed_experts=8,
     n_shared_experts=2, num_experts_per_tok=3, moe_intermediate_size=24, first_k_dense_replace=1, n_group=4,
     topk_group=2, routed_scaling_factor=1.5, rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.7),
 )  # fmt: skip
+GRANITE = dict(attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=0.8)
 QWEN_MOE = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=24, mlp_only_layers=[1])
 WINDOWS = dict(sliding_window=37, layer_types=["sliding_attention", "full_attention", "sliding_attention"])
 GEMMA4 = dict(
@@ -54,25 +56,25 @@ FAMILIES = {
         ),
     ),
     "mistral": ("Mistral", dict(sliding_window=None)),
+    "ministral3": (
+        "Ministral3", dict(head_dim=32, rope_parameters=dict(MINISTRAL3_ROPE, original_max_position_embeddings=64))
+    ),
     "qwen2": ("Qwen2", dict(rope_parameters=YARN)),
     "qwen3": ("Qwen3", dict(head_dim=32)),
     "qwen2-moe": ("Qwen2Moe", dict(QWEN_MOE, shared_expert_intermediate_size=40)),
     "qwen3-moe": ("Qwen3Moe", dict(QWEN_MOE, norm_topk_prob=True)),
     "mixtral": ("Mixtral", dict(num_local_experts=4)),
-    "granite-moe": (
-        "GraniteMoe",
-        dict(
-            num_local_experts=5, attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6,
-            logits_scaling=0.8,
-        ),
-    ),
+    "granite": ("Granite", GRANITE),
+    "granite-moe": ("GraniteMoe", dict(GRANITE, num_local_experts=5)),
     "deepseek-v2": ("DeepseekV2", dict(LATENT, q_lora_rank=None, topk_method="group_limited_greedy")),
     "deepseek-v3": ("DeepseekV3", dict(LATENT, q_lora_rank=48)),
     "deepseek-v3.2": ("DeepseekV32", LATENT | INDEXER),
-    "glm5": ("GlmMoeDsa", dict(LATENT | INDEXER, num_hidden_layers=4, index_topk_pattern="FSFS")),
+    "glm5": ("GlmMoeDsa", dict(LATENT | INDEXER, num_hidden_layers=4, index_topk_pattern="FSFS", rms_norm_eps=1e-2)),
     "deepseek-v4": ("DeepseekV4", DEEPSEEK_V4),
     "smollm3": ("SmolLM3", dict(no_rope_layer_interval=2)),
     "olmo2": ("Olmo2", {}),
+    "olmo3": ("Olmo3", dict(WINDOWS, rope_scaling=dict(YARN, rope_theta=5e5))),
+    "glm4.7-flash": ("Glm4MoeLite", dict(LATENT, q_lora_rank=48, rope_parameters=None, rms_norm_eps=0.1)),
     "glm4-moe": (
         "Glm4Moe",
         dict(
@@ -103,6 +105,7 @@ FAMILIES = {
             enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=24,
         ),
     ),
+    "gemma4-12b": ("Gemma4Unified", dict(GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1)),
     "qwen3-next": ("Qwen3Next", dict(DELTA_NET, **QWEN_SHARED)),
     "qwen3.5": ("Qwen3_5", DELTA_NET),
     "qwen3.5-moe": ("Qwen3_5Moe", dict(DELTA_NET, **QWEN_SHARED)),
@@ -120,21 +123,21 @@ def make_checkpoint(family, folder, seed=0, **changes):
             tensor.random_(config.n_routed_experts, generator=generator)
             continue
         # Large enough that attention is sharp, so that wrong KV changes the answer.
-        tensor.normal_(_mean(key, name), 1.2 * config.hidden_size**-0.5, generator=generator)
+        tensor.normal_(weight_mean(key, name), 1.2 * config.hidden_size**-0.5, generator=generator)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size="200KB")
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return Path(folder)
 
 
-def _mean(key, family_name):
+def weight_mean(key, family_name):
     if key.endswith("A_log"):
         return -4.0  # the state then remembers hundreds of tokens
     is_zero_centered = family_name.startswith(("Gemma3", "Qwen3Next", "Qwen3_5")) and "linear_attn" not in key
     return float(bool(re.search(r"norm(_\d)?\.weight$|scalar$|scale$", key)) and not is_zero_centered)
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     vocab = {token: id for id, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocab, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -145,7 +148,11 @@ def _byte_tokenizer():
 
 @functools.lru_cache(maxsize=2)
 def reference_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):  # transformers gives latent attention's norms 1e-6, whatever the config says
+            module.variance_epsilon = model.config.rms_norm_eps
+    return model
 
 
 @torch.inference_mode()

@@ -28,6 +28,7 @@ OTHER_NAMES = (
     (r"^model\.hc_head\.hc_", "hc_head_"),
     (r"^model\.", ""),
     (r"\.attn\.kv_norm\.", ".attn.norm."),
+    (r"\.weight_scale$", ".weight_scale_inv"),  # transformers' name for a whole matrix's fp8 scale, as in Ministral 3
 )
 
 

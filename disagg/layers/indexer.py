@@ -17,7 +17,7 @@ from disagg.layers.rope import RotaryEmbedding
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
 
-KEY_NORM_EPS = 1e-6
+KEY_NORM_EPS = 1e-6  # whatever rms_norm_eps is, as in DeepSeek's code and vLLM
 
 
 @dataclass(frozen=True)

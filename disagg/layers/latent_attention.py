@@ -13,8 +13,6 @@ from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.interface import Matrix
 from disagg.layers.rope import RotaryEmbedding
 
-LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's own code, whatever the config says
-
 
 @dataclass(frozen=True)
 class LatentAttentionConfig:
@@ -27,6 +25,7 @@ class LatentAttentionConfig:
     v_head_dim: int
     softmax_scale: float
     rope_interleave: bool  # the checkpoint rotates neighbouring pairs, and not the two halves
+    norm_eps: float
 
 
 class LatentAttention(PagedAttention):
@@ -61,11 +60,11 @@ class LatentAttention(PagedAttention):
         if config.q_lora_rank:
             q_a_proj = Projection(f"{name}.q_a_proj", config.q_lora_rank)
             self._q_a_proj = ColumnParallelLinear(context, hidden_size, [q_a_proj])
-            self._q_a_norm = RMSNorm(context, f"{name}.q_a_layernorm", config.q_lora_rank, LATENT_NORM_EPS)
+            self._q_a_norm = RMSNorm(context, f"{name}.q_a_layernorm", config.q_lora_rank, config.norm_eps)
 
         kv_a_proj = Projection(f"{name}.kv_a_proj_with_mqa", self.query_dim)
         self._kv_a_proj = ColumnParallelLinear(context, hidden_size, [kv_a_proj])
-        self._kv_a_norm = RMSNorm(context, f"{name}.kv_a_layernorm", config.kv_lora_rank, LATENT_NORM_EPS)
+        self._kv_a_norm = RMSNorm(context, f"{name}.kv_a_layernorm", config.kv_lora_rank, config.norm_eps)
         kv_dim = config.qk_nope_head_dim + config.v_head_dim
         kv_b_shape = (config.num_heads * kv_dim, config.kv_lora_rank)
         kv_b_proj = Matrix(f"{name}.kv_b_proj", kv_b_shape, (as_slice(heads, kv_dim),))

@@ -11,6 +11,7 @@ from disagg.models import (
     granite,
     llama,
     minimax_m2,
+    mistral,
     mixtral,
     olmo2,
     qwen,
@@ -21,13 +22,15 @@ from disagg.models.base import ConfigJson, ModelConfig, UnsupportedModel
 
 ARCHITECTURES: dict[str, type[ModelConfig]] = {
     "LlamaForCausalLM": llama.LlamaConfig,
-    "MistralForCausalLM": llama.MistralConfig,
-    "MinistralForCausalLM": llama.MistralConfig,
+    "MistralForCausalLM": mistral.MistralConfig,
+    "MinistralForCausalLM": mistral.MistralConfig,
+    "Ministral3ForCausalLM": mistral.Ministral3Config,
     "Qwen2ForCausalLM": qwen.Qwen2Config,
     "Qwen3ForCausalLM": qwen.Qwen3Config,
     "Qwen2MoeForCausalLM": qwen.Qwen2MoeConfig,
     "Qwen3MoeForCausalLM": qwen.Qwen3MoeConfig,
     "MixtralForCausalLM": mixtral.MixtralConfig,
+    "GraniteForCausalLM": granite.GraniteConfig,
     "GraniteMoeForCausalLM": granite.GraniteMoeConfig,
     "DeepseekV2ForCausalLM": deepseek.DeepseekV2Config,
     "DeepseekV3ForCausalLM": deepseek.DeepseekV3Config,
@@ -36,20 +39,33 @@ ARCHITECTURES: dict[str, type[ModelConfig]] = {
     "DeepseekV4ForCausalLM": deepseek_v4.DeepseekV4Config,
     "SmolLM3ForCausalLM": smollm3.SmolLM3Config,
     "Olmo2ForCausalLM": olmo2.Olmo2Config,
+    "Olmo3ForCausalLM": olmo2.Olmo3Config,
     "Glm4MoeForCausalLM": glm4_moe.Glm4MoeConfig,
+    "Glm4MoeLiteForCausalLM": glm4_moe.Glm4MoeLiteConfig,
     "MiniMaxM2ForCausalLM": minimax_m2.MiniMaxM2Config,
     "GptOssForCausalLM": gpt_oss.GptOssConfig,
     "Gemma3ForCausalLM": gemma3.Gemma3Config,
     "Gemma4ForCausalLM": gemma4.Gemma4Config,
+    "Gemma4UnifiedForCausalLM": gemma4.Gemma4UnifiedConfig,
     "Qwen3NextForCausalLM": qwen3_next.Qwen3NextConfig,
     "Qwen3_5ForCausalLM": qwen3_next.Qwen35Config,
     "Qwen3_5MoeForCausalLM": qwen3_next.Qwen35MoeConfig,
     # These have a vision tower, and only their language model is loaded.
     "Gemma3ForConditionalGeneration": gemma3.Gemma3Config,
     "Gemma4ForConditionalGeneration": gemma4.Gemma4Config,
+    "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4UnifiedConfig,
+    "Mistral3ForConditionalGeneration": mistral.MistralConfig,
+    "KimiK25ForConditionalGeneration": deepseek.DeepseekV3Config,
+    "Kimi_K25ForConditionalGeneration": deepseek.DeepseekV3Config,
+    "Glm4vMoeForConditionalGeneration": glm4_moe.Glm4vMoeConfig,
+    "Qwen2VLForConditionalGeneration": qwen.Qwen2VLConfig,
+    "Qwen2_5_VLForConditionalGeneration": qwen.Qwen2VLConfig,
+    "Qwen3VLForConditionalGeneration": qwen.Qwen3VLConfig,
     "Qwen3_5ForConditionalGeneration": qwen3_next.Qwen35Config,
     "Qwen3_5MoeForConditionalGeneration": qwen3_next.Qwen35MoeConfig,
 }
+# Mistral's vision wrapper holds any language model, which the model_type of its text_config names.
+MISTRAL3_TEXT_MODELS = {"mistral": mistral.MistralConfig, "ministral3": mistral.Ministral3Config}
 
 
 def parse_config(config: ConfigJson) -> ModelConfig:
@@ -58,10 +74,22 @@ def parse_config(config: ConfigJson) -> ModelConfig:
     if architecture not in ARCHITECTURES:
         known = ", ".join(dict.fromkeys(name.rpartition("For")[0] for name in ARCHITECTURES))
         raise UnsupportedModel(f"its architecture is {architecture}; supported: {known}")
-    family = ARCHITECTURES[architecture]
     try:
-        return family(family.DEFAULTS | config | (config.get("text_config") or {}))
+        text_config = config.get("text_config") or {}
+        family = _family(architecture, text_config)
+        # Either level may be the one that ties the head. A head that the checkpoint stores is used in any case.
+        tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+        return family(family.DEFAULTS | config | text_config | tied)
     except KeyError as missing:
         raise UnsupportedModel(f"its config.json lacks {missing}") from None
     except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UnsupportedModel(f"its config.json has a value of the wrong kind ({error})") from None
+
+
+def _family(architecture: str, text_config: ConfigJson) -> type[ModelConfig]:
+    if architecture != "Mistral3ForConditionalGeneration":
+        return ARCHITECTURES[architecture]
+    model_type = text_config.get("model_type", "mistral")
+    if model_type not in MISTRAL3_TEXT_MODELS:
+        raise UnsupportedModel(f"its language model is {model_type}; supported: {', '.join(MISTRAL3_TEXT_MODELS)}")
+    return MISTRAL3_TEXT_MODELS[model_type]

@@ -33,6 +33,7 @@ ROPE_TYPES = {
     "dynamic": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "mrope": (),  # images get positions in several dimensions, but for text this is the default
     "proportional": (),
     "yarn": ("factor",),
 }
@@ -118,6 +119,8 @@ class ModelConfig(ABC):
     """Its attributes must be plain data, such as numbers and dataclasses: engines compare its repr when they link."""
 
     DEFAULTS: ClassVar[ConfigJson] = {}  # what transformers assumes for this family, where config.json is silent
+    # Keys that this family's publisher or vLLM reads, each with the one value that we implement. Others are refused.
+    FIXED: ClassVar[ConfigJson] = {}
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     decoder_class: ClassVar[type[Decoder]] = Decoder
     # A config.json that asks for one of these two is refused unless the family has it, as transformers would differ.
@@ -153,6 +156,8 @@ class ModelConfig(ABC):
         if self.rope.rope_type == "yarn":
             stretched = int(self.rope.original_max_position_embeddings * self.rope.factor)
             self.max_positions = max(self.max_positions, stretched)
+        if dual_chunks := config.get("dual_chunk_attention_config"):  # within its first chunk, it is plain attention
+            self.max_positions = min(self.max_positions, int(dual_chunks["chunk_size"] - dual_chunks["local_size"]))
 
         # use_sliding_window is Qwen's switch. The families that have windows here ignore it.
         is_windowed = self.has_windows or config.get("use_sliding_window", True)
@@ -250,6 +255,9 @@ class ModelConfig(ABC):
             raise UnsupportedModel("its attention is bidirectional (is_causal)")
         if config.get("mlp_bias"):
             raise UnsupportedModel("its MLP has biases (mlp_bias)")
+        for key, supported in self.FIXED.items():
+            if config.get(key) not in (None, supported):
+                raise UnsupportedModel(f"its {key} is {config[key]!r}, not {supported!r}")
         if self.num_layers > MAX_LAYERS:
             raise UnsupportedModel(f"it has {self.num_layers} layers, and the limit is {MAX_LAYERS}")
 

@@ -1,6 +1,7 @@
 """DeepSeek-V2 and V3: Llama's block, with latent attention, and grouped experts beside shared ones."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from disagg.kernels.specs import Scoring
 from disagg.layers.context import BuildContext
@@ -34,6 +35,8 @@ class DeepseekFeedForward:
         """DeepSeek-V2 scores its experts by softmax, and V3 by sigmoid."""
         if config.get("scoring_func", scoring) != scoring:
             raise UnsupportedModel(f"its scoring_func is {config['scoring_func']!r}, not {scoring}")
+        if scoring == "sigmoid" and config.get("topk_method", "noaux_tc") != "noaux_tc":
+            raise UnsupportedModel(f"its topk_method is {config['topk_method']!r}, not noaux_tc")
         moe = MoEConfig(
             hidden_size=int(config["hidden_size"]),
             width=int(config["moe_intermediate_size"]),
@@ -46,9 +49,7 @@ class DeepseekFeedForward:
             top_groups=int(config["topk_group"]),
         )
         shared_width = moe.width * int(config["n_shared_experts"] or 0)
-        return DeepseekFeedForward(
-            moe, shared_width, int(config["intermediate_size"]), int(config["first_k_dense_replace"])
-        )
+        return DeepseekFeedForward(moe, shared_width, int(config["intermediate_size"]), _num_dense_layers(config))
 
     def build(self, context: BuildContext, name: str, index: int) -> FeedForward:
         hidden_size = self.moe.hidden_size
@@ -61,14 +62,21 @@ class DeepseekFeedForward:
         return MoE(context, TopKRouter(f"{name}.gate", self.moe), experts, shared)
 
 
+def _num_dense_layers(config: ConfigJson) -> int:
+    mlp_types: list[str] | None = config.get("mlp_layer_types")
+    if not mlp_types:
+        return int(config["first_k_dense_replace"])
+    num_dense = mlp_types.count("dense")
+    if set(mlp_types[num_dense:]) - {"sparse"}:
+        raise UnsupportedModel("its mlp_layer_types are not some dense layers followed by sparse ones")
+    return num_dense
+
+
 class DeepseekConfig(ModelConfig):
+    FIXED: ClassVar[ConfigJson] = {"attention_bias": False, "llama_4_scaling": None, "moe_layer_freq": 1}
+
     def __init__(self, config: ConfigJson, feed_forward: DeepseekFeedForward) -> None:
         super().__init__(config)
-        if config.get("attention_bias"):
-            raise UnsupportedModel("its latent attention has biases (attention_bias)")
-        if config.get("moe_layer_freq", 1) != 1:
-            raise UnsupportedModel("its moe_layer_freq is not 1")
-
         self.num_kv_heads = 1  # the latent
         self.rope = replace(self.rope, dim=int(config["qk_rope_head_dim"]))
         self.head_dim = int(config["qk_nope_head_dim"]) + self.rope.dim
@@ -82,6 +90,7 @@ class DeepseekConfig(ModelConfig):
             v_head_dim=int(config["v_head_dim"]),
             softmax_scale=self.head_dim**-0.5 * yarn_mscale(self.rope.factor, self.rope.mscale_all_dim) ** 2,
             rope_interleave=bool(config.get("rope_interleave", True)),
+            norm_eps=self.norm_eps,  # as in vLLM; transformers takes 1e-6, which is wrong for GLM
         )
         self.feed_forward = feed_forward
         self.num_experts = feed_forward.moe.num_experts

@@ -29,19 +29,29 @@ def parse_indexer(config: ConfigJson, rope_dim: int, rope_interleave: bool) -> I
     return indexer
 
 
+def _layers_with_indexer(config: ConfigJson, num_layers: int) -> list[bool]:
+    """A layer may have no indexer, and reuse the picks of the last layer that has."""
+    if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
+        if len(kinds) < num_layers or not set(kinds) <= {"full", "F", "shared", "S"}:
+            raise UnsupportedModel("its indexer_types must give each layer one of: full, shared")
+        has_indexer = [kind in ("full", "F") for kind in kinds[:num_layers]]
+    else:
+        period = max(int(config.get("index_topk_freq", 1)), 1)
+        first = int(config.get("index_skip_topk_offset", 2)) - 1
+        has_indexer = [max(index - first, 0) % period == 0 for index in range(num_layers)]
+    if has_indexer and not has_indexer[0]:
+        raise UnsupportedModel("its first layer has no indexer (indexer_types)")
+    return has_indexer
+
+
 class DeepseekV32Config(DeepseekV3Config):
     DEFAULTS: ClassVar[ConfigJson] = {"indexer_rope_interleave": False, "first_k_dense_replace": 3}
     LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # two names for one thing
 
     def __init__(self, config: ConfigJson) -> None:
-        if mlp_types := config.get("mlp_layer_types"):
-            num_dense = mlp_types.count("dense")
-            if set(mlp_types[num_dense:]) - {"sparse"}:
-                raise UnsupportedModel("its mlp_layer_types are not some dense layers followed by sparse ones")
-            config = config | {"first_k_dense_replace": num_dense}
         super().__init__(config)
         self.indexer = parse_indexer(config, self.rope.dim, bool(config["indexer_rope_interleave"]))
-        self.has_indexer = [True] * self.num_layers
+        self.has_indexer = _layers_with_indexer(config, self.num_layers)
 
     def default_layer_types(self, config: ConfigJson) -> list[str]:
         return ["indexed_attention"] * self.num_layers
@@ -66,24 +76,9 @@ class DeepseekV32Config(DeepseekV3Config):
 
 
 class GlmMoeDsaConfig(DeepseekV32Config):
-    """A layer may have no indexer, and reuse the picks of the last layer that has."""
-
     DEFAULTS: ClassVar[ConfigJson] = DeepseekV32Config.DEFAULTS | {
         "indexer_rope_interleave": True,
         "rms_norm_eps": 1e-5,
         "n_group": 1,
         "topk_group": 1,
     }
-
-    def __init__(self, config: ConfigJson) -> None:
-        super().__init__(config)
-        if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
-            if len(kinds) < self.num_layers or not set(kinds) <= {"full", "F", "shared", "S"}:
-                raise UnsupportedModel("its indexer_types must give each layer one of: full, shared")
-            self.has_indexer = [kind in ("full", "F") for kind in kinds[: self.num_layers]]
-        else:
-            period = max(int(config.get("index_topk_freq", 1)), 1)
-            first = int(config.get("index_skip_topk_offset", 2)) - 1
-            self.has_indexer = [max(index - first, 0) % period == 0 for index in range(self.num_layers)]
-        if self.num_layers > 0 and not self.has_indexer[0]:
-            raise UnsupportedModel("its first layer has no indexer (indexer_types)")

@@ -80,12 +80,19 @@ class DeepseekV4Config(ModelConfig):
     """It reads both the published config.json and the one that transformers saves."""
 
     DEFAULTS: ClassVar[ConfigJson] = {
-        "scoring_func": "sqrtsoftplus",
         "num_hash_layers": 3,
         "qk_rope_head_dim": 64,
         "compress_rope_theta": 160000,
         "expert_dtype": "fp4",
         "hc_eps": 1e-6,
+    }
+    FIXED: ClassVar[ConfigJson] = {
+        "attention_bias": False,
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+        "num_key_value_heads": 1,
+        "scoring_func": "sqrtsoftplus",
+        "topk_method": "noaux_tc",
     }
     LAYER_TYPES = tuple(USUAL_RATIOS)
     decoder_class = DeepseekV4Decoder
@@ -98,11 +105,6 @@ class DeepseekV4Config(ModelConfig):
         self.rope = replace(self.rope, attention_factor=self.rope.attention_factor or 1.0)
         self.window_rope = parse_rope(window_rope, self.head_dim)
         self.quantization = self.quantization and _published_quantization(self.quantization, config)
-        for key, supported in (("num_key_value_heads", 1), ("n_shared_experts", 1), ("scoring_func", "sqrtsoftplus")):
-            if config.get(key, supported) != supported:
-                raise UnsupportedModel(f"its {key} is {config[key]!r}, not {supported}")
-        if not config.get("norm_topk_prob", True) or config.get("attention_bias"):
-            raise UnsupportedModel("it clears norm_topk_prob or sets attention_bias, which transformers ignores")
         self.num_kv_heads = 1
 
         self.attention = CompressedAttentionConfig(

@@ -54,6 +54,8 @@ class GemmaConfig(ModelConfig):
             raise UnsupportedModel(f"its activation is {config['hidden_activation']!r}, not gelu_pytorch_tanh")
         if config.get("use_bidirectional_attention") in (True, "all"):
             raise UnsupportedModel("its attention is bidirectional (use_bidirectional_attention)")
+        if config.get("attn_logit_softcapping"):
+            raise UnsupportedModel("it caps its attention scores (attn_logit_softcapping)")
         self.logit_cap = float(config.get("final_logit_softcapping") or 0)
 
     def default_layer_types(self, config: ConfigJson) -> list[str]:
@@ -77,8 +79,6 @@ class Gemma3Config(GemmaConfig):
     def __init__(self, config: ConfigJson) -> None:
         by_type = config.get("rope_parameters") or {}
         super().__init__(config | {"rope_parameters": by_type.get("full_attention")})
-        if config.get("attn_logit_softcapping"):
-            raise UnsupportedModel("it caps its attention scores (attn_logit_softcapping)")
         window_rope = {
             "rope_parameters": by_type.get("sliding_attention"),
             "rope_scaling": None,

@@ -54,7 +54,8 @@ class Gemma4Config(GemmaConfig):
         self.moe = None
         if config.get("enable_moe_block"):
             self.num_experts = int(config["num_experts"])
-            width, top_k = int(config["moe_intermediate_size"]), int(config["top_k_experts"])
+            width = int(config.get("expert_intermediate_size") or config["moe_intermediate_size"])
+            top_k = int(config["top_k_experts"])
             self.moe = MoEConfig(self.hidden_size, width, self.num_experts, top_k, activation=GELU)
 
     def _parse_full_attention(self, config: ConfigJson) -> GroupedQueryConfig:
@@ -90,6 +91,16 @@ class Gemma4Config(GemmaConfig):
             return Gemma4Attention(context, name, config, rope, keys_are_values=is_full and self.keys_are_values)
         source = max(layer for layer in range(self.num_caching_layers) if self.layer_types[layer] == kind)
         return SharedKVAttention(context, name, config, rope, source)
+
+
+class Gemma4UnifiedConfig(Gemma4Config):
+    """Gemma 4 12B, which has no vision or audio encoder. Its language model differs only in its defaults."""
+
+    DEFAULTS: ClassVar[ConfigJson] = Gemma4Config.DEFAULTS | {
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+    }
 
 
 class Gemma4Layer(PausingLayer):

@@ -1,11 +1,11 @@
-"""Granite MoE: like Mixtral, with constant multipliers on the embedding, attention, the residuals and the logits."""
+"""Granite: Llama or Mixtral, with constant multipliers on the embedding, attention, the residuals and the logits."""
 
 from dataclasses import replace
 from functools import partial
 
 from disagg.layers.attention import GroupedQueryAttention
 from disagg.layers.context import BuildContext, LayerBatch, Pausing
-from disagg.layers.feed_forward import Experts, MoE, MoEConfig, TopKRouter
+from disagg.layers.feed_forward import MLP, Experts, FeedForward, MoE, MoEConfig, TopKRouter
 from disagg.layers.linear import ALL
 from disagg.layers.module import Tensor, as_slice
 from disagg.layers.quant.interface import ExpertMatrices, Matrix
@@ -14,7 +14,7 @@ from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, P
 
 
 class GraniteDecoder(Decoder):
-    config: "GraniteMoeConfig"
+    config: "GraniteConfig"
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return super().embed(token_ids) * self.config.embedding_multiplier
@@ -23,35 +23,44 @@ class GraniteDecoder(Decoder):
         return super().local_logits(hidden) * self.config.logits_multiplier
 
 
-class GraniteMoeConfig(ModelConfig):
+class GraniteConfig(ModelConfig):
     decoder_class = GraniteDecoder
 
     def __init__(self, config: ConfigJson) -> None:
         super().__init__(config)
         softmax_scale = float(config.get("attention_multiplier", 1))
         self.attention = replace(self.grouped_query_config(config), softmax_scale=softmax_scale)
-        self.num_experts = int(config["num_local_experts"])
-        self.moe = MoEConfig(
-            self.hidden_size, self.intermediate_size, self.num_experts, int(config["num_experts_per_tok"])
-        )
         self.embedding_multiplier = float(config.get("embedding_multiplier", 1))
         self.residual_multiplier = float(config.get("residual_multiplier", 1))
         self.logits_multiplier = 1 / float(config.get("logits_scaling", 1))
 
     def build_layer(self, context: BuildContext, index: int, rope: RotaryEmbedding | None) -> DecoderLayer:
-        return GraniteMoeLayer(context, f"model.layers.{index}", self, rope)
+        return GraniteLayer(context, f"model.layers.{index}", self, rope)
+
+    def build_mlp(self, context: BuildContext, layer_name: str) -> FeedForward:
+        return MLP(context, f"{layer_name}.mlp", self.hidden_size, self.intermediate_size)
 
 
-class GraniteMoeLayer(PausingLayer):
-    def __init__(
-        self, context: BuildContext, name: str, config: GraniteMoeConfig, rope: RotaryEmbedding | None
-    ) -> None:
-        router = TopKRouter(f"{name}.block_sparse_moe.router.layer", config.moe)
-        experts = Experts(context, config.moe, partial(_stacked_expert, f"{name}.block_sparse_moe", config.moe))
+class GraniteMoeConfig(GraniteConfig):
+    def __init__(self, config: ConfigJson) -> None:
+        super().__init__(config)
+        self.num_experts = int(config["num_local_experts"])
+        self.moe = MoEConfig(
+            self.hidden_size, self.intermediate_size, self.num_experts, int(config["num_experts_per_tok"])
+        )
+
+    def build_mlp(self, context: BuildContext, layer_name: str) -> FeedForward:
+        name = f"{layer_name}.block_sparse_moe"
+        experts = Experts(context, self.moe, partial(_stacked_expert, name, self.moe))
+        return MoE(context, TopKRouter(f"{name}.router.layer", self.moe), experts)
+
+
+class GraniteLayer(PausingLayer):
+    def __init__(self, context: BuildContext, name: str, config: GraniteConfig, rope: RotaryEmbedding | None) -> None:
         self.attention_norm = config.build_norm(context, f"{name}.input_layernorm")
         self.attention = GroupedQueryAttention(context, f"{name}.self_attn", config.attention, rope)
         self.mlp_norm = config.build_norm(context, f"{name}.post_attention_layernorm")
-        self.mlp = MoE(context, router, experts)
+        self.mlp = config.build_mlp(context, name)
         self._multiplier = config.residual_multiplier
 
     def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:

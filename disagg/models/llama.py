@@ -1,7 +1,6 @@
-"""Llama and Mistral."""
+"""Llama, whose block most other families use."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 from disagg.layers.attention import Attention, GroupedQueryAttention
 from disagg.layers.context import BuildContext, LayerBatch, Pausing
@@ -29,11 +28,6 @@ class LlamaConfig(ModelConfig):
 
     def build_mlp(self, context: BuildContext, layer_name: str, index: int) -> FeedForward:
         return MLP(context, f"{layer_name}.mlp", self.hidden_size, self.intermediate_size)
-
-
-class MistralConfig(LlamaConfig):
-    DEFAULTS: ClassVar[ConfigJson] = {"sliding_window": 4096}
-    has_windows = True
 
 
 class LlamaLayer(PausingLayer):

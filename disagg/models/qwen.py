@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3, dense and with experts. All use Llama's block.
+"""Qwen2 and Qwen3: dense, with experts, and as the language models of Qwen-VL. All use Llama's block.
 
 Qwen2 adds biases to Q, K and V. Qwen3 normalizes each head of Q and K instead.
 """
@@ -24,10 +24,19 @@ class Qwen2Config(QwenConfig):
 
 class Qwen3Config(QwenConfig):
     DEFAULTS: ClassVar[ConfigJson] = QwenConfig.DEFAULTS | {"head_dim": 128}
+    FIXED: ClassVar[ConfigJson] = {"use_qk_norm": True, "qkv_bias": False}
 
     def __init__(self, config: ConfigJson) -> None:
         super().__init__(config)
         self.attention = replace(self.attention, qk_norm_eps=self.norm_eps)
+
+
+class Qwen2VLConfig(Qwen2Config):
+    DEFAULTS: ClassVar[ConfigJson] = Qwen2Config.DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+
+
+class Qwen3VLConfig(Qwen3Config):
+    DEFAULTS: ClassVar[ConfigJson] = Qwen3Config.DEFAULTS | {"rope_theta": 5e5}
 
 
 class QwenMoeConfig(QwenConfig):
@@ -67,3 +76,4 @@ class Qwen2MoeConfig(Qwen2Config, QwenMoeConfig):
 
 class Qwen3MoeConfig(Qwen3Config, QwenMoeConfig):
     DEFAULTS: ClassVar[ConfigJson] = QwenConfig.DEFAULTS  # unlike the dense model, it has no default head_dim
+    FIXED: ClassVar[ConfigJson] = Qwen3Config.FIXED | {"shared_expert_intermediate_size": 0}

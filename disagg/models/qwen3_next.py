@@ -19,6 +19,7 @@ from disagg.models.qwen import QwenConfig, QwenMoeConfig
 
 class Qwen35Config(QwenConfig):
     DEFAULTS: ClassVar[ConfigJson] = {"head_dim": 256, "partial_rotary_factor": 0.25}
+    FIXED: ClassVar[ConfigJson] = {"attn_output_gate": True, "layer_scale": False, "qkv_bias": False}
     LAYER_TYPES = ("full_attention", "linear_attention")
     has_partial_rope = True
     zero_centered_norms = True

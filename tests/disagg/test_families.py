@@ -51,6 +51,39 @@ def test_what_the_engine_would_run_wrongly_is_refused_by_name(tiny, change, name
         parse_config(read_config(str(tiny("llama"))) | change)
 
 
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("minimax-m2", {"use_routing_bias": False}),
+        ("minimax-m2", {"qk_norm_type": "per_head"}),
+        ("minimax-m2", {"shared_intermediate_size": 32}),
+        ("minimax-m2", {"attn_type_list": [0, 1, 1]}),
+        ("qwen3", {"use_qk_norm": False}),
+        ("qwen3-moe", {"shared_expert_intermediate_size": 32}),
+        ("qwen3.5-moe", {"attn_output_gate": False}),
+        ("qwen3-next", {"layer_scale": True}),
+        ("gemma4-moe", {"attn_logit_softcapping": 50.0}),
+        ("glm4-moe", {"topk_method": "greedy"}),
+        ("deepseek-v3", {"llama_4_scaling": {"beta": 0.1}}),
+        ("deepseek-v3", {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
+        ("deepseek-v4", {"topk_method": "greedy"}),
+    ],
+)
+def test_a_key_that_only_the_publisher_or_vllm_reads_is_not_ignored(tiny, family, change):
+    with pytest.raises(UnsupportedModel, match=next(iter(change))):
+        parse_config(read_config(str(tiny(family))) | change)
+
+
+def test_keys_that_vllm_reads_and_transformers_does_not(tiny):
+    def parsed(family, **change):
+        return parse_config(read_config(str(tiny(family))) | change)
+
+    assert parsed("deepseek-v3.2", index_topk_pattern="FSF").has_indexer == [True, False, True]
+    scaling = parsed("mistral", llama_4_scaling=dict(beta=0.1, original_max_position_embeddings=64)).query_scaling
+    assert scaling == parsed("ministral3").query_scaling is not None
+    assert parsed("qwen2", dual_chunk_attention_config=dict(chunk_size=1024, local_size=24)).max_positions == 1000
+
+
 def test_a_rope_scaling_beside_rope_parameters_keeps_their_base(tiny):
     added = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     added["rope_scaling"] = {"type": "yarn", "factor": 4}

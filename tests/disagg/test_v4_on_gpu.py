@@ -11,7 +11,7 @@ from disagg.kernels import reference
 from disagg.kernels.gpu import fp8
 from disagg.worker import loading
 from tests.local_stack import local_stack, random_prompt
-from tests.tiny_models import _byte_tokenizer
+from tests.tiny_models import byte_tokenizer
 
 SETTINGS = dict(
     device="cuda", dtype="bfloat16", kv_cache_dtype="bfloat16", dummy_weights=True, enforce_eager=True, block_size=256,
@@ -33,7 +33,7 @@ def test_the_triton_kernels_through_the_handoff_agree_with_the_torch_ones(tmp_pa
     """The indexer drops entries, and the answer finishes a group of 128 that prefill began."""
     # As in the real model, three layers route by hash. Random routers are full of ties, which any rounding flips.
     (tmp_path / "config.json").write_text(json.dumps(V4_FLASH_4_LAYERS | dict(num_hash_layers=3)))
-    _byte_tokenizer().save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
     prompt = random_prompt(2290)
     answers = complete(tmp_path, None, [prompt], max_tokens=100)
     monkeypatch.setattr(fp8, "HAS_FP8", False)  # activations then stay in 16 bits, as the torch kernels' do

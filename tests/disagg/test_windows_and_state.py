@@ -1,16 +1,12 @@
 """The families that keep no plain KV, against transformers, where a hand-off or a cache could go wrong."""
 
-import json
 from itertools import islice
 
 import pytest
-import torch
-import transformers
 
-from disagg.models import parse_config
 from tests.answers import assert_greedy_like_transformers
 from tests.local_stack import events, local_stack, overlapping, random_prompt
-from tests.tiny_models import reference_logprobs, reference_model
+from tests.tiny_models import reference_logprobs
 
 UNEQUAL = {"prefill-0": dict(tp=2, block_size=8, max_num_batched_tokens=50), "decode-0": dict(block_size=24)}
 REVERSED = {"prefill-0": dict(block_size=20), "decode-0": dict(tp=2, block_size=7)}
@@ -86,30 +82,3 @@ def test_preempted_sequences_are_rebuilt(tiny, family, kibibytes):
         assert_greedy_like_transformers(stack, tiny(family), [random_prompt(20, n) for n in range(8)], max_tokens=150)
         assert stack.total("tokens_recomputed") > 0
         stack.wait_until_idle()
-
-
-@pytest.mark.parametrize(
-    ("family", "wrapper", "vision"),
-    [
-        ("gemma3", "Gemma3", dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)),
-        ("qwen3.5-moe", "Qwen3_5Moe", dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2)),
-        ("gemma4-moe", "Gemma4", dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1)),
-    ],
-)
-def test_the_language_model_of_a_vision_wrapper(tiny, tmp_path, family, wrapper, vision):
-    text_model = reference_model(tiny(family))
-    model_class = getattr(transformers, f"{wrapper}ForConditionalGeneration")
-    tied = text_model.config.tie_word_embeddings
-    model = model_class(
-        model_class.config_class(
-            text_config=text_model.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
-        )
-    )
-    with torch.no_grad():
-        model.model.language_model.load_state_dict(text_model.model.state_dict())
-        model.lm_head.weight.copy_(text_model.lm_head.weight)
-    model.save_pretrained(tmp_path, save_original_format=wrapper == "Gemma3")  # or else its experts are stacked
-    transformers.AutoTokenizer.from_pretrained(tiny("llama")).save_pretrained(tmp_path)
-    assert parse_config(json.loads((tmp_path / "config.json").read_text())).has_vision_tower
-    with local_stack(tmp_path) as stack:
-        assert_greedy_like_transformers(stack, tiny(family), [random_prompt(60)])
