@@ -63,7 +63,7 @@ class Double:
     async def generate(self, request):
         body = {name: value for name, value in (await request.json()).items() if value is not None}
         label, rank = request.headers["X-Request-Id"], request.headers.get("X-data-parallel-rank")
-        self.seen.append({"body": body, "id": label, "rank": rank})
+        self.seen.append({"body": body, "id": label, "rank": rank, "traceparent": request.headers.get("traceparent")})
         if not is_valid(body):
             return web.json_response(failure(400, "The body is invalid."), status=400)
         prompts = [body["messages"][-1]["content"]] if "messages" in body else body["prompt"]

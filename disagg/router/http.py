@@ -17,6 +17,7 @@ from aiohttp import web
 from aiohttp.http import StreamWriter
 from aiohttp.typedefs import Handler
 
+from disagg.router import limits
 from disagg.router.admission import AdmissionControl, Ticket
 from disagg.router.body import parse_body, parsed_size, receive_body
 from disagg.router.connections import Connection
@@ -33,6 +34,8 @@ LIVE_PATH = "/live"
 OPEN_PATHS = (*HEALTH_PATHS, LIVE_PATH)  # these need no API key
 POLLED_PATHS = (*OPEN_PATHS, "/status", "/metrics")  # these are not logged
 ANTHROPIC_PATH = "/v1/messages"
+SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?P<trace_id>[0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 WRITE_BYTES = 1 << 16  # the most that is given to a socket at once
 ADMISSION = web.AppKey("admission", AdmissionControl)
 
@@ -44,7 +47,9 @@ _tenant: ContextVar[Tenant] = ContextVar("tenant")
 class ApiRequest:
     """All that a handler in `apis` knows of an HTTP request."""
 
-    request_id: str
+    request_id: str  # safe in a log and in a header
+    response_id: str  # the same, unless the body has a `request_id` that is not
+    trace_headers: dict[str, str]  # the client's W3C trace context
     path: str
     path_params: Mapping[str, str]
     headers: Mapping[str, str]
@@ -88,7 +93,6 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Applica
             record.set_error(error)
             return error.response(for_anthropic=request.path.startswith(ANTHROPIC_PATH))
 
-        request_id = record.request_id
         try:
             connection = Connection.of(request)
             connection.begin_request()
@@ -105,12 +109,12 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Applica
         except ConnectionError:
             return web.Response(status=CLIENT_LEFT)
         except Exception:
-            log.exception("request %s: internal error", request_id)
-            response = refuse(ApiError(500, f"Internal error; see the router's log for request {request_id}."))
+            log.exception("request %s: internal error", record.request_id)
+            response = refuse(ApiError(500, f"Internal error; see the router's log for request {record.request_id}."))
 
         connection.end_request(request, response)
         if not response.prepared:
-            response.headers[REQUEST_ID_HEADER] = request_id
+            response.headers[REQUEST_ID_HEADER] = record.request_id
             if request.writer.output_size:  # another response was under way, and cannot be finished
                 connection.abort()
         if request.method == "POST":
@@ -188,13 +192,35 @@ def response_pieces(fields: Json, choices: list[bytes]) -> list[bytes]:
 
 def _choose_request_id(request: web.Request) -> str:
     given = request.headers.get(REQUEST_ID_HEADER, "")
-    if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII):
-        return given
-    return uuid.uuid4().hex
+    return given if SAFE_REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+
+
+def _adopt_body_id(request: web.Request, body: Json, record: RequestRecord) -> str:
+    """Returns the id for the response. As in vLLM, the header wins over the body."""
+    given = body.get("request_id")
+    if REQUEST_ID_HEADER in request.headers or not given or not isinstance(given, str):
+        return record.request_id
+    if len(given) > limits.MAX_REQUEST_ID_LENGTH:  # every chunk repeats it
+        message = f"request_id has {len(given)} characters; the limit is {limits.MAX_REQUEST_ID_LENGTH}."
+        raise ApiError(400, message, "request_id")
+    if SAFE_REQUEST_ID.fullmatch(given):
+        record.request_id = given
+    return given
+
+
+def _adopt_trace(request: web.Request, record: RequestRecord) -> dict[str, str]:
+    """Returns the headers to pass on. As the W3C prescribes, a malformed `traceparent` is ignored."""
+    parent = TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
+    if not parent:
+        return {}
+    record.trace_id = parent["trace_id"]
+    state = request.headers.get("tracestate", "")
+    return {"traceparent": parent[0]} | ({"tracestate": state} if state and state.isascii() else {})
 
 
 async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool) -> ApiRequest:
     record = _record.get()
+    trace_headers = _adopt_trace(request, record)
     admission = request.app[ADMISSION]
     body: Json = {}
     body_bytes = 0
@@ -211,8 +237,11 @@ async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool)
         body = parse_body(data)
         ticket.release(len(data))
         await ticket.take_turn()
+    response_id = _adopt_body_id(request, body, record)
     return ApiRequest(
         record.request_id,
+        response_id,
+        trace_headers,
         request.path,
         request.match_info,
         request.headers,

@@ -35,6 +35,7 @@ class RequestRecord:
     arrival_time: float
     summary: RequestSummary
     error: str | None = None
+    trace_id: str | None = None
 
     def set_error(self, error: ApiError) -> None:
         self.error = error.code or error.type
@@ -60,6 +61,7 @@ class RequestRecord:
             "total_ms": _milliseconds(summary.total_seconds),
             "tenant": summary.tenant or None,
             "system_fingerprint": summary.fingerprint,
+            "trace_id": self.trace_id,
         }
         known = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
         log.info("request %s: %s %s %s", self.request_id, method, summary.route, known)

@@ -6,6 +6,7 @@ import ssl
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from disagg.router.admission import AdmissionControl
+from disagg.router.apis.events import ChatHandler
+from disagg.router.apis.missing_routes import missing_routes
 from disagg.router.apis.native import chat, completions, tokenize
 from disagg.router.apis.native.serving import ServedModel, list_models, retrieve_model
 from disagg.router.apis.native.versions import ModelVersions
@@ -50,12 +53,13 @@ GC_THRESHOLDS = (20_000, 5, 5)
 LAST_WORD_SECONDS = 2  # for the errors of the requests that a shutdown ends to reach their sockets
 
 
-def chat_routes(complete: GenerationHandler, to_tokens: JsonHandler) -> list[web.RouteDef]:
+def chat_routes(complete: GenerationHandler, updates: ChatHandler, to_tokens: JsonHandler) -> list[web.RouteDef]:
     """An engine's handlers of chat completions and of /tokenize, with the APIs that are translated onto them."""
     return [
         generation_route("/v1/chat/completions", complete),
-        generation_route("/v1/responses", partial(responses.create_response, complete), named_events=True),
-        generation_route("/v1/messages", partial(messages.create_message, complete), named_events=True),
+        generation_route("/v1/responses", partial(responses.create_response, updates), named_events=True),
+        generation_route("/v1/messages", partial(messages.create_message, updates), named_events=True),
+        json_route("POST", "/v1/responses/input_tokens", partial(responses.count_input_tokens, to_tokens)),
         json_route("POST", "/v1/messages/count_tokens", partial(messages.count_tokens, to_tokens)),
         json_route("POST", "/tokenize", to_tokens),
     ]
@@ -64,8 +68,13 @@ def chat_routes(complete: GenerationHandler, to_tokens: JsonHandler) -> list[web
 def native_routes(models: ModelVersions) -> list[web.RouteDef]:
     return [
         generation_route("/v1/completions", models.for_generation(completions.create_completion)),
-        *chat_routes(models.for_generation(chat.create_chat_completion), models.for_lookup(tokenize.tokenize)),
+        *chat_routes(
+            models.for_generation(chat.create_chat_completion),
+            models.for_generation(chat.chat_updates),
+            models.for_lookup(tokenize.tokenize),
+        ),
         json_route("POST", "/detokenize", models.for_lookup(tokenize.detokenize)),
+        json_route("GET", "/tokenizer_info", models.for_lookup(tokenize.tokenizer_info)),
         json_route("GET", "/v1/models", models.for_lookup(list_models)),
         json_route("GET", "/v1/models/{name:.+}", models.for_lookup(retrieve_model)),
     ]
@@ -74,8 +83,9 @@ def native_routes(models: ModelVersions) -> list[web.RouteDef]:
 def vllm_routes(proxy: VllmProxy) -> list[web.RouteDef]:
     return [
         generation_route("/v1/completions", proxy.generate),
-        *chat_routes(proxy.generate, proxy.forward_post),
+        *chat_routes(proxy.generate, proxy.chat_updates, proxy.forward_post),
         json_route("POST", "/detokenize", proxy.forward_post),
+        json_route("GET", "/tokenizer_info", proxy.forward_get),
         json_route("GET", "/v1/models", proxy.forward_get),
     ]
 
@@ -183,6 +193,8 @@ class RouterServer:
         app.router.add_get(LIVE_PATH, self._get_live)
         app.router.add_get("/status", self._get_status)
         app.router.add_get("/metrics", self._get_metrics)
+        app.router.add_get("/version", self._get_version)
+        app.add_routes(missing_routes())
 
         # When a client disconnects, its handler is cancelled, and that aborts its work on the engines.
         logger = private_logger("aiohttp.server")  # its parser's errors quote the request
@@ -231,6 +243,9 @@ class RouterServer:
 
     async def _get_live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
+
+    async def _get_version(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": metadata.version("disagg")})
 
     async def _get_status(self, _: web.Request) -> web.Response:
         tenant = current_tenant()

@@ -5,6 +5,7 @@ import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib import metadata
 
 import anthropic
 import openai
@@ -33,6 +34,7 @@ SECOND_TURN = (
 RESPONSES_TOOL = {"type": "function", **WEATHER["function"]}
 MESSAGES_TOOL = {"name": "weather", "input_schema": CITY}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+TRACEPARENT = f"00-{'a1' * 16}-{'b2' * 8}-01"
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 
 
@@ -103,22 +105,6 @@ def test_a_malformed_call_comes_back_as_content(stack, text, options, reason, st
     stack.writes(text)
     choice = chat(stack, stream, tools=[WEATHER], **options).choices[0]
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, reason)
-
-
-def test_a_long_call_that_is_left_unfinished_stays_a_call_in_a_stream_but_is_an_error_in_messages(stack, monkeypatch):
-    monkeypatch.setattr("disagg.router.apis.structured.output_parser.HELD_CHARACTERS", 8)
-    stack.writes(call_text("Oslo").partition('"}}')[0])
-    choice = chat(stack, stream=True, tools=[WEATHER]).choices[0]
-    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("tool_calls", '{"city": "Oslo')
-
-    def stop_reason(max_tokens):
-        options = dict(model="tiny", messages=QUESTION, tools=[MESSAGES_TOOL], max_tokens=max_tokens)
-        with stack.anthropic.messages.stream(**options) as streamed:
-            return streamed.get_final_message().stop_reason
-
-    with pytest.raises(anthropic.APIError, match="malformed arguments for weather"):
-        stop_reason(999)
-    assert stop_reason(len(stack.engines["colocated-0"].script) - 2) == "max_tokens"
 
 
 def test_the_end_of_a_call_and_the_text_after_it_may_share_a_chunk(stack):
@@ -498,10 +484,13 @@ def test_the_translations_and_the_log_work_with_vllm_and_either_header_carries_t
     with closing(Doubles("prefill-0", "decode-0", api_keys=(KEY,))) as doubles:
         client = anthropic.Anthropic(base_url=doubles.url, api_key=KEY)
         options = dict(model="m", messages=QUESTION, tools=[MESSAGES_TOOL])
-        with client.messages.stream(**options, max_tokens=5, extra_headers={"X-Request-Id": "mine"}) as streamed:
+        headers = {"X-Request-Id": "mine", "traceparent": TRACEPARENT}
+        with client.messages.stream(**options, max_tokens=5, extra_headers=headers) as streamed:
             message = streamed.get_final_message()
         assert (len(message.content[0].text), message.stop_reason, message.usage.output_tokens) == (5, "max_tokens", 5)
-        assert doubles.ask("decode-0", "/seen")[0]["body"]["tools"][0]["function"]["parameters"] == CITY
+        [seen] = doubles.ask("decode-0", "/seen")
+        assert seen["body"]["tools"][0]["function"]["parameters"] == CITY
+        assert seen["traceparent"] == TRACEPARENT
         assert log_line(caplog, "mine").items() >= {"finish": "length", "output_tokens": "5"}.items()
         assert client.messages.count_tokens(**options).input_tokens == 1
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
@@ -516,3 +505,37 @@ def test_the_translations_and_the_log_work_with_vllm_and_either_header_carries_t
             requests.get(doubles.url + path, timeout=30).status_code for path in ("/live", "/health", "/status")
         ]
         assert statuses == [200, 503, 401]
+
+
+def test_a_bodys_request_id_and_a_traceparent_name_the_request(stack, caplog):
+    caplog.set_level(logging.INFO)
+    stack.writes("Yes.")
+    reply = stack.post(CHAT, {"traceparent": TRACEPARENT}, messages=QUESTION, request_id="from-body")
+    assert (reply.json()["id"], reply.headers["X-Request-Id"]) == ("chatcmpl-from-body", "from-body")
+    assert log_line(caplog, "from-body")["trace_id"] == TRACEPARENT.split("-")[1]
+    assert stack.post(headers={"X-Request-Id": "header"}, prompt="Hi", request_id="a").json()["id"] == "cmpl-header"
+    reply = stack.post("/v1/responses", {"traceparent": "unsafe"}, input="Hi", request_id="unsafe\nid")
+    assert reply.json()["id"] == "resp_unsafe\nid"
+    assert "trace_id" not in log_line(caplog, reply.headers["X-Request-Id"]) and "unsafe" not in caplog.text
+    assert "the limit is 512" in stack.post(prompt="Hi", request_id="a" * 513).json()["error"]["message"]
+
+
+def test_each_choice_of_a_completion_has_its_prompts_token_ids_once(stack):
+    stack.writes("Yes.")
+    body = dict(prompt=[[5, 6], [7]], return_token_ids=True)
+    assert [choice["prompt_token_ids"] for choice in stack.post(**body).json()["choices"]] == [[5, 6], [7]]
+    choices = [chunk["choices"][0] for chunk in events(stack.post(**body, stream=True))]
+    assert sorted(choice["prompt_token_ids"] for choice in choices if "prompt_token_ids" in choice) == [[5, 6], [7]]
+
+
+def test_vllms_other_routes_work_or_say_what_to_do(stack):
+    info = requests.get(f"{stack.url}/tokenizer_info", timeout=30).json()
+    assert (info["eos_token"], info["chat_template"]) == (stack.tokenizer.eos_token, stack.tokenizer.chat_template)
+    assert requests.get(f"{stack.url}/version", timeout=30).json() == {"version": metadata.version("disagg")}
+    for path, remedy in [
+        ("/v1/embeddings", "vLLM itself"),
+        ("/sleep", "disagg down"),
+        ("/v1/responses/a", "stores no"),
+    ]:
+        reply = stack.post(path)
+        assert reply.status_code == 404 and remedy in reply.json()["error"]["message"]

@@ -1,12 +1,16 @@
-"""What coding agents send beyond the APIs' basics: tools in namespaces, and more `max_tokens` than a context has."""
+"""What coding agents send beyond the APIs' basics: namespaces, custom tools, tool search, and a large `max_tokens`."""
+
+import json
 
 import anthropic
 import openai
 import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from tests.scripted_model import CITY, QUESTION, call_text, scripted_model
 
-CONTEXT = 400
+CONTEXT = 900
 TEMPLATE = """
 {%- for tool in tools or [] %}<turn>{{ tool.function.name }}: {{ tool.function.description }}<end>{% endfor %}
 {%- for m in messages %}<turn>{{ m.role }}: {{ m.content }}
@@ -66,9 +70,12 @@ def test_tool_choice_names_a_function_in_a_namespace(stack):
     ("tools", "words"),
     [
         ([SKY, function("sky__stars")], "two functions as sky__stars"),
-        ([SKY, {"type": "web_search"}], "tools.1.type is web_search"),
+        ([SKY, {"type": "file_search"}], "tools.1.type is file_search"),
+        ([{"type": "web_search"}], "tools.0.type is web_search"),
+        ([{"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "ebnf"}}], "tools.0.custom.format"),
         ([namespace("empty")], "tools.0.namespace.tools"),
-        ([namespace(name, *[function("f")] * 257) for name in "ab"], "the limit is 512 functions"),
+        ([namespace(name, *[function(f"f{n}") for n in range(257)]) for name in "ab"], "at most 512"),
+        ([namespace(name, *[{}] * 4097) for name in "ab"], "the limit is 8192 tools"),
         ([namespace("n" * 100, function("f" * 100))], "128 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -76,6 +83,107 @@ def test_tool_choice_names_a_function_in_a_namespace(stack):
 def test_tools_that_cannot_be_served_get_a_400(stack, tools, words):
     reply = stack.post("/v1/responses", input="Rain?", tools=tools)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def call_of(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def output_of(stack, stream, **body):
+    """A response's items. A stream's events must have the client's types, and agree with its last one."""
+    reply = stack.post("/v1/responses", stream=stream, **body)
+    assert reply.ok, reply.text
+    if not stream:
+        return reply.json()["output"]
+    streamed = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith(b"data: ")]
+    for event in streamed:
+        TypeAdapter(ResponseStreamEvent).validate_python(event)
+    output = streamed[-1]["response"]["output"]
+    assert [event["item"] for event in streamed if event["type"] == "response.output_item.done"] == output
+    deltas = [event["delta"] for event in streamed if event["type"] == "response.custom_tool_call_input.delta"]
+    assert "".join(deltas) == "".join(item.get("input", "") for item in output)
+    return output
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("ascii_only", [False, True])
+def test_a_custom_tool_takes_free_text_and_its_output_returns(stack, stream, ascii_only):
+    patch = '+say "é\\n" 😀\n\t-\n'
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "(?s:.*)"}
+    tools = [{"type": "custom", "name": "patch", "format": grammar}, {"type": "web_search"}]
+    stack.writes(call_of("patch", json.dumps({"input": patch}, ensure_ascii=ascii_only)))
+    [call] = output_of(stack, stream, input="Edit.", tools=tools, tool_choice={"type": "custom", "name": "patch"})
+    assert (call["type"], call["name"], call["input"]) == ("custom_tool_call", "patch", patch)
+    assert stack.params().grammar
+
+    stack.writes("Done.")
+    result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "Edited."}
+    output_of(stack, stream, input=[*QUESTION, call, result], tools=tools)
+    assert call_of("patch", json.dumps({"input": patch}, ensure_ascii=False)) in stack.prompt()
+    assert "<turn>tool: Edited.<end>" in stack.prompt()
+
+
+def test_a_custom_call_without_its_input_is_an_error(stack):
+    stack.writes(call_of("patch", '{"text": "a"}'))
+    reply = stack.post("/v1/responses", input="Edit.", tools=[{"type": "custom", "name": "patch"}])
+    assert reply.json()["error"]["code"] == "malformed_call"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_can_call_what_its_tool_search_found_and_its_prompt_only_grows(stack, stream):
+    search = {"type": "tool_search", "execution": "client", "description": "Finds tools.", "parameters": CITY}
+    tools = [search, function("stars", defer_loading=True)]
+    stack.writes(call_of("tool_search", '{"city": "Oslo"}'))
+    [call] = output_of(stack, stream, input=QUESTION, tools=tools)
+    assert (call["type"], call["arguments"]) == ("tool_search_call", {"city": "Oslo"})
+    first = stack.prompt()
+    assert "stars" not in first
+
+    stack.writes(CALL_IN_NAMESPACE)
+    found = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [SKY]}
+    [call] = output_of(stack, stream, input=[*QUESTION, call, found], tools=tools)
+    assert (call["namespace"], call["name"]) == ("sky", "weather")
+    assert stack.prompt().startswith(first) and '{"name": "sky__weather", "description": "Looks up.' in stack.prompt()
+
+
+def test_tools_in_the_input_are_listed_if_they_come_first(stack):
+    def added(*tools):
+        return {"type": "additional_tools", "role": "developer", "tools": list(tools)}
+
+    stack.writes(call_text("Oslo"))
+    items = [added(namespace("functions", function("weather"))), *QUESTION, added(function("stars"))]
+    [call] = output_of(stack, False, input=items)
+    assert (call["namespace"], call["name"]) == ("functions", "weather")
+    assert stack.prompt().startswith("<turn>weather: <end><turn>user: Rain?") and '"stars"' in stack.prompt()
+    count = stack.openai.responses.input_tokens.count(model="tiny", input=items)
+    assert count.input_tokens == len(stack.tokenizer.encode(stack.prompt()))
+
+
+def test_a_message_can_call_a_deferred_tool_once_a_result_refers_to_it(stack):
+    deferred = {"name": "weather", "description": "Looks outside.", "input_schema": CITY, "defer_loading": True}
+    tools = [{"name": "search", "input_schema": CITY}, deferred]
+
+    def answer(*messages):
+        stack.writes(call_text("Oslo"))
+        return stack.anthropic.messages.create(model="tiny", tools=tools, messages=messages, max_tokens=99).content[0]
+
+    def found(name):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": name}]}
+        use = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+        return [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+
+    def changed(kind):
+        return {"role": "system", "content": [{"type": kind, "tool": {"type": "tool_reference", "name": "weather"}}]}
+
+    assert answer(*QUESTION).type == "text"
+    first = stack.prompt()
+    assert "weather" not in first
+    assert answer(*QUESTION, *found("weather"), *found("weather")).input == {"city": "Oslo"}
+    assert stack.prompt().startswith(first) and stack.prompt().count("Looks outside.") == 1
+    assert answer(*QUESTION, changed("tool_addition")).type == "tool_use"
+    assert answer(*QUESTION, *found("weather"), changed("tool_removal")).type == "text"
+    with pytest.raises(anthropic.BadRequestError, match="refers to the tool stars"):
+        answer(*QUESTION, *found("stars"))
 
 
 def test_only_a_message_may_ask_for_more_tokens_than_the_context_has_room_for(stack):

@@ -16,34 +16,13 @@ from tokenizers import AddedToken, Tokenizer
 from disagg.grammar import load_grammar_tokenizer
 from disagg.router.apis.structured.grammars import Constraint, GrammarBuilder
 from disagg.router.apis.structured.options import Function, StructuredOutputs
-from disagg.router.apis.structured.output_parser import OutputFormat, OutputParser
+from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.apis.structured.syntax import HERMES, REASONING_SYNTAXES, THINK, TOOL_SYNTAXES, find_syntax
 from disagg.router.apis.text.tool_prompt import write_calls
+from tests.parsing import cut, parse
 
 EVERY_SYNTAX = pytest.mark.parametrize("syntax", TOOL_SYNTAXES, ids=lambda syntax: syntax.names[0])
 TOOLS = {"get": frozenset({"text"}), "get.all": frozenset({"text"})}
-
-
-def parse(pieces, output_format, stream=False):
-    """The reasoning, the content, and each call's name and arguments."""
-    parser = OutputParser(output_format, stream)
-    reasoning, content, calls = "", "", []
-    for place, piece in enumerate(pieces, 1):
-        parser.push(piece, is_last=place == len(pieces))
-        delta = parser.take()
-        reasoning += delta.reasoning
-        content += delta.content
-        for call in delta.calls:
-            if call.name:
-                calls.append([call.name, ""])
-            calls[call.index][1] += call.arguments
-    return reasoning, content, calls
-
-
-def cut(text, seed):
-    rng = random.Random(seed)
-    places = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(len(text) + 1)))
-    return [text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True)]
 
 
 TEXT = st.text('a é"\\{}[]<>/\n`,', max_size=8)
@@ -53,15 +32,14 @@ ARGUMENTS = st.fixed_dictionaries({}, optional={"text": TEXT, "other": VALUES | 
 
 @EVERY_SYNTAX
 @settings(max_examples=30)
-@given(
-    st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1, max_size=2), st.booleans(), st.integers()
-)
-def test_calls_are_read_back_however_the_text_is_cut(syntax, calls, stream, seed):
+@given(st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1, max_size=2), st.integers())
+def test_calls_are_read_back_however_the_text_is_cut(syntax, calls, seed):
+    calls = calls if syntax.parallel else calls[:1]
     written = [{"id": "abcdefghi", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     preface = "One moment." if syntax.triggers[0] else ""
     text = f"<think>\nA <b\n</think>\n\n{preface}\n{write_calls(written, syntax)}"
     output_format = OutputFormat(THINK, False, syntax, TOOLS, constrained_calls=True)
-    reasoning, content, parsed = parse(cut(text, seed), output_format, stream)
+    reasoning, content, parsed = parse(cut(text, seed), output_format)
     assert (reasoning, content) == ("A <b", preface)
     assert [(name, json.loads(arguments)) for name, arguments in parsed] == calls
 
@@ -77,8 +55,8 @@ def test_a_damaged_call_is_either_valid_or_comes_back_whole_as_content(syntax, d
     _, content, calls = parse(cut(text, seed), output_format)
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
     assert calls or content == text
-    assert parse(cut(text, seed), output_format, stream=True)[1:] == (content, calls)
-    streamed = parse(cut(text, seed), replace(output_format, constrained_calls=True), stream=True)
+    assert parse([text], output_format)[1:] == (content, calls)
+    streamed = parse(cut(text, seed), replace(output_format, constrained_calls=True))
     assert streamed[1:] == (content, calls) or len(streamed[2]) > len(calls)
 
 
@@ -100,7 +78,7 @@ def test_a_damaged_call_is_either_valid_or_comes_back_whole_as_content(syntax, d
 )
 def test_the_liberties_that_models_take(name, text):
     output_format = OutputFormat(tool_syntax=find_syntax(TOOL_SYNTAXES, name, ""), tools=TOOLS)
-    _, content, [(called, arguments)] = parse(list(text), output_format, stream=True)
+    _, content, [(called, arguments)] = parse(list(text), output_format)
     assert (content, called, json.loads(arguments)) == ("", "get", {"text": "a"})
 
 
@@ -118,7 +96,7 @@ def in_gemmas_notation(value):
 def test_gemmas_arguments_become_json(arguments, seed):
     reasoning, syntax = (find_syntax(each, "gemma4", "") for each in (REASONING_SYNTAXES, TOOL_SYNTAXES))
     text = f"<|channel>thought\nHm.\n<channel|><|tool_call>call:get{in_gemmas_notation(arguments)}<tool_call|>"
-    parsed = parse(cut(text, seed), OutputFormat(reasoning, False, syntax, TOOLS), stream=True)
+    parsed = parse(cut(text, seed), OutputFormat(reasoning, False, syntax, TOOLS))
     assert parsed == ("Hm.", "", [["get", json.dumps(arguments, ensure_ascii=False)]])
 
 
@@ -211,7 +189,9 @@ def random_answer(vocabulary, matcher, rng):
 def test_whatever_a_required_calls_grammar_allows_is_a_valid_call(vocabulary, syntax):
     tools = {function.name: function.parameter_types() for function in FUNCTIONS}
     for seed in range(12):
-        output_format = OutputFormat(THINK, seed % 2 == 0, syntax, tools, parallel_calls=seed % 3 > 0)
+        output_format = OutputFormat(
+            THINK, seed % 2 == 0, syntax, tools, parallel_calls=syntax.parallel and seed % 3 > 0
+        )
         matcher = matcher_for(vocabulary, Constraint(functions=FUNCTIONS, must_call=True), output_format)
         text = random_answer(vocabulary, matcher, random.Random(seed))
         _, content, calls = parse(cut(text, seed), output_format)

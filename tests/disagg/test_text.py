@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from disagg.router.apis.text.detokenizer import MAX_PENDING_TOKENS, IncrementalDetokenizer, StopStringMatcher
+from disagg.router.apis.structured.stop_strings import StopStringMatcher
+from disagg.router.apis.text.detokenizer import MAX_PENDING_TOKENS, IncrementalDetokenizer
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from tests.tiny_models import VOCAB
 

@@ -1,6 +1,11 @@
-"""A chat completion or one chunk of it, as far as the router reads it back: to translate it, or to log its figures."""
+"""A chat completion or a chunk of one, as far as the router reads it from vLLM: as events, or for its log."""
+
+from contextlib import aclosing
 
 import msgspec
+
+from disagg.router.apis.events import ChatUpdate, ChatUpdates, Delta, Usage
+from disagg.router.http import ApiRequest, Payloads, whole_payload
 
 
 class ChatFunction(msgspec.Struct):
@@ -53,3 +58,32 @@ class ChatReply(msgspec.Struct):
 
 
 CHAT_REPLY = msgspec.json.Decoder(ChatReply)
+
+
+async def read_updates(request: ApiRequest, payloads: Payloads) -> ChatUpdates:
+    if not request.stream:
+        yield _read_update(await whole_payload(payloads, request.ticket), Usage())
+        return
+    usage = Usage()
+    async with aclosing(payloads):
+        async for chunks in payloads:
+            for chunk in chunks:
+                update = _read_update(chunk, usage)
+                usage = update.usage
+                yield update
+
+
+def _read_update(payload: bytes, usage: Usage) -> ChatUpdate:
+    reply = CHAT_REPLY.decode(payload)
+    if given := reply.usage:
+        usage = Usage(given.prompt_tokens, given.cached_tokens, given.completion_tokens, given.reasoning_tokens)
+    choice = reply.choices[0] if reply.choices else ChatChoice()
+    message = choice.delta or choice.message or ChatDelta()
+    deltas = [Delta("reasoning", message.reasoning or ""), Delta("text", message.content or "")]
+    for call in message.tool_calls or ():
+        delta = Delta("call", call.function.arguments or "", call.function.name or "", call.id or "")
+        is_open_call = not delta.name and len(deltas) == 2  # it goes on, so this comes before any text
+        deltas.insert(0 if is_open_call else len(deltas), delta)
+    stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
+    deltas = [delta for delta in deltas if delta.text or delta.name]
+    return ChatUpdate(reply.model, deltas, usage, choice.finish_reason, stop_string)

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 from disagg.router import limits
 from disagg.router.errors import ApiError, Json
 
-# Fields that only label a request, or are hints to a hosted service. They are accepted and not used.
+# Fields that only label a request, or are hints to a hosted service. They change no answer.
 UNUSED_FIELDS = {
     *("user", "metadata", "safety_identifier", "request_id"),
     *("store", "service_tier", "verbosity", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),

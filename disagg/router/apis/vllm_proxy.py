@@ -13,8 +13,10 @@ import msgspec
 
 from disagg.router import limits
 from disagg.router.admission import Ticket
-from disagg.router.apis.chat_reply import CHAT_REPLY
+from disagg.router.apis.chat_reply import CHAT_REPLY, read_updates
+from disagg.router.apis.events import ChatUpdates
 from disagg.router.apis.merge import merge_streams
+from disagg.router.apis.structured.syntax import NO_PARSER
 from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.backends.vllm import VllmPool, VllmRequest
 from disagg.router.dispatch import Dispatcher, RouteOverride, RoutingMode, parse_route_header
@@ -64,6 +66,7 @@ class VllmProxy:
 
         def dispatch(request_id: str, part: Json, num_choices: int) -> Payloads:
             routed = VllmRequest(request_id, ticket, route, self._pool, request.path, part, mode, request.stream)
+            routed.trace_headers = request.trace_headers
             return _with_places(self._dispatcher.dispatch(routed), ticket, num_choices)
 
         await self._protect(request)
@@ -75,6 +78,13 @@ class VllmProxy:
             responses = [dispatch(f"{request.request_id}.{index}", part, 1) for index, part in enumerate(parts)]
             payloads = _merge_responses(request, responses, n)
         return self._observe(request, payloads)
+
+    async def chat_updates(self, request: ApiRequest) -> ChatUpdates:
+        if request.stream:
+            request.body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        if self._pool.settings.reasoning_parser in (None, NO_PARSER):  # vLLM would refuse the request
+            request.body.pop("thinking_token_budget", None)
+        return read_updates(request, await self.generate(request))
 
     async def _protect(self, request: ApiRequest) -> None:
         for guard in self.guards.values():
@@ -249,7 +259,7 @@ async def _merge_responses(request: ApiRequest, responses: list[Payloads], n: in
                 part: Json = FIELDS.decode(payload)
                 if not header:
                     id_prefix = msgspec.json.decode(part["id"]).partition("-")[0]
-                    header = {"id": f"{id_prefix}-{request.request_id}", "created": part["created"].copy()}
+                    header = {"id": f"{id_prefix}-{request.response_id}", "created": part["created"].copy()}
                 part_choices = [choice | {"index": index} for choice in CHOICES.decode(part["choices"])]
                 if request.stream and part_choices:
                     chunks.append(msgspec.json.encode(part | header | {"choices": part_choices}))

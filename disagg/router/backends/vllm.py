@@ -349,6 +349,7 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
     ) -> None:
         super().__init__(request_id, ticket, route)
         self.is_silent = not stream
+        self.trace_headers: dict[str, str] = {}  # the client's, so that vLLM's spans join its trace
         self._pool = pool
         self._path = path
         self._body = body  # None for a GET
@@ -421,7 +422,7 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
         return body | {"kv_transfer_params": transfer_params}
 
     def _call(self, server: VllmClient, body: Json | None) -> Payloads:
-        headers = {REQUEST_ID_HEADER: self.request_id}
+        headers = {REQUEST_ID_HEADER: self.request_id, **self.trace_headers}
         # vLLM chooses the data-parallel rank, unless the client's route names one on this server.
         for target in self.route.targets:
             name, _, rank = target.partition("/")

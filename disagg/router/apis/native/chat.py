@@ -1,6 +1,5 @@
 """POST /v1/chat/completions on the built-in engine."""
 
-import secrets
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -8,12 +7,14 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from disagg.router import limits
+from disagg.router.apis.events import ChatUpdates, Delta
 from disagg.router.apis.native.formatting import ChoiceOutput, ResponseFormatter, TokenLogprobs
 from disagg.router.apis.native.generation import Generation
 from disagg.router.apis.native.serving import GenerationRequest, NumLogprobs, ServedModel
+from disagg.router.apis.native.thinking_budget import ThinkingBudget
 from disagg.router.apis.request_body import NOT_SUPPORTED, Options, RequestBody, limit_parts
 from disagg.router.apis.structured.options import AnyToolChoice, Function, ToolChoice, Tools
-from disagg.router.apis.structured.output_parser import CallDelta, MessageDelta, OutputFormat
+from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.apis.structured.syntax import HERMES, ToolSyntax
 from disagg.router.apis.text.chat_template import ReasoningEffort, thinking_switches
 from disagg.router.apis.text.control_tokens import MarkedText
@@ -128,6 +129,7 @@ class ChatCompletionRequest(GenerationRequest, ChatPrompt):
     tool_choice: AnyToolChoice = Field(default_factory=ToolChoice)
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    thinking_token_budget: int = Field(-1, ge=-1)  # -1 sets no limit
 
     def callable_functions(self) -> list[Function]:
         choice = self.tool_choice
@@ -155,6 +157,14 @@ class ChatCompletionRequest(GenerationRequest, ChatPrompt):
 
 
 async def create_chat_completion(model: ServedModel, request: ApiRequest) -> Payloads:
+    return (await _prepare_generation(model, request)).run()
+
+
+async def chat_updates(model: ServedModel, request: ApiRequest) -> ChatUpdates:
+    return (await _prepare_generation(model, request)).updates()
+
+
+async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Generation:
     body = model.parse(ChatCompletionRequest, request)
     request.ticket.take_places(body.n)
     generation = Generation(model, request, body, ChatFormatter(model, request, body))
@@ -174,10 +184,14 @@ async def create_chat_completion(model: ServedModel, request: ApiRequest) -> Pay
     token_ids = body.truncate(model, token_ids)
     output_format = _output_format(model, body, functions, token_ids, constrained=bool(constraint.functions))
     await generation.constrain(constraint, output_format)
+    generation.rules.include_reasoning = body.include_reasoning
+    if body.thinking_token_budget >= 0 and output_format and output_format.reasoning:
+        closing_tokens = await model.encode(output_format.reasoning.end, False, model.max_model_len)
+        generation.rules.thinking_budget = ThinkingBudget(body.thinking_token_budget, closing_tokens)
     await generation.add_prompt(token_ids, "messages")
     # The body is kept until the answer ends, so its large fields are freed now.
     body.messages, body.tools, body.documents, body.chat_template_kwargs = [], [], None, {}
-    return generation.run()
+    return generation
 
 
 async def tokenize_chat(
@@ -190,7 +204,7 @@ async def tokenize_chat(
     def render() -> MarkedText:
         messages = [controls.mark_message(message.for_template()) for message in chat.messages]
         tools = [tool.function.for_template() for tool in chat.tools]
-        shown = tools if show_tools else []
+        shown = [tool for tool, given in zip(tools, chat.tools, strict=True) if show_tools and not given.in_messages]
         needs_instructions = shown and not template.tool_support.shows_tools
         return template.render(
             adapt_messages(messages, tools, syntax, template.tool_support, controls),
@@ -249,19 +263,25 @@ class ChatFormatter(ResponseFormatter):
 
     def __init__(self, model: ServedModel, request: ApiRequest, body: ChatCompletionRequest) -> None:
         super().__init__(model, request, body)
-        self._include_reasoning = body.include_reasoning
-        self._started_choices: set[int] = set()
+        self._num_calls: dict[int, int] = {}  # for each choice that has begun
+        self._prompt_fields: Json = {}  # for the next envelope
 
     def format_content(self, output: ChoiceOutput) -> Json:
-        key = "delta" if self.body.stream else "message"
-        fields = {"content": output.text} if output.message is None else self._format_message(output.message)
-        if output.index in self._started_choices:  # only a choice's first chunk names the role
-            return {key: fields}
-        self._started_choices.add(output.index)
-        return {key: {"role": "assistant", **fields}}
+        fields: Json = {}
+        if output.index not in self._num_calls:  # only a choice's first chunk names the role
+            self._num_calls[output.index] = 0
+            fields["role"] = "assistant"
+        fields |= (
+            {"content": output.text} if output.deltas is None else self._format_deltas(output.index, output.deltas)
+        )
+        return {"delta" if self.body.stream else "message": fields}
 
-    def place_prompt_logprobs(self, choice: Json, prompt_logprobs: msgspec.Raw) -> None:
-        self.header["prompt_logprobs"] = prompt_logprobs  # the choices share their prompt
+    def place_prompt_field(self, choice: Json, name: str, value: msgspec.Raw) -> None:
+        self._prompt_fields[name] = value  # the choices share their prompt
+
+    def envelope(self, choices: list[Json]) -> Json:
+        prompt_fields, self._prompt_fields = self._prompt_fields, {}
+        return super().envelope(choices) | prompt_fields
 
     def format_logprobs(self, entries: list[TokenLogprobs]) -> Json:
         content = []
@@ -271,20 +291,24 @@ class ChatFormatter(ResponseFormatter):
                 content.append(self._format_logprob(entry.token_id, entry.logprobs.chosen) | {"top_logprobs": top})
         return {"content": content}
 
-    def _format_message(self, message: MessageDelta) -> Json:
-        fields: Json = {"content": message.content or (None if message.calls else "")}
-        if message.reasoning and self._include_reasoning:
-            fields["reasoning"] = message.reasoning
-        if message.calls:
-            fields["tool_calls"] = [self._format_call(call) for call in message.calls]
+    def _format_deltas(self, index: int, deltas: list[Delta]) -> Json:
+        content = "".join(delta.text for delta in deltas if delta.kind == "text")
+        reasoning = "".join(delta.text for delta in deltas if delta.kind == "reasoning")
+        calls = [self._format_call(index, delta) for delta in deltas if delta.kind == "call"]
+        fields: Json = {"content": content or (None if calls else "")}
+        if reasoning:
+            fields["reasoning"] = reasoning
+        if calls:
+            fields["tool_calls"] = calls
         return fields
 
-    def _format_call(self, call: CallDelta) -> Json:
-        position = {"index": call.index} if self.body.stream else {}
-        if call.name is None:
-            return position | {"function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return position | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    def _format_call(self, index: int, delta: Delta) -> Json:
+        self._num_calls[index] += bool(delta.name)
+        position = {"index": self._num_calls[index] - 1} if self.body.stream else {}
+        if not delta.name:
+            return position | {"function": {"arguments": delta.text}}
+        function = {"name": delta.name, "arguments": delta.text}
+        return position | {"id": delta.call_id, "type": "function", "function": function}
 
     def _format_logprob(self, token_id: int, logprob: float) -> Json:
         token_bytes = self.tokenizer.token_bytes(token_id)

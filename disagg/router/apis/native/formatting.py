@@ -5,15 +5,17 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from disagg.protocol import Logprobs
+from disagg.router.apis.events import Delta
 from disagg.router.apis.native.serving import GenerationRequest, ServedModel
-from disagg.router.apis.structured.output_parser import MessageDelta
 from disagg.router.errors import Json
 from disagg.router.http import ApiRequest
+
+ChunkT = TypeVar("ChunkT", covariant=True)
 
 
 class TokenLogprobs(NamedTuple):
@@ -32,7 +34,8 @@ class ChoiceOutput:
     # For each list in the API's `logprobs`: the JSON of its items, each followed by a comma.
     logprobs: defaultdict[str, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
     prompt_logprobs: bytearray = field(default_factory=bytearray)  # likewise
-    message: MessageDelta | None = None  # the text's parts, if it is parsed
+    prompt_token_ids: memoryview | None = None
+    deltas: list[Delta] | None = None  # the text's parts, if it is parsed
     finish_reason: str | None = None
     stop_string: str | None = None
 
@@ -46,8 +49,27 @@ class ChoiceOutput:
         return len(self.utf8) + self.token_ids.itemsize * len(self.token_ids) + logprobs_bytes
 
 
+class ChunkWriter(Protocol[ChunkT]):
+    """Makes the chunks of a stream."""
+
+    def write(self, output: ChoiceOutput, usage: Json | None) -> ChunkT: ...
+
+    def write_text(self, index: int, text: str) -> ChunkT:
+        """A quicker `write`, for an output that has only text and is not its choice's first."""
+
+
+class OutputsAsTheyAre:
+    """The ChunkWriter for an API that does its own formatting."""
+
+    def write(self, output: ChoiceOutput, usage: Json | None) -> ChoiceOutput:
+        return output
+
+    def write_text(self, index: int, text: str) -> ChoiceOutput:
+        return ChoiceOutput(index, bytearray(text.encode()))
+
+
 class ResponseFormatter(ABC):
-    """Writes outputs in the format of one API."""
+    """Writes outputs as the JSON of completions or of chat completions. It is a ChunkWriter."""
 
     id_prefix: str
     response_object: str
@@ -58,11 +80,12 @@ class ResponseFormatter(ABC):
         self.tokenizer = model.tokenizer
         self._ticket = request.ticket
         self.header: Json = {
-            "id": f"{self.id_prefix}-{request.request_id}",
+            "id": f"{self.id_prefix}-{request.response_id}",
             "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
             "model": model.name,
         }
+        self._templates: dict[int, tuple[bytes, bytes]] = {}  # the JSON before and after a chunk's text, by choice
 
     @abstractmethod
     def format_content(self, output: ChoiceOutput) -> Json:
@@ -95,8 +118,8 @@ class ResponseFormatter(ABC):
                 }
             output.prompt_logprobs += msgspec.json.encode(by_id) + b","
 
-    def place_prompt_logprobs(self, choice: Json, prompt_logprobs: msgspec.Raw) -> None:
-        choice["prompt_logprobs"] = prompt_logprobs
+    def place_prompt_field(self, choice: Json, name: str, value: msgspec.Raw) -> None:
+        choice[name] = value
 
     def format_choice(self, output: ChoiceOutput) -> Json:
         choice = {"index": output.index, **self.format_content(output)}
@@ -108,29 +131,35 @@ class ResponseFormatter(ABC):
         if output.stop_string:
             choice["stop_reason"] = output.stop_string
         if output.prompt_logprobs:
-            self.place_prompt_logprobs(choice, _as_list(output.prompt_logprobs))
+            self.place_prompt_field(choice, "prompt_logprobs", _as_list(output.prompt_logprobs))
+        if output.prompt_token_ids:
+            token_ids = msgspec.Raw(msgspec.json.encode(output.prompt_token_ids.tolist()))
+            self.place_prompt_field(choice, "prompt_token_ids", token_ids)
         return choice
 
     def envelope(self, choices: list[Json]) -> Json:
         """The fingerprint is read only now, as the weights may still have been loading when the request came."""
         return {**self.header, "system_fingerprint": self._ticket.fingerprint, "choices": choices}
 
-    def encode_chunk(self, output: ChoiceOutput, usage: Json | None = None) -> bytes:
+    def write(self, output: ChoiceOutput, usage: Json | None) -> bytes:
         chunk = self.envelope([self.format_choice(output)])
         if usage:
             chunk["usage"] = usage
         return msgspec.json.encode(chunk)
 
-    def chunk_template(self, index: int) -> tuple[bytes, bytes] | None:
-        """What comes before and after the JSON of the text, in a choice's chunks other than its first and last.
+    def write_text(self, index: int, text: str) -> bytes:
+        if index not in self._templates:
+            before, _, after = self.write(ChoiceOutput(index, bytearray(b"?")), None).rpartition(b'"?"')
+            self._templates[index] = before, after
+        return msgspec.json.encode(text).join(self._templates[index])
 
-        None if those chunks differ in more than their text.
-        """
-        body = self.body
-        if body.return_token_ids or body.num_logprobs() is not None or body.stream_options.continuous_usage_stats:
-            return None
-        before, _, after = self.encode_chunk(ChoiceOutput(index, bytearray(b"?"))).rpartition(b'"?"')
-        return before, after
+
+def count_usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
 
 
 def _as_list(items: bytearray) -> msgspec.Raw:

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize on the built-in engine, in vLLM's format."""
+"""/tokenize, /detokenize and /tokenizer_info on the built-in engine, in vLLM's format."""
 
 import msgspec
 
@@ -34,6 +34,10 @@ async def detokenize(model: ServedModel, request: ApiRequest) -> bytes:
     _check_length(model, body.tokens, "tokens")
     model.tokenizer.check_token_ids(body.tokens, "tokens")
     return msgspec.json.encode({"prompt": await model.tokenizer.decode_prompt(body.tokens, request.ticket)})
+
+
+async def tokenizer_info(model: ServedModel, request: ApiRequest) -> bytes:
+    return msgspec.json.encode(model.tokenizer.description)
 
 
 def _check_length(model: ServedModel, token_ids: list[int], param: str) -> None:

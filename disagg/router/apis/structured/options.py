@@ -101,6 +101,7 @@ def is_string_schema(schema: Any) -> bool:
 class Tool(Options):
     type: Literal["function"] = "function"
     function: Function
+    in_messages: bool = False  # a message has its definition, so the prompt's list of tools leaves it out
 
 
 def _distinct_names(tools: list[Tool]) -> list[Tool]:

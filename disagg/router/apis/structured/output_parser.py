@@ -2,19 +2,26 @@
 
 transformers' ResponseParser (5.27) would not do. It gives a call's name and arguments only once the call has closed, so
 they cannot be streamed. It raises on a malformed call. And no grammar can be derived from its templates.
+
+The text flows through these stages. The result depends neither on how it is cut into tokens, nor on streaming.
+
+    OutputParser --- reasoning ---> ReasoningParser
+                 \\-- the rest ----> stop strings ---> AnswerParser
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from disagg.router.apis.structured.arguments import ParameterTypes, read_bare_json, read_tags
-from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax
+from disagg.router.apis.events import Delta
+from disagg.router.apis.structured.arguments import ParameterTypes
+from disagg.router.apis.structured.call_reader import Call, CallReader
+from disagg.router.apis.structured.stop_strings import StopStringMatcher
+from disagg.router.apis.structured.syntax import ReasoningSyntax, ToolSyntax
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText
 
 NEWLINES = re.compile(r"\n*")
-WORD = re.compile(r"[\w.:/-]*")
-HEADER = re.compile(r"[^{\n]*")
 HELD_CHARACTERS = 512  # of an unconstrained call's arguments: most calls fit, and a longer one is worth streaming
 
 
@@ -40,191 +47,215 @@ class OutputFormat:
         return (*of_reasoning, *self.channel_markers, *of_calls)
 
 
-@dataclass
-class CallDelta:
-    index: int
-    name: str | None  # only in a call's first delta
-    arguments: str
-
-
-@dataclass
-class MessageDelta:
-    reasoning: str
-    content: str
-    calls: list[CallDelta]
-
-    def __bool__(self) -> bool:
-        return bool(self.reasoning or self.content or self.calls)
-
-
 class OutputParser:
-    """Parses one choice. A call that is malformed, or that names no tool of the request's, becomes content.
+    """Parses one choice. It separates the reasoning from the answer, to which alone stop strings apply."""
 
-    What a stream has given out stays a call whatever follows. So a call that may yet turn out malformed is held back
-    until it is whole, or its arguments have grown long.
-    """
-
-    def __init__(self, output_format: OutputFormat, stream: bool) -> None:
-        self.num_calls = 0
+    def __init__(self, output_format: OutputFormat, stop_strings: StopStringMatcher | None = None) -> None:
+        self.message = Message(output_format.parallel_calls)
+        self.in_reasoning = output_format.starts_in_reasoning
         self.num_reasoning_tokens = 0  # with its markers
+        self.num_opening_tokens = 0  # those of them up to the end of its opening marker
         self._format = output_format
-        self._held_characters = inf  # a call is given out early once its arguments are longer than this
-        if stream:
-            self._held_characters = 0 if output_format.constrained_calls else HELD_CHARACTERS
-        self._reader = TextReader()
+        self._stop_strings = stop_strings or StopStringMatcher([], include_stop=False)
+        self._may_stop = True
         self._num_tokens = 0
-        self._in_reasoning = output_format.starts_in_reasoning
-        # What has not been taken yet
-        self._reasoning: list[str] = []
-        self._content: list[str] = []
-        self._calls: list[CallDelta] = []
-        # The call that is being read
-        self._name: str | None = None
-        self._arguments: list[str] = []
-        self._arguments_length = 0
-        self._is_announced = False
-        self._steps = self._read_answer()
+        self._reader = TextReader()
+        self._reasoning = ReasoningParser(output_format, self.message)
+        self._answer = AnswerParser(output_format, self.message)
+        self._steps = self._read()
 
-    def push(self, text: str, is_last: bool) -> None:
+    def push(self, text: str, may_stop: bool = True) -> None:
         """Call it once for each token, with the text that the token completes."""
         self._num_tokens += 1
+        self._may_stop = may_stop
         self._reader.unread += text
-        self._reader.ended = is_last
         next(self._steps, None)
-        if self._in_reasoning:
+        if self.in_reasoning:
             self.num_reasoning_tokens = self._num_tokens
 
-    def take(self) -> MessageDelta:
-        """What has become certain since the last time."""
-        delta = MessageDelta("".join(self._reasoning), "".join(self._content), self._calls)
-        self._reasoning.clear()
-        self._content.clear()
-        self._calls = []
-        return delta
+    def finish(self, is_cut: bool) -> None:
+        """`is_cut` says that max_tokens ended the answer, and not the model or a stop string."""
+        self._reader.ended = True
+        next(self._steps, None)
+        if self.in_reasoning:
+            self._reasoning.finish(may_end_in_calls=not is_cut)
+        self._add_to_answer("", is_last=True)
+        self._answer.finish(is_cut and not self._stop_strings.matched)
 
-    def _read_answer(self) -> Reading[None]:
+    def _read(self) -> Reading[None]:
+        reader = self._reader
         if self._format.reasoning:
             yield from self._read_reasoning(self._format.reasoning)
-        syntax = self._format.tool_syntax
-        triggers = syntax.triggers if syntax else ()
-        if syntax and "" in triggers:
-            yield from self._read_calls(syntax)
-        markers = (*filter(None, triggers), *self._format.channel_markers)
-        while marker := (yield from self._reader.read_until(markers, self._content.append, is_prose=True)):
-            if syntax and marker in triggers:
-                yield from self._read_calls(syntax)
+        while (yield from reader.read_until(self._format.channel_markers, self._add_to_answer, is_prose=True)):
+            pass
 
     def _read_reasoning(self, syntax: ReasoningSyntax) -> Reading[None]:
         reader = self._reader
         # Some models repeat the marker that the prompt ended with.
         if (yield from reader.accept(syntax.start)):
-            self._in_reasoning = True
+            self.in_reasoning = True
+            self.num_opening_tokens = self._num_tokens
         else:
             reader.unread = reader.take_record() + reader.unread
-        if not self._in_reasoning:
+        if not self.in_reasoning:
             return
         yield from reader.read_run(NEWLINES)
-        yield from reader.read_until((syntax.end,), self._reasoning.append, is_prose=True)
-        self._in_reasoning = False
-        self.num_reasoning_tokens = self._num_tokens
-        yield from reader.read_run(NEWLINES)
-        reader.take_record()
+        if (yield from reader.read_until((syntax.end,), self._reasoning.push, is_prose=True)):
+            self.in_reasoning = False
+            self.num_reasoning_tokens = self._num_tokens
+            self._reasoning.finish(may_end_in_calls=False)
+            yield from reader.read_run(NEWLINES)
+
+    def _add_to_answer(self, text: str, is_last: bool = False) -> None:
+        if not self._stop_strings.matched:
+            self._answer.push(self._stop_strings.push(text, self._may_stop, is_last)[0])
+
+
+class Message:
+    """What has been parsed, and not yet taken."""
+
+    def __init__(self, parallel_calls: bool) -> None:
+        self.num_calls = 0  # that have begun
+        self.malformed_call: str | None = None  # the name of a call that has begun, and can never be completed
+        self.content: list[str] | None = None  # if it is set, all content is appended to it
+        self._max_calls = inf if parallel_calls else 1  # any more are left out
+        self._deltas: list[Delta] = []
+        self._pieces: list[str] = []  # the text of the last delta
+        self._whole_calls: list[Call] = []
+
+    def add(self, delta: Delta) -> None:
+        self.num_calls += bool(delta.name)
+        if delta.kind == "call" and self.num_calls > self._max_calls:
+            return
+        if delta.kind == "text" and self.content is not None:
+            self.content.append(delta.text)
+        if delta.name or not self._deltas or self._deltas[-1].kind != delta.kind:
+            self._join_pieces()
+            self._deltas.append(delta)
+        self._pieces.append(delta.text)
+
+    def end_call(self, call: Call) -> None:
+        if self.num_calls <= self._max_calls:
+            self._whole_calls.append(call)
+
+    def fail_call(self, name: str) -> None:
+        if self.num_calls <= self._max_calls:
+            self.malformed_call = self.malformed_call or name
+
+    def take_deltas(self) -> list[Delta]:
+        self._join_pieces()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def take_whole_calls(self) -> Sequence[Call]:
+        calls, self._whole_calls = self._whole_calls, []
+        return calls
+
+    def _join_pieces(self) -> None:
+        if self._pieces:
+            self._deltas[-1].text = "".join(self._pieces)
+            self._pieces.clear()
+
+
+class AnswerParser:
+    """Parses content and calls. A call that is malformed, or that names no tool of the request's, becomes content.
+
+    A stream cannot take a call back. So an unconstrained call is held until it is whole, or its arguments are long.
+    """
+
+    def __init__(self, output_format: OutputFormat, message: Message) -> None:
+        self._format = output_format
+        self._message = message
+        self._is_cut = False
+        self._reader = TextReader()
+        self._steps = self._read()
+
+    def push(self, text: str) -> None:
+        self._reader.unread += text
+        next(self._steps, None)
+
+    def finish(self, is_cut: bool) -> None:
+        self._is_cut = is_cut
+        self._reader.ended = True
+        next(self._steps, None)
+
+    def _read(self) -> Reading[None]:
+        syntax = self._format.tool_syntax
+        triggers = syntax.triggers if syntax else ()
+        if syntax and "" in triggers:
+            yield from self._read_calls(syntax)
+        markers = tuple(filter(None, triggers))
+        while (yield from self._reader.read_until(markers, self._add_text, is_prose=True)) and syntax:
+            yield from self._read_calls(syntax)
 
     def _read_calls(self, syntax: ToolSyntax) -> Reading[None]:
-        reader = self._reader
+        held_characters = 0 if self._format.constrained_calls else HELD_CHARACTERS
+        calls = CallReader(self._reader, syntax, self._format.tools, held_characters, self._message.add)
         try:
-            yield from reader.expect(syntax.opening)
-            has_more = True
-            while has_more:
-                yield from self._read_call(syntax)
-                reader.take_record()
-                is_closed = bool(syntax.closing) and (yield from reader.accept(syntax.closing))
-                has_more = not is_closed and (yield from reader.accept(syntax.separator))
+            yield from calls.read(self._end_call)
         except UnexpectedText:
-            if not self._is_announced:
-                self._content.append(reader.take_record())
-        self._forget_call()
-        reader.take_record()
+            if not calls.open_call:
+                self._add_text(self._reader.take_record())
+            elif not self._is_cut:
+                self._message.fail_call(calls.open_call)
+        self._reader.take_record()
 
-    def _read_call(self, syntax: ToolSyntax) -> Reading[None]:
-        reader = self._reader
-        has_arguments = False
-        for piece in syntax.call:
-            if isinstance(piece, str):  # once the arguments are whole, a missing end tag does no harm
-                yield from reader.accept(piece) if has_arguments else reader.expect(piece)
-            elif piece in (Slot.NAME, Slot.ID):
+    def _end_call(self, call: Call) -> None:
+        self._reader.take_record()
+        self._message.end_call(call)
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self._message.add(Delta("text", text))
+
+
+class ReasoningParser:
+    """Finds calls at the very end of reasoning that is never closed, as Qwen3.5 writes them in long loops.
+
+    A call in the reasoning is held until more reasoning, or the closing marker, shows that it was only a draft.
+    """
+
+    def __init__(self, output_format: OutputFormat, message: Message) -> None:
+        self._format = output_format
+        self._message = message
+        self._held_text: list[str] = []
+        self._held_deltas: list[Delta] = []
+        self._held_calls: list[Call] = []
+        self._reader = TextReader()
+        self._steps = self._read()
+
+    def push(self, text: str) -> None:
+        self._reader.unread += text
+        next(self._steps, None)
+
+    def finish(self, may_end_in_calls: bool) -> None:
+        self._reader.ended = True
+        next(self._steps, None)
+        if not may_end_in_calls:
+            self._add_reasoning("")
+        for delta, call in zip(self._held_deltas, self._held_calls, strict=True):
+            self._message.add(delta)
+            self._message.end_call(call)
+
+    def _read(self) -> Reading[None]:
+        reader, syntax = self._reader, self._format.tool_syntax
+        triggers = tuple(filter(None, syntax.triggers)) if syntax else ()
+        while (yield from reader.read_until(triggers, self._add_reasoning, is_prose=True)) and syntax:
+            calls = CallReader(reader, syntax, self._format.tools, inf, self._held_deltas.append)
+            try:
+                yield from calls.read(self._held_calls.append)
+            except UnexpectedText:
+                self._add_reasoning(reader.take_record())
+            else:
                 yield from reader.read_run(SPACE)
-                word = yield from reader.read_run(WORD)
-                if piece is Slot.NAME:
-                    self._set_name(word)
-            elif piece is Slot.HEADER:
-                yield from reader.read_run(HEADER)
-            else:
-                if piece is Slot.OBJECT:
-                    yield from self._read_object()
-                elif syntax.parameter:
-                    yield from read_tags(reader, syntax, self._format.tools[self._name or ""], self._add_arguments)
-                elif syntax.string_quote:
-                    yield from read_bare_json(reader, syntax.string_quote, self._add_arguments)
-                else:
-                    yield from reader.read_json("{", self._add_arguments)
-                has_arguments = True
-        if not self._is_announced:
-            self._announce()
-        self._forget_call()
+                self._held_text.append(reader.take_record())
 
-    def _read_object(self) -> Reading[None]:
-        """Models vary in the order of its members, and in what they call the arguments."""
-        reader = self._reader
-        yield from reader.expect("{")
-        has_more = True
-        while has_more:
-            key = yield from reader.read_json('"')
-            yield from reader.expect(":")
-            if key == "name" and self._name is None:
-                self._set_name((yield from reader.read_json('"')))
-            elif key in ("arguments", "parameters") and not self._arguments:
-                yield from reader.read_json("{", self._add_arguments)
-            elif key in ("id", "type"):
-                yield from reader.read_json('"')
-            else:
-                raise UnexpectedText
-            has_more = yield from reader.accept(",")
-        is_closed = yield from reader.accept("}")
-        yield from reader.accept("}")  # Granite often writes one too many
-        if self._name is None or not (is_closed or self._arguments):
-            raise UnexpectedText
-        if not self._arguments:
-            self._add_arguments("{}")
-
-    def _set_name(self, name: str) -> None:
-        if name not in self._format.tools:
-            raise UnexpectedText
-        self._name = name
-
-    def _add_arguments(self, text: str) -> None:
-        self._arguments.append(text)
-        self._arguments_length += len(text)
-        if self._is_announced:
-            self._add_delta(None, text)
-        elif self._name and self._arguments_length > self._held_characters:
-            self._announce()
-
-    def _announce(self) -> None:
-        self._is_announced = True
-        self.num_calls += 1
-        self._add_delta(self._name, "".join(self._arguments))
-
-    def _add_delta(self, name: str | None, arguments: str) -> None:
-        if self.num_calls > 1 and not self._format.parallel_calls:
-            return
-        if name or not self._calls:
-            self._calls.append(CallDelta(self.num_calls - 1, name, arguments))
-        else:
-            self._calls[-1].arguments += arguments
-
-    def _forget_call(self) -> None:
-        self._name = None
-        self._arguments = []
-        self._arguments_length = 0
-        self._is_announced = False
+    def _add_reasoning(self, text: str) -> None:
+        """Any calls before this text were drafts."""
+        if self._held_text or self._held_calls:
+            text = "".join(self._held_text) + text
+            self._held_text.clear()
+            self._held_deltas.clear()
+            self._held_calls.clear()
+        if text:
+            self._message.add(Delta("reasoning", text))

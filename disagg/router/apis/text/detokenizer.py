@@ -1,4 +1,4 @@
-"""A stream of tokens as a stream of text: incremental decoding, and stop strings."""
+"""A stream of tokens as a stream of text: incremental decoding."""
 
 from collections.abc import Callable, Sequence
 
@@ -31,6 +31,10 @@ class IncrementalDetokenizer:
             self._context = []
         self._pending: list[int] = []
 
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._pending)
+
     def push(self, token_id: int) -> str:
         """Returns the text that this token completes."""
         if self._fixed_text and not self._pending:
@@ -55,47 +59,3 @@ class IncrementalDetokenizer:
     def _pending_text(self) -> str:
         context_length = len(self._decode(self._context))
         return self._decode(self._context + self._pending)[context_length:]
-
-
-class StopStringMatcher:
-    """Finds stop strings in a stream of text, and holds back text that may turn out to be the start of one."""
-
-    def __init__(self, stop_strings: list[str], include_stop: bool) -> None:
-        self._stop_strings = stop_strings
-        self._include_stop = include_stop
-        self._held = ""
-        self.matched: str | None = None
-
-    def push(self, new_text: str, may_stop: bool, is_last: bool) -> tuple[str, bool]:
-        """Returns the text that is safe to show, and whether a stop string ended it."""
-        if not self._stop_strings:
-            return new_text, False
-        text = self._held + new_text
-        match = self._first_match(text) if may_stop else None
-        if match:
-            start, end = match
-            self.matched = text[start:end]
-            return text[: end if self._include_stop else start], True
-
-        safe_length = len(text) if is_last else len(text) - self._partial_match_length(text)
-        self._held = text[safe_length:]
-        return text[:safe_length], False
-
-    def _first_match(self, text: str) -> tuple[int, int] | None:
-        """The start and end of the stop string that ends first, among those that end in the new text."""
-        matches = []
-        for stop in self._stop_strings:
-            earliest_start = max(0, len(self._held) - len(stop) + 1)
-            start = text.find(stop, earliest_start)
-            if start >= 0:
-                matches.append((start, start + len(stop)))
-        return min(matches, key=lambda match: (match[1], match[0]), default=None)
-
-    def _partial_match_length(self, text: str) -> int:
-        """The length of the longest end of the text that a stop string begins with."""
-        # Text that is passed over here is shown, and never searched again.
-        for start in range(len(text)):
-            end = text[start:]
-            if any(stop.startswith(end) and stop != end for stop in self._stop_strings):
-                return len(end)
-        return 0

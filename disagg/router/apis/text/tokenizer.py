@@ -82,6 +82,7 @@ class ModelTokenizer:
             template_source(self._tokenizer.chat_template),
             stop_tokens=[token.content for id, token in self._added_tokens.items() if id in self.eos_token_ids],
         )
+        self.description = _describe(self._tokenizer)  # before its template is replaced
         self.chat_template = ChatTemplate(self._tokenizer, self.controls)
         self._chat_encoder = ChatEncoder(self._backend, self.controls)
         self.added_token_ids: dict[str, int] = {token.content: id for id, token in self._added_tokens.items()}
@@ -188,6 +189,17 @@ class ModelTokenizer:
         if raw_byte:
             return bytes.fromhex(raw_byte[1])
         return token.replace("\u2581", " ").encode()
+
+
+def _describe(tokenizer: Any) -> Json:
+    """What a client needs to build prompts itself, under the names that tokenizer_config.json has for it."""
+    templates = tokenizer.chat_template
+    return {
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+        **tokenizer.special_tokens_map,
+        "tokenizer_class": type(tokenizer).__name__,
+        "chat_template": templates.get("default") if isinstance(templates, dict) else templates,
+    }
 
 
 def _read_json_if_present(path: Path) -> Json:

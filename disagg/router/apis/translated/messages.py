@@ -1,43 +1,32 @@
 """POST /v1/messages and /v1/messages/count_tokens: Anthropic's API, as a chat completion."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from pydantic import BeforeValidator, Field
 
 from disagg.router import limits
+from disagg.router.apis.events import ChatHandler
 from disagg.router.apis.request_body import UNUSED_FIELDS, Options, limit_parts
 from disagg.router.apis.text.chat_template import thinking_switches
+from disagg.router.apis.translated.message_writer import MessageWriter
+from disagg.router.apis.translated.tool_set import ToolSet
 from disagg.router.apis.translated.translation import (
-    Block,
-    ReplyTranslator,
     TranslatedRequest,
+    count_prompt_tokens,
     join_system_messages,
+    request_chat,
     text_as_parts,
     without_nulls,
 )
 from disagg.router.errors import ApiError, Json
-from disagg.router.http import ApiRequest, GenerationHandler, JsonHandler, Payloads
+from disagg.router.http import ApiRequest, JsonHandler, Payloads
 
 # Some clients begin the system prompt with such a line. It differs each time, so nothing after it would be cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-# For each kind of block: the type of its deltas, and their field.
-DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
-PROMPT_FIELDS = (
-    "model",
-    "messages",
-    "tools",
-    "chat_template_kwargs",
-    "add_generation_prompt",
-    "continue_final_message",
-)
 
 
 class TextBlock(Options):
@@ -65,39 +54,6 @@ class ToolUseBlock(Options):
         return {"id": self.id, "type": "function", "function": function}
 
 
-class ToolResultBlock(Options):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: TextBlocks = Field([])
-    is_error: bool = False
-
-    def to_chat(self) -> Json:
-        text = f"Error: {_text(self.content)}" if self.is_error else _text(self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
-
-
-InputBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
-
-
-class InputMessage(Options):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[InputBlock], Field(fail_fast=True), BeforeValidator(text_as_parts)]
-
-    def to_chat(self) -> list[Json]:
-        """Each result of a tool becomes a message of its own."""
-        blocks = self.content
-        results = [block.to_chat() for block in blocks if isinstance(block, ToolResultBlock)]
-        if results and len(results) == len(blocks):
-            return results
-        message = {
-            "role": self.role,
-            "content": _text([block for block in blocks if isinstance(block, TextBlock)]),
-            "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)) or None,
-            "tool_calls": [block.to_chat() for block in blocks if isinstance(block, ToolUseBlock)] or None,
-        }
-        return [*results, without_nulls(message)]
-
-
 class CustomTool(Options):
     # The other types run on Anthropic's servers, or have schemas that only its models know.
     type: Literal["custom"] = "custom"
@@ -105,10 +61,92 @@ class CustomTool(Options):
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
+    defer_loading: bool = False
 
     def to_chat(self) -> Json:
         function = dict(name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict)
-        return {"type": "function", "function": without_nulls(function)}
+        return without_nulls(function)
+
+
+class ToolReference(Options):
+    """A tool that the client's tool search has found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+ResultPart = Annotated[TextBlock | ToolReference, Field(discriminator="type")]
+
+
+class ToolResultBlock(Options):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[list[ResultPart], Field(fail_fast=True), BeforeValidator(text_as_parts)] = Field([])
+    is_error: bool = False
+
+    def to_chat(self, tools: ToolSet) -> Json:
+        texts = [
+            part.text if isinstance(part, TextBlock) else tools.add_by_name(part.tool_name) for part in self.content
+        ]
+        text = ("Error: " if self.is_error else "") + "\n".join(texts)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+
+class NamedTool(Options):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class DefinedTool(Options):
+    type: Literal["tool_definition"]
+    definition: CustomTool
+
+
+class ToolAdditionBlock(Options):
+    type: Literal["tool_addition"]
+    tool: NamedTool | DefinedTool = Field(discriminator="type")
+
+
+class ToolRemovalBlock(Options):
+    type: Literal["tool_removal"]
+    tool: NamedTool
+
+
+InputBlock = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolAdditionBlock | ToolRemovalBlock,
+    Field(discriminator="type"),
+]
+
+
+class InputMessage(Options):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[InputBlock], Field(fail_fast=True), BeforeValidator(text_as_parts)]
+
+    def to_chat(self, tools: ToolSet) -> list[Json]:
+        """Each result of a tool becomes a message of its own."""
+        blocks = self.content
+        results = [block.to_chat(tools) for block in blocks if isinstance(block, ToolResultBlock)]
+        if results and len(results) == len(blocks):
+            return results
+        message = {
+            "role": self.role,
+            "content": "\n".join(self._texts(tools)),
+            "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)) or None,
+            "tool_calls": [block.to_chat() for block in blocks if isinstance(block, ToolUseBlock)] or None,
+        }
+        return [*results, without_nulls(message)]
+
+    def _texts(self, tools: ToolSet) -> Iterator[str]:
+        for block in self.content:
+            match block:
+                case TextBlock():
+                    yield block.text
+                case ToolAdditionBlock(tool=NamedTool(name=name)):
+                    yield tools.add_by_name(name)
+                case ToolAdditionBlock(tool=DefinedTool(definition=tool)):
+                    yield tools.add(tool.to_chat())
+                case ToolRemovalBlock():
+                    yield tools.remove(block.tool.name)
 
 
 class ToolUseChoice(Options):
@@ -123,7 +161,8 @@ class ToolUseChoice(Options):
 
 
 class Thinking(Options):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class OutputSchema(Options):
@@ -145,15 +184,18 @@ class CountTokensRequest(TranslatedRequest):
 
     messages: Annotated[list[InputMessage], Field(min_length=1, fail_fast=True), limit_parts("content")]
     system: TextBlocks = Field([])
-    tools: list[CustomTool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: list[CustomTool] = Field([], max_length=limits.MAX_DECLARED_TOOLS, fail_fast=True)
     tool_choice: ToolUseChoice = ToolUseChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputSchema | None = None  # where older clients put output_config.format
 
     def chat_fields(self) -> Json:
+        tools = ToolSet()
+        for tool in self.tools:
+            tools.declare(tool.to_chat(), is_deferred=tool.defer_loading and tool.name != self.tool_choice.name)
         messages = [{"role": "system", "content": BILLING_LINE.sub("", _text(self.system))}]
-        messages += [each for message in self.messages for each in message.to_chat()]
+        messages += [each for message in self.messages for each in message.to_chat(tools)]
         thinks = self.thinking.type != "disabled"
         template_kwargs = without_nulls(thinking_switches(thinks) | {"reasoning_effort": self.output_config.effort})
         fields: Json = {
@@ -161,10 +203,13 @@ class CountTokensRequest(TranslatedRequest):
             "chat_template_kwargs": template_kwargs | (self.chat_template_kwargs or {}),
             "include_reasoning": thinks,
         }
+        if self.thinking.budget_tokens is not None:
+            fields["thinking_token_budget"] = self.thinking.budget_tokens
         if messages[-1]["role"] == "assistant":  # the start of the answer
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        if self.tools or self.tool_choice.type in ("any", "tool"):
-            fields["tools"] = [tool.to_chat() for tool in self.tools]
+        chat_tools = tools.to_chat()
+        if chat_tools or self.tool_choice.type in ("any", "tool"):
+            fields["tools"] = chat_tools
             fields["tool_choice"] = self.tool_choice.to_chat()
             fields["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
         output_format = self.output_config.format or self.output_format
@@ -186,103 +231,16 @@ def _text(blocks: list[TextBlock]) -> str:
     return "\n".join(block.text for block in blocks)
 
 
-async def create_message(chat: GenerationHandler, request: ApiRequest) -> Payloads:
+async def create_message(chat: ChatHandler, request: ApiRequest) -> Payloads:
     if request.body.get("thread"):
         # On this code, the tool runner of Anthropic's client goes on without a thread.
         message = "thread is not supported, as this server stores nothing. Send the whole conversation in messages."
         raise ApiError(400, message, "thread", "thread_unsupported_request")
     body = MessagesRequest.parse(request.body)
     request.may_lower_max_tokens = True  # this API requires the option, so agents ask for far more than they need
-    return await MessagesTranslator(request, body.max_tokens).run(chat, request, body)
-
-
-class TokenCount(msgspec.Struct):
-    count: int
+    return MessageWriter(request, body.max_tokens).write(await request_chat(chat, request, body))
 
 
 async def count_tokens(tokenize: JsonHandler, request: ApiRequest) -> bytes:
-    chat = CountTokensRequest.parse(request.body).to_chat()
-    request.path = "/tokenize"
-    request.body = {name: chat[name] for name in PROMPT_FIELDS if name in chat}
-    await request.ticket.take_turn()
-    return msgspec.json.encode({"input_tokens": msgspec.json.decode(await tokenize(request), type=TokenCount).count})
-
-
-class MessagesTranslator(ReplyTranslator):
-    def __init__(self, request: ApiRequest, max_tokens: int) -> None:
-        super().__init__(request)
-        self._max_tokens = max_tokens
-
-    def response(self) -> Json:
-        content = [_whole_block(block) for block in self.blocks]
-        return self._empty_message() | self._stop() | {"content": content}
-
-    def on_start(self) -> list[Json]:
-        return [{"type": "message_start", "message": self._empty_message()}]
-
-    def on_block_start(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_start", "index": block.index, "content_block": _whole_block(block)}]
-
-    def on_text(self, block: Block, text: str) -> Json:
-        kind, field = DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
-
-    def on_block_end(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_stop", "index": block.index}]
-
-    def on_finish(self) -> list[Json]:
-        # Anthropic's client accepts unfinished JSON, and would run the tool with only a part of its input.
-        for block in self.blocks:
-            if block.kind == "call" and self.finish_reason != "length" and _parse_input(block) is None:
-                message = f"The model wrote malformed arguments for {block.name}. Send the request again."
-                raise ApiError(500, message, code="malformed_call")
-        return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
-
-    def on_error(self, error: ApiError) -> list[Json]:
-        return [error.anthropic_body()]
-
-    def _empty_message(self) -> Json:
-        return {
-            "id": f"msg_{self.request_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": self.model,
-            "system_fingerprint": self._ticket.fingerprint,
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": self._usage(),
-        }
-
-    def _stop(self) -> Json:
-        reason = STOP_REASONS.get(self.finish_reason or "") or ("stop_sequence" if self.stop_string else "end_turn")
-        if reason == "max_tokens" and self.usage.completion_tokens < self._max_tokens:
-            reason = "model_context_window_exceeded"
-        return {"stop_reason": reason, "stop_sequence": self.stop_string if reason == "stop_sequence" else None}
-
-    def _usage(self) -> Json:
-        usage = self.usage
-        return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # in this API, the two add up to the prompt
-            "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
-        }
-
-
-def _whole_block(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    arguments = _parse_input(block) if block.kind == "call" else None
-    if arguments is None:  # text, or a malformed call that vLLM has passed on
-        return {"type": "text", "text": block.text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-
-
-def _parse_input(call: Block) -> Json | None:
-    """None if the call's arguments are malformed."""
-    try:
-        return msgspec.json.decode(call.utf8 or b"{}", type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError):
-        return None
+    count = await count_prompt_tokens(tokenize, request, CountTokensRequest.parse(request.body))
+    return msgspec.json.encode({"input_tokens": count})

@@ -1,51 +1,34 @@
-"""POST /v1/responses: OpenAI's Responses API, without stored state, as a chat completion."""
+"""POST /v1/responses and /v1/responses/input_tokens: OpenAI's Responses API, without stored state."""
 
-import time
-from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
+from disagg.router.apis.events import ChatHandler
 from disagg.router.apis.request_body import UNUSED_FIELDS, Options, limit_parts
+from disagg.router.apis.structured.syntax import write_json
 from disagg.router.apis.translated.response_tools import (
+    INPUT,
+    TOOL_SEARCH,
+    CallForm,
     ResponseTools,
+    ResponseToolSet,
     chat_name,
     chat_tool_choice,
-    chat_tools,
-    namespaced_functions,
 )
+from disagg.router.apis.translated.response_writer import ResponseWriter
 from disagg.router.apis.translated.translation import (
-    Block,
-    ReplyTranslator,
     TranslatedRequest,
+    count_prompt_tokens,
     join_system_messages,
+    request_chat,
     text_as_parts,
-    without_nulls,
 )
 from disagg.router.errors import ApiError, Json
-from disagg.router.http import ApiRequest, GenerationHandler, Payloads
+from disagg.router.http import ApiRequest, JsonHandler, Payloads
 
 STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
-# The response repeats these fields of the request, which have these defaults.
-REPEATED_FIELDS: Json = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "reasoning": None,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
-}
-ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-TEXT_EVENTS = {
-    "reasoning": "response.reasoning_text",
-    "text": "response.output_text",
-    "call": "response.function_call_arguments",
-}
 
 
 class ItemPart(Options):
@@ -74,11 +57,45 @@ class CallItem(Options):
     name: str
     arguments: str
 
+    def function(self) -> Json:
+        return {"name": chat_name(self.namespace, self.name), "arguments": self.arguments}
+
+
+class CustomCallItem(Options):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    namespace: str = ""
+    name: str
+    input: str
+
+    def function(self) -> Json:
+        return {"name": chat_name(self.namespace, self.name), "arguments": write_json({INPUT: self.input})}
+
+
+class SearchCallItem(Options):
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: Json = Field({})
+
+    def function(self) -> Json:
+        return {"name": TOOL_SEARCH, "arguments": write_json(self.arguments)}
+
 
 class CallOutputItem(Options):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: ItemParts
+
+
+class SearchOutputItem(Options):
+    type: Literal["tool_search_output"]
+    call_id: str = ""
+    tools: ResponseTools
+
+
+class AdditionalToolsItem(Options):
+    type: Literal["additional_tools"]
+    tools: ResponseTools
 
 
 def _with_types(items: Any) -> Any:
@@ -90,8 +107,15 @@ def _with_types(items: Any) -> Any:
     return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
 
-Item = Annotated[MessageItem | ReasoningItem | CallItem | CallOutputItem, Field(discriminator="type")]
-Items = Annotated[list[Item], Field(fail_fast=True), BeforeValidator(_with_types), limit_parts("content")]
+Item = Annotated[
+    (MessageItem | ReasoningItem | AdditionalToolsItem)
+    | (CallItem | CustomCallItem | SearchCallItem)
+    | (CallOutputItem | SearchOutputItem),
+    Field(discriminator="type"),
+]
+Items = Annotated[
+    list[Item], Field(fail_fast=True), BeforeValidator(_with_types), limit_parts("content"), limit_parts("tools")
+]
 
 
 class TextOptions(Options):
@@ -126,13 +150,22 @@ class ResponsesRequest(TranslatedRequest):
     parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    _tool_set: ResponseToolSet = PrivateAttr(default_factory=ResponseToolSet)
+
+    @property
+    def call_forms(self) -> dict[str, CallForm]:
+        """`chat_fields` fills it in."""
+        return self._tool_set.call_forms
 
     def chat_fields(self) -> Json:
+        self._tool_set.declare(self.tools)
+        messages = [{"role": "system", "content": self.instructions}, *self._messages()]
+        tools = self._tool_set.functions.to_chat()
         return {
-            "messages": join_system_messages([{"role": "system", "content": self.instructions}, *self._messages()]),
+            "messages": join_system_messages(messages),
             "max_completion_tokens": self.max_output_tokens,
-            "tools": chat_tools(self.tools) or None,
-            "tool_choice": chat_tool_choice(self.tool_choice, self.tools),
+            "tools": tools or None,
+            "tool_choice": chat_tool_choice(self.tool_choice, bool(tools)),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self._response_format(),
             "reasoning_effort": self.reasoning.effort,
@@ -148,7 +181,9 @@ class ResponsesRequest(TranslatedRequest):
                 messages.append({"role": "assistant", "content": ""})
             return messages[-1]
 
+        has_begun = False  # whether anything but instructions has come
         for item in self.input:
+            has_begun = has_begun or (bool(messages) and messages[-1]["role"] not in ("system", "developer"))
             match item:
                 case ReasoningItem():
                     if item.content:
@@ -157,9 +192,15 @@ class ResponsesRequest(TranslatedRequest):
                     assistant(("content",))["content"] = _text(item.content)
                 case MessageItem():
                     messages.append({"role": item.role, "content": _text(item.content)})
-                case CallItem():
-                    function = {"name": chat_name(item.namespace, item.name), "arguments": item.arguments}
-                    call = {"id": item.call_id, "type": "function", "function": function}
+                case AdditionalToolsItem() if not has_begun:
+                    self._tool_set.declare(item.tools)
+                case AdditionalToolsItem():
+                    messages.append({"role": "developer", "content": self._tool_set.add(item.tools)})
+                case SearchOutputItem():
+                    text = self._tool_set.add(item.tools) or "No tool was found."
+                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+                case CallItem() | CustomCallItem() | SearchCallItem():
+                    call = {"id": item.call_id, "type": "function", "function": item.function()}
                     assistant().setdefault("tool_calls", []).append(call)
                 case CallOutputItem():
                     messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
@@ -177,115 +218,20 @@ def _text(parts: list[ItemPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-async def create_response(chat: GenerationHandler, request: ApiRequest) -> Payloads:
+def _parse(body: Json) -> ResponsesRequest:
     for name in STATEFUL_FIELDS:
-        if request.body.get(name):
+        if body.get(name):
             message = f"{name} is not supported, as this server stores nothing. Send the whole conversation in input."
             raise ApiError(400, message, name)
-    body = ResponsesRequest.parse(request.body)
-    return await ResponsesTranslator(request, body.tools).run(chat, request, body)
+    return ResponsesRequest.parse(body)
 
 
-class ResponsesTranslator(ReplyTranslator):
-    def __init__(self, request: ApiRequest, tools: ResponseTools) -> None:
-        super().__init__(request)
-        self._namespaced_functions = namespaced_functions(tools)
-        given = REPEATED_FIELDS | without_nulls(request.body)
-        self._repeated = {name: msgspec.Raw(msgspec.json.encode(given[name])) for name in REPEATED_FIELDS}
-        request.ticket.hold(sum(map(len, self._repeated.values())))
-        self._created_at = int(time.time())
-        self._sequence_numbers = count()
+async def create_response(chat: ChatHandler, request: ApiRequest) -> Payloads:
+    body = _parse(request.body)
+    writer = ResponseWriter(request, body.call_forms)
+    return writer.write(await request_chat(chat, request, body))
 
-    def encode(self, event: Json) -> bytes:
-        return super().encode(event | {"sequence_number": next(self._sequence_numbers)})
 
-    def response(self) -> Json:
-        usage = self.usage
-        is_cut = self.finish_reason == "length"
-        return self._empty_response() | {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block) for block in self.blocks],
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
-        }
-
-    def on_start(self) -> list[Json]:
-        return [{"type": f"response.{name}", "response": self._empty_response()} for name in ("created", "in_progress")]
-
-    def on_block_start(self, block: Block) -> list[Json]:
-        item: Json = self._item(block) | {"status": "in_progress"}
-        added = {"type": "response.output_item.added", "output_index": block.index}
-        if block.kind == "call":
-            return [added | {"item": item}]
-        part_added = self._event("response.content_part.added", block, part=item["content"][0])
-        return [added | {"item": item | {"content": []}}, part_added]
-
-    def on_text(self, block: Block, text: str) -> Json:
-        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-        return self._event(f"{TEXT_EVENTS[block.kind]}.delta", block, delta=text, **logprobs)
-
-    def on_block_end(self, block: Block) -> list[Json]:
-        item = self._item(block)
-        text_done = f"{TEXT_EVENTS[block.kind]}.done"
-        item_done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
-        if block.kind == "call":
-            return [self._event(text_done, block, name=item["name"], arguments=block.text), item_done]
-        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-        part_done = self._event("response.content_part.done", block, part=item["content"][0])
-        return [self._event(text_done, block, text=block.text, **logprobs), part_done, item_done]
-
-    def on_finish(self) -> list[Json]:
-        response = self.response()
-        return [{"type": f"response.{response['status']}", "response": response}]
-
-    def on_error(self, error: ApiError) -> list[Json]:
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        return [{"type": "response.failed", "response": self._empty_response() | failure}]
-
-    def _empty_response(self) -> Json:
-        return {
-            "id": f"resp_{self.request_id}",
-            "object": "response",
-            "created_at": self._created_at,
-            "model": self.model,
-            "system_fingerprint": self._ticket.fingerprint,
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-            "store": False,
-            **self._repeated,
-        }
-
-    def _item(self, block: Block) -> Json:
-        is_cut = self.finish_reason == "length" and block is self.blocks[-1]
-        item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
-        if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                **self._namespaced_functions.get(block.name, {"name": block.name}),
-                "arguments": block.text,
-            }
-        if block.kind == "reasoning":
-            return item | {
-                "type": "reasoning",
-                "summary": [],
-                "content": [{"type": "reasoning_text", "text": block.text}],
-            }
-        part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
-        return item | {"type": "message", "role": "assistant", "content": [part]}
-
-    def _item_id(self, block: Block) -> str:
-        return f"{ID_PREFIXES[block.kind]}_{self.request_id}_{block.index}"
-
-    def _event(self, kind: str, block: Block, **fields: Any) -> Json:
-        position: Json = {} if block.kind == "call" else {"content_index": 0}
-        return {"type": kind, "item_id": self._item_id(block), "output_index": block.index, **position, **fields}
+async def count_input_tokens(tokenize: JsonHandler, request: ApiRequest) -> bytes:
+    count = await count_prompt_tokens(tokenize, request, _parse(request.body))
+    return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": count})

@@ -1,0 +1,56 @@
+"""The routes that vLLM has and this server lacks. Each gets a 404 that says what to do instead."""
+
+from aiohttp import web
+
+from disagg.router.errors import ApiError
+
+REMEDIES = {
+    "This server only generates text. Serve that model with vLLM itself.": (
+        *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/score", "/v1/score", "/generative_scoring"),
+        *("/rerank", "/v1/rerank", "/v2/rerank", "/v1/audio/{task}", "/v1/realtime", "/v1/systemone"),
+    ),
+    "This server stores no responses. Keep each one in the client, and disconnect to cancel it.": (
+        *("/v1/responses/{id}", "/v1/responses/{id}/cancel"),
+    ),
+    "Send each request to /v1/chat/completions, or its token ids to /v1/completions.": (
+        *("/v1/chat/completions/batch", "/cohere/v2/chat", "/invocations", "/inference/v1/generate"),
+    ),
+    "Use /tokenize and /detokenize.": (
+        *("/v1/chat/completions/render", "/v1/chat/completions/derender", "/v1/messages/render"),
+        *("/v1/completions/render", "/v1/completions/derender"),
+    ),
+    "Use /health.": ("/ping", "/ready", "/readyz"),
+    "Use /status or /metrics.": (
+        *("/load", "/server_info", "/get_world_size", "/weight_info", "/kv_event_sources", "/fault_tolerance/{action}"),
+    ),
+    "Merge the adapter into a checkpoint, and serve that with `disagg apply --model`.": (
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    ),
+    "Save the weights as a checkpoint, and serve that with `disagg apply --model`.": (
+        *("/update_weights", "/start_weight_update", "/start_draft_weight_update", "/finish_weight_update"),
+        *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/update_weight_version"),
+        *("/weight_checker", "/collective_rpc"),
+    ),
+    "To free the GPUs, run `disagg down`, and launch again later.": (
+        *("/sleep", "/wake_up", "/is_sleeping", "/pause", "/resume", "/is_paused", "/release_kv_cache_memory"),
+    ),
+    "Send a new cache_salt with each request, or run `disagg restart`.": (
+        *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"),
+    ),
+    "Disconnect from a request to abort it.": ("/abort_requests",),
+    "Use `disagg scale`.": ("/scale_elastic_ep", "/is_scaling_elastic_ep"),
+    "Use `disagg bench`, and /metrics.": ("/start_profile", "/stop_profile"),
+    "The routes are described in docs/api.md.": ("/docs", "/redoc", "/openapi.json"),
+}
+
+
+def missing_routes() -> list[web.RouteDef]:
+    """Add them last, as a pattern may match a route that is served."""
+
+    def route(path: str, remedy: str) -> web.RouteDef:
+        async def refuse(request: web.Request) -> web.Response:
+            raise ApiError(404, f"{request.path} is a route of vLLM's that disagg lacks. {remedy}")
+
+        return web.route("*", path, refuse)
+
+    return [route(path, remedy) for remedy, paths in REMEDIES.items() for path in paths]
