@@ -60,7 +60,7 @@ def repeatable_step(runner, spans, params):
     for index, (context, num_tokens) in enumerate(spans):
         length = context + num_tokens
         token_ids = torch.randint(1000, (length,), dtype=torch.int32).numpy().tobytes()
-        blocks = range(first_block, first_block + math.ceil(length / SETTINGS.block_size))
+        blocks = range(first_block, first_block + math.ceil(length / min(runner.groups.block_sizes)))
         first_block = blocks.stop
         tables = tuple(
             array("i", [1 + (index if group.is_recurrent else block) % size for block in blocks]).tobytes()

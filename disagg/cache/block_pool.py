@@ -33,8 +33,18 @@ class BlockHashes:
     def __init__(self, token_ids: "array[int]", block_size: int, salt: str) -> None:
         self._token_ids = token_ids
         self._block_size = block_size
+        self._salt = salt
         self._root = hash_root(salt)
         self._hashes: list[bytes] = []
+        self._other_sizes: dict[int, BlockHashes] = {}
+
+    def in_blocks_of(self, block_size: int) -> "BlockHashes":
+        """The hashes of the same tokens for a cache group, whose blocks may be smaller."""
+        if block_size == self._block_size:
+            return self
+        if block_size not in self._other_sizes:
+            self._other_sizes[block_size] = BlockHashes(self._token_ids, block_size, self._salt)
+        return self._other_sizes[block_size]
 
     def __getitem__(self, block: int) -> bytes:
         return self.between(block, block + 1)[0]

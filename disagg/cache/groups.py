@@ -5,6 +5,8 @@ moves. So the scheduler need not know the kinds, and the planner and the engine 
 
 In every group, entry i of a block table is for the tokens from i * block_size on. A window or a recurrent state looks
 back only a little way, so there several entries may name one block, and early entries are given up.
+
+A group's block size is the engine's, or for a window, a divisor of that. Prefix hits are multiples of the engine's.
 """
 
 from array import array
@@ -22,6 +24,8 @@ TYPICAL_LENGTH = 4096  # memory is divided so that all groups fill up together w
 # full attention grows beyond that context.
 CATCH_UP = 16
 MAX_WINDOW_CHUNK = 4096  # a window layer must hold a whole chunk, and a longer one computes no faster
+# A sequence holds a few blocks of a window, however short that is. Large blocks would be mostly empty.
+MIN_WINDOW_BLOCK = 16
 # A chat's next turn repeats this prompt, but its template may rewrite the last few tokens.
 REWRITTEN_TOKENS = 8
 
@@ -222,7 +226,11 @@ class CacheGroups:
                 layers = layers_by_spec.setdefault(cache, [])
                 self.places[layer].append((list(layers_by_spec).index(cache), len(layers)))
                 layers.append(layer)
+        # The router tracks the blocks of full attention. In a model with none, it tracks a window's, which stay whole.
+        has_full_attention = any(isinstance(spec, AttentionSpec) and not spec.window for spec in layers_by_spec)
+        self._window_block_size = _window_block_size(self.block_size) if has_full_attention else self.block_size
         self._groups = [self._new_group(spec, layers, settings) for spec, layers in layers_by_spec.items()]
+        self.block_sizes = tuple(group.block_size for group in self)
         self.has_state = any(group.is_recurrent for group in self)
 
     def __iter__(self) -> Iterator[CacheGroup]:
@@ -281,5 +289,10 @@ class CacheGroups:
         if spec.ratio > 1:
             return PooledGroup(layers, layout, self.block_size, spec.ratio)
         if spec.window:
-            return WindowGroup(layers, layout, self.block_size, spec.window, self.max_chunk_tokens)
+            return WindowGroup(layers, layout, self._window_block_size, spec.window, self.max_chunk_tokens)
         return CacheGroup(layers, layout, self.block_size, self.block_size)
+
+
+def _window_block_size(block_size: int) -> int:
+    """The smallest divisor of the engine's block size that is not too small."""
+    return next((size for size in range(MIN_WINDOW_BLOCK, block_size) if block_size % size == 0), block_size)

@@ -28,10 +28,15 @@ class BlockTable:
     """One sequence's, in one group."""
 
     ids: "array[int]"
+    block_size: int
     num_released: int  # the leading entries that hold no block, or no longer do
     num_hashed: int  # the leading entries that have been offered to the prefix cache
     num_stored: int = 0  # and to the host's
     reused: set[int] = field(default_factory=set)  # entries whose block a later entry overwrites, and then owns
+
+    @property
+    def capacity(self) -> int:
+        return len(self.ids) * self.block_size
 
     def owned(self, start: int, end: int) -> Iterator[int]:
         return filterfalse(self.reused.__contains__, range(start, end))
@@ -42,11 +47,11 @@ class Allocation:
     """The blocks that one sequence holds."""
 
     tables: list[BlockTable]  # for each group
-    capacity: int  # the tokens that they have room for
+    capacity: int  # the tokens that all of them have room for
 
-    def to_bytes(self, first_block: int = 0) -> tuple[bytes, ...]:
-        """The block tables as int32, which is how they travel."""
-        return tuple(table.ids[first_block:].tobytes() for table in self.tables)
+    def to_bytes(self, old_capacity: int = 0) -> tuple[bytes, ...]:
+        """The block tables as int32, which is how they travel. With `old_capacity`, only the blocks added since."""
+        return tuple(table.ids[ceil(old_capacity / table.block_size) :].tobytes() for table in self.tables)
 
 
 class CacheManager:
@@ -58,6 +63,7 @@ class CacheManager:
         self.capacity = num_blocks * groups.block_size  # the longest sequence that it could hold
         self.prefix_caching = prefix_caching
         self._block_size = groups.block_size
+        self._smallest_block_size = min(groups.block_sizes)
         self._pools = list(zip(groups, map(BlockPool, groups.pool_sizes(num_blocks)), strict=True))
         self._has_full_attention = not all(group.reach for group in groups)
         self._has_only_full_attention = not any(group.reach for group in groups)
@@ -105,8 +111,11 @@ class CacheManager:
     def load(self, hit: PrefixHit, block_hashes: BlockHashes) -> int:
         """Starts to bring a prefix back from the host, and returns the job. Ask `can_allocate` first."""
         assert self.host
-        end = hit.num_tokens // self._block_size
-        return self.host.load([block_hashes.between(end - len(blocks), end) for blocks in hit.blocks])
+        hashes = []
+        for size, blocks in zip(self.groups.block_sizes, hit.blocks, strict=True):
+            end = hit.num_tokens // size
+            hashes.append(block_hashes.in_blocks_of(size).between(end - len(blocks), end))
+        return self.host.load(hashes)
 
     def _find_on_device(self, group: int, hashes: Iterable[bytes]) -> list[int]:
         return self._pools[group][1].find(hashes)
@@ -132,10 +141,10 @@ class CacheManager:
         num_blocks = self._last_checkpoint(find, block_hashes, longest)
         for index, group in enumerate(self.groups):
             if group.reach:
-                entries = range(group.first_needed(num_blocks * self._block_size), num_blocks)
-                found[index] = find(index, (block_hashes[entry] for entry in entries))
-        blocks = [each[:num_blocks] for each in found]
-        return PrefixHit(num_blocks * self._block_size, blocks, num_shared * self._block_size)
+                found[index] = find(index, _checkpoint_hashes(group, block_hashes, num_blocks * self._block_size))
+            else:
+                del found[index][num_blocks:]
+        return PrefixHit(num_blocks * self._block_size, found, num_shared * self._block_size)
 
     def can_allocate(self, hit: PrefixHit, num_tokens: int, num_growing: int, reserved_tokens: int) -> bool:
         """Whether `allocate` would leave a block for each of the growing sequences, and room for one more prompt."""
@@ -150,16 +159,16 @@ class CacheManager:
         return True
 
     def allocate(self, hit: PrefixHit, num_tokens: int) -> Allocation:
-        num_entries = ceil(num_tokens / self._block_size)
         tables = []
         for (group, pool), cached in zip(self._pools, hit.blocks, strict=True):
             assigned = self._assign_blocks(group, hit, num_tokens)
+            num_entries = ceil(num_tokens / group.block_size)
             first_new = num_entries - len(assigned)
             owners = {number: entry for entry, number in enumerate(assigned, first_new)}
             new = pool.allocate(cached, len(owners))[len(cached) :]
             num_absent = first_new - len(cached)
             ids = array("i", [0] * num_absent + cached + [new[number] for number in assigned])
-            table = BlockTable(ids, num_released=num_absent, num_hashed=first_new, num_stored=num_absent)
+            table = BlockTable(ids, group.block_size, num_absent, num_hashed=first_new, num_stored=num_absent)
             if hit.is_for_handoff:  # it takes no step, so the step that computes its cached blocks may not have run yet
                 table.num_stored = first_new
             if group.reach:
@@ -167,19 +176,27 @@ class CacheManager:
                 if hit.is_for_handoff and num_tokens > group.reach:
                     table.num_hashed += 1  # a window that is handed off may start in the middle of a block
             tables.append(table)
-        return Allocation(tables, capacity=num_entries * self._block_size)
+        return Allocation(tables, capacity=min(table.capacity for table in tables))
 
-    def can_append(self, num_sequences: int) -> bool:
-        return all(group.is_recurrent or pool.num_free >= num_sequences for group, pool in self._pools)
+    def can_append(self, allocations: Sequence[Allocation], spare: int = 0) -> bool:
+        """Whether each of these can grow, and leave `spare` free blocks in every group."""
+        for index, (group, pool) in enumerate(self._pools):
+            num_new = sum(each.tables[index].capacity == each.capacity for each in allocations)
+            if not group.is_recurrent and pool.num_free < num_new + spare:
+                return False
+        return True
 
     def append_block(self, allocation: Allocation) -> None:
+        """In each group that has no room beyond the allocation's capacity."""
         for (group, pool), table in zip(self._pools, allocation.tables, strict=True):
+            if table.capacity > allocation.capacity:
+                continue
             if group.is_recurrent:
                 table.reused.add(len(table.ids) - 1)
                 table.ids.append(table.ids[-1])
             else:
                 table.ids.extend(pool.allocate([], 1))
-        allocation.capacity += self._block_size
+        allocation.capacity += self._smallest_block_size
 
     def on_scheduled(self, allocation: Allocation, block_hashes: BlockHashes, num_tokens: int) -> None:
         """The first `num_tokens` will have been computed before anything that is scheduled later attends.
@@ -196,13 +213,14 @@ class CacheManager:
         if not self.host and self._has_only_full_attention:  # this is called for every token
             return
         for index, ((group, pool), table) in enumerate(zip(self._pools, allocation.tables, strict=True)):
+            group_hashes = block_hashes.in_blocks_of(group.block_size)
             if group.reach:
                 # The last block is not final even when it is full, as a recurrent state goes on changing in it.
-                num_final = min(block_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)
-                self._cache_blocks(pool, table, block_hashes, num_final)
-            end = min(table.num_hashed, num_tokens // self._block_size)
+                num_final = min(group_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)
+                self._cache_blocks(pool, table, group_hashes, num_final)
+            end = min(table.num_hashed, num_tokens // group.block_size)
             if self.host and end > table.num_stored:
-                hashes = block_hashes.between(table.num_stored, end)
+                hashes = group_hashes.between(table.num_stored, end)
                 if self.host.pools[index].missing(hashes):
                     # Another sequence's block may hold the same hash, and not have been computed yet.
                     held = zip(range(table.num_stored, end), hashes, pool.look_up(hashes), strict=True)
@@ -224,9 +242,10 @@ class CacheManager:
 
     def forget(self, block_hashes: BlockHashes, num_tokens: int) -> None:
         """Takes a sequence's blocks out of the prefix cache, in both tiers."""
-        for pool in (*(pool for _, pool in self._pools), *(self.host.pools if self.host else ())):
-            for block in filter(None, pool.look_up(block_hashes.up_to(num_tokens))):
-                pool.uncache(block)
+        for index, (group, device_pool) in enumerate(self._pools):
+            for pool in (device_pool, *([self.host.pools[index]] if self.host else ())):
+                for block in filter(None, pool.look_up(block_hashes.in_blocks_of(group.block_size).up_to(num_tokens))):
+                    pool.uncache(block)
 
     def _last_checkpoint(self, find: Finder, block_hashes: BlockHashes, num_blocks: int) -> int:
         """The most blocks, up to `num_blocks`, after which every window and state is in the prefix cache."""
@@ -234,9 +253,10 @@ class CacheManager:
             first_missing = num_blocks
             for index, group in enumerate(self.groups):
                 if group.reach:
-                    first = group.first_needed(num_blocks * self._block_size)
-                    num_found = len(find(index, (block_hashes[entry] for entry in range(first, num_blocks))))
-                    first_missing = min(first_missing, first + num_found)
+                    num_tokens = num_blocks * self._block_size
+                    num_found = len(find(index, _checkpoint_hashes(group, block_hashes, num_tokens)))
+                    found_tokens = (group.first_needed(num_tokens) + num_found) * group.block_size
+                    first_missing = min(first_missing, found_tokens // self._block_size)
             if first_missing == num_blocks:
                 break
             num_blocks = first_missing  # every prefix in between needs that entry too
@@ -244,11 +264,11 @@ class CacheManager:
 
     def _assign_blocks(self, group: CacheGroup, hit: PrefixHit, num_tokens: int) -> Sequence[int]:
         """As CacheGroup.assign_blocks, for the table's entries that need new blocks, which are its last."""
-        num_entries = ceil(num_tokens / self._block_size)
+        num_entries = ceil(num_tokens / group.block_size)
         if hit.is_for_handoff and group.reach:
             return range(num_entries - group.first_needed(num_tokens))
         checkpoints = (hit.num_shared_tokens, self.groups.resume_point(num_tokens)) if self.prefix_caching else ()
-        return group.assign_blocks(range(hit.num_tokens // self._block_size, num_entries), checkpoints)
+        return group.assign_blocks(range(hit.num_tokens // group.block_size, num_entries), checkpoints)
 
     def _cache_blocks(self, pool: BlockPool, table: BlockTable, block_hashes: BlockHashes, end: int) -> None:
         if self.prefix_caching and end > table.num_hashed:
@@ -262,3 +282,9 @@ class CacheManager:
         if end > table.num_released:
             pool.free([table.ids[entry] for entry in table.owned(table.num_released, end)])
             table.num_released = end
+
+
+def _checkpoint_hashes(group: CacheGroup, block_hashes: BlockHashes, num_tokens: int) -> Iterator[bytes]:
+    """Of the blocks that a window or a state needs to resume after `num_tokens`."""
+    hashes = block_hashes.in_blocks_of(group.block_size)
+    return (hashes[entry] for entry in range(group.first_needed(num_tokens), num_tokens // group.block_size))

@@ -101,7 +101,6 @@ class BatchLayout:
     """What all of a runner's batches have in common."""
 
     states: RequestStates
-    block_size: int
     tile_tokens: int  # the most that one program of paged attention takes
     decode_splits: int  # about this many splits of decodes fill the device
     prefill_splits: int  # and this many of prompts' tiles
@@ -193,11 +192,13 @@ class BatchBuilder:
         _, lengths, _, _ = spans.T
         first_rows, _, first_positions, table_offsets = spans.repeat(lengths, axis=0).T
         positions = np.arange(len(first_rows), dtype=np.int32) + first_positions - first_rows
-        block_indices, block_offsets = np.divmod(positions, layout.block_size)
-        blocks = layout.states.host_block_tables.take(table_offsets + block_indices, axis=1)  # [cache groups, tokens]
         out.positions[: len(positions)] = positions
         out.table_offsets[: len(positions)] = table_offsets
-        out.slot_mappings.reshape(len(blocks), -1)[:, : len(positions)] = blocks * layout.block_size + block_offsets
+        slot_mappings = out.slot_mappings.reshape(len(layout.states.block_sizes), -1)[:, : len(positions)]
+        for group, block_size in enumerate(layout.states.block_sizes):
+            block_indices, block_offsets = np.divmod(positions, block_size)
+            blocks = layout.states.host_block_tables[group].take(table_offsets + block_indices)
+            slot_mappings[group] = blocks * block_size + block_offsets
 
         out.token_ids[:num_decodes] = [chunk.draft_token or 0 for chunk in self._chunks[:num_decodes]]
         for chunk, span in zip(self._chunks[num_decodes:], self._spans[num_decodes:], strict=True):
@@ -219,7 +220,7 @@ class BatchBuilder:
     def view(self, buffer: Tensor, shape: BatchShape, trim_last_layer: bool, dp_max_tokens: int) -> Batch:
         """The packed buffer, once it is on the device, as tensors."""
         layout = self._layout
-        block_tables = layout.states.block_tables
+        block_tables = list(zip(layout.states.block_tables, layout.states.block_sizes, strict=True))
         tensors = BatchSections(*(buffer[section] for section in layout.sections(shape)))
         tiles = (tensors.prefill_splits.view(-1, SPLIT_INTS), tensors.prefill_merges.view(-1, MERGE_INTS))
         spans = self._spans
@@ -229,8 +230,8 @@ class BatchBuilder:
         sequences = tensors.sequences.view(-1, SPAN_INTS)
         decodes = (tensors.decode_splits.view(-1, SPLIT_INTS), tensors.decode_merges.view(-1, MERGE_INTS))
         attention = [
-            AttentionMetadata(spans, *decodes, *tiles, dense_prefills, sequences, table, layout.block_size)
-            for table in block_tables
+            AttentionMetadata(spans, *decodes, *tiles, dense_prefills, sequences, table, block_size)
+            for table, block_size in block_tables
         ]
 
         last_layer_attention = None
@@ -238,8 +239,8 @@ class BatchBuilder:
             decodes = (tensors.sample_splits.view(-1, SPLIT_INTS), tensors.sample_merges.view(-1, MERGE_INTS))
             no_tiles = (tiles[0][:0], tiles[1][:0])
             last_layer_attention = [
-                AttentionMetadata(self._sample_spans, *decodes, *no_tiles, [], sequences, table, layout.block_size)
-                for table in block_tables
+                AttentionMetadata(self._sample_spans, *decodes, *no_tiles, [], sequences, table, block_size)
+                for table, block_size in block_tables
             ]
         return Batch(
             state_changes=tensors.state_changes,

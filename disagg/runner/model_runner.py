@@ -90,7 +90,7 @@ class ModelRunner:
             for places in (groups.places[layer] for layer in model.layer_range)
         ]
 
-        self._states = RequestStates(settings, len(self.caches), device)
+        self._states = RequestStates(settings, groups.block_sizes, device)
         self._sampler = Sampler(model.kernels, settings, self.vocab_size, device)
         kinds = self._attention_kinds()
         tile_tokens = min((model.kernels.tile_tokens(shape, cache) for shape, cache, _ in kinds), default=1 << 30)
@@ -98,7 +98,7 @@ class ModelRunner:
             max((model.kernels.target_splits(shape, cache, decode) for shape, cache, _ in kinds), default=1)
             for decode in (True, False)
         )
-        self._layout = BatchLayout(self._states, settings.block_size, tile_tokens, decode_splits, prefill_splits)
+        self._layout = BatchLayout(self._states, tile_tokens, decode_splits, prefill_splits)
         self._graphs: list[CapturedPass] = []
         self._max_mixed_tokens = LAUNCH_BOUND_TOKENS
         if {len(cache.values) for _, cache, _ in kinds} == {2}:  # a long chunk of latents is far slower in a graph
@@ -305,9 +305,9 @@ class ModelRunner:
         chunks = []
         for index in range(num_sequences):
             length = start + (num_tokens + index) // num_sequences
-            block_table = bytes(4 * ceil(length / self._settings.block_size))
+            block_tables = tuple(bytes(4 * ceil(length / size)) for size in self.groups.block_sizes)
             new_sequences.append(NewSequence(index, bytes(4 * length), length, params))
-            chunks.append(Chunk(index, start, length - start, True, new_blocks=(block_table,) * len(self.caches)))
+            chunks.append(Chunk(index, start, length - start, True, new_blocks=block_tables))
         masks = None
         if params.has_constraints:
             mask = b"\xff" * ceil(self.vocab_size / 8)

@@ -24,9 +24,12 @@ class RequestState:
 
 
 class RequestStates:
-    def __init__(self, settings: EngineSettings, num_groups: int, device: torch.device) -> None:
+    def __init__(self, settings: EngineSettings, block_sizes: tuple[int, ...], device: torch.device) -> None:
+        """`block_sizes` has one for each cache group."""
+        num_groups = len(block_sizes)
         max_num_seqs = settings.max_num_seqs
-        self.max_blocks = aligned(ceil(settings.max_model_len / settings.block_size))
+        self.block_sizes = block_sizes
+        self.max_blocks = aligned(ceil(settings.max_model_len / min(block_sizes)))
         self._states: dict[int, RequestState] = {}
         self._free_indices = list(reversed(range(max_num_seqs)))
 

@@ -116,7 +116,7 @@ class SequenceQueues:
             for sequence in self.running
             if sequence.num_computed_tokens == sequence.blocks.capacity and sequence.num_schedulable_tokens
         ]
-        while not self._cache.can_append(len(full)):
+        while not self._cache.can_append([sequence.blocks for sequence in full]):
             if self._cache.host and self._cache.host.is_copying:  # it holds blocks for a moment
                 return False
             if reserved := next(filter(self._handoffs.awaits_first_token, reversed(self.running)), None):
@@ -172,9 +172,9 @@ class SequenceQueues:
 
     def leave_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        if sequence.num_blocks_in_runner:
+        if sequence.capacity_in_runner:
             self.removed_ids.append(sequence.id)
-            sequence.num_blocks_in_runner = 0
+            sequence.capacity_in_runner = 0
 
     def free_if_unused(self, sequence: Sequence) -> None:
         if sequence.num_steps_in_flight:

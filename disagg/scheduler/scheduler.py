@@ -232,14 +232,13 @@ class Scheduler:
         if end > sequence.blocks.capacity:  # its KV would be written into another sequence's blocks
             raise RuntimeError(f"request {sequence.request_id} has no KV block for token {end - 1}")
 
-        if not sequence.num_blocks_in_runner:
+        if not sequence.capacity_in_runner:
             token_ids = sequence.token_ids.tobytes()
             self._new_sequences.append(NewSequence(sequence.id, token_ids, sequence.num_prompt_tokens, sequence.params))
         new_blocks: tuple[bytes, ...] = ()
-        num_blocks = sequence.blocks.capacity // self.settings.block_size
-        if num_blocks > sequence.num_blocks_in_runner:
-            new_blocks = sequence.blocks.to_bytes(first_block=sequence.num_blocks_in_runner)
-            sequence.num_blocks_in_runner = num_blocks
+        if sequence.blocks.capacity > sequence.capacity_in_runner:
+            new_blocks = sequence.blocks.to_bytes(old_capacity=sequence.capacity_in_runner)
+            sequence.capacity_in_runner = sequence.blocks.capacity
 
         num_prompt_logprobs = 0
         if sequence.prompt_logprobs is not None:

@@ -60,7 +60,7 @@ class Sequence:
 
         self.block_hashes = BlockHashes(self.token_ids, block_size, request.cache_salt)
         self.allocation: Allocation | None = None
-        self.num_blocks_in_runner = 0  # how much of its block tables the runner has; 0 if it lacks the sequence
+        self.capacity_in_runner = 0  # the tokens that the runner's block tables cover; 0 if it lacks the sequence
 
         # Collected chunk by chunk, and sent with the first token. None if they are not wanted, or have been sent.
         self.prompt_logprobs: list[Logprobs] | None = None

@@ -32,7 +32,7 @@ def choose_drafts(decoding: list[Sequence], max_tokens: int, cost_model: CostMod
 def start_draft(sequence: Sequence, draft: list[int], cache: CacheManager, num_running: int) -> list[Chunk]:
     """A chunk for as many of its tokens as there are blocks to spare for."""
     start = len(sequence.token_ids)
-    while sequence.blocks.capacity < start + len(draft) and cache.can_append(1 + num_running):
+    while sequence.blocks.capacity < start + len(draft) and cache.can_append([sequence.blocks], num_running):
         cache.append_block(sequence.blocks)
     sequence.draft = draft[: sequence.blocks.capacity - start]
     sequence.num_valid_draft_tokens = len(sequence.draft)

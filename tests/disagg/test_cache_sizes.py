@@ -1,9 +1,11 @@
 """How memory is divided among cache groups."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg.cache.groups import AttentionSpec, CacheGroups, StateSpec
+from disagg.cache.manager import CacheManager, PrefixHit
 from tests.local_stack import SETTINGS, replace
 from topology.inventory import GIB
 
@@ -11,9 +13,9 @@ FULL = AttentionSpec(2, 16, 128)
 GEMMA3_27B = [FULL] * 10 + [replace(FULL, window=1024)] * 52
 
 
-def groups_of(specs, max_model_len):
-    settings = replace(SETTINGS, kv_cache_dtype="bfloat16", max_model_len=max_model_len, max_num_batched_tokens=8192)
-    return CacheGroups(specs, settings)
+def groups_of(specs, max_model_len, block_size=16):
+    sizes = dict(max_model_len=max_model_len, max_num_batched_tokens=8192, block_size=block_size)
+    return CacheGroups(specs, replace(SETTINGS, dtype="bfloat16", kv_cache_dtype="bfloat16", **sizes))
 
 
 def test_windows_give_way_to_the_longest_context_and_only_as_far_as_they_must():
@@ -32,3 +34,32 @@ def test_a_cache_fits_its_memory_and_holds_every_length_that_it_can(num_bytes, m
     assert not num_blocks or sum(size * each.block_bytes for each, size in zip(groups, sizes, strict=True)) <= num_bytes
     for length in (max_model_len // 2 + 1, max_model_len):
         assert (groups.sequence_bytes(length) <= num_bytes) == (length <= groups.tokens_within(num_bytes))
+
+
+def compressor(layers, dim, ratio, groups):
+    tail = AttentionSpec(2 * groups, 1, dim, window=groups * ratio, is_exact=True)
+    return [tail, AttentionSpec(1, 1, dim, ratio=ratio)] * layers
+
+
+V4_FLASH = [AttentionSpec(1, 1, 512, window=128)] * 43
+V4_FLASH += compressor(21, 512, 4, 2) + compressor(21, 128, 4, 2) + compressor(20, 512, 128, 1)
+GPT_OSS = [AttentionSpec(2, 8, 64), AttentionSpec(2, 8, 64, window=128)] * 12
+QWEN35 = [AttentionSpec(2, 2, 256)] * 10 + [StateSpec(16, 268, 128)] * 30
+
+
+@pytest.mark.parametrize("specs", [V4_FLASH, GPT_OSS, GEMMA3_27B, QWEN35])
+@pytest.mark.parametrize("block_size", [64, 128, 256, 512])
+def test_large_blocks_hold_as_many_sequences_as_small_ones(specs, block_size):
+    def capacity(block_size):
+        """The planned tokens, and the decoding sequences of about 4,000 tokens that the pools really take."""
+        groups = groups_of(specs, 32768, block_size)
+        num_blocks = groups.blocks_within(12 * GIB)
+        cache, num_sequences = CacheManager(groups, num_blocks, prefix_caching=False), 0
+        handoff = PrefixHit(0, [[] for _ in groups], is_for_handoff=True)
+        while cache.can_allocate(handoff, length := 3700 + num_sequences * 37 % 300, 0, 0):
+            cache.allocate(handoff, length)
+            num_sequences += 1
+        return groups.tokens_within(12 * GIB), num_sequences
+
+    (tokens, sequences), (tokens_of_16, sequences_of_16) = capacity(block_size), capacity(16)
+    assert tokens > 0.97 * tokens_of_16 and sequences > 0.9 * sequences_of_16

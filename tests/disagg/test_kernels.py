@@ -32,7 +32,7 @@ from disagg.runner.request_state import RequestStates
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from kv_transfer.tensor import KVTensor
 from tests.deployments import ROOT
-from tests.local_stack import SETTINGS, replace
+from tests.local_stack import SETTINGS
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -98,9 +98,9 @@ def paged(spans, block_size, tile_tokens, dense=range(0), target_splits=8, table
     tables = tables or (torch.randperm(sum(counts)) + 1).int().split(counts)
     chunks = tuple(Chunk(n, *span, False, (tables[n].numpy().tobytes(),)) for n, span in enumerate(spans))
     new = tuple(NewSequence(chunk.id, bytes(4 * chunk.end), chunk.end, SamplingParams(1)) for chunk in chunks)
-    states = RequestStates(replace(SETTINGS, block_size=block_size), 1, torch.device(DEVICE))
+    states = RequestStates(SETTINGS, (block_size,), torch.device(DEVICE))
     states.update_device(torch.tensor(states.update(StepPlan(chunks, new)), dtype=torch.int32, device=DEVICE))
-    builder = BatchBuilder(BatchLayout(states, block_size, tile_tokens, target_splits, target_splits, dense), chunks)
+    builder = BatchBuilder(BatchLayout(states, tile_tokens, target_splits, target_splits, dense), chunks)
     packed = torch.from_numpy(builder.pack(builder.shape, [])).to(DEVICE)
     return builder.view(packed, builder.shape, False, 0), (sum(counts) + 1) * block_size
 

@@ -11,6 +11,7 @@ from collections import deque
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -68,13 +69,14 @@ class Engine:
         self.specs = specs
         options = options | ({"speculate": None} if STATE in specs else {})
         self.options = SimpleNamespace(**options)
-        self.scheduler = make_scheduler(-(-LONGEST // self.options.block_size) + spare_blocks, specs, **options)
+        with patch("disagg.cache.groups.MIN_WINDOW_BLOCK", 2):  # so that a window divides even these small blocks
+            self.scheduler = make_scheduler(-(-LONGEST // self.options.block_size) + spare_blocks, specs, **options)
         self.memory, self.states, self.launched = {}, {}, deque()
         self.transfers, self.starts = {}, {}  # the connectors' open hand-offs
         self.host_memory, self.copies = {}, []
 
     def slot(self, block_tables, group, position):
-        block, offset = divmod(position, self.options.block_size)
+        block, offset = divmod(position, self.scheduler.cache.groups.block_sizes[group])
         return group, array("i", block_tables[group])[block], 0 if self.specs[group] is STATE else offset
 
     def launch(self):

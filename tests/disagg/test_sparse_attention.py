@@ -38,6 +38,7 @@ def slow(*values):
         ("deepseek-v4", dict(tp=2, block_size=8, max_num_batched_tokens=50), dict(EXPERTS, block_size=256)),
         slow("deepseek-v3.2", dict(block_size=20), dict(EXPERTS, tp=2, block_size=7)),
         slow("deepseek-v4", dict(block_size=16), dict(tp=4, block_size=2)),
+        slow("deepseek-v4", dict(block_size=32), dict(block_size=128)),
     ],
 )
 def test_a_conversation_at_unequal_sizes_computes_only_what_is_new(tiny, family, prefill, decode):

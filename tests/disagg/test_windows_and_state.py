@@ -10,6 +10,8 @@ from tests.tiny_models import reference_logprobs
 
 UNEQUAL = {"prefill-0": dict(tp=2, block_size=8, max_num_batched_tokens=50), "decode-0": dict(block_size=24)}
 REVERSED = {"prefill-0": dict(block_size=20), "decode-0": dict(tp=2, block_size=7)}
+# A window's blocks are then 16 and 20 tokens.
+DIVIDED = {"prefill-0": dict(block_size=80, host_cache_bytes=1 << 20), "decode-0": dict(block_size=100)}
 EXPERTS = {"prefill-0": dict(tp=2, block_size=8), "decode-0": dict(dp=2, expert_parallel=True)}
 
 
@@ -21,6 +23,7 @@ EXPERTS = {"prefill-0": dict(tp=2, block_size=8), "decode-0": dict(dp=2, expert_
         ("gemma4-small", UNEQUAL),
         ("gemma4-moe", EXPERTS),
         ("gpt-oss", EXPERTS),
+        ("olmo3", DIVIDED),
         ("qwen3-next", REVERSED),
         ("qwen3.5", UNEQUAL),
         ("qwen3.5-moe", EXPERTS),

@@ -47,7 +47,8 @@ def sparse_attention(
     _sparse_attention_kernel[(num_rows, num_tiles, num_parts)](
         q.contiguous(), out, partial, sinks, *rows, *_pointers(window), *_pointers(entries), picks,
         options.scale * math.log2(math.e), window.window if window else 0, entries.ratio if entries else 1,
-        0 if picks is None else picks.shape[1], any_cache.block_size, num_heads, tile_heads, dim, value_dim,
+        0 if picks is None else picks.shape[1], window.block_size if window else 1,
+        entries.block_size if entries else 1, num_heads, tile_heads, dim, value_dim,
         padded_value_dim, padded_rest_dim, 32 if is_16_bit else 16, num_warps=tile_heads // 4,
         num_stages=2 if is_16_bit else 1, **PDL,
     )  # fmt: skip
@@ -77,7 +78,8 @@ def _sparse_attention_kernel(
     q: tl.tensor, out: tl.tensor, partial: tl.tensor, sinks: tl.tensor, positions: tl.tensor, table_offsets: tl.tensor,
     window: tl.tensor, window_scales: tl.tensor, window_tables: tl.tensor,
     entries: tl.tensor, entry_scales: tl.tensor, entry_tables: tl.tensor, picks: tl.tensor, log2_scale: tl.tensor,
-    WINDOW: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, WINDOW_BLOCK_SIZE: tl.constexpr,
+    ENTRY_BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_REST_DIM: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,7 +102,7 @@ def _sparse_attention_kernel(
     if window is not None:
         acc, max_score, weight_sum = _attend(
             acc, max_score, weight_sum, queries, head_mask, window, window_scales, window_tables + table_offset, None,
-            tl.maximum(num_tokens - WINDOW, 0), num_tokens, log2_scale, 1, BLOCK_SIZE, DIM, VALUE_DIM,
+            tl.maximum(num_tokens - WINDOW, 0), num_tokens, log2_scale, 1, WINDOW_BLOCK_SIZE, DIM, VALUE_DIM,
             PADDED_VALUE_DIM, PADDED_REST_DIM, KEYS,
         )  # fmt: skip
     if entries is not None:
@@ -108,7 +110,7 @@ def _sparse_attention_kernel(
         num_entries = num_tokens // RATIO if picks is None else tl.minimum(num_tokens // RATIO, TOP_K)
         acc, max_score, weight_sum = _attend(
             acc, max_score, weight_sum, queries, head_mask, entries, entry_scales, entry_tables + table_offset,
-            own_picks, 0, num_entries, log2_scale, RATIO, BLOCK_SIZE, DIM, VALUE_DIM, PADDED_VALUE_DIM,
+            own_picks, 0, num_entries, log2_scale, RATIO, ENTRY_BLOCK_SIZE, DIM, VALUE_DIM, PADDED_VALUE_DIM,
             PADDED_REST_DIM, KEYS,
         )  # fmt: skip
 
