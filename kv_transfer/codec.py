@@ -69,10 +69,9 @@ class TorchCodec:
 
     def pack(self, staged: StagedFrame, block_table: Tensor, computed: DeviceEvent) -> DeviceEvent:
         region, slots = self._locate(staged, block_table)
-        rows = region.read(slots).to(staged.kv.values.dtype)
-        staged.kv.values.copy_(rows.values)
-        if staged.kv.scales is not None and rows.scales is not None:
-            staged.kv.scales.copy_(rows.scales)
+        rows = region.read(slots).in_format_of(staged.kv)
+        for target, source in zip(staged.kv.tensors, rows.tensors, strict=True):
+            target.copy_(source)
         staged.checksums[:] = _checksum(staged)
         return CompletedEvent()
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 SCALE_BYTES = 4  # each fp8 vector has a float32 scale of its own
+ROTATED_DTYPE = "bfloat16"
 
 
 class KVLayout(Struct, frozen=True):
@@ -20,6 +21,8 @@ class KVLayout(Struct, frozen=True):
     dtype: str
     tp: int
     stage_starts: tuple[int, ...] = (0,)  # the first layer of each pipeline stage, which has `tp` consecutive ranks
+    # A latent ends in this many numbers that RoPE has turned. In fp8 they stay in bfloat16, as in DeepSeek's own code.
+    rotated_dim: int = 0
 
     @property
     def num_ranks(self) -> int:
@@ -44,8 +47,13 @@ class KVLayout(Struct, frozen=True):
 
     def row_bytes(self, dtype: str) -> int:
         """The size of a row: one token of one head in one layer."""
-        scale_bytes = SCALE_BYTES if dtype == "fp8" else 0
-        return self.parts * (self.dim * ITEM_BYTES[dtype] + scale_bytes)
+        return self.parts * sum(self.vector_bytes(dtype))
+
+    def vector_bytes(self, dtype: str) -> tuple[int, int, int]:
+        """What a vector takes in each of a KVTensor's tensors: its values, its scale and its rotated part."""
+        if dtype != "fp8":
+            return self.dim * ITEM_BYTES[dtype], 0, 0
+        return self.dim - self.rotated_dim, SCALE_BYTES, self.rotated_dim * ITEM_BYTES[ROTATED_DTYPE]
 
     @property
     def token_bytes(self) -> int:
@@ -54,7 +62,7 @@ class KVLayout(Struct, frozen=True):
 
     def mismatch(self, other: "KVLayout") -> str | None:
         """Why KV of the other layout is of no use here. Dtype, TP size and stages may differ freely."""
-        for field in ("layers", "parts", "heads", "dim"):
+        for field in ("layers", "parts", "heads", "dim", "rotated_dim"):
             if getattr(self, field) != getattr(other, field):
                 return f"{field} is {getattr(self, field)} here and {getattr(other, field)} there"
         return None

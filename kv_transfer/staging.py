@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kv_transfer.cuda_driver import DriverMemory, pin
-from kv_transfer.layout import ITEM_BYTES, SCALE_BYTES, KVLayout
+from kv_transfer.layout import ITEM_BYTES, ROTATED_DTYPE, KVLayout
 from kv_transfer.messages import Frame, PathName
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
@@ -49,20 +49,24 @@ class StagingRing:
 
 
 class StagedFrame:
-    """Views of a frame in a slot: its values, then their scales, then the checksums."""
+    """Views of a frame in a slot: its values, their scales, their rotated parts, and then the checksums."""
 
     def __init__(self, frame: Frame, layout: KVLayout, slot: Tensor) -> None:
         """`slot` is [bytes], or [slots, bytes] for a frame of this shape in each."""
         shape = (*slot.shape[:-1], *_vectors_shape(frame, layout))
-        value_bytes, scales_offset, checksums_offset, self.num_bytes = frame_offsets(frame, layout)
-        values = slot[..., :value_bytes].view(TORCH_DTYPES[frame.dtype]).view(*shape, layout.dim)
-        scales = None
-        if frame.dtype == "fp8":
-            scales_end = scales_offset + math.prod(shape[-4:]) * SCALE_BYTES
-            scales = slot[..., scales_offset:scales_end].view(torch.float32).view(shape)
+        scales_offset, rotated_offset, checksums_offset, self.num_bytes = frame_offsets(frame, layout)
+        value_bytes, scale_bytes, rotated_bytes = layout.vector_bytes(frame.dtype)
+
+        def vectors(offset: int, vector_bytes: int, dtype: str) -> Tensor:
+            end = offset + math.prod(shape[-4:]) * vector_bytes
+            return slot[..., offset:end].view(TORCH_DTYPES[dtype]).view(*shape, vector_bytes // ITEM_BYTES[dtype])
+
+        values = vectors(0, value_bytes, frame.dtype)
+        scales = vectors(scales_offset, scale_bytes, "float32")[..., 0] if scale_bytes else None
+        rotated = vectors(rotated_offset, rotated_bytes, ROTATED_DTYPE) if rotated_bytes else None
         self.frame = frame
         self.first_cache_layer = layout.index_in_cache(frame.layers[0])
-        self.kv = KVTensor(values, scales)  # [layers, parts, heads, tokens, dim]
+        self.kv = KVTensor(values, scales, rotated)  # [layers, parts, heads, tokens, dim]
         self.checksums = slot[..., checksums_offset : self.num_bytes].view(torch.int64)
         self._slot = slot
         self._checksums_offset = checksums_offset
@@ -80,14 +84,15 @@ class StagedFrame:
 
 
 def frame_offsets(frame: Frame, layout: KVLayout) -> tuple[int, int, int, int]:
-    """In bytes: where the values end, where the scales and the checksums start, and where the frame ends."""
+    """In bytes: where the scales, the rotated parts and the checksums start, and where the frame ends."""
     *leading, tokens = _vectors_shape(frame, layout)
     num_vectors = math.prod(leading) * tokens
-    value_bytes = num_vectors * layout.dim * ITEM_BYTES[frame.dtype]
-    scale_bytes = num_vectors * SCALE_BYTES if frame.dtype == "fp8" else 0
-    checksums_offset = align(align(value_bytes) + scale_bytes)
+    value_bytes, scale_bytes, rotated_bytes = layout.vector_bytes(frame.dtype)
+    scales_offset = align(num_vectors * value_bytes)
+    rotated_offset = align(scales_offset + num_vectors * scale_bytes)
+    checksums_offset = align(rotated_offset + num_vectors * rotated_bytes)
     num_checksums = math.prod(leading) * math.ceil(tokens / TILE_TOKENS)
-    return value_bytes, align(value_bytes), checksums_offset, checksums_offset + CHECKSUM_BYTES * num_checksums
+    return scales_offset, rotated_offset, checksums_offset, checksums_offset + CHECKSUM_BYTES * num_checksums
 
 
 def _vectors_shape(frame: Frame, layout: KVLayout) -> tuple[int, int, int, int]:
@@ -99,7 +104,7 @@ def _slot_bytes(payload_bytes: int, layout: KVLayout) -> int:
     """Room for a payload, its checksums and the padding between them."""
     full_tiles = payload_bytes // (layout.dim * TILE_TOKENS)  # a vector has at least `dim` bytes
     partial_tiles = layout.layers * layout.parts * layout.heads  # each head may end in one
-    return align(payload_bytes + CHECKSUM_BYTES * (full_tiles + partial_tiles) + 2 * ALIGNMENT)
+    return align(payload_bytes + CHECKSUM_BYTES * (full_tiles + partial_tiles) + 3 * ALIGNMENT)
 
 
 def align(size: int) -> int:

@@ -1,11 +1,12 @@
 """KV tensors. A rank's cache and a frame in staging have the same form, so one copy serves both directions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kv_transfer.layout import KVLayout
+from kv_transfer.layout import ROTATED_DTYPE, KVLayout
 
 TORCH_DTYPES = {
     "float32": torch.float32,
@@ -22,54 +23,78 @@ class KVTensor:
 
     values: Tensor  # [..., heads, slots, dim]; a whole cache group has [layers, parts] in front
     scales: Tensor | None  # [..., heads, slots], for fp8 only
+    rotated: Tensor | None = None  # [..., heads, slots, rotated_dim]: the end of an fp8 latent, which `values` lacks
 
     @staticmethod
     def allocate(layout: KVLayout, num_slots: int, device: torch.device) -> "KVTensor":
         shape = (layout.rank_layers, layout.parts, len(layout.heads_of(0)), num_slots)
-        values = torch.empty(*shape, layout.dim, dtype=TORCH_DTYPES[layout.dtype], device=device)
+        rotated_dim = layout.rotated_dim if layout.dtype == "fp8" else 0
+        values = torch.empty(*shape, layout.dim - rotated_dim, dtype=TORCH_DTYPES[layout.dtype], device=device)
         scales = torch.empty(shape, device=device) if layout.dtype == "fp8" else None
-        return KVTensor(values, scales)
+        rotated = values.new_empty(*shape, rotated_dim, dtype=TORCH_DTYPES[ROTATED_DTYPE]) if rotated_dim else None
+        return KVTensor(values, scales, rotated)
 
     @staticmethod
-    def quantize(values: Tensor, dtype: torch.dtype) -> "KVTensor":
-        """Converts [..., dim] to `dtype`. In fp8, each vector is scaled to fill the range."""
+    def quantize(values: Tensor, dtype: torch.dtype, rotated_dim: int = 0) -> "KVTensor":
+        """Converts [..., dim] to `dtype`. In fp8, each vector but for its rotated part is scaled to fill the range."""
         if dtype != torch.float8_e4m3fn:
             return KVTensor(values.to(dtype), None)
+        rotated = None
+        if rotated_dim:
+            rotated = values[..., -rotated_dim:].to(TORCH_DTYPES[ROTATED_DTYPE]).contiguous()
+            values = values[..., :-rotated_dim]
         scales = values.float().abs().amax(-1).clamp(min=1e-12) / FP8_MAX
-        return KVTensor((values.float() / scales[..., None]).to(dtype), scales)
+        return KVTensor((values.float() / scales[..., None]).to(dtype), scales, rotated)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.values, self.scales, self.rotated) if each is not None]
+
+    @property
+    def rotated_dim(self) -> int:
+        return 0 if self.rotated is None else self.rotated.shape[-1]
+
+    @property
+    def dim(self) -> int:
+        return self.values.shape[-1] + self.rotated_dim
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
             return self.values.to(dtype)
-        return (self.values.float() * self.scales[..., None]).to(dtype)
+        values = (self.values.float() * self.scales[..., None]).to(dtype)
+        return values if self.rotated is None else torch.cat([values, self.rotated.to(dtype)], -1)
 
     def __getitem__(self, leading: int | tuple[slice, ...]) -> "KVTensor":
-        return KVTensor(self.values[leading], None if self.scales is None else self.scales[leading])
+        scales, rotated = (None if each is None else each[leading] for each in (self.scales, self.rotated))
+        return KVTensor(self.values[leading], scales, rotated)
 
-    def to(self, dtype: torch.dtype) -> "KVTensor":
-        if dtype == self.values.dtype:
+    def in_format_of(self, other: "KVTensor") -> "KVTensor":
+        if other.values.dtype == self.values.dtype:
             return self
-        return KVTensor.quantize(self.dequantize(torch.float32), dtype)
+        return KVTensor.quantize(self.dequantize(torch.float32), other.values.dtype, other.rotated_dim)
 
     def read(self, slots: Tensor) -> "KVTensor":
         """A copy of the slots [n]: [..., heads, n, dim]."""
-        values = self._indexable().index_select(-2, slots).view(self.values.dtype)
-        return KVTensor(values, None if self.scales is None else self.scales.index_select(-1, slots))
+        return self._gather(lambda vectors: vectors.index_select(-2, slots))
 
     def read_blocks(self, blocks: Tensor, block_size: int) -> "KVTensor":
         """A copy of the blocks [n]: [..., heads, n * block_size, dim]. Faster than `read`."""
-        values = self._indexable().unflatten(-2, (-1, block_size)).index_select(-3, blocks).flatten(-3, -2)
-        if self.scales is None:
-            return KVTensor(values, None)
-        scales = self.scales.unflatten(-1, (-1, block_size)).index_select(-2, blocks).flatten(-2)
-        return KVTensor(values.view(self.values.dtype), scales)
+        return self._gather(lambda x: x.unflatten(-2, (-1, block_size)).index_select(-3, blocks).flatten(-3, -2))
 
     def write(self, slots: Tensor, rows: "KVTensor") -> None:
         """Stores rows [..., heads, n, dim] in the slots [n], converting them to this tensor's dtype."""
-        rows = rows.to(self.values.dtype)
+        rows = rows.in_format_of(self)
         self._indexable()[..., slots, :] = rows._indexable()
         if self.scales is not None and rows.scales is not None:
             self.scales[..., slots] = rows.scales
+        if self.rotated is not None and rows.rotated is not None:
+            self.rotated[..., slots, :] = rows.rotated
+
+    def _gather(self, select: Callable[[Tensor], Tensor]) -> "KVTensor":
+        """`select` copies some slots of any [..., slots, columns]."""
+        scales = None if self.scales is None else select(self.scales[..., None])[..., 0]
+        rotated = None if self.rotated is None else select(self.rotated)
+        return KVTensor(select(self._indexable()).view(self.values.dtype), scales, rotated)
 
     def _indexable(self) -> Tensor:
         return self.values if self.scales is None else self.values.view(torch.uint8)  # torch cannot index fp8

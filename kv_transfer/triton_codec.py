@@ -68,27 +68,36 @@ def copy_frame(
     With many slots, it copies a frame for each row of `block_table`, as `Codec.copy_blocks` describes.
     """
     frame = staged.frame
-    *slots, layers, parts, heads, tokens, dim = staged.kv.values.shape
+    *slots, layers, parts, heads, tokens, _ = staged.kv.values.shape
+    rotated_dim = max(cache.rotated_dim, staged.kv.rotated_dim)
+    scaled_dim = cache.dim - rotated_dim
     num_frames, slot_bytes = (len(block_table), staged.checksums.stride(0) * CHECKSUM_BYTES) if slots else (1, 0)
     _, _, cache_heads, cache_slots, _ = cache.values.shape
     seed = frame.seed | 1 << 62  # always an int64, or a small seed would compile a second kernel
     # triton.cdiv and next_power_of_2 are slow to call, and a token waits for this.
     _copy_frame[(math.ceil(tokens / TILE_TOKENS), layers * parts * heads, num_frames)](
-        cache.values, cache.scales, staged.kv.values, staged.kv.scales, staged.checksums, block_table, corrupt, seed,
-        staged.first_cache_layer * parts, frame.heads[0] - first_head, heads, frame.tokens[0], tokens, cache_heads,
-        cache_slots, BLOCK_SIZE=block_size, DIM=dim, PADDED_DIM=1 << (dim - 1).bit_length(), TILE=TILE_TOKENS,
-        SLOT_BYTES=slot_bytes, num_warps=4 if dim <= 256 else 8,
+        cache.values, cache.scales, cache.rotated, staged.kv.values, staged.kv.scales, staged.kv.rotated,
+        staged.checksums, block_table, corrupt, seed, staged.first_cache_layer * parts, frame.heads[0] - first_head,
+        heads, frame.tokens[0], tokens, cache_heads, cache_slots, BLOCK_SIZE=block_size, DIM=scaled_dim,
+        PADDED_DIM=1 << (scaled_dim - 1).bit_length(), ROTATED=rotated_dim,
+        PADDED_ROTATED=1 << (rotated_dim - 1).bit_length(), TILE=TILE_TOKENS, SLOT_BYTES=slot_bytes,
+        num_warps=4 if scaled_dim <= 256 else 8,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["seed", "first_part", "first_head", "heads", "first_token", "tokens", "cache_slots"])
 def _copy_frame(
-    cache: tl.tensor, cache_scales: tl.tensor, frame: tl.tensor, frame_scales: tl.tensor, checksums: tl.tensor,
+    cache: tl.tensor, cache_scales: tl.tensor, cache_rotated: tl.tensor,
+    frame: tl.tensor, frame_scales: tl.tensor, frame_rotated: tl.tensor, checksums: tl.tensor,
     block_table: tl.tensor, corrupt: tl.tensor, seed: tl.tensor, first_part: tl.tensor, first_head: tl.tensor,
     heads: tl.tensor, first_token: tl.tensor, tokens: tl.tensor, cache_heads: tl.tensor, cache_slots: tl.tensor,
-    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TILE: tl.constexpr, SLOT_BYTES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr,
+    PADDED_ROTATED: tl.constexpr, TILE: tl.constexpr, SLOT_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program copies one tile of tokens of one head. Parts are counted across layers: K, V, K, V, ..."""
+    """A program copies one tile of tokens of one head. Parts are counted across layers: K, V, K, V, ...
+
+    A vector has DIM numbers that fp8 scales, and then ROTATED more, which fp8 keeps in a tensor of their own.
+    """
     if SLOT_BYTES:
         slot = tl.program_id(2)
         block_table += 2 * slot
@@ -97,6 +106,8 @@ def _copy_frame(
         checksums = _in_slot(checksums, slot, SLOT_BYTES)
         if frame_scales is not None:
             frame_scales = _in_slot(frame_scales, slot, SLOT_BYTES)
+        if frame_rotated is not None:
+            frame_rotated = _in_slot(frame_rotated, slot, SLOT_BYTES)
         if corrupt is not None:
             corrupt += slot
     tile = tl.program_id(0)
@@ -111,19 +122,49 @@ def _copy_frame(
     frame_row = part_and_head * tokens + token
     column = tl.arange(0, PADDED_DIM)
     mask = token_mask[:, None] & (column < DIM)[None, :]
-    cache_ptrs = cache + cache_row[:, None] * DIM + column[None, :]
-    frame_ptrs = frame + frame_row[:, None] * DIM + column[None, :]
+    cache_ptrs = cache + cache_row[:, None] * (DIM + ROTATED if cache_rotated is None else DIM) + column[None, :]
+    frame_ptrs = frame + frame_row[:, None] * (DIM + ROTATED if frame_rotated is None else DIM) + column[None, :]
     checksum_ptr = checksums + part_and_head * tl.num_programs(0) + tile
 
     if corrupt is None:
         values, scales = _load(cache_ptrs, cache_scales, cache_row, mask, token_mask)
         values, scales = _store(values, scales, frame_ptrs, frame_scales, frame_row, mask, token_mask)
-        tl.store(checksum_ptr, _checksum(values, scales, frame_row, column, mask, seed))
     else:
         values, scales = _load(frame_ptrs, frame_scales, frame_row, mask, token_mask)
-        if tl.load(checksum_ptr) != _checksum(values, scales, frame_row, column, mask, seed):
-            tl.store(corrupt, 1)
         _store(values, scales, cache_ptrs, cache_scales, cache_row, mask, token_mask)
+    checksum = _checksum(values, scales, frame_row, column, mask, seed)
+
+    if ROTATED:
+        rotated_column = tl.arange(0, PADDED_ROTATED)
+        rotated_mask = token_mask[:, None] & (rotated_column < ROTATED)[None, :]
+        in_cache = _rotated_parts(cache, cache_rotated, cache_row, DIM, ROTATED)[:, None] + rotated_column[None, :]
+        in_frame = _rotated_parts(frame, frame_rotated, frame_row, DIM, ROTATED)[:, None] + rotated_column[None, :]
+        if corrupt is None:
+            rotated = _convert(tl.load(in_cache, rotated_mask, 0.0), in_frame.dtype.element_ty)
+            tl.store(in_frame, rotated, rotated_mask)
+        else:
+            rotated = tl.load(in_frame, rotated_mask, 0.0)
+            tl.store(in_cache, _convert(rotated, in_cache.dtype.element_ty), rotated_mask)
+        checksum += _checksum(rotated, scales, frame_row, DIM + rotated_column, rotated_mask, seed)
+
+    if corrupt is None:
+        tl.store(checksum_ptr, checksum.to(tl.int64))
+    else:
+        if tl.load(checksum_ptr) != checksum.to(tl.int64):
+            tl.store(corrupt, 1)
+
+
+@triton.jit
+def _rotated_parts(
+    values: tl.tensor, rotated: tl.tensor, row: tl.tensor, DIM: tl.constexpr, ROTATED: tl.constexpr
+) -> tl.tensor:
+    """Where those of some rows begin."""
+    return values + row * (DIM + ROTATED) + DIM if rotated is None else rotated + row * ROTATED
+
+
+@triton.jit
+def _convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return x if x.dtype == DTYPE else x.to(tl.float32).to(DTYPE)
 
 
 @triton.jit
@@ -176,7 +217,7 @@ def _checksum(
     row_salt = _hash(_hash(row.to(tl.uint32) ^ seed.to(tl.uint32)) ^ scales.to(tl.uint32, bitcast=True))
     column_salt = _hash(column.to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
     salt = row_salt[:, None] + column_salt[None, :]
-    return tl.sum(tl.where(mask, _hash(bits ^ salt), 0)).to(tl.int64)
+    return tl.sum(tl.where(mask, _hash(bits ^ salt), 0))
 
 
 @triton.jit
@@ -184,6 +225,31 @@ def _hash(x: tl.tensor) -> tl.tensor:
     x *= 0x2C1B3C6D
     x = (x ^ (x >> 15)) * 0x297A2D39
     return x ^ (x >> 15)
+
+
+@triton.jit
+def store_vectors(
+    vectors: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor, row: tl.tensor, row_mask: tl.tensor,
+    DIM: tl.constexpr, ROTATED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Writes float32 [n, DIM padded] to the rows [n] of a KVTensor, and returns what those then stand for."""
+    column = tl.arange(0, vectors.shape[1])[None, :]
+    is_value = column < DIM - ROTATED
+    if scales is not None:
+        scale = fp8_scale(tl.where(is_value, vectors, 0.0), 1)
+        tl.store(scales + row, scale, row_mask)
+        values = (tl.where(is_value, vectors, 0.0) / scale[:, None]).to(cache.dtype.element_ty)
+        stored = values.to(tl.float32) * scale[:, None]
+    else:
+        values = vectors.to(cache.dtype.element_ty)
+        stored = values.to(tl.float32)
+    tl.store(cache + row[:, None] * (DIM - ROTATED) + column, values, row_mask[:, None] & is_value)
+    if rotated is not None:
+        ends = vectors.to(rotated.dtype.element_ty)
+        end_mask = row_mask[:, None] & (column >= DIM - ROTATED) & (column < DIM)
+        tl.store(rotated + row[:, None] * ROTATED + (column - (DIM - ROTATED)), ends, end_mask)
+        stored = tl.where(is_value, stored, ends.to(tl.float32))
+    return stored
 
 
 @triton.jit

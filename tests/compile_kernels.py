@@ -63,7 +63,7 @@ def uses():
     metadata = AttentionMetadata([], *splits, *splits, [], spans, ints, 16)
 
     def attention(dtype, kv_dtype, parts, kv_heads, dim, value_dim, window=0):
-        layout = KVLayout(1, parts, kv_heads, dim, kv_dtype, 1)
+        layout = KVLayout(1, parts, kv_heads, dim, kv_dtype, 1, rotated_dim=dim - value_dim)
         cache, q = KVTensor.allocate(layout, 32, "cpu"), empty(16, 32, dim, dtype=dtype)
         sinks = torch.empty(32) if window else None
         for batch in (metadata, replace(metadata, prefill_splits=ints[:0], prefill_merges=ints[:0])):
@@ -75,13 +75,14 @@ def uses():
         later_chunk(qkv, cache, metadata, QuerySpan(0, 16, 16, 0), 0.1)
 
     def expanded_attention(dtype, kv_dtype, nope_dim, value_dim):
-        cache = KVTensor.allocate(KVLayout(1, 1, 1, 576, kv_dtype, 1), 32, "cpu")[0]
+        cache = KVTensor.allocate(KVLayout(1, 1, 1, 576, kv_dtype, 1, rotated_dim=64), 32, "cpu")[0]
         q = empty(16, 4, nope_dim + 64, dtype=dtype).split([nope_dim, 64], 2)
         latents, kv_up = empty(16, 1, 576, dtype=dtype), empty(4 * (nope_dim + value_dim), 512, dtype=dtype)
         gpu.expanded_attention(q, latents, kv_up, cache, metadata, QuerySpan(0, 16, 16, 0), 0.1)
 
     def paged(kv_dtype, dim, parts=1, ratio=1, window=0):
-        kv = KVTensor.allocate(KVLayout(1, parts, 1, dim, kv_dtype, 1), 32, "cpu")[0]
+        layout = KVLayout(1, parts, 1, dim, kv_dtype, 1, rotated_dim=64 if dim >= 512 else 0)
+        kv = KVTensor.allocate(layout, 32, "cpu")[0]
         return PagedCache(kv, ints, ints, 16, ratio, window)
 
     def indexed_attention(dtype, kv_dtype):
@@ -122,6 +123,14 @@ def uses():
         slots = torch.empty(2, 1 << 20, dtype=torch.uint8)
         for slot, corrupt in [(slots[0], None), (slots[0], ints), (slots, ints)]:
             copy_frame(cache, 16, 0, StagedFrame(frame, layout, slot), ints, corrupt)
+
+    def cache_and_send_latents(dtype, kv_dtype):
+        layout = KVLayout(1, 1, 1, 576, kv_dtype, 1, rotated_dim=64)
+        cache, heads = KVTensor.allocate(layout, 32, "cpu"), empty(16, 1, 576, dtype=dtype)
+        gpu.rope_and_cache((heads, heads, None), None, (ints, torch.empty(16, 64)), cache[0], ints)
+        staged = StagedFrame(Frame(0, 0, (0, 1), (0, 1), (0, 16), "fp8"), layout, torch.empty(1 << 20).byte())
+        for corrupt in (None, ints):
+            copy_frame(cache, 16, 0, staged, ints, corrupt)
 
     def linear(dtype, width, activation):
         x = empty(4, 4096, dtype=dtype)
@@ -188,6 +197,8 @@ def uses():
     yield "delta net", lambda: delta_net(half)
     yield "hyper-connections", lambda: hyper_connections(half)
     yield "cache and send", lambda: cache_and_send(*dtypes[-1])
+    for pair in dtypes:
+        yield f"cache and send latents {pair}", lambda pair=pair: cache_and_send_latents(*pair)
     yield "wide linear", lambda: linear(half, 4096, SILU)
     yield "narrow linear", lambda: linear(half, 2048, GELU)
     yield "experts", lambda: experts(half)

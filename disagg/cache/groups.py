@@ -40,6 +40,7 @@ class AttentionSpec:
     window: int = 0  # how many tokens a query sees, its own included; 0 for all
     ratio: int = 1  # this many tokens are pooled into each entry
     is_exact: bool = False  # it keeps the model's dtype, whatever the KV cache's is
+    rotated_dim: int = 0  # the end of a latent, which an fp8 cache keeps in bfloat16
 
 
 @dataclass(frozen=True)
@@ -285,7 +286,8 @@ class CacheGroups:
             layout = KVLayout(len(layers), 1, spec.num_heads, spec.dim, "float32", settings.tp, stage_starts)
             return StateGroup(layers, layout, self.block_size, block_slots=spec.rows)
         dtype = settings.dtype if spec.is_exact else settings.kv_cache_dtype
-        layout = KVLayout(len(layers), spec.parts, spec.num_heads, spec.dim, dtype, settings.tp, stage_starts)
+        shape = (len(layers), spec.parts, spec.num_heads, spec.dim)
+        layout = KVLayout(*shape, dtype, settings.tp, stage_starts, spec.rotated_dim)
         if spec.ratio > 1:
             return PooledGroup(layers, layout, self.block_size, spec.ratio)
         if spec.window:

@@ -5,7 +5,7 @@ holds what the compressor projected from the latest tokens. It is a short window
 can be computed again, as a draft needs, and it is handed off and prefix-cached as any window is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from disagg.cache.groups import AttentionSpec, CompositeSpec
 from disagg.kernels.specs import AttentionOptions, PagedCache
@@ -38,12 +38,18 @@ class Compressor(Module):
     """Pools each group of tokens into an entry. In a layer with an indexer, the group before it counts too."""
 
     def __init__(
-        self, context: BuildContext, name: str, config: CompressedAttentionConfig, dim: int, rope: RotaryEmbedding
+        self,
+        context: BuildContext,
+        name: str,
+        config: CompressedAttentionConfig,
+        entry: AttentionSpec,
+        rope: RotaryEmbedding,
     ) -> None:
+        dim = entry.dim
         num_groups = 2 if config.indexer else 1
         width = num_groups * dim
         tail = AttentionSpec(2 * num_groups, num_heads=1, dim=dim, window=num_groups * config.ratio, is_exact=True)
-        self.cache_specs = (tail, AttentionSpec(parts=1, num_heads=1, dim=dim, ratio=config.ratio))
+        self.cache_specs = (tail, replace(entry, ratio=config.ratio))
         projections = [Projection(f"{name}.wkv", width), Projection(f"{name}.wgate", width)]
         self._proj = ColumnParallelLinear(context.unquantized(), config.hidden_size, projections)
         self._position_bias = Weight([TensorSlice(f"{name}.ape", (config.ratio, width))], "float32")
@@ -65,7 +71,8 @@ class PooledIndexer(Indexer):
     ) -> None:
         assert config.indexer
         super().__init__(context, name, config.indexer, rope)
-        self._compressor = Compressor(context, f"{name}.compressor", config, config.indexer.head_dim, rope)
+        key = AttentionSpec(parts=1, num_heads=1, dim=config.indexer.head_dim)  # DeepSeek quantizes all of it
+        self._compressor = Compressor(context, f"{name}.compressor", config, key, rope)
         self.cache_specs = self._compressor.cache_specs
 
     def __call__(self, x: Tensor, q_latent: Tensor, batch: LayerBatch, tail: PagedCache, keys: PagedCache) -> Tensor:
@@ -106,10 +113,11 @@ class CompressedAttention(Attention):
         o_a_shape = (o_size, config.num_heads * dim // config.o_groups)
         self._o_a_proj = context.weight_format.expanded(Matrix(f"{name}.wo_a", o_a_shape, (local_o,)))
 
-        self._compressor = Compressor(context, f"{name}.compressor", config, dim, rope) if config.ratio else None
+        latent = AttentionSpec(parts=1, num_heads=1, dim=dim, rotated_dim=rope.dim)
+        self._compressor = Compressor(context, f"{name}.compressor", config, latent, rope) if config.ratio else None
         self._indexer = PooledIndexer(context, f"{name}.indexer", config, rope) if config.indexer else None
         pooled = [spec for part in (self._compressor, self._indexer) if part for spec in part.cache_specs]
-        self.cache_spec = CompositeSpec((AttentionSpec(parts=1, num_heads=1, dim=dim, window=config.window), *pooled))
+        self.cache_spec = CompositeSpec((replace(latent, window=config.window), *pooled))
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         dim = self._config.head_dim

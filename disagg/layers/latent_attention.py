@@ -45,7 +45,7 @@ class LatentAttention(PagedAttention):
         o_proj = RowParallelLinear(context, f"{name}.o_proj", v_size, hidden_size, as_slice(heads, config.v_head_dim))
         super().__init__(context, o_proj)
         self.query_dim = config.kv_lora_rank + config.qk_rope_head_dim
-        self.cache_spec = AttentionSpec(parts=1, num_heads=1, dim=self.query_dim)
+        self.cache_spec = AttentionSpec(parts=1, num_heads=1, dim=self.query_dim, rotated_dim=config.qk_rope_head_dim)
         self.num_local_heads = len(heads)
         self.softmax_scale = config.softmax_scale
         head_dims = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)

@@ -41,19 +41,19 @@ class RotaryEmbedding(Module):
 
     def __init__(self, config: RopeConfig, max_positions: int) -> None:
         self._config = config
-        self._dim = config.dim
+        self.dim = config.dim
         self._max_positions = max_positions
 
     @property
     def table_bytes(self) -> int:
-        return self._max_positions * self._dim * 4  # float32
+        return self._max_positions * self.dim * 4  # float32
 
     def load_own_weights(self, loader: WeightLoader) -> None:
         import torch  # only loading needs it
 
         config = self._config
-        pairs = torch.arange(self._dim // 2, dtype=torch.float32)
-        frequencies = 1.0 / config.rope_theta ** (2 * pairs / self._dim)
+        pairs = torch.arange(self.dim // 2, dtype=torch.float32)
+        frequencies = 1.0 / config.rope_theta ** (2 * pairs / self.dim)
         slowed = self._interpolation(pairs, frequencies).clamp(0, 1)
         frequencies = frequencies * (1 - slowed) + frequencies / config.factor * slowed
         if config.rope_type == "proportional":
@@ -80,7 +80,7 @@ class RotaryEmbedding(Module):
             if config.truncate:
                 first, last = math.floor(first), math.ceil(last)
             first = max(first, 0)
-            last = min(last, self._dim - 1)
+            last = min(last, self.dim - 1)
             return (pairs - first) / (last - first or 1e-3)
         return pairs.new_full(pairs.shape, 1.0 if config.rope_type in ("linear", "proportional") else 0.0)
 

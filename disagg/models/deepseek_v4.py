@@ -123,6 +123,8 @@ class DeepseekV4Config(ModelConfig):
         self.ratios = {kind: int(rates.get(kind, usual)) for kind, usual in USUAL_RATIOS.items()}
         if min(self.attention.window, self.ratios[INDEXED], self.ratios[HEAVILY_COMPRESSED]) < 1:
             raise UnsupportedModel("its sliding_window and compress_rates must be positive")
+        if not 0 < self.rope.dim == self.window_rope.dim < self.head_dim:
+            raise UnsupportedModel("its layers must all rotate the same part of a head, and not the whole of it")
         if self.num_heads % self.attention.o_groups:
             raise UnsupportedModel("its o_groups does not divide its heads")
 

@@ -1,18 +1,21 @@
 import copy
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 from transformers import AutoConfig
 
+from disagg.cache.groups import CacheGroups
 from disagg.checkpoint.hub import read_config
 from disagg.kernels import reference
+from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.models.base import UnsupportedModel
 from launcher.config.deployment import load_config
 from launcher.planning.engines import choose_engine
 from launcher.planning.model import inspect_model
 from tests.answers import assert_greedy_like_transformers
-from tests.local_stack import local_stack, random_prompt
+from tests.local_stack import SETTINGS, local_stack, random_prompt
 from tests.tiny_models import FAMILIES, YARN
 from topology.errors import Refused
 
@@ -139,3 +142,13 @@ def test_latent_attention_expands_long_chunks_beside_absorbed_ones(tiny, monkeyp
 def test_deepseek_stays_on_the_built_in_engine_though_vllm_is_installed(tiny, family):
     config = load_config(None, {"model": str(tiny(family)), "vllm_command": "vllm"})
     assert choose_engine(config, inspect_model(config, optional=False)[0], "cpu")[0] == "native"
+
+
+@pytest.mark.parametrize(("family", "latent_dim"), [("deepseek-v3.2", 40), ("deepseek-v4", 32)])
+def test_an_fp8_cache_keeps_a_latents_rotated_part_in_bfloat16(tiny, family, latent_dim):
+    """An indexer's keys, which have 16 numbers here, are all fp8."""
+    settings = replace(SETTINGS, kv_cache_dtype="fp8")
+    model = parse_config(read_config(str(tiny(family)))).build(settings, Communicator(), Communicator())
+    layouts = [group.layout for group in CacheGroups(model.cache_specs, settings) if group.layout.dtype == "fp8"]
+    row_bytes = {layout.dim: layout.row_bytes("fp8") for layout in layouts}
+    assert row_bytes == {16: 16 + 4, latent_dim: (latent_dim - 8) + 4 + 8 * 2}

@@ -38,6 +38,8 @@ CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 DTYPE = torch.bfloat16 if CUDA else torch.float16  # the interpreter has no bfloat16
 FP8 = pytest.param(torch.float8_e4m3fn, marks=pytest.mark.gpu)  # nor does it round to fp8 as hardware does
+# It does read fp8, so a kernel that only reads the cache can be tested there too.
+READ_FP8 = pytest.param(torch.float8_e4m3fn, marks=pytest.mark.gpu if CUDA else pytest.mark.slow, id="fp8")
 ACTIVATIONS = [SILU, GELU, Activation("swiglu_oai", 1.0), Activation("silu", 1.0)]
 
 
@@ -83,7 +85,9 @@ def test_rotating_and_storing(parts, dim, rotated, normed, cache_dtype):
     norms = (noise(dim), noise(dim), 1e-6) if normed else None
     results = []
     for kernels in (gpu, reference):
-        cache = KVTensor.quantize(torch.ones(parts or 2, 3, 32, dim, device=DEVICE), cache_dtype)
+        cache = KVTensor.quantize(
+            torch.ones(parts or 2, 3, 32, dim, device=DEVICE), cache_dtype, rotated * (parts == 1)
+        )
         q, k, v = qkv.clone().split([9, 3, 3], 1)
         rope = (positions, cos_sin) if rotated else None
         kernels.rope_and_cache((q, k if parts else None, v if parts == 2 else None), norms, rope, cache, slots)
@@ -105,7 +109,7 @@ def paged(spans, block_size, tile_tokens, dense=range(0), target_splits=8, table
     return builder.view(packed, builder.shape, False, 0), (sum(counts) + 1) * block_size
 
 
-@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("cache_dtype", [DTYPE, READ_FP8])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "value_dim", "block_size"),
     [
@@ -120,7 +124,8 @@ def test_paged_attention(heads, kv_heads, dim, value_dim, block_size, cache_dtyp
     parts, spans = (2 if dim == value_dim else 1), [(0, 1), (200, 1), (0, 70), (137, 45)]
     tile = gpu.tile_tokens(QueryShape(heads, dim, DTYPE), KVTensor(noise(parts, kv_heads, 1, dim), None))
     batch, slots = paged(spans, block_size, tile)
-    cache, q = KVTensor.quantize(noise(parts, kv_heads, slots, dim), cache_dtype), noise(117, heads, dim)
+    cache = KVTensor.quantize(noise(parts, kv_heads, slots, dim), cache_dtype, dim - value_dim)
+    q = noise(117, heads, dim)
     rest = (cache, batch.attention[0], AttentionOptions(dim**-0.5, value_dim, window))
     sinks = 3 + noise(heads).float() if has_sinks else None
     got, expected = (
@@ -139,7 +144,7 @@ def test_faint_weights_on_small_fp8_values_survive_float16(kernel):
     metadata, latents = batch.attention[0], 0.02 + noise(1, 1, slots, 32, scale=0.005).float()
     first_slot = int(metadata.block_tables[metadata.spans[0].table_offset]) * 16
     latents[..., first_slot, :16], latents[..., first_slot, 16:] = 0, 0.6
-    cache, q = KVTensor.quantize(latents, torch.float8_e4m3fn), torch.ones(1, 1, 32, device=DEVICE)
+    cache, q = KVTensor.quantize(latents, torch.float8_e4m3fn, 16), torch.ones(1, 1, 32, device=DEVICE)
     options = AttentionOptions(1.0, 16)
     if kernel == "paged":
         got = gpu.attention((q.half(), None, None), cache, metadata, options)
@@ -159,7 +164,7 @@ def test_a_short_chunk_splits_a_long_context(kv_heads, dim, window, cache_dtype)
     with patch.object(key_splits, "MIN_TILE_KEYS", 16):
         batch, slots = paged(spans, 16, tile)
     assert batch.attention[0].prefill_merges[0].tolist() == [1, 7, 0, 8]
-    cache, q = KVTensor.quantize(noise(parts, kv_heads, slots, dim), cache_dtype), noise(11, 4, dim)
+    cache, q = KVTensor.quantize(noise(parts, kv_heads, slots, dim), cache_dtype, dim - 32), noise(11, 4, dim)
     rest = (cache, batch.attention[0], AttentionOptions(dim**-0.5, 32, window), 3 + noise(4).float())
     assert_close(gpu.attention((q, None, None), *rest), reference.attention((q.float(), None, None), *rest))
 
@@ -253,7 +258,7 @@ def test_dense_attention_of_later_chunks_in_pieces(monkeypatch, heads, kv_heads,
         assert_close(got[span.rows], expected[span.rows])
 
 
-@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("cache_dtype", [DTYPE, READ_FP8])
 @pytest.mark.parametrize(
     ("rank", "nope", "rope", "value_dim"),
     [(32, 24, 8, 16), *(pytest.param(512, *dims, marks=pytest.mark.gpu) for dims in ((128, 64, 128), (192, 64, 256)))],
@@ -262,7 +267,7 @@ def test_expanded_attention_equals_the_absorbed_form(monkeypatch, rank, nope, ro
     heads, scale = 2, (nope + rope) ** -0.5
     monkeypatch.setattr(dense_attention, "PIECE_BYTES", 100 * heads * (nope + value_dim) * 2)
     batch, slots = paged([(0, 130), (150, 70)], 16, 16, dense=range(20, 200))
-    cache, metadata = KVTensor.quantize(noise(1, 1, slots, rank + rope), cache_dtype), batch.attention[0]
+    cache, metadata = KVTensor.quantize(noise(1, 1, slots, rank + rope), cache_dtype, rope), batch.attention[0]
     latents = cache.read(batch.slot_mappings[0]).dequantize(DTYPE)[0].transpose(0, 1)
     q, kv_up = noise(200, heads, nope + rope).split([nope, rope], 2), noise(heads * (nope + value_dim), rank, scale=0.1)
 

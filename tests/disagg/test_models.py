@@ -42,7 +42,7 @@ def test_a_model_knows_its_size_before_it_loads(tiny, family):
 
     groups = CacheGroups(model.cache_specs, settings)
     caches = ModelRunner(model, groups, 9, settings, CPU).caches
-    tensors = [tensor for cache in caches for tensor in (cache.values, cache.scales) if tensor is not None]
+    tensors = [tensor for cache in caches for tensor in cache.tensors]
     padding = sum(group.block_bytes for group in groups)
     assert groups.sequence_bytes(9 * 16) + padding == sum(tensor.nbytes for tensor in tensors)
 

@@ -47,6 +47,16 @@ def test_narrow_dtypes_stay_close_to_transformers(tiny, family, kv, tolerance):
         assert errors.mean() < tolerance and regrets.mean() < tolerance
 
 
+@pytest.mark.parametrize("family", ["glm5", "deepseek-v4"])
+def test_fp8_latents_in_sparse_attention_at_unequal_block_sizes(tiny, family):
+    """Every entry is picked, as a tiny model's answer hangs on each pick, and rounding changes some."""
+    folder = tiny(family, index_topk=2048)
+    instances = {"prefill-0": dict(block_size=256), "decode-0": dict(kv_cache_dtype="float32", block_size=64)}
+    with local_stack(folder, instances, **GPU, kv_cache_dtype="fp8") as stack:
+        errors, regrets = logprob_errors(stack, folder, PROMPTS, max_tokens=20)
+    assert 1e-3 < errors.mean() < 0.2 and regrets.mean() < 0.2
+
+
 @pytest.mark.parametrize(
     ("family", "decode"),
     [("llama", dict(block_size=48)), ("mixtral", dict(dp=2, expert_parallel=True, shared_gpu=True))],

@@ -11,7 +11,7 @@ from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import indexer, sparse
 from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces, StreamMixing
 from kv_transfer.tensor import KVTensor
-from tests.disagg.test_kernels import DEVICE, DTYPE, FP8, assert_close, noise, paged, seeded
+from tests.disagg.test_kernels import DEVICE, DTYPE, FP8, READ_FP8, assert_close, noise, paged, seeded
 
 SPANS = [(0, 1), (255, 1), (1, 3), (126, 3)]
 
@@ -20,8 +20,8 @@ def step(block_size):
     """The rows of SPANS, and a function that makes a cache of noise for them."""
     batch, num_slots = paged(SPANS, block_size, tile_tokens=16)
 
-    def cache(dim, dtype=DTYPE, parts=1, ratio=1, window=0):
-        kv = KVTensor.quantize(noise(parts, 1, num_slots // min(ratio, block_size), dim), dtype)
+    def cache(dim, dtype=DTYPE, parts=1, ratio=1, window=0, rotated_dim=0):
+        kv = KVTensor.quantize(noise(parts, 1, num_slots // min(ratio, block_size), dim), dtype, rotated_dim)
         return PagedCache(kv, batch.slot_mappings[0], batch.attention[0].block_tables, block_size, ratio, window)
 
     return RowPlaces(batch.positions, batch.table_offsets), cache
@@ -48,8 +48,10 @@ def test_storing_a_tail_and_pooling_it(ratio, groups, block_size, cache_dtype):
     for kernels in (gpu, reference):
         torch.manual_seed(0)
         rows, cache = step(block_size)
-        tail, entries = cache(24, parts=2 * groups, window=groups * ratio), cache(24, cache_dtype, ratio=ratio)
-        entries.kv.values.zero_()
+        tail = cache(24, parts=2 * groups, window=groups * ratio)
+        entries = cache(24, cache_dtype, ratio=ratio, rotated_dim=8 * (block_size == 16))
+        for tensor in entries.kv.tensors:
+            tensor.zero_()
         kernels.store(noise(8, 2 * groups * 24), tail)
         bias, norm, cos_sin = noise(ratio, groups * 24).float(), (noise(24), 1e-6), noise(256, 8).float()
         kernels.compress(tail, entries, rows, bias, norm, cos_sin)
@@ -82,7 +84,7 @@ def test_of_equal_scores_the_earliest_are_picked(weight):
     assert picks == (torch.where(products <= 0)[0][:9].tolist() if weight < 0 else list(range(9)))
 
 
-@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("cache_dtype", [DTYPE, READ_FP8])
 @pytest.mark.parametrize(
     ("heads", "dim", "value_dim", "window", "ratio", "top_k", "target_programs"),
     [
@@ -102,8 +104,9 @@ def test_attending_to_a_window_and_picks(
     picks = None
     if top_k:
         picks = reference.pick_entries(noise(8, 9, 8), noise(8, 9), cache(8, ratio=ratio), rows, top_k, 256)
-    recent = cache(dim, cache_dtype, window=window) if window else None
-    entries = cache(dim, cache_dtype, ratio=ratio) if ratio else None
+    rotated_dim = 64 if dim > 64 else 8
+    recent = cache(dim, cache_dtype, window=window, rotated_dim=rotated_dim) if window else None
+    entries = cache(dim, cache_dtype, ratio=ratio, rotated_dim=rotated_dim) if ratio else None
     sinks = 2 + noise(heads).float() if window else None
     arguments = (noise(8, heads, dim), rows, recent, entries, picks, AttentionOptions(dim**-0.5, value_dim), sinks)
     expected = reference.sparse_attention(*arguments)

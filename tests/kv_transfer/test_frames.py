@@ -17,13 +17,13 @@ CUDA = torch.cuda.is_available()
 class Trip:
     """One frame from a cache with blocks of 16 to one with blocks of 5."""
 
-    def __init__(self, codec, source_dtype="float16", target_dtype="float16"):
+    def __init__(self, codec, source_dtype="float16", target_dtype="float16", rotated_dim=0):
         torch.manual_seed(0)
         self.codec, self.device = codec, "cuda" if codec == "triton" and CUDA else "cpu"
-        self.layout = KVLayout(3, 2, 4, 24, source_dtype, 1)
+        self.layout = KVLayout(3, 2, 4, 24, source_dtype, 1, rotated_dim=rotated_dim)
         numbers = torch.randn(3, 2, 4, 64, 24, device=self.device)
-        self.source = KVTensor.quantize(numbers, TORCH_DTYPES[source_dtype])
-        self.target = KVTensor.quantize(numbers * 0, TORCH_DTYPES[target_dtype])
+        self.source = KVTensor.quantize(numbers, TORCH_DTYPES[source_dtype], rotated_dim)
+        self.target = KVTensor.quantize(numbers * 0, TORCH_DTYPES[target_dtype], rotated_dim)
         self.tables = [torch.randperm(blocks, device=self.device).int() for blocks in (4, 12)]
         self.frame = Frame(
             7, 0, (1, 3), (1, 3), (3, 40), wire_dtype(self.layout, replace(self.layout, dtype=target_dtype))
@@ -61,14 +61,31 @@ def test_a_frame_lands_in_its_place_and_nowhere_else(codec, source, target):
     assert trip.target.dequantize(torch.float32).count_nonzero() == landed.count_nonzero()
 
 
+@pytest.mark.parametrize("codec", ["torch", "triton"])
+@pytest.mark.parametrize(("source", "target"), [("fp8", "fp8"), ("bfloat16", "fp8"), ("fp8", "float32")])
+def test_the_rotated_part_of_a_latent_is_not_rounded_to_fp8_and_is_checked(codec, source, target):
+    if codec == "triton" and not CUDA and source != "fp8":
+        pytest.skip("Triton's interpreter does not round to fp8 as a GPU does")
+    trip = Trip(codec, source, target, rotated_dim=6)
+    assert not trip.arrives_corrupt()
+    region = (slice(1, 3), slice(None), slice(1, 3))
+    sent = trip.source[region].read(slots_of(trip.tables[0], 16, 3, 40)).dequantize(torch.float32)
+    landed = trip.target[region].read(slots_of(trip.tables[1], 5, 3, 40)).dequantize(torch.float32)
+    assert landed[..., -6:].equal(sent[..., -6:])
+    torch.testing.assert_close(landed, sent, rtol=1 / 8, atol=1e-3)
+    assert trip.target.dequantize(torch.float32).count_nonzero() == landed.count_nonzero()
+    trip.staged.kv.rotated.view(torch.int16)[1, 1, 1, 36, 5] ^= 1
+    assert trip.arrives_corrupt()
+
+
 @pytest.mark.parametrize("dtype", TORCH_DTYPES)
 def test_a_frame_in_one_of_many_slots_has_the_views_of_that_slot(dtype):
-    layout, frame = KVLayout(3, 2, 4, 24, dtype, 1), Frame(7, 0, (1, 3), (1, 3), (3, 40), dtype)
+    layout, frame = KVLayout(3, 2, 4, 24, dtype, 1, rotated_dim=6), Frame(7, 0, (1, 3), (1, 3), (3, 40), dtype)
     slots = torch.zeros(3, 1 << 16, dtype=torch.uint8)
 
     def views(staged):
-        tensors = (staged.kv.values, staged.kv.scales, staged.checksums, staged.payload)
-        return staged.frame, [(each.data_ptr(), each.shape, each.stride()) for each in tensors if each is not None]
+        tensors = (*staged.kv.tensors, staged.checksums, staged.payload)
+        return staged.frame, [(each.data_ptr(), each.shape, each.stride()) for each in tensors]
 
     alone = StagedFrame(replace(frame, handoff=8), layout, slots[2])
     assert views(StagedFrame(frame, layout, slots).in_slot(2, handoff=8)) == views(alone)
@@ -78,10 +95,11 @@ def test_a_frame_in_one_of_many_slots_has_the_views_of_that_slot(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "fp8"])
 def test_many_blocks_are_copied_at_once_and_each_is_checked_against_its_key(codec, dtype):
     device = "cuda" if codec == "triton" and CUDA else "cpu"
-    source = KVTensor.quantize(torch.randn(3, 2, 4, 6 * 20, 24, device=device), TORCH_DTYPES[dtype])
-    target = KVTensor.quantize(torch.zeros(3, 2, 4, 6 * 20, 24, device=device), TORCH_DTYPES[dtype])
+    source = KVTensor.quantize(torch.randn(3, 2, 4, 6 * 20, 24, device=device), TORCH_DTYPES[dtype], 6)
+    target = KVTensor.quantize(torch.zeros(3, 2, 4, 6 * 20, 24, device=device), TORCH_DTYPES[dtype], 6)
     slots = torch.zeros(5, 1 << 16, dtype=torch.uint8, device=device)
-    staged = StagedFrame(Frame(0, 0, (0, 3), (0, 4), (0, 20), dtype), KVLayout(3, 2, 4, 24, dtype, 1), slots)
+    layout = KVLayout(3, 2, 4, 24, dtype, 1, rotated_dim=6)
+    staged = StagedFrame(Frame(0, 0, (0, 3), (0, 4), (0, 20), dtype), layout, slots)
 
     def copy_blocks(cache, ids, keys, corrupt):
         blocks = torch.tensor(list(zip(ids, keys, strict=True)), dtype=torch.int32, device=device)

@@ -107,6 +107,7 @@ def _paged_attention(
     _, num_heads, dim = q.shape
     value_dim = out.shape[2]
     parts, num_kv_heads, num_slots, _ = cache.values.shape
+    assert cache.scales is None or cache.rotated_dim == dim - value_dim, "fp8 must hold just a latent's value"
     # Decodes are bound by memory, and prompts by arithmetic, so the two run side by side.
     beside_prompts = decode and bool(len(metadata.prefill_splits))
     fills_device = beside_prompts or len(splits) * num_kv_heads >= DECODE_PROGRAMS
@@ -126,7 +127,7 @@ def _paged_attention(
         # The decodes start only when every program of this kernel has, and an SM holds just one that is so large.
         num_programs = min(num_tiles, num_processors(q.device))
     _paged_attention_kernel[(num_programs,)](
-        q, out, partial, cache.values, cache.scales, sinks, splits, metadata.block_tables, num_tiles,
+        q, out, partial, cache.values, cache.scales, cache.rotated, sinks, splits, metadata.block_tables, num_tiles,
         q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, decode, beside_prompts,
         num_heads, num_kv_heads, tile_heads, dim, value_dim, padded_value_dim, padded_rope_dim, parts == 1,
         metadata.block_size, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
@@ -155,12 +156,12 @@ def fp8_weight_gain(dtype: tl.dtype) -> float:
 
 @triton.jit(do_not_specialize=["num_tiles", "num_slots"])
 def _paged_attention_kernel(
-    q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, sinks: tl.tensor,
-    splits: tl.tensor, block_tables: tl.tensor, num_tiles: tl.tensor, q_stride: tl.tensor, num_slots: tl.tensor,
-    log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr, BESIDE_PROMPTS: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
+    sinks: tl.tensor, splits: tl.tensor, block_tables: tl.tensor, num_tiles: tl.tensor, q_stride: tl.tensor,
+    num_slots: tl.tensor, log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr,
+    BESIDE_PROMPTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr,
+    LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of a decode, or prompts' tiles in turn."""
     if BESIDE_PROMPTS:
@@ -176,18 +177,18 @@ def _paged_attention_kernel(
         split = splits + split_index * 6
         if tl.load(split + 1) > 0:  # or it is padding
             _attend_tile(
-                q, out, partial, cache, scales, sinks, split, split_index, tile % TILES_PER_SPLIT, block_tables,
-                q_stride, num_slots, log2_scale, WINDOW, DECODE, HEADS, KV_HEADS, TILE_HEADS, DIM, VALUE_DIM,
-                PADDED_VALUE_DIM, PADDED_ROPE_DIM, LATENT, BLOCK_SIZE, ROWS, KEYS,
+                q, out, partial, cache, scales, rotated, sinks, split, split_index, tile % TILES_PER_SPLIT,
+                block_tables, q_stride, num_slots, log2_scale, WINDOW, DECODE, HEADS, KV_HEADS, TILE_HEADS, DIM,
+                VALUE_DIM, PADDED_VALUE_DIM, PADDED_ROPE_DIM, LATENT, BLOCK_SIZE, ROWS, KEYS,
             )  # fmt: skip
 
 
 @triton.jit
 def _attend_tile(
-    q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, sinks: tl.tensor,
-    split: tl.tensor, split_index: tl.tensor, head_tile: tl.tensor, block_tables: tl.tensor, q_stride: tl.tensor,
-    num_slots: tl.tensor, log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr, HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
+    sinks: tl.tensor, split: tl.tensor, split_index: tl.tensor, head_tile: tl.tensor, block_tables: tl.tensor,
+    q_stride: tl.tensor, num_slots: tl.tensor, log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -235,6 +236,8 @@ def _attend_tile(
     # fp8's scales go on whichever is smaller: the scores, or the keys and values.
     SCALES_SCORES: tl.constexpr = scales is not None and ROWS < PADDED_VALUE_DIM
     DTYPE: tl.constexpr = query.dtype
+    STRIDE: tl.constexpr = DIM if rotated is None else VALUE_DIM
+    ROPE_DIM: tl.constexpr = DIM - VALUE_DIM
     # A prompt's keys take two passes. The first has those that all of the tile's rows see, and so needs no mask.
     TWO_PASSES: tl.constexpr = not DECODE and not WINDOW
     for MASKED in tl.static_range(0 if TWO_PASSES else 1, 2):
@@ -245,21 +248,23 @@ def _attend_tile(
             read = (tl.minimum(position, end - 1) if MASKED else position).to(tl.uint32)
             slot = tl.load(block_table + read // BLOCK_SIZE) * BLOCK_SIZE + (read % BLOCK_SIZE).to(tl.int32)
             keys = _load_vectors(
-                cache, scales, key_base, slot, 0, VALUE_DIM, PADDED_VALUE_DIM, DIM, DTYPE, SCALES_SCORES
+                cache, scales, key_base, slot, 0, VALUE_DIM, PADDED_VALUE_DIM, STRIDE, DTYPE, SCALES_SCORES
             )
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if LATENT:
-                keys_rope = _load_vectors(
-                    cache, scales, key_base, slot, VALUE_DIM, DIM, PADDED_ROPE_DIM, DIM, DTYPE, SCALES_SCORES
-                )
-                scores = tl.dot(query_rope, tl.trans(keys_rope), scores, input_precision="ieee")
                 values = keys
             else:
                 values = _load_vectors(
-                    cache, scales, value_base, slot, 0, VALUE_DIM, PADDED_VALUE_DIM, DIM, DTYPE, SCALES_SCORES
+                    cache, scales, value_base, slot, 0, VALUE_DIM, PADDED_VALUE_DIM, STRIDE, DTYPE, SCALES_SCORES
                 )
             if SCALES_SCORES:
                 scores *= _load_scales(scales + key_base, slot, DTYPE)[None, :]
+            if LATENT:
+                if rotated is None:
+                    ends = _load_vectors(cache, None, key_base, slot, VALUE_DIM, DIM, PADDED_ROPE_DIM, DIM, DTYPE)
+                else:
+                    ends = _load_vectors(rotated, None, key_base, slot, 0, ROPE_DIM, PADDED_ROPE_DIM, ROPE_DIM, DTYPE)
+                scores = tl.dot(query_rope, tl.trans(ends), scores, input_precision="ieee")
             if MASKED:
                 is_visible = position[None, :] <= (first_position + token)[:, None]
                 if WINDOW:
@@ -291,7 +296,7 @@ def _attend_tile(
 @triton.jit
 def _load_vectors(
     cache: tl.tensor, scales: tl.tensor, base: tl.tensor, slot: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr,
-    COLUMNS: tl.constexpr, DIM: tl.constexpr, DTYPE: tl.constexpr, UNSCALED: tl.constexpr,
+    COLUMNS: tl.constexpr, DIM: tl.constexpr, DTYPE: tl.constexpr, UNSCALED: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
     """[n, COLUMNS]: the columns from FIRST to END of a head's slots [n]. If UNSCALED, the caller scales them."""
     column = FIRST + tl.arange(0, COLUMNS)[None, :]

@@ -8,7 +8,7 @@ from triton import next_power_of_2
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.sparse import entry_slots
 from disagg.kernels.specs import PagedCache, RowPlaces
-from kv_transfer.triton_codec import fp8_scale
+from kv_transfer.triton_codec import store_vectors
 
 TOKENS_AT_ONCE = 16
 
@@ -23,20 +23,20 @@ def compress(
 ) -> None:
     _, _, num_tail_slots, dim = tail.kv.values.shape
     _compress_kernel[(len(rows.positions),)](
-        tail.kv.values, tail.block_tables, num_tail_slots, entries.kv.values, entries.kv.scales, entries.slot_mapping,
-        *rows, position_bias, *norm, cos_sin, entries.ratio, tail.window // entries.ratio, tail.block_size,
-        entries.tokens_per_slot, dim, next_power_of_2(dim), cos_sin.shape[1] // 2,
-        min(TOKENS_AT_ONCE, next_power_of_2(tail.window)), num_warps=8, **PDL,
+        tail.kv.values, tail.block_tables, num_tail_slots, entries.kv.values, entries.kv.scales, entries.kv.rotated,
+        entries.slot_mapping, *rows, position_bias, *norm, cos_sin, entries.ratio, tail.window // entries.ratio,
+        tail.block_size, entries.tokens_per_slot, dim, next_power_of_2(dim), entries.kv.rotated_dim,
+        cos_sin.shape[1] // 2, min(TOKENS_AT_ONCE, next_power_of_2(tail.window)), num_warps=8, **PDL,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_tail_slots"])
 def _compress_kernel(
     tail: tl.tensor, tail_tables: tl.tensor, num_tail_slots: tl.tensor, cache: tl.tensor, scales: tl.tensor,
-    slot_mapping: tl.tensor, positions: tl.tensor, table_offsets: tl.tensor, position_bias: tl.tensor,
-    norm: tl.tensor, eps: tl.tensor, cos_sin: tl.tensor, RATIO: tl.constexpr, GROUPS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, TOKENS_PER_SLOT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    HALF: tl.constexpr, TOKENS: tl.constexpr,
+    rotated: tl.tensor, slot_mapping: tl.tensor, positions: tl.tensor, table_offsets: tl.tensor,
+    position_bias: tl.tensor, norm: tl.tensor, eps: tl.tensor, cos_sin: tl.tensor, RATIO: tl.constexpr,
+    GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, TOKENS_PER_SLOT: tl.constexpr, DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     row = tl.program_id(0)
@@ -78,9 +78,5 @@ def _compress_kernel(
     even, odd = tl.split(tl.reshape(pooled, [PADDED_DIM // 2, 2]))
     entry = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
 
-    entry_slot = (tl.load(slot_mapping + row) // TOKENS_PER_SLOT).to(tl.int64)
-    if scales is not None:
-        scale = fp8_scale(entry, 0)
-        tl.store(scales + entry_slot, scale)
-        entry /= scale
-    tl.store(cache + entry_slot * DIM + column, entry.to(cache.dtype.element_ty), column < DIM)
+    entry_slot = tl.zeros([1], tl.int64) + tl.load(slot_mapping + row) // TOKENS_PER_SLOT
+    store_vectors(entry[None, :], cache, scales, rotated, entry_slot, entry_slot >= 0, DIM, ROTATED)

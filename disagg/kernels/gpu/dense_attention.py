@@ -111,14 +111,15 @@ def _pieces(
 
     The earlier ones come from the cache. `own` has the span's, so a first chunk's graph needs no block table.
     """
-    parts, num_kv_heads, num_slots, dim = cache.values.shape
+    parts, num_kv_heads, num_slots, _ = cache.values.shape
+    dim = cache.dim
     size = max(1, PIECE_BYTES // token_bytes)
     for start in range(0, span.position, size):
         num_keys = min(size, span.position - start)
         piece = own[0].new_empty(parts, num_kv_heads, num_keys, dim)
         _gather_kernel[(cdiv(num_keys, GATHERED_AT_ONCE), parts * num_kv_heads)](
-            piece, cache.values, cache.scales, metadata.block_tables, span.table_offset, start, num_keys, num_slots,
-            metadata.block_size, dim, next_power_of_2(dim), GATHERED_AT_ONCE,
+            piece, cache.values, cache.scales, cache.rotated, metadata.block_tables, span.table_offset, start, num_keys,
+            num_slots, metadata.block_size, dim, next_power_of_2(dim), cache.rotated_dim, GATHERED_AT_ONCE,
         )  # fmt: skip
         yield start, list(piece.transpose(1, 2))
     for start in range(0, span.length, size):
@@ -170,9 +171,9 @@ def _descriptor(x: Tensor | None, tile_tokens: int) -> TensorDescriptor | None:
 
 @triton.jit(do_not_specialize=["table_offset", "start", "num_keys", "num_slots"])
 def _gather_kernel(
-    out: tl.tensor, cache: tl.tensor, scales: tl.tensor, block_tables: tl.tensor, table_offset: tl.tensor,
-    start: tl.tensor, num_keys: tl.tensor, num_slots: tl.tensor,
-    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, KEYS: tl.constexpr,
+    out: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor, block_tables: tl.tensor,
+    table_offset: tl.tensor, start: tl.tensor, num_keys: tl.tensor, num_slots: tl.tensor,
+    BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(1).to(tl.int64)  # V's heads follow K's
     key = tl.program_id(0) * KEYS + tl.arange(0, KEYS)[:, None]
@@ -180,9 +181,13 @@ def _gather_kernel(
     mask = (key < num_keys) & (column < DIM)
     block = tl.load(block_tables + table_offset + (start + key) // BLOCK_SIZE, key < num_keys, 0)
     cache_row = head * num_slots + block * BLOCK_SIZE + (start + key) % BLOCK_SIZE
-    values = tl.load(cache + cache_row * DIM + column, mask)
+    is_value = column < DIM - ROTATED
+    values = tl.load(cache + cache_row * (DIM - ROTATED) + column, mask & is_value)
     if scales is not None:
         values = values.to(tl.float32) * tl.load(scales + cache_row)
+    if rotated is not None:
+        ends = tl.load(rotated + cache_row * ROTATED + (column - (DIM - ROTATED)), mask & (column >= DIM - ROTATED))
+        values = tl.where(is_value, values, ends.to(tl.float32))
     tl.store(out + (head * num_keys + key) * DIM + column, values, mask)
 
 

@@ -9,7 +9,7 @@ from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.interface import QKNorms, Rope
 from disagg.kernels.specs import QKV, PagedCache
 from kv_transfer.tensor import KVTensor
-from kv_transfer.triton_codec import fp8_scale
+from kv_transfer.triton_codec import store_vectors
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -44,10 +44,10 @@ def rope_and_cache(qkv: QKV, norms: QKNorms | None, rope: Rope | None, cache: KV
     first_rotated = dim - 2 * half if parts == 1 else 0
     q_norm, k_norm, eps = norms or (None, None, 0.0)
     _rope_and_cache_kernel[(num_tokens, 1 if k is None else 1 + parts)](
-        q, k, v, q_norm, k_norm, eps, positions, cos_sin, slots, cache.values, cache.scales,
+        q, k, v, q_norm, k_norm, eps, positions, cos_sin, slots, cache.values, cache.scales, cache.rotated,
         q.stride(0), 0 if k is None else k.stride(0), num_slots,
         num_heads, next_power_of_2(num_heads), num_kv_heads, next_power_of_2(num_kv_heads),
-        dim, next_power_of_2(dim), first_rotated, half, next_power_of_2(half or 1), **PDL,
+        dim, next_power_of_2(dim), cache.rotated_dim, first_rotated, half, next_power_of_2(half or 1), **PDL,
     )  # fmt: skip
 
 
@@ -55,9 +55,10 @@ def rope_and_cache(qkv: QKV, norms: QKNorms | None, rope: Rope | None, cache: KV
 def _rope_and_cache_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor,
     positions: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor, cache: tl.tensor, scales: tl.tensor,
-    q_stride: tl.tensor, kv_stride: tl.tensor, num_slots: tl.tensor,
+    rotated: tl.tensor, q_stride: tl.tensor, kv_stride: tl.tensor, num_slots: tl.tensor,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, FIRST: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, FIRST: tl.constexpr, HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one token's q, k or v."""
     wait_for_previous_kernel()
@@ -74,9 +75,10 @@ def _rope_and_cache_kernel(
             keys = k + token * kv_stride
             _transform(keys, k_norm, eps, angles, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM, FIRST, HALF, PADDED_HALF)
             tl.debug_barrier()  # other threads wrote parts of what is read next
-            _write_cache(keys, cache, scales, cache_rows, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM)
+            _write_cache(keys, cache, scales, rotated, cache_rows, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM, ROTATED)
     elif v is not None:
-        _write_cache(v + token * kv_stride, cache, scales, cache_rows, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM)
+        values = v + token * kv_stride
+        _write_cache(values, cache, scales, rotated, cache_rows, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM, ROTATED)
 
 
 def rotate(heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) -> None:
@@ -110,21 +112,23 @@ def _rotate_kernel(
 
 
 def store(x: Tensor, cache: PagedCache) -> None:
-    parts, _, num_slots, dim = cache.kv.values.shape
+    kv = cache.kv
+    parts, _, num_slots, _ = kv.values.shape
     _store_kernel[(len(x),)](
-        x, cache.kv.values, cache.kv.scales, cache.slot_mapping, x.stride(0), num_slots, parts, next_power_of_2(parts),
-        dim, next_power_of_2(dim),
+        x, kv.values, kv.scales, kv.rotated, cache.slot_mapping, x.stride(0), num_slots, parts, next_power_of_2(parts),
+        kv.dim, next_power_of_2(kv.dim), kv.rotated_dim,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_slots"])
 def _store_kernel(
-    x: tl.tensor, cache: tl.tensor, scales: tl.tensor, slots: tl.tensor, stride: tl.tensor, num_slots: tl.tensor,
-    PARTS: tl.constexpr, PADDED_PARTS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    x: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor, slots: tl.tensor, stride: tl.tensor,
+    num_slots: tl.tensor, PARTS: tl.constexpr, PADDED_PARTS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     cache_rows = tl.arange(0, PADDED_PARTS).to(tl.int64) * num_slots + tl.load(slots + token)
-    _write_cache(x + token * stride, cache, scales, cache_rows, PARTS, PADDED_PARTS, DIM, PADDED_DIM)
+    _write_cache(x + token * stride, cache, scales, rotated, cache_rows, PARTS, PADDED_PARTS, DIM, PADDED_DIM, ROTATED)
 
 
 @triton.jit
@@ -162,19 +166,14 @@ def _transform(
 
 @triton.jit
 def _write_cache(
-    heads: tl.tensor, cache: tl.tensor, scales: tl.tensor, cache_rows: tl.tensor,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    heads: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor, cache_rows: tl.tensor,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.arange(0, PADDED_HEADS)
     column = tl.arange(0, PADDED_DIM)[None, :]
     mask = (head < HEADS)[:, None] & (column < DIM)
     ptrs = heads + head[:, None] * DIM + column
     values = tl.load(ptrs, mask, 0.0).to(tl.float32)
+    stored = store_vectors(values, cache, scales, rotated, cache_rows, head < HEADS, DIM, ROTATED)
     if scales is not None:
-        scale = fp8_scale(values, 1)
-        stored = (values / scale[:, None]).to(cache.dtype.element_ty)
-        tl.store(scales + cache_rows, scale, head < HEADS)
-        tl.store(ptrs, stored.to(tl.float32) * scale[:, None], mask)  # so dense attention sees what the cache holds
-    else:
-        stored = values.to(cache.dtype.element_ty)
-    tl.store(cache + cache_rows[:, None] * DIM + column, stored, mask)
+        tl.store(ptrs, stored, mask)  # so dense attention sees what the cache holds
