@@ -30,6 +30,7 @@ class EngineSettings:
     shared_gpu: bool = False  # two of the instance's ranks share a GPU, which NCCL refuses
     dummy_weights: bool = False
     quantization: Literal["fp8"] | None = None  # of a 16-bit checkpoint, as it loads
+    hf_overrides: str = ""  # only for the fingerprint, as the model's config already has them
     enforce_eager: bool = False
     prefix_caching: bool = True
     speculate: Literal["ngram"] | None = None
@@ -63,6 +64,8 @@ class RouterSettings:
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in the certificate's file
     trust_remote_code: bool = False
+    hf_overrides: str = "{}"  # as JSON
+    chat_template: str | None = None  # its text; None takes the checkpoint's
     local_prefill_tokens: int = 0
     local_prefill_backlog: int = 0
     max_queued_requests: int = 1024

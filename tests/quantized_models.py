@@ -80,6 +80,25 @@ class Fp8Blocks:
         return {".weight": values, ".weight_scale_inv": scales}, values.float() * expanded
 
 
+class ModelOptFp8:
+    """As ModelOpt exports it, with scales for the activations that the engine does not use."""
+
+    def __init__(self, algorithm="FP8", **config):
+        self.config = dict(quant_method="modelopt", quant_algo=algorithm, ignore=["lm_head"]) | config
+
+    def quantize(self, weight):
+        if self.config["quant_algo"] == "FP8_PB_WO":
+            scales = by_block(weight, 128, 128).abs().amax(2) / 448
+            expanded = torch.kron(scales, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
+            values = (weight / expanded).to(torch.float8_e4m3fn)
+            return {".weight": values, ".weight_scale": scales[:, None, :, None]}, values.float() * expanded
+        largest = weight.abs().amax() if self.config["quant_algo"] == "FP8" else weight.abs().amax(1)
+        scales = largest / 448  # with no dimension, or with one
+        values = (weight / scales[..., None]).to(torch.float8_e4m3fn)
+        stored = {".weight": values, ".weight_scale": scales, ".input_scale": torch.tensor(0.1)}
+        return stored, values.float() * scales[..., None]
+
+
 class Fp8AtLoad:
     """The checkpoint stays as it is."""
 

@@ -23,16 +23,19 @@ log = logging.getLogger(__name__)
 ProgressCallback = Callable[[int, int], None]  # bytes done, bytes in all
 
 CONFIG = "config.json"
+QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's, in checkpoints that have no quantization_config
+TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER = "tokenizer.json"
 VOCABULARIES = (TOKENIZER, "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "tiktoken.model")
 SMALL_FILES = (
     *VOCABULARIES,
     "merges.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
+    QUANT_CONFIG,
 )
 CHAT_ENCODERS = "encoding/encoding_*.py"  # DeepSeek's, in place of a chat template
 # Only a listing finds these.
@@ -41,6 +44,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of files that may lie beside the weights
 DOWNLOAD_THREADS = 8
+PROBE_SECONDS = 3  # for requests that a plan can do without
 COMMIT = re.compile("[0-9a-f]{40}")
 # All that either engine may read. Other files in a model's folder, such as a trainer's logs, are free to change.
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "consolidated*.pt*", "*.gguf", "*.index.json")
@@ -67,8 +71,43 @@ def resolve_commit(model: str, revision: str | None) -> str | None:
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    path = (_local_folder(model, revision) or _snapshot_folder(model, revision)) / "config.json"
-    return _read_json(path, "Point --model at a Hugging Face checkpoint")
+    """config.json. If it has no quantization_config, it gets the one in hf_quant_config.json, as in vLLM."""
+    folder = _local_folder(model, revision) or _snapshot_folder(model, revision)
+    config = _read_json(folder / CONFIG, "Point --model at a Hugging Face checkpoint")
+    if not config.get("quantization_config"):
+        with suppress(ModelUnavailable):  # a cached model works offline, and the loader refuses unexpected scales
+            if quantization := read_optional_json(model, folder, QUANT_CONFIG):
+                config["quantization_config"] = {"quant_method": "modelopt"} | quantization
+    return config
+
+
+def read_optional_json(model: str, folder: Path, name: str) -> dict[str, Any]:
+    """Empty if the model has no such file. `folder` is what find_folder gives. Raises ModelUnavailable."""
+    if _only_hub_knows(model, folder, name):
+        with _hub_errors(model):
+            _check_reachable(model, folder.name)
+            _fetch(model, folder, [name])
+    return _read_json(folder / name, "Correct it, or download it again") if (folder / name).exists() else {}
+
+
+def has_file(model: str, folder: Path, name: str) -> bool:
+    """Downloads nothing. Raises ModelUnavailable."""
+    if _only_hub_knows(model, folder, name):
+        import huggingface_hub as hub
+
+        with _hub_errors(model), _if_present():
+            hub.get_hf_file_metadata(hub.hf_hub_url(model, name, revision=folder.name), timeout=PROBE_SECONDS)
+            return True
+    return (folder / name).exists()
+
+
+def _only_hub_knows(model: str, folder: Path, name: str) -> bool:
+    """Whether it takes a request to find out if the model has this file. The cache also remembers missing files."""
+    if _local_folder(model):
+        return False
+    import huggingface_hub as hub
+
+    return hub.try_to_load_from_cache(model, name, revision=folder.name) is None
 
 
 def download(
@@ -114,9 +153,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weight_files_by_name(folder: Path) -> dict[str, Path]:
-    """The weights that the built-in engine reads, with their index."""
+    """The weights that the built-in engine reads, with the files that describe them."""
     paths = {os.path.relpath(path, folder): path for path in weight_files(folder)}
-    return paths | present_files(folder, [WEIGHTS_INDEX])
+    return paths | present_files(folder, [WEIGHTS_INDEX, QUANT_CONFIG])
 
 
 def text_files(folder: Path, trust_remote_code: bool) -> dict[str, Path]:
@@ -163,7 +202,7 @@ def _tokenizer_folder(model: str, revision: str | None) -> Path:
         return _snapshot_folder(model, revision)
     except Refused:
         with suppress(Refused):
-            return _snapshot_folder(model, revision, "tokenizer_config.json")
+            return _snapshot_folder(model, revision, TOKENIZER_CONFIG)
         raise
 
 
@@ -205,9 +244,7 @@ def _check_reachable(model: str, revision: str | None) -> None:
 
 def _fetch_small_files(model: str, folder: Path) -> None:
     """The cache also remembers which files the hub lacks, so a model that was fetched once needs no network."""
-    import huggingface_hub as hub
-
-    unknown = [name for name in SMALL_FILES if hub.try_to_load_from_cache(model, name, revision=folder.name) is None]
+    unknown = [name for name in SMALL_FILES if _only_hub_knows(model, folder, name)]
     if not unknown:
         return
     try:

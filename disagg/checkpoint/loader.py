@@ -12,24 +12,14 @@ from torch import Tensor
 from xxhash import xxh32_intdigest
 
 from disagg.checkpoint.finite import FiniteCheck
+from disagg.checkpoint.headers import Located, StoredTensors, TensorHeader, usual_name
 from disagg.checkpoint.hub import WEIGHTS_INDEX, weight_files
-from disagg.layers.module import StoredKind, TensorSlice
+from disagg.layers.module import StoredKind, TensorSlice, WantedTensor
 from kv_transfer.tensor import TORCH_DTYPES
 from topology.errors import Refused
 
 DTYPES = TORCH_DTYPES | {"uint8": torch.uint8, "int32": torch.int32}
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-STORED_DTYPES = {"float": FLOATS, "index": (torch.int32, torch.int64), "e8m0": (torch.uint8,)}
-ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
-# DeepSeek-V4's checkpoints have names of their own, and transformers saves a few of them differently again.
-OTHER_NAMES = (
-    (r"^model\.embed_tokens\.", "embed."),
-    (r"^lm_head\.", "head."),
-    (r"^model\.hc_head\.hc_", "hc_head_"),
-    (r"^model\.", ""),
-    (r"\.attn\.kv_norm\.", ".attn.norm."),
-    (r"\.weight_scale$", ".weight_scale_inv"),  # transformers' name for a whole matrix's fp8 scale, as in Ministral 3
-)
 
 
 class _Loader(ABC):
@@ -59,11 +49,9 @@ class _Loader(ABC):
         self._finite.finish()
 
     def _slice(self, source: TensorSlice, kind: StoredKind) -> Tensor:
-        shape = source.stored_shape
+        whole = self._whole_tensor(source.name, source.checkpoint_shape, kind)
         if source.transposed:
-            whole = self._whole_tensor(source.name, (*shape[:-2], shape[-1], shape[-2]), kind).mT
-        else:
-            whole = self._whole_tensor(source.name, shape, kind)
+            whole = whole.mT
         part = (whole.view(torch.uint8) if kind == "fp8" else whole)[source.indices]
         if self._on_loaded:
             self._on_loaded(part.nbytes)
@@ -76,60 +64,42 @@ class _Loader(ABC):
 class SafetensorsLoader(_Loader):
     def __init__(self, folder: Path, device: torch.device, on_loaded: Callable[[int], None] | None = None) -> None:
         super().__init__(device, on_loaded)
-        self._tensors: dict[str, tuple[Any, str]] = {}  # by the name that layers use: the file, and the name there
+        self._files: dict[str, Any] = {}  # by the names of their tensors
+        headers = {}
+        seen: set[str] = set()
         for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise Refused(f"cannot read {path} ({error}); download or copy it again") from None
-            found = {_usual_name(name): (file, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-            repeated = self._tensors.keys() & found.keys()
+            names = file.keys()
+            repeated = seen.intersection(map(usual_name, names))
             if repeated and not (folder / WEIGHTS_INDEX).exists():
                 raise Refused(f"{path.name} and another file in {folder} both hold {min(repeated)}; keep only one")
-            self._tensors.update(found)
+            seen.update(map(usual_name, names))
+            for name in names:
+                entry = file.get_slice(name)
+                headers[name] = TensorHeader(entry.get_dtype(), tuple(entry.get_shape()))
+                self._files[name] = file
+        self.stored = StoredTensors(headers)
 
     def has_differing(self, name: str, other_name: str) -> bool:
-        first, second = self._find(name), self._find(other_name)
-        if first is None or second is None or first.dtype not in FLOATS:
+        found = [self.stored.find(each) for each in (name, other_name)]
+        if None in found:
             return False
-        return not first.equal(second.to(first.dtype))
+        first, second = (self._mapped(each) for each in found if each)
+        return first.dtype in FLOATS and not first.equal(second.to(first.dtype))
 
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
-        stored = self._find(name)
-        if stored is None:
-            raise Refused(f"the checkpoint has no tensor {name}, which its config.json calls for")
-        if not stored.dim():  # a lone scale is stored either way
-            stored = stored[None]
-        if stored.shape != shape:
-            raise Refused(f"{name} has the shape {tuple(stored.shape)}, but config.json calls for {shape}")
-        if stored.dtype in (torch.int8, torch.float8_e8m0fnu) and kind in ("uint8", "e8m0"):  # MXFP4
-            stored = stored.view(torch.uint8)
-        elif stored.dtype == torch.float8_e8m0fnu:
-            stored = stored.float()
-        if stored.dtype not in (STORED_DTYPES.get(kind) or [DTYPES[kind]]):
-            raise Refused(f"{name} is {stored.dtype}, but config.json calls for {kind}. Try --engine vllm.")
-        return stored
+        stored = self._mapped(self.stored.require(WantedTensor(TensorSlice(name, shape), kind))).view(shape)
+        if kind in ("uint8", "e8m0"):
+            return stored.view(torch.uint8)
+        return stored.float() if stored.dtype == torch.float8_e8m0fnu else stored
 
-    def _find(self, name: str) -> Tensor | None:
-        """The tensor is mapped, so only the pages of a slice are read."""
-        for candidate in (name, *(re.sub(pattern, other, name) for pattern, other in OTHER_NAMES)):
-            if candidate in self._tensors:
-                file, stored_name = self._tensors[candidate]
-                tensor: Tensor = file.get_tensor(stored_name)
-                return tensor
-        if expert := ONE_EXPERT.fullmatch(name):  # the checkpoint may stack its experts
-            is_down = expert["part"] == "down"
-            stacked = self._find(f"{expert['experts']}.{'down' if is_down else 'gate_up'}_proj.weight")
-            if stacked is not None and int(expert["index"]) < len(stacked):
-                matrix = stacked[int(expert["index"])]
-                return matrix if is_down else matrix.chunk(2)[expert["part"] == "up"]
-        return None
-
-
-def _usual_name(stored_name: str) -> str:
-    """Without a vision wrapper's prefix, and with the ".weight" that stacked experts lack."""
-    name = stored_name.replace("language_model.", "", 1)
-    return f"{name}.weight" if name.endswith("_proj") else name
+    def _mapped(self, found: Located) -> Tensor:
+        """Only the pages of a slice will be read."""
+        tensor: Tensor = self._files[found.stored_name].get_tensor(found.stored_name)
+        return tensor[found.indices] if found.indices else tensor
 
 
 class DummyLoader(_Loader):

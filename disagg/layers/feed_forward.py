@@ -13,7 +13,7 @@ from disagg.kernels.specs import SILU, Activation, Routing, Scoring
 from disagg.layers.context import BuildContext, LayerBatch, Pausing, run_through
 from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
 from disagg.layers.linear import ALL, ColumnParallelLinear, Projection, RowParallelLinear
-from disagg.layers.module import WEIGHT_BYTES, Module, Tensor, TensorSlice, Weight, WeightLoader, as_slice
+from disagg.layers.module import WEIGHT_BYTES, Module, Tensor, TensorSlice, WantedTensor, Weight, WeightLoader, as_slice
 from disagg.layers.quant.interface import ExpertBiases, ExpertMatrices, Matrix
 from topology.errors import Refused
 
@@ -130,6 +130,9 @@ class HashRouter(Router):
         if not 0 <= stored.min() <= stored.max() < self._config.num_experts:
             raise Refused(f"{self._stored_table.name} names an expert that the model does not have")
         self._table = loader.empty(self._stored_table.shape, "int32").copy_(stored)
+
+    def own_tensors(self) -> list[WantedTensor]:
+        return [WantedTensor(self._stored_table, "index")]
 
     def own_weight_bytes(self) -> int:
         return prod(self._stored_table.shape) * WEIGHT_BYTES["int32"]

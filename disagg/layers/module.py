@@ -6,7 +6,7 @@ So a model that was only built knows its exact size, which is what the planner a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from kv_transfer.layout import ITEM_BYTES
@@ -39,6 +39,19 @@ class TensorSlice(NamedTuple):
         sliced = [len(range(size)[index]) for size, index in indexed if isinstance(index, slice)]
         return (*sliced, *self.stored_shape[len(self.indices) :])
 
+    @property
+    def checkpoint_shape(self) -> tuple[int, ...]:
+        """As the checkpoint's header has it."""
+        shape = self.stored_shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+
+
+class WantedTensor(NamedTuple):
+    """The arguments of one read from the checkpoint."""
+
+    source: TensorSlice
+    kind: StoredKind = "float"
+
 
 class WeightLoader(Protocol):
     device: torch.device
@@ -68,6 +81,14 @@ class Module:
 
     def weight_bytes(self) -> int:
         return sum(module.own_weight_bytes() for module in self.modules())
+
+    def wanted_tensors(self) -> Iterator[WantedTensor]:
+        """What `load` will read, for comparing with a checkpoint's headers."""
+        for module in self.modules():
+            yield from module.own_tensors()
+
+    def own_tensors(self) -> Iterable[WantedTensor]:
+        return ()
 
     def load_own_weights(self, loader: WeightLoader) -> None:
         """For a module that holds tensors itself. Its submodules have been loaded by now."""
@@ -110,6 +131,9 @@ class Weight(Module):
             loader.read_into(self.data[start:end], each)
             start = end
         self.data[start:].zero_()
+
+    def own_tensors(self) -> Iterable[WantedTensor]:
+        return map(WantedTensor, self._slices)
 
     def own_weight_bytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self._dtype]

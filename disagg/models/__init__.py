@@ -70,7 +70,10 @@ MISTRAL3_TEXT_MODELS = {"mistral": mistral.MistralConfig, "ministral3": mistral.
 
 def parse_config(config: ConfigJson) -> ModelConfig:
     """Raises UnsupportedModel, with a reason that completes "the built-in engine cannot run it:"."""
-    architecture = (config.get("architectures") or ["not stated"])[0]
+    names = config.get("architectures") or ["not stated"]
+    if not isinstance(names, list):
+        raise UnsupportedModel("its `architectures` is not a list of names")
+    architecture = str(names[0])
     if architecture not in ARCHITECTURES:
         known = ", ".join(dict.fromkeys(name.rpartition("For")[0] for name in ARCHITECTURES))
         raise UnsupportedModel(f"its architecture is {architecture}; supported: {known}")

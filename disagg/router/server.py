@@ -140,7 +140,8 @@ class RouterServer:
             self._models.replace({version: self._load_model(version, info) for version, info in versions.items()})
         else:
             self._proxy.guards = {
-                version: self._proxy.guards.get(version) or VllmChatGuard(info.tokenizer_folder)
+                version: self._proxy.guards.get(version)
+                or VllmChatGuard(info.tokenizer_folder, info.settings.chat_template)
                 for version, info in versions.items()
                 if info.tokenizer_folder
             }
@@ -182,7 +183,8 @@ class RouterServer:
         if loaded:
             tokenizer = loaded.tokenizer
         else:
-            tokenizer = ModelTokenizer(info.tokenizer_folder, info.vocab_size, info.settings.trust_remote_code)
+            options = (info.settings.trust_remote_code, info.settings.chat_template, info.settings.hf_overrides)
+            tokenizer = ModelTokenizer(info.tokenizer_folder, info.vocab_size, *options)
         return ServedModel(version, info.settings, tokenizer, self._pool, self._metrics)
 
     async def _listen(self) -> int:

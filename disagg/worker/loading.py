@@ -65,14 +65,18 @@ def load_weights(
         if settings.dummy_weights:
             model.load(DummyLoader(device, on_loaded), kernels_for(device))
         else:
-            model.load(SafetensorsLoader(folder, device, on_loaded), kernels_for(device))
+            loader = SafetensorsLoader(folder, device, on_loaded)
+            loader.stored.check(model.wanted_tensors())  # the plan may have had no headers to check
+            model.load(loader, kernels_for(device))
             if weight_files_by_name(folder) != weights:
                 raise Refused(f"The files in {folder} changed while they were being read. Try again.")
         shares = ranks.all_gather("digests", hasher.finish(on_progress=lambda: on_loaded(0)))
 
     digests = combine(shares[rank] for rank in sharing)
     of_weights = {name: digests.pop(name) for name in weights}
-    name = fingerprint(of_weights, model.config, settings.quantization, dummy=settings.dummy_weights)
+    name = fingerprint(
+        of_weights, model.config, settings.quantization, settings.hf_overrides, dummy=settings.dummy_weights
+    )
     return LoadedFiles(name, of_weights, text=digests)
 
 

@@ -1,6 +1,7 @@
 """Quantized checkpoints give the answers of the weights that they stand for."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -23,6 +24,7 @@ from tests.quantized_models import (
     Fp8AtLoad,
     Fp8Blocks,
     Gptq,
+    ModelOptFp8,
     Mxfp4,
     quantize_checkpoint,
 )
@@ -48,6 +50,8 @@ CASES = {
     "fp8 blocks, part-filled": ("qwen2", Fp8Blocks(), TP),
     "fp8 blocks, delta net": ("qwen3.5", Fp8Blocks(modules_to_not_convert=["in_proj_a", "in_proj_b"]), TP),
     "fp8 at load": ("granite-moe", Fp8AtLoad(), TP),
+    "modelopt fp8": ("qwen3-moe", ModelOptFp8(), TP),
+    "modelopt fp8 by channel": ("llama", ModelOptFp8("FP8_PER_CHANNEL_PER_TOKEN"), TP),
     "compressed fp8 by tensor": ("qwen2", CompressedTensors(**FLOAT8, strategy="tensor"), TP),
     "compressed fp8 by channel": ("mixtral", CompressedTensors(**FLOAT8, strategy="channel"), TP),
     "compressed fp8 by block": ("llama", CompressedTensors(**FLOAT8, strategy="block", block_structure=BLOCK), TP),
@@ -111,6 +115,17 @@ def test_a_quantized_model_knows_its_size_and_can_have_dummy_weights(tiny, tmp_p
     assert model.weight_bytes() < build(twin, tp=2, rank=1, dtype="bfloat16").weight_bytes()
 
 
+def test_modelopt_gives_each_module_its_own_algorithm(tiny, tmp_path):
+    by_block = ModelOptFp8("FP8_PB_WO")
+    by_block.pattern = re.compile(r".*\.mlp\..*weight")
+    layers = {f"model.layers.{index}.mlp": {"quant_algo": "fp8_pb_wo"} for index in range(2)}
+    stated = ModelOptFp8("MIXED_PRECISION", quantized_layers=layers).config
+    folder, twin = quantize_checkpoint(tiny("llama", intermediate_size=272), tmp_path, by_block, skip=r"[2-9]\.mlp")
+    (folder / "config.json").write_text(json.dumps(read_config(str(folder)) | {"quantization_config": stated}))
+    with local_stack(folder, {"colocated-0": {}}) as stack:
+        assert_greedy_like_transformers(stack, twin, [random_prompt(20)], max_tokens=2)
+
+
 def test_the_ignore_list_takes_names_and_regular_expressions(tiny, tmp_path):
     ignore = ["model.language_model.layers.0.mlp.down_proj", r"re:.*layers\.1\.self_attn"]
     weight_format = CompressedTensors(**INT4, ignore=ignore, strategy="group", group_size=GROUP)
@@ -124,6 +139,9 @@ def test_the_ignore_list_takes_names_and_regular_expressions(tiny, tmp_path):
     ("config", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        (ModelOptFp8("NVFP4").config, "ModelOpt to NVFP4"),
+        (Fp8Blocks(moe_quant_algo="NVFP4").config, "ModelOpt to NVFP4"),
+        (ModelOptFp8("W4A8_AWQ").config, "W4A8_AWQ"),
         (Gptq(bits=8).config, "8 bits"),
         (Gptq(checkpoint_format="marlin").config, "marlin"),
         (Gptq(format="bitblas").config, "bitblas"),
@@ -169,7 +187,7 @@ def test_what_cannot_be_built_is_refused_before_any_weights_are_read(tiny, tmp_p
     [
         ("fp8 blocks, part-filled", "weight_scale_inv", None, "has no tensor {}"),
         ("fp8 blocks, part-filled", "weight_scale_inv", lambda x: x[1:], "{} has the shape"),
-        ("fp8 blocks, part-filled", "weight", lambda x: x.float(), "{} is torch.float32"),
+        ("fp8 blocks, part-filled", "weight", lambda x: x.float(), "{} is F32"),
         ("gptq with zeros and an order", "g_idx", lambda x: x + 1, "g_idx of .*k_proj names a group"),
         ("gptq with zeros and an order", "g_idx", lambda x: x.flip(0), "g_idx of .*k_proj differs"),
     ],

@@ -10,13 +10,15 @@ from disagg.layers.module import Weight
 from disagg.layers.quant.fp8 import Fp8Scheme, LoadTimeFp8Scheme
 from disagg.layers.quant.int4 import AwqScheme, CompressedTensorsInt4Scheme, GptqScheme
 from disagg.layers.quant.interface import ExpertMatrices, ExpertsMethod, LinearMethod, Matrix
+from disagg.layers.quant.modelopt import SCHEMES as MODELOPT_SCHEMES
+from disagg.layers.quant.modelopt import is_modelopt, modelopt_algorithms
 from disagg.layers.quant.mxfp4 import Mxfp4Scheme
 from disagg.layers.quant.packed import ExpandedWeight, PackedExperts, PackedLinear, QuantizationScheme
+from disagg.layers.quant.patterns import ANY_MODULE, ModuleRules, containing, exactly
 from disagg.layers.quant.unquantized import UnquantizedFormat
 from topology.errors import Refused
 
 Json = dict[str, Any]
-ANY_MODULE = ".*"
 MIN_GROUP_SIZE = 16
 
 
@@ -25,20 +27,11 @@ class UnknownScheme(Refused):
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """The patterns are regular expressions, matched from the start of a module's name."""
-
-    targets: tuple[tuple[str, QuantizationScheme], ...]  # the first that matches applies
-    ignored: tuple[str, ...] = ()
+class Quantization(ModuleRules[QuantizationScheme]):
     has_stacked_experts: bool = False  # whether they are quantized too; most tools quantize only nn.Linear
 
     def scheme_of(self, name: str) -> QuantizationScheme | None:
-        # A vision wrapper's config has the names of its own modules.
-        names = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
-        if any(re.match(pattern, each) for pattern in self.ignored for each in names):
-            return None
-        matching = (scheme for pattern, scheme in self.targets if any(re.match(pattern, each) for each in names))
-        return next(matching, None)
+        return self.lookup(name)
 
 
 # For --quantization fp8. As vLLM does, it skips the small matrices that are most sensitive to rounding.
@@ -80,27 +73,28 @@ class QuantizedFormat:
         return next(iter(schemes.values()))
 
 
-def parse_quantization(config: Json, checkpoint_dtype: str) -> Quantization:
-    method = str(config.get("quant_method", "an unnamed method")).lower()
+def parse_quantization(config: Json, checkpoint_dtype: str) -> Quantization | None:
+    """None if no weights are quantized, as when ModelOpt has calibrated only the KV cache."""
+    method = "modelopt" if is_modelopt(config) else str(config.get("quant_method", "an unnamed method")).lower()
     parsers: dict[str, Callable[[Json], Quantization]] = {
         "fp8": _parse_fp8,
         "compressed-tensors": lambda config: _parse_compressed_tensors(config, checkpoint_dtype),
         "awq": _parse_awq,
         "gptq": _parse_gptq,
         "mxfp4": _parse_mxfp4,
+        "modelopt": _parse_modelopt,
     }
     if method not in parsers:
         raise UnknownScheme(f"by {method}; supported: {', '.join(parsers)}")
     quantization = parsers[method](config)
-    for pattern in (*quantization.ignored, *(pattern for pattern, _ in quantization.targets)):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise UnknownScheme(f"with a pattern that is not valid: {pattern!r} ({error})") from None
+    try:
+        _ = quantization.compiled
+    except re.error as error:
+        raise UnknownScheme(f"with a pattern that is not valid: {error.pattern!r} ({error})") from None
     for _, scheme in quantization.targets:
         if scheme.group_size < 0 or scheme.group_size % MIN_GROUP_SIZE or scheme.block_rows < 1:
             raise UnknownScheme(f"in groups of {scheme.group_size}, which is no multiple of {MIN_GROUP_SIZE}")
-    return quantization
+    return quantization if quantization.targets else None
 
 
 def _parse_fp8(config: Json) -> Quantization:
@@ -141,29 +135,49 @@ def _parse_gptq(config: Json) -> Quantization:
         zero_offset=zero_offsets[layout],
     )
     listed = [name for names in config.get("modules_in_block_to_quantize") or () for name in names]
-    targets = tuple((pattern, scheme) for pattern in [*map(_containing, listed)] or [ANY_MODULE])
+    targets = tuple((pattern, scheme) for pattern in containing(listed) or [ANY_MODULE])
     return Quantization(targets, (*_not_converted(config), *(pattern.removeprefix("-:") for pattern in overrides)))
 
 
 def _parse_mxfp4(config: Json) -> Quantization:
-    return Quantization(((_containing("experts"), Mxfp4Scheme()),), _not_converted(config), has_stacked_experts=True)
+    targets = tuple((pattern, Mxfp4Scheme()) for pattern in containing(["experts"]))
+    return Quantization(targets, _not_converted(config), has_stacked_experts=True)
+
+
+def _parse_modelopt(config: Json) -> Quantization:
+    rules = modelopt_algorithms(config)
+    for _, algorithm in rules.targets:
+        if algorithm not in MODELOPT_SCHEMES:
+            raise UnknownScheme(f"by ModelOpt to {algorithm}; supported: {', '.join(MODELOPT_SCHEMES)}")
+    if config.get("quant_method") == "fp8" and config.get("weight_block_size"):
+        return _parse_fp8(config)
+    return Quantization(tuple((pattern, MODELOPT_SCHEMES[each]) for pattern, each in rules.targets), rules.ignored)
 
 
 def _parse_compressed_tensors(config: Json, checkpoint_dtype: str) -> Quantization:
     if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise UnknownScheme("by compressed-tensors, with sparsity or transforms")
 
-    def pattern(entry: str) -> str:
-        return entry.removeprefix("re:") if entry.startswith("re:") else f"{re.escape(entry)}$"
+    rules = compressed_tensors_groups(config)
+    targets = []
+    for pattern, group in rules.targets:
+        layout = group.get("format") or config.get("format")
+        targets.append((pattern, _compressed_tensors_scheme(group["weights"] or {}, layout, checkpoint_dtype)))
+    return Quantization(tuple(targets), rules.ignored)
+
+
+def compressed_tensors_groups(config: Json) -> ModuleRules[Json]:
+    """Each quantized module's entry in config_groups. A target by name wins over the class Linear."""
+
+    def patterns(entries: Sequence[str]) -> tuple[str, ...]:
+        expressions = (entry.removeprefix("re:") for entry in entries if entry.startswith("re:"))
+        return (*exactly(entry for entry in entries if not entry.startswith("re:")), *expressions)
 
     by_name, by_class = [], []
     for group in (config.get("config_groups") or {}).values():
-        scheme = _compressed_tensors_scheme(
-            group["weights"] or {}, group.get("format") or config.get("format"), checkpoint_dtype
-        )
-        by_name += [(pattern(entry), scheme) for entry in group["targets"] if entry != "Linear"]
-        by_class += [(ANY_MODULE, scheme)] * ("Linear" in group["targets"])
-    return Quantization((*by_name, *by_class), tuple(map(pattern, config.get("ignore") or ())))
+        by_name += [(each, group) for each in patterns([entry for entry in group["targets"] if entry != "Linear"])]
+        by_class += [(ANY_MODULE, group)] * ("Linear" in group["targets"])
+    return ModuleRules((*by_name, *by_class), patterns(config.get("ignore") or ()))
 
 
 def _compressed_tensors_scheme(weights: Json, layout: str | None, checkpoint_dtype: str) -> QuantizationScheme:
@@ -193,10 +207,4 @@ def _int4_group_size(config: Json) -> int:
 
 
 def _not_converted(config: Json) -> tuple[str, ...]:
-    return tuple(map(_containing, config.get("modules_to_not_convert") or config.get("ignored_layers") or ()))
-
-
-def _containing(name: str) -> str:
-    """Matches the modules that have these whole parts in their names. A * stands for anything."""
-    parts = re.escape(name.strip(".")).replace(r"\*", ".*")
-    return rf"(.*\.)?{parts}(\.|$)"
+    return containing(config.get("modules_to_not_convert") or config.get("ignored_layers") or ())

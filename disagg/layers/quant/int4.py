@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import ceil
 
-from disagg.layers.module import Tensor, WeightLoader
+from disagg.layers.module import Tensor, TensorSlice, WantedTensor, WeightLoader
 from disagg.layers.quant.packed import QuantizationScheme, QuantizedRows, Region, covering
 
 IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
@@ -16,22 +16,19 @@ class CompressedTensorsInt4Scheme(QuantizationScheme):
 
     kind = "int4"
 
+    def tensors(self, region: Region) -> dict[str, WantedTensor]:
+        rows, groups, num_groups = region.rows, self.groups(region), self.num_groups(region)
+        shape = (region.num_rows, ceil(region.num_columns / 8))
+        values = region.tensor(".weight_packed", shape, rows, covering(region.columns, 8))
+        scales = region.tensor(".weight_scale", (region.num_rows, num_groups), rows, groups)
+        zeros = region.tensor(".weight_zero_point", (ceil(region.num_rows / 8), num_groups), covering(rows, 8), groups)
+        return _in_use(self, values, scales, zeros, _group_index(region, ".weight_g_idx"))
+
     def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
-        rows, columns, groups = region.rows, region.columns, self.groups(region)
-        num_groups = self.num_groups(region)
-        words = region.tensor(
-            ".weight_packed", (region.num_rows, ceil(region.num_columns / 8)), rows, covering(columns, 8)
-        )
-        values = _unpack(loader.read(words, "int32"), columns)
-        own_scales = region.tensor(".weight_scale", (region.num_rows, num_groups), rows, groups)
-        scales = loader.read(own_scales, "float", self.scale_dtype)
-        zeros = None
-        if self.has_zeros:
-            words = region.tensor(
-                ".weight_zero_point", (ceil(region.num_rows / 8), num_groups), covering(rows, 8), groups
-            )
-            zeros = _unpack(loader.read(words, "int32").T, rows).T
-        return QuantizedRows(values, scales, zeros, _read_group_index(self, loader, region, ".weight_g_idx"))
+        stored = _read_all(self, loader, region)
+        zeros = _unpack(stored["zeros"].T, region.rows).T if self.has_zeros else None
+        values = _unpack(stored["values"], region.columns)
+        return QuantizedRows(values, stored["scales"], zeros, stored.get("group_index"))
 
 
 @dataclass(frozen=True)
@@ -41,13 +38,15 @@ class GptqScheme(QuantizationScheme):
     kind = "int4"
     zero_offset: int = 1  # the first version of the format stores each zero less one
 
+    def tensors(self, region: Region) -> dict[str, WantedTensor]:
+        shape = (ceil(region.num_columns / 8), region.num_rows)
+        return _transposed(self, region, region.tensor(".qweight", shape, covering(region.columns, 8), region.rows))
+
     def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
-        rows, columns = region.rows, region.columns
-        words = region.tensor(".qweight", (ceil(region.num_columns / 8), region.num_rows), covering(columns, 8), rows)
-        values = _unpack(loader.read(words, "int32").T, columns)
-        zeros = (_read_zeros(self, loader, region, IN_ORDER) + self.zero_offset) & 15 if self.has_zeros else None
-        group_index = _read_group_index(self, loader, region, ".g_idx")
-        return QuantizedRows(values, _read_scales(self, loader, region), zeros, group_index)
+        stored = _read_all(self, loader, region)
+        zeros = (_unpack(stored["zeros"], region.rows).T + self.zero_offset) & 15 if self.has_zeros else None
+        values = _unpack(stored["values"].T, region.columns)
+        return QuantizedRows(values, stored["scales"].T, zeros, stored.get("group_index"))
 
 
 @dataclass(frozen=True)
@@ -56,30 +55,42 @@ class AwqScheme(QuantizationScheme):
 
     kind = "int4"
 
-    def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
+    def tensors(self, region: Region) -> dict[str, WantedTensor]:
         shape = (region.num_columns, ceil(region.num_rows / 8))
-        words = region.tensor(".qweight", shape, region.columns, covering(region.rows, 8))
-        values = _unpack(loader.read(words, "int32"), region.rows, AWQ_ORDER).T
-        zeros = _read_zeros(self, loader, region, AWQ_ORDER)
-        return QuantizedRows(values, _read_scales(self, loader, region), zeros)
+        return _transposed(self, region, region.tensor(".qweight", shape, region.columns, covering(region.rows, 8)))
+
+    def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
+        stored = _read_all(self, loader, region)
+        values, zeros = (_unpack(stored[part], region.rows, AWQ_ORDER).T for part in ("values", "zeros"))
+        return QuantizedRows(values, stored["scales"].T, zeros)
 
 
-def _read_scales(scheme: QuantizationScheme, loader: WeightLoader, region: Region) -> Tensor:
-    shape = (scheme.num_groups(region), region.num_rows)
-    scales = region.tensor(".scales", shape, scheme.groups(region), region.rows)
-    return loader.read(scales, "float", scheme.scale_dtype).T
+def _transposed(scheme: QuantizationScheme, region: Region, values: TensorSlice) -> dict[str, WantedTensor]:
+    """GPTQ and AWQ have the same tensors, apart from their values."""
+    groups, num_groups = scheme.groups(region), scheme.num_groups(region)
+    scales = region.tensor(".scales", (num_groups, region.num_rows), groups, region.rows)
+    zeros = region.tensor(".qzeros", (num_groups, ceil(region.num_rows / 8)), groups, covering(region.rows, 8))
+    return _in_use(scheme, values, scales, zeros, _group_index(region, ".g_idx"))
 
 
-def _read_zeros(scheme: QuantizationScheme, loader: WeightLoader, region: Region, order: tuple[int, ...]) -> Tensor:
-    shape = (scheme.num_groups(region), ceil(region.num_rows / 8))
-    words = region.tensor(".qzeros", shape, scheme.groups(region), covering(region.rows, 8))
-    return _unpack(loader.read(words, "int32"), region.rows, order).T
+def _group_index(region: Region, suffix: str) -> TensorSlice:
+    return region.tensor(suffix, (region.num_columns,), region.columns)
 
 
-def _read_group_index(scheme: QuantizationScheme, loader: WeightLoader, region: Region, suffix: str) -> Tensor | None:
-    if not scheme.has_group_index:
-        return None
-    return loader.read(region.tensor(suffix, (region.num_columns,), region.columns), "int32")
+def _in_use(
+    scheme: QuantizationScheme, values: TensorSlice, scales: TensorSlice, zeros: TensorSlice, group_index: TensorSlice
+) -> dict[str, WantedTensor]:
+    wanted = {"values": WantedTensor(values, "int32"), "scales": WantedTensor(scales)}
+    if scheme.has_zeros:
+        wanted["zeros"] = WantedTensor(zeros, "int32")
+    if scheme.has_group_index:
+        wanted["group_index"] = WantedTensor(group_index, "int32")
+    return wanted
+
+
+def _read_all(scheme: QuantizationScheme, loader: WeightLoader, region: Region) -> dict[str, Tensor]:
+    wanted = scheme.tensors(region).items()
+    return {part: loader.read(*each, scheme.scale_dtype if part == "scales" else None) for part, each in wanted}
 
 
 def _unpack(words: Tensor, wanted: range, order: tuple[int, ...] = IN_ORDER) -> Tensor:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from disagg.layers.module import Tensor, WeightLoader
+from disagg.layers.module import Tensor, WantedTensor, WeightLoader
 from disagg.layers.quant.packed import QuantizationScheme, QuantizedRows, Region, covering
 
 
@@ -12,22 +12,27 @@ class Mxfp4Scheme(QuantizationScheme):
     group_size: int = 32
     scale_dtype: str = "uint8"
 
-    def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
+    def tensors(self, region: Region) -> dict[str, WantedTensor]:
         shape = (region.num_rows, self.num_groups(region))
         own = (region.rows, self.groups(region))
-        values = loader.read(region.tensor("_blocks", (*shape, self.group_size // 2), *own), "uint8")
-        return QuantizedRows(_unpack(values), loader.read(region.tensor("_scales", shape, *own), "e8m0"))
+        values = region.tensor("_blocks", (*shape, self.group_size // 2), *own)
+        scales = region.tensor("_scales", shape, *own)
+        return {"values": WantedTensor(values, "uint8"), "scales": WantedTensor(scales, "e8m0")}
+
+    def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
+        wanted = self.tensors(region)
+        return QuantizedRows(_unpack(loader.read(*wanted["values"])), loader.read(*wanted["scales"]))
 
 
 @dataclass(frozen=True)
 class RowMxfp4Scheme(Mxfp4Scheme):
     """DeepSeek-V4's form of it, in which a row's groups follow one another."""
 
-    def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
+    def tensors(self, region: Region) -> dict[str, WantedTensor]:
         pairs = covering(region.columns, 2)
         values = region.tensor(".weight", (region.num_rows, region.num_columns // 2), region.rows, pairs)
         scales = region.tensor(".scale", (region.num_rows, self.num_groups(region)), region.rows, self.groups(region))
-        return QuantizedRows(_unpack(loader.read(values, "uint8")), loader.read(scales, "e8m0"))
+        return {"values": WantedTensor(values, "uint8"), "scales": WantedTensor(scales, "e8m0")}
 
 
 def _unpack(pairs: Tensor) -> Tensor:

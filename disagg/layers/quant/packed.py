@@ -2,13 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar, NamedTuple
 
 from disagg.kernels.specs import BRICK_COLUMNS, BRICK_ROWS, PackedKind, PackedWeight, packed_shape
-from disagg.layers.module import WEIGHT_BYTES, Tensor, TensorSlice, Weight, WeightLoader
+from disagg.layers.module import WEIGHT_BYTES, Tensor, TensorSlice, WantedTensor, Weight, WeightLoader
 from disagg.layers.quant.interface import ExpertMatrices, ExpertsMethod, LinearMethod, Matrix
 from topology.errors import Refused
 
@@ -59,6 +59,10 @@ class QuantizationScheme(ABC):
     scale_dtype: str = "float32"
     has_zeros: bool = False
     has_group_index: bool = False  # a group's columns are scattered, so each column names its group
+
+    @abstractmethod
+    def tensors(self, region: Region) -> dict[str, WantedTensor]:
+        """What `read` takes from the checkpoint, by the field of QuantizedRows that each is for."""
 
     @abstractmethod
     def read(self, loader: WeightLoader, region: Region) -> QuantizedRows: ...
@@ -125,6 +129,9 @@ class _Stack:
     def num_bytes(self) -> int:
         return sum(math.prod(shape) * WEIGHT_BYTES[dtype] for shape, dtype in filter(None, self._tensors))
 
+    def wanted_tensors(self, matrices: Iterable[Matrix]) -> Iterable[WantedTensor]:
+        return (each for matrix in matrices for each in self._scheme.tensors(Region.of(matrix)).values())
+
     def allocate(self, loader: WeightLoader) -> PackedWeight:
         values, scales, zeros, group_index = (loader.empty(*each) if each else None for each in self._tensors)
         assert values is not None and scales is not None
@@ -164,6 +171,9 @@ class PackedLinear(LinearMethod):
         self.weight = self._stack.allocate(loader)
         self._stack.fill(loader, self.weight, self._matrices)
 
+    def own_tensors(self) -> Iterable[WantedTensor]:
+        return self._stack.wanted_tensors(self._matrices)
+
     def own_weight_bytes(self) -> int:
         return self._stack.num_bytes
 
@@ -186,6 +196,11 @@ class PackedExperts(ExpertsMethod):
             self._gate_up.fill(loader, self.gate_up[index], [gate, up])
             self._down.fill(loader, self.down[index], [down])
 
+    def own_tensors(self) -> Iterable[WantedTensor]:
+        for gate, up, down in map(self._matrices_of, self._local_experts):
+            yield from self._gate_up.wanted_tensors([gate, up])
+            yield from self._down.wanted_tensors([down])
+
     def own_weight_bytes(self) -> int:
         return self._gate_up.num_bytes + self._down.num_bytes
 
@@ -202,3 +217,6 @@ class ExpandedWeight(Weight):
         self._stack.fill(loader, packed, self._slices)
         self.data = loader.empty(self.shape, self._dtype)
         self.data.copy_(self.kernels.expand(packed, self.data.dtype))
+
+    def own_tensors(self) -> Iterable[WantedTensor]:
+        return self._stack.wanted_tensors(self._slices)

@@ -1,9 +1,9 @@
 """Weights in the model's own dtype."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from disagg.layers.module import TensorSlice, Weight, WeightLoader
+from disagg.layers.module import TensorSlice, WantedTensor, Weight, WeightLoader
 from disagg.layers.quant.interface import ExpertMatrices, ExpertsMethod, LinearMethod, Matrix
 from kv_transfer.layout import ITEM_BYTES
 
@@ -47,6 +47,9 @@ class UnquantizedExperts(ExpertsMethod):
             loader.read_into(gate_up[self._width :], weight_of(matrices.up))
         for down, matrices in zip(all_down, experts, strict=True):
             loader.read_into(down, weight_of(matrices.down))
+
+    def own_tensors(self) -> Iterable[WantedTensor]:
+        return (WantedTensor(weight_of(each)) for expert in self._local_experts for each in self._matrices_of(expert))
 
     def own_weight_bytes(self) -> int:
         return len(self._local_experts) * 3 * self._width * self._hidden_size * ITEM_BYTES[self._dtype]

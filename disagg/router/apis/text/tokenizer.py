@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from disagg.checkpoint.overrides import apply_overrides
 from disagg.router.admission import Ticket
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
 from disagg.router.apis.text.chat_encoder import ChatEncoder, encode_fast
@@ -48,7 +49,14 @@ BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 class ModelTokenizer:
     """The tokenizer, chat template and generation defaults of a checkpoint."""
 
-    def __init__(self, folder: Path, vocab_size: int, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        vocab_size: int,
+        trust_remote_code: bool,
+        chat_template: str | None = None,
+        hf_overrides: str = "{}",
+    ) -> None:
         from transformers import AutoTokenizer  # the import takes seconds, and a router for vLLM does not need it
 
         try:
@@ -56,10 +64,12 @@ class ModelTokenizer:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trust_remote_code, mistral_format=False
             )
-            model_config = _read_json_if_present(folder / "config.json")
+            model_config = apply_overrides(_read_json_if_present(folder / "config.json"), json.loads(hf_overrides))
             self.generation_config = _read_json_if_present(folder / "generation_config.json")
             self._backend = self._tokenizer.backend_tokenizer
-            if not self._tokenizer.chat_template:
+            if chat_template:
+                self._tokenizer.chat_template = chat_template
+            elif not self._tokenizer.chat_template:
                 self._tokenizer.chat_template = built_in_template(model_config.get("model_type"), folder)
         except Exception as error:  # transformers and tokenizers raise every kind
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None

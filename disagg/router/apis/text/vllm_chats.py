@@ -55,7 +55,7 @@ class TokenizerFile(msgspec.Struct):
 class VllmChatGuard:
     """It reads the tokenizer's files as data, since vLLM serves models whose tokenizers the router cannot run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         names = ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "tekken.json")
         vocabulary, config, processor, tekken = (_read(folder / name) for name in names)
         added = [*vocabulary.added_tokens, *config.added_tokens_decoder.values()]
@@ -69,7 +69,7 @@ class VllmChatGuard:
         for template in (config.chat_template, processor.chat_template):
             named = template if isinstance(template, list) else [{"template": template or ""}]
             templates += [each.get("template", "") for each in named]
-        source = "\n".join(templates)
+        source = chat_template or "\n".join(templates)
 
         self.controls = ControlTokens(dict.fromkeys(stops, True) | flags, source, stops)
         spellings = self.controls.spellings

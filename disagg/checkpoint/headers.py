@@ -1,0 +1,127 @@
+"""The names, shapes and dtypes in a checkpoint's safetensors headers, and how they meet what a model's layers want.
+
+The plan and the loader both go through `StoredTensors`, so the plan refuses what the loader would. This needs no torch.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from disagg.layers.module import StoredKind, WantedTensor
+from topology.errors import Refused
+
+FLOATS = ("F64", "F32", "BF16", "F16")
+# In safetensors' names. MXFP4's packed values may be signed, and a scale may be a power of two in one byte.
+STORED_DTYPES: dict[StoredKind, tuple[str, ...]] = {
+    "float": (*FLOATS, "F8_E8M0"),
+    "fp8": ("F8_E4M3",),
+    "e8m0": ("U8", "I8", "F8_E8M0"),
+    "uint8": ("U8", "I8", "F8_E8M0"),
+    "int32": ("I32",),
+    "index": ("I32", "I64"),
+}
+ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
+OTHER_NAMES = tuple(
+    (re.compile(pattern), other)
+    for pattern, other in (
+        # DeepSeek-V4's checkpoints have names of their own, and transformers saves a few of them differently again.
+        (r"^model\.", ""),
+        (r"^model\.embed_tokens\.", "embed."),
+        (r"^lm_head\.", "head."),
+        (r"^model\.hc_head\.hc_", "hc_head_"),
+        (r"\.attn\.kv_norm\.", ".attn.norm."),
+        # transformers' name for a whole matrix's fp8 scale, as in Ministral 3. It too multiplies the weights.
+        (r"\.weight_scale$", ".weight_scale_inv"),
+    )
+)
+# A matrix that is read without one of these has the wrong values. Scales of activations and of KV can be left out.
+WEIGHT_SCALES = {
+    *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    *("scale", "scales", "pre_quant_scale"),
+}
+
+
+class TensorHeader(NamedTuple):
+    dtype: str  # such as BF16
+    shape: tuple[int, ...]
+
+
+class Located(NamedTuple):
+    """Where a tensor that a layer wants is stored."""
+
+    stored_name: str
+    header: TensorHeader  # of the part that `indices` select
+    indices: tuple[int | slice, ...] = ()  # of one expert's matrix, if the checkpoint stacks them
+
+
+class Mismatch(Refused):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause}. If config.json is wrong, correct it or give --hf-overrides. If the files are damaged, fetch "
+            "them again. Otherwise the built-in engine cannot read this format, and vLLM may."
+        )
+
+
+class StoredTensors:
+    def __init__(self, headers: Mapping[str, TensorHeader]) -> None:
+        self._headers = headers
+        self._stored_names = {usual_name(name): name for name in headers}
+
+    def find(self, name: str) -> Located | None:
+        """`name` is the one that the layers use."""
+        stored_name = self._stored_names.get(name)
+        if stored_name is None:
+            others = (self._stored_names.get(pattern.sub(other, name)) for pattern, other in OTHER_NAMES)
+            stored_name = next(filter(None, others), None)
+        if stored_name is None:
+            return self._find_stacked_expert(name)
+        return Located(stored_name, self._headers[stored_name])
+
+    def require(self, wanted: WantedTensor) -> Located:
+        """Raises Mismatch unless the tensor is there, with the right shape and dtype."""
+        found = self.find(wanted.source.name)
+        if found is None:
+            raise Mismatch(f"The checkpoint has no tensor {wanted.source.name}, which its config.json calls for")
+        dtype, shape = found.header
+        expected = wanted.source.checkpoint_shape
+        # Tools disagree on dimensions of size 1: a scale for each row may be [rows] or [rows, 1].
+        is_same_shape = shape == expected or _squeezed(shape) == _squeezed(expected)
+        if not is_same_shape:
+            raise Mismatch(
+                f"{found.stored_name} has the shape {shape} in {dtype}, but config.json calls for {expected}"
+            )
+        if dtype not in STORED_DTYPES[wanted.kind]:
+            raise Mismatch(f"{found.stored_name} is {dtype}, but config.json calls for {wanted.kind}")
+        return found
+
+    def check(self, wanted: Iterable[WantedTensor]) -> None:
+        """As `require` for each. It also refuses a scale that would be ignored although its matrix is read."""
+        read = {self.require(each).stored_name for each in wanted}
+        modules = {name.rpartition(".")[0] for name in read}
+        for name in sorted(self._headers.keys() - read):
+            module, _, part = name.rpartition(".")
+            if part in WEIGHT_SCALES and module in modules:
+                raise Mismatch(f"The checkpoint has the scale {name}, which config.json does not account for")
+
+    def _find_stacked_expert(self, name: str) -> Located | None:
+        expert = ONE_EXPERT.fullmatch(name)
+        if not expert:
+            return None
+        index, part = int(expert["index"]), expert["part"]
+        stacked = self.find(f"{expert['experts']}.{'down' if part == 'down' else 'gate_up'}_proj.weight")
+        if stacked is None or len(stacked.header.shape) != 3 or index >= stacked.header.shape[0]:
+            return None
+        _, num_rows, num_columns = stacked.header.shape
+        rows = {"down": range(num_rows), "gate": range(num_rows // 2), "up": range(num_rows // 2, num_rows)}[part]
+        header = TensorHeader(stacked.header.dtype, (len(rows), num_columns))
+        return Located(stacked.stored_name, header, (index, slice(rows.start, rows.stop)))
+
+
+def usual_name(stored_name: str) -> str:
+    """Without a vision wrapper's prefix, and with the ".weight" that stacked experts lack."""
+    name = stored_name.replace("language_model.", "", 1)
+    return f"{name}.weight" if name.endswith("_proj") else name
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,74 @@
+"""Applies --hf-overrides to a config.json, by vLLM's rules.
+
+A value replaces the config's, even if it is an object such as rope_parameters. Only a nested config, such as
+text_config, is merged, and then at every depth.
+"""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+TEXT_CONFIGS = ("text_config", "language_config", "llm_config")  # where a multimodal config has its language model's
+ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers 5 takes the first as an older name of the second
+ROPE_BASICS = ("rope_theta", "partial_rotary_factor")  # they stay when only the scaling changes
+
+
+def text_config_key(config: Json) -> str | None:
+    return next((key for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), None)
+
+
+def apply_overrides(config: Json, overrides: Json) -> Json:
+    changed = _without_replaced_rope(config, overrides)
+    for key, value in overrides.items():
+        is_nested_config = key.endswith("_config") and key != "quantization_config"
+        if is_nested_config and isinstance(value, dict) and isinstance(config.get(key), dict):
+            value = _merged(_without_replaced_rope(config[key], value), value)
+        changed[key] = value
+    return changed
+
+
+def complete_overrides(config: Json, overrides: Json, rope_scaling: Json | None) -> Json:
+    """Both options as one set of overrides, which means the same to the built-in engine and to vLLM."""
+    key = text_config_key(config)
+    if key is None:
+        return _with_whole_rope(config, overrides, rope_scaling)
+    given = overrides.get(key, {})
+    nested = _with_whole_rope(config[key], given, rope_scaling) if isinstance(given, dict) else None
+    return overrides | {key: nested} if nested else overrides
+
+
+def has_rope_by_layer_type(config: Json) -> bool:
+    parameters = config.get("rope_parameters")
+    is_nested = isinstance(parameters, dict) and any(isinstance(each, dict) for each in parameters.values())
+    return is_nested or "rope_local_base_freq" in config
+
+
+def _with_whole_rope(config: Json, overrides: Json, rope_scaling: Json | None) -> Json:
+    """vLLM replaces all of RoPE's parameters at once, and would take 10,000 for a rope_theta that is left out."""
+    overrides = overrides | ({} if rope_scaling is None else {"rope_scaling": rope_scaling})
+    given = [key for key in ROPE_KEYS if key in overrides]
+    if has_rope_by_layer_type(config) or not (given or "rope_theta" in overrides):
+        return overrides
+    stated = {key: config[key] for key in ROPE_KEYS if isinstance(config.get(key), dict)}
+    present = stated.get("rope_parameters", {}) | stated.get("rope_scaling", {})
+    basics = {key: each[key] for each in (config, present, overrides) for key in ROPE_BASICS if each.get(key)}
+    if not given:  # vLLM reads rope_theta only from RoPE's parameters
+        return overrides | {"rope_scaling": _with_rope_type(present | basics)}
+    scalings = {key: overrides[key] or {"rope_type": "default"} for key in given}
+    return overrides | {key: _with_rope_type(basics | each) for key, each in scalings.items() if isinstance(each, dict)}
+
+
+def _with_rope_type(rope: Json) -> Json:
+    """Older model cards call it `type`, which vLLM does not accept in an override."""
+    return {"rope_type": rope["type"]} | rope if "type" in rope else rope
+
+
+def _without_replaced_rope(config: Json, overrides: Json) -> Json:
+    """A config's rope_scaling would otherwise win over the rope_parameters that are meant to replace it."""
+    replaced = "rope_scaling" if "rope_parameters" in overrides else None
+    return {key: value for key, value in config.items() if key != replaced}
+
+
+def _merged(old: Json, new: Json) -> Json:
+    both = [key for key in new if isinstance(new[key], dict) and isinstance(old.get(key), dict)]
+    return old | new | {key: _merged(old[key], new[key]) for key in both}
