@@ -19,7 +19,12 @@ class HubHandler(BaseHTTPRequestHandler):
             files = hub.commits[hub.branches["main"]]
             body = json.dumps([{"type": "file", "path": each, "size": 1, "oid": "0"} for each in files]).encode()
 
-        self.send_response(404 if body is None else 200)
+        status = 404 if body is None else 200
+        if body and hub.serves_ranges and (wanted := self.headers.get("Range")):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            status, body = 206, body[first : last + 1]
+
+        self.send_response(status)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
@@ -36,11 +41,13 @@ class HubHandler(BaseHTTPRequestHandler):
 
 
 class FakeHub(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.requests = {}, {}, []
-        self.can_list, self.explains_404 = False, True
+        self.can_list, self.explains_404, self.serves_ranges = False, True, True
 
     def push(self, files, branch="main"):
         """Returns the commit."""

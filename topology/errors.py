@@ -6,8 +6,12 @@ class Refused(Exception):
 
 
 class DoesNotFit(Refused):
-    """A GPU has too little memory. The message ends with the cause, so that the caller can add the remedy."""
+    """The hardware is too small. The message has only the cause, as the caller can try out remedies."""
 
-    def __init__(self, message: str, gpu_memory: int = 0) -> None:
+    def __init__(self, message: str, sections: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.gpu_memory = gpu_memory
+        self.sections = sections  # of the ranks on the GPU that is too small
+
+
+class NotEnoughGpus(DoesNotFit):
+    pass

@@ -2,17 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import cycle, islice
 from math import inf
 
-from topology.errors import DoesNotFit, Refused
+from topology.errors import DoesNotFit, NotEnoughGpus, Refused
 from topology.inventory import Inventory, NodeGpu, duplicates, format_gpu_ids, format_size, unique
 from topology.packing import GpuAssignment, group_by_node, pack_instances
 from topology.plan import RankMemory, RankPlan, Requirements, RoleRequirements, Section, itemize_memory
 
 MIN_MEMORY_FRACTION = 0.01
 MAX_NODES_LISTED = 8
+MAX_UNCOUNTED_OVERHEAD = 4 << 30  # bytes of each rank's estimate that we allow to be too high
 
 
 class GpuPlanner:
@@ -99,10 +99,8 @@ class GpuPlanner:
         in_use = len(candidates) - len(free)
         if in_use:
             shortage += f"; running instances hold {in_use} more. Ask for fewer instances, or remove one first."
-        else:
-            remedy = _shortage_remedy(free, prefill, decode, self.largest_node)
-            shortage += f". Provide more GPUs, or {remedy}." if remedy else ". Provide more GPUs."
-        raise Refused("\n".join([shortage, *self.notes]))
+            raise Refused("\n".join([shortage, *self.notes]))
+        raise NotEnoughGpus("\n".join([f"{shortage}.", *self.notes]))
 
     def _assign_shared(self, candidates: list[NodeGpu], role: RoleRequirements) -> Iterator[list[NodeGpu]]:
         """Puts each instance on the least loaded node. It repeats a GPU only once it is on all of that node's GPUs."""
@@ -154,12 +152,14 @@ class GpuPlanner:
             allowed += " beside the running instances"
 
         # The overhead is only an estimate. All of it must fit in the GPU's free memory, but it counts against the
-        # budget only where a cache grows to fill that budget, and then for a quarter of the budget at most.
-        counted_overhead = min(overhead, budget / 4) if growing_kv else 0
+        # budget only where a cache grows to fill that budget, and then not in full if the budget is small.
+        least_overhead = sum(max(need.overhead - MAX_UNCOUNTED_OVERHEAD, 0) for need in needs)
+        counted_overhead = max(min(overhead, budget / 4), least_overhead) if growing_kv else 0
         free = (1 - held) * total if held or place.gpu.memory_free is None else place.gpu.memory_free
         over_budget = exact + counted_overhead > budget and any(need.within_utilization for need in needs)
         if over_budget or exact + overhead > free:
-            raise DoesNotFit(f"The model does not fit: {self._label(place)} needs {needed}, and {allowed}.", total)
+            sections = unique(rank.section for rank in ranks)
+            raise DoesNotFit(f"The model does not fit: {self._label(place)} needs {needed}, and {allowed}.", sections)
         spare = budget - exact - overhead
         if spare < 0:
             self.notes.append(f"{self._label(place)} may need {needed}, while {allowed}.")
@@ -237,41 +237,3 @@ def _describe_shortage(free: list[NodeGpu], prefill: RoleRequirements, decode: R
     if needed <= len(free):
         text += ", but no packing keeps each instance within a node"
     return text
-
-
-def _shortage_remedy(
-    free: list[NodeGpu], prefill: RoleRequirements, decode: RoleRequirements, largest_node: int
-) -> str | None:
-    """Shrinks the deployment until it fits, and gives the flags for that. None if the weights need all its GPUs."""
-    if not free:
-        return "use --device cpu"
-    share = "add --share-gpus to put several ranks on one GPU"
-    smaller = [prefill, decode]
-    while pack_instances(free, smaller[0], smaller[1], largest_node) is None:
-        shrinkable = [role for role in smaller if role.total_ranks > 1]
-        if not shrinkable:
-            return share
-        # Fewer instances is the milder change: smaller ones may not hold the model.
-        largest = max(shrinkable, key=lambda role: (role.instances > 1, role.total_ranks))
-        smaller[smaller.index(largest)] = _shrink(largest)
-    gpu_memory = max(place.gpu.memory_total or inf for place in free)
-    for old, new in zip((prefill, decode), smaller, strict=True):
-        if old.memory and old.memory.weights * (old.tp * old.pp) / (new.tp * new.pp) > gpu_memory:
-            return None
-    flags = [
-        f"--{new.section}-{name} {getattr(new, name)}"
-        for old, new in zip((prefill, decode), smaller, strict=True)
-        for name in ("instances", "tp", "dp", "pp")
-        if getattr(new, name) != getattr(old, name)
-    ]
-    return f"use {' '.join(flags)}, which fits, or {share}"
-
-
-def _shrink(role: RoleRequirements) -> RoleRequirements:
-    if role.instances > 1:
-        step = max(1, role.instances // 16)  # larger steps keep the search quick for a huge deployment
-        return role.with_instances(role.instances - step)
-    if role.dp > 1 or role.pp > 1:
-        return replace(role, dp=max(1, role.dp // 2), pp=max(1, role.pp // 2))
-    smaller_tps = [tp for tp in role.valid_tps if tp < role.tp]
-    return replace(role, tp=max(smaller_tps, default=role.tp // 2))

@@ -45,7 +45,6 @@ class RoleRequirements:
     pp: int = 1
     gpus: tuple[GpuId, ...] | None = None  # from --prefill-gpus or --decode-gpus
     memory: RankMemory | None = None  # None if it is unknown, and so not checked
-    valid_tps: tuple[int, ...] = ()  # the TP sizes that the model allows, to suggest one that fits
 
     @property
     def world_size(self) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 
-from topology.errors import Refused
+from topology.errors import DoesNotFit, Refused
 from topology.gpu_planner import GpuPlanner
 from topology.inventory import Inventory, Node, format_size
 from topology.plan import DeploymentPlan, InstancePlan, RankPlan, Requirements, Role, RoleRequirements, itemize_memory
@@ -116,10 +116,9 @@ class _CpuLoad:
     def check_memory(self) -> None:
         if self.new and self.node.memory is not None and self.memory_used > self.node.memory:
             beside = f"; {len(self.running)} running ranks" if self.running else ""
-            raise Refused(
+            raise DoesNotFit(
                 f"The model does not fit: {self.node.name} has {format_size(self.node.memory)} of memory available, "
-                f"and needs {format_size(self.memory_used)} ({itemize_memory(self.new)}{beside}). "
-                "Use fewer instances, --dtype bfloat16, a smaller --kv-cache-memory, or a smaller model."
+                f"and needs {format_size(self.memory_used)} ({itemize_memory(self.new)}{beside})."
             )
 
     def divide_cores(self) -> Iterator[tuple[int, ...]]:

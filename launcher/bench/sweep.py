@@ -5,9 +5,7 @@ from itertools import product
 
 from launcher.config.deployment import SECTIONS, DeploymentConfig, override
 from launcher.config.parsing import Overrides
-from launcher.planning import resolve
-from launcher.planning.hardware import find_hardware
-from launcher.planning.model import inspect_model
+from launcher.planning import Planner
 from launcher.text import first_sentence, note
 from topology.errors import Refused
 from topology.inventory import unique
@@ -42,8 +40,8 @@ def sweep_configs(
         from launcher.ray.cluster import cluster_inventory  # imports Ray, which is slow
 
         cluster = cluster_inventory(config.address)
-    inventory, _ = find_hardware(config, trust_hardware, cluster)
-    model, _ = inspect_model(config, optional=trust_hardware)
+    planner = Planner(config, trust_hardware, cluster)
+    inventory, model = planner.hardware, planner.model
     configured_ranks = sum(role.instances * role.world_size for role in (config.prefill, config.decode))
     if inventory.gpu_count:
         tps = model.valid_tps or COMMON_TPS
@@ -59,7 +57,7 @@ def sweep_configs(
     for shape in (*_disaggregated_splits(config, flags, ranks, tps), *_colocated_splits(config, colocated_ranks, tps)):
         split = override(config, shape)
         try:
-            plans.append(resolve(split, trust_hardware=trust_hardware, inventory=cluster))
+            plans.append(planner.plan(split))
         except Refused as reason:
             refusals.append(f"{deployment_name(split)}: {reason}")
 

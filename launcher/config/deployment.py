@@ -11,10 +11,12 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from launcher.config.access import AbsolutePath, ApiKeys, keys_from_environment
+from launcher.config.chat_template import ChatTemplateOption
 from launcher.config.parsing import (
     Count,
     EnvVars,
     GpuIds,
+    JsonObject,
     Lowercase,
     NonEmptyStr,
     Overrides,
@@ -131,6 +133,9 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
     max_model_len: ContextLength = option(None, "N", "The most tokens in a prompt and its answer.")
     load_format: Annotated[Literal["auto", "dummy"], Lowercase] = option("auto", "auto|dummy", "dummy: random weights.")
     trust_remote_code: bool = option(False, "", "Let the model's own Python code run.")
+    hf_overrides: JsonObject | None = option(None, "JSON", "Values that replace those in the model's config.json.")
+    rope_scaling: JsonObject | None = option(None, "JSON", "Replaces the model's RoPE scaling, for a longer context.")
+    chat_template: ChatTemplateOption | None = option(None, "FILE", "A Jinja template that replaces the model's.")
     engine: Annotated[Literal["auto", "native", "vllm"], Lowercase] = option(
         "auto", "auto|native|vllm", "auto: the built-in engine where it can, else vLLM."
     )
@@ -324,6 +329,13 @@ def _check_combination(config: DeploymentConfig) -> None:
     if config.colocated and prefill.instances and prefill.pp > 1 and prefill.target_gap_ms:
         raise Refused("--target-gap-ms cannot be kept by instances that decode through --prefill-pp. Leave one out.")
     _check_overlap(config)
+    for flag, is_given in (
+        ("--hf-overrides", config.hf_overrides or config.rope_scaling),
+        ("--chat-template", config.chat_template),
+    ):
+        passed_on = (name for section in SECTIONS for name in vllm_flag_values(config.role(section).vllm_args))
+        if is_given and any(name.partition(".")[0] == flag for name in passed_on):
+            raise Refused(f"{flag} in vllm_args would replace the one that disagg gives to vLLM. Keep only one.")
     if config.inventory and config.address:
         raise Refused("--inventory and --address both say what hardware there is; give one.")
     if config.autoscale and config.colocated:

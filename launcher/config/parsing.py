@@ -28,6 +28,8 @@ KeyPath = tuple[int | str, ...]  # such as ("prefill", "tp")
 Overrides = Mapping[str, Any]  # the flags that were given, shaped like the file: {"prefill": {"tp": 2}}
 
 SIZE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+JSON_OPTIONS = ("hfoverrides", "ropescaling")  # their values have no schema, so YAML must keep their types
+JSON_TAG = "!json"
 
 
 class Schema(BaseModel):
@@ -172,13 +174,33 @@ class _TextLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         line_of: dict[str, int] = {}
-        for key, _ in node.value:
+        for key, value in node.value:
             name = str(key.value)
             line = key.start_mark.line + 1
             if name in line_of:
                 raise ValueError(f"{name!r} is set twice, on lines {line_of[name]} and {line}; keep one")
             line_of[name] = line
+            if normalize_key(name) in JSON_OPTIONS and isinstance(value, yaml.MappingNode):
+                _tag_as_json(value)
         return super().construct_mapping(node, deep)
+
+    def construct_json_scalar(self, node: yaml.ScalarNode) -> Any:
+        """A number or a boolean if it is written like one, and otherwise text."""
+        try:
+            return json.loads(node.value.lower(), parse_constant=str)
+        except ValueError:
+            return node.value
+
+
+_TextLoader.add_constructor(JSON_TAG, _TextLoader.construct_json_scalar)
+
+
+def _tag_as_json(node: yaml.Node) -> None:
+    if isinstance(node, yaml.CollectionNode):
+        for item in node.value:
+            _tag_as_json(item[1] if isinstance(item, tuple) else item)
+    elif isinstance(node, yaml.ScalarNode) and not node.style and node.tag.endswith(":str"):  # it has no quotes
+        node.tag = JSON_TAG
 
 
 def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -212,6 +234,18 @@ def _to_gpu_ids(value: Any) -> tuple[GpuId, ...]:
         return parse_gpu_ids(text)
     except Refused as error:
         raise ValueError(str(error)) from None  # so that pydantic adds the key's name
+
+
+def _to_json_object(value: Any) -> Any:
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    try:
+        parsed = json.loads(text, object_pairs_hook=_dict_without_duplicates)
+        json.dumps(parsed, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""not valid JSON ({error}); write it like '{{"key": 1}}'""") from None
+    if not isinstance(parsed, dict):
+        raise ValueError("""should be a JSON object, like '{"key": 1}'""")
+    return parsed
 
 
 def _to_words(value: Any) -> Any:
@@ -254,6 +288,7 @@ GpuIds = Annotated[tuple[GpuId, ...], BeforeValidator(_to_gpu_ids), PlainSeriali
 ShellCommand = Annotated[NonEmptyStr, AfterValidator(_check_quotes)]
 ShellWords = Annotated[list[str], BeforeValidator(_to_words), AfterValidator(_check_words)]
 EnvVars = Annotated[dict[str, str], BeforeValidator(_without_empty_values), AfterValidator(_check_env)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_to_json_object)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False)]

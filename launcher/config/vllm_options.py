@@ -56,8 +56,8 @@ ADVICE = {
     "leave it out: the router does its own logging": "uvicorn_log_level disable_log_stats max_log_len",
     "leave it out: a preempted sequence is computed again, not swapped": "swap_space",
     None: (
-        "seed tokenizer tokenizer_mode chat_template generation_config override_generation_config "
-        "hf_overrides enable_lora lora_modules max_loras max_lora_rank speculative_config compilation_config "
+        "seed tokenizer tokenizer_mode generation_config override_generation_config "
+        "enable_lora lora_modules max_loras max_lora_rank speculative_config compilation_config "
         "limit_mm_per_prompt language_model_only cpu_offload_gb attention_backend max_logprobs scheduling_policy "
         "structured_outputs_config disable_custom_all_reduce enable_eplb enable_dbo all2all_backend "
         "decode_context_parallel_size long_prefill_token_threshold"

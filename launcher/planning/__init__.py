@@ -1,7 +1,6 @@
 """From a DeploymentConfig to a ResolvedConfig: every choice made and every check passed, before anything starts."""
 
 from launcher.planning.output import plan_json, plan_table
-from launcher.planning.resolution import ResolvedConfig, resolve
-from launcher.planning.sizing import section_settings
+from launcher.planning.resolution import Planner, ResolvedConfig, resolve
 
-__all__ = ["ResolvedConfig", "plan_json", "plan_table", "resolve", "section_settings"]
+__all__ = ["Planner", "ResolvedConfig", "plan_json", "plan_table", "resolve"]

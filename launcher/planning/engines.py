@@ -13,18 +13,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, get_args
 
+from disagg.checkpoint.overrides import has_rope_by_layer_type
 from disagg.router.apis.structured.syntax import REASONING_PARSERS, TOOL_CALL_PARSERS
 from disagg.settings import EngineSettings, KVDtype
 from launcher.config.deployment import SECTIONS, DeploymentConfig
 from launcher.config.vllm_options import split_kv_transfer_config, vllm_flag_name
+from launcher.planning.candidates import other_tps
 from launcher.planning.model import ModelInfo
-from topology.errors import Refused
+from launcher.planning.remedies import Change, Fixable
+from topology.errors import NotEnoughGpus, Refused
 from topology.inventory import unique
 from topology.plan import Device, InstancePlan, Section
 
 EngineName = Literal["native", "vllm"]
 
-NIXL_PULL_CONNECTORS = ("NixlConnector", "NixlPullConnector")  # two names for one class
+MAX_ARGUMENT_BYTES = 130_000  # Linux allows 128 KiB for one word of a command
 # vLLM's flags and variables that would undo the plan or the supervision, under the advice for a user who sets one.
 RESERVED_VLLM_OPTIONS = {
     "use --prefill-tp and --decode-tp": "--tensor-parallel-size -tp",
@@ -49,7 +52,7 @@ def choose_engine(config: DeploymentConfig, model: ModelInfo, device: Device) ->
     limits = "; ".join(unique(_native_engine_limits(config, model, device)))
     if config.engine == "native":
         if limits:
-            raise Refused(f"The built-in engine {limits}. Change that, or use --engine vllm.")
+            raise Fixable(f"The built-in engine {limits}.", [{"engine": "vllm"}], "Change that, or try --engine vllm.")
         return "native", "--engine native was given"
     if limits:
         return "vllm", f"the built-in engine {limits}"
@@ -129,7 +132,38 @@ def check_parsers(config: DeploymentConfig) -> None:
             )
 
 
-def check_vllm_options(config: DeploymentConfig, dtype: str) -> None:
+def check_parallelism(config: DeploymentConfig, model: ModelInfo) -> None:
+    for section in SECTIONS:
+        role = config.role(section)
+        if model.num_heads and role.instances and role.tp not in model.valid_tps:
+            raise Fixable(
+                f"--{section}-tp {role.tp} does not fit {config.model}, which has {model.num_heads} attention heads "
+                f"and {model.num_kv_heads} KV heads. TP can be {', '.join(map(str, model.valid_tps))}.",
+                other_tps(config, model, section),
+            )
+    num_layers = model.find_size("num_hidden_layers")
+    if num_layers and config.prefill.pp > num_layers:
+        raise Refused(f"--prefill-pp {config.prefill.pp} exceeds the {num_layers} layers of {config.model}; lower it.")
+    if config.expert_parallel and model.spec:
+        num_experts = model.spec.num_experts
+        if not num_experts:
+            cause = f"--expert-parallel needs a mixture of experts, and {config.model} is dense."
+            raise Fixable(cause, [{"expert_parallel": False}], "Leave it out: DP alone runs independent replicas.")
+        for section in SECTIONS:
+            dp = config.role(section).dp
+            if dp > num_experts:
+                cause = f"--{section}-dp {dp} exceeds the {num_experts} experts, so it can be at most {num_experts}."
+                raise Fixable(cause, [{section: {"dp": num_experts}}])
+
+
+def check_vllm_options(config: DeploymentConfig, model: ModelInfo, chat_template: str | None) -> None:
+    if config.rope_scaling and has_rope_by_layer_type(model.text_config):
+        raise Refused(
+            f"{config.model} has a RoPE for each type of layer, so vLLM would ignore --rope-scaling. Give "
+            "rope_parameters for full_attention in --hf-overrides."
+        )
+    if chat_template and len(chat_template.encode()) > MAX_ARGUMENT_BYTES:
+        raise Refused("--chat-template is too long for vLLM's command line. Give vLLM the file itself, after `--`.")
     for flag, value in (
         ("--local-prefill-tokens", config.local_prefill_tokens),
         ("--local-prefill-backlog", config.local_prefill_backlog),
@@ -140,7 +174,11 @@ def check_vllm_options(config: DeploymentConfig, dtype: str) -> None:
                 "Leave it out, or use --engine native."
             )
     if config.prefill.dp > 1:
-        raise Refused("--prefill-dp needs the built-in engine. Raise --prefill-instances, or use --engine native.")
+        changes: list[Change] = [
+            {"prefill": {"dp": 1, "tp": config.prefill.tp * config.prefill.dp}},
+            {"prefill": {"dp": 1, "instances": config.prefill.instances * config.prefill.dp}},
+        ]
+        raise Fixable("--prefill-dp needs the built-in engine.", changes, "Leave it out.")
     for role in map(config.role, SECTIONS):
         if role.target_gap_ms and not config.autoscale:
             raise Refused(
@@ -163,36 +201,6 @@ def check_vllm_options(config: DeploymentConfig, dtype: str) -> None:
                     raise Refused(f"Leave {name} out of {key}: {remedy}.")
         if role.kv_cache_dtype == "float32" and config.dtype != "float32":
             raise Refused("vLLM keeps KV in float32 only for a model in float32. Add --dtype float32.")
-    connector = connector_setting(config, "kv_connector")
-    if config.colocated or connector not in NIXL_PULL_CONNECTORS:
-        return
-    if config.prefill.pp > 1:
-        raise Refused(
-            f"vLLM's {connector} cannot read KV from a prefill with pipeline stages, so every hand-off would fail. "
-            "Use --kv-connector NixlPushConnector, or --prefill-tp in place of --prefill-pp."
-        )
-    _check_nixl_connector(config, dtype)
-
-
-def connector_setting(config: DeploymentConfig, name: Literal["kv_connector", "kv_buffer_device"]) -> str | None:
-    """The value that prefill's vLLM gets: a --kv-transfer-config in vllm_args overrides our option of that name."""
-    settings, _ = split_kv_transfer_config(config.role("prefill").vllm_args)
-    value = settings.get(name, getattr(config, name))
-    return None if value is None else str(value)
-
-
-def _check_nixl_connector(config: DeploymentConfig, dtype: str) -> None:
-    prefill, decode = map(config.role, SECTIONS)
-    kv_dtypes = [dtype if role.kv_cache_dtype == "auto" else role.kv_cache_dtype for role in (prefill, decode)]
-    if prefill.tp % decode.tp and decode.tp % prefill.tp:
-        rule = f"one TP size to divide the other, not {prefill.tp} and {decode.tp}"
-    elif prefill.block_size and decode.block_size and decode.block_size % prefill.block_size:
-        rule = f"decode's block size ({decode.block_size}) to be a multiple of prefill's ({prefill.block_size})"
-    elif kv_dtypes[0] != kv_dtypes[1]:
-        rule = f"one KV dtype on both sides, not {kv_dtypes[0]} and {kv_dtypes[1]}"
-    else:
-        return
-    raise Refused(f"vLLM's NixlConnector needs {rule}. Change that, or use --engine native, which has no such limit.")
 
 
 def check_kernels(instances: Iterable[InstancePlan], settings: Mapping[Section, EngineSettings], head_dim: int) -> None:
@@ -206,19 +214,19 @@ def check_kernels(instances: Iterable[InstancePlan], settings: Mapping[Section, 
                 continue
             has = f"{instance.name}'s GPU {gpu.id} has {'.'.join(map(str, gpu.capability))}"
             if options.kv_cache_dtype == "fp8" and gpu.capability < (8, 9):
-                raise Refused(f"--kv-cache-dtype fp8 needs compute capability 8.9, and {has}. Leave the option out.")
+                cause = f"--kv-cache-dtype fp8 needs compute capability 8.9, and {has}."
+                raise Fixable(cause, [{"kv_cache_dtype": "auto"}], "Leave the option out.")
             if head_dim > max_head_dim_before_ampere and gpu.capability < (8, 0):
-                raise Refused(f"Heads of {head_dim} need compute capability 8.0, and {has}. Use --engine vllm.")
+                cause = f"Heads of {head_dim} need compute capability 8.0, and {has}."
+                raise Fixable(cause, [{"engine": "vllm"}], "Use newer GPUs.")
 
 
 def check_vllm_placement(instances: Iterable[InstancePlan]) -> None:
     for instance in instances:
         if instance.repeats_a_gpu:
-            raise Refused(
-                f"vLLM cannot run two ranks of {instance.name} on one GPU. Lower its TP or DP, or provide more GPUs."
-            )
+            raise NotEnoughGpus(f"vLLM cannot run two ranks of {instance.name} on one GPU.")
         if len(instance.nodes) > 1:
-            raise Refused(
+            raise NotEnoughGpus(
                 f"{instance.name} would span the nodes {' and '.join(instance.nodes)}, but an instance of vLLM must "
-                "fit on one. Lower its TP, DP or PP, or use --engine native."
+                "fit on one."
             )

@@ -1,7 +1,7 @@
 """How much memory one rank of a model takes, and how long a context fits in what is left."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -13,8 +13,9 @@ from disagg.models.base import Decoder, ModelConfig
 from disagg.scheduler.chunking import SATURATING_TOKENS
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
-from topology.errors import Refused
-from topology.inventory import GIB, format_size
+from launcher.config.parsing import write_size
+from launcher.planning.remedies import Change, Fixable
+from topology.inventory import GIB, MIB, format_size
 from topology.plan import DeploymentPlan, RankMemory, RankPlan, Section
 
 CUDA_CONTEXT_AND_GRAPHS = GIB
@@ -40,6 +41,7 @@ class RankFootprint:
     working_memory: int  # an estimate
     fixed_kv: int | None  # None if the cache fills what is left
     cache: CacheSizes | None  # None if the size of the model's KV is not known
+    step_memory: int = 0  # the part of the working memory that grows with max_num_batched_tokens
 
     def requirement(self, max_model_len: int) -> RankMemory:
         """A cache with no size set needs room for one sequence of max_model_len, and grows from there."""
@@ -57,30 +59,47 @@ class RankFootprint:
         return None if kv_bytes is None or not self.cache else self.cache.tokens_within(int(kv_bytes * margin))
 
 
-@lru_cache(maxsize=16)
-def _fullest_shards(model: ModelConfig, settings: EngineSettings) -> list[Decoder]:
-    """Each pipeline stage as its last rank builds it. Nothing is loaded, so they only have sizes."""
+class _Shard(NamedTuple):
+    """What we need of a role's fullest rank, over all pipeline stages."""
+
+    first_stage: Decoder
+    weight_bytes: int
+    rope_bytes: int
+    mlps: list[FeedForward]
+
+
+def _fullest_shard(model: ModelConfig, settings: EngineSettings) -> _Shard:
+    """A refusal tries many settings. Those that the layers do not read are fixed here, so that one build serves."""
+    return _build(model, replace(settings, max_num_batched_tokens=1, kv_cache_bytes=None, target_gap_ms=None))
+
+
+@lru_cache(maxsize=32)
+def _build(model: ModelConfig, settings: EngineSettings) -> _Shard:
+    """Builds each stage as its last rank does. Nothing is loaded, so the layers only have sizes."""
     ep_size = settings.dp if settings.expert_parallel else 1
     tp, ep = Communicator(settings.tp - 1, settings.tp), Communicator(ep_size - 1, ep_size)
-    return [model.build(settings, tp, ep, stage) for stage in range(settings.pp)]
+    decoders = [model.build(settings, tp, ep, stage) for stage in range(settings.pp)]
+    stages = [decoder.modules() for decoder in decoders]
+    return _Shard(
+        decoders[0],
+        max(sum(each.own_weight_bytes() for each in stage) for stage in stages),
+        max(sum(each.table_bytes for each in stage if isinstance(each, RotaryEmbedding)) for stage in stages),
+        [module for stage in stages for module in stage if isinstance(module, FeedForward)],
+    )
 
 
-@lru_cache(maxsize=16)
 def weight_bytes(model: ModelConfig, settings: EngineSettings) -> int:
-    return max(stage.weight_bytes() for stage in _fullest_shards(model, settings))
+    return _fullest_shard(model, settings).weight_bytes
 
 
-@lru_cache(maxsize=16)
 def cache_groups(model: ModelConfig, settings: EngineSettings) -> CacheGroups:
-    stage = _fullest_shards(model, settings)[0]
+    stage = _fullest_shard(model, settings).first_stage
     return CacheGroups(stage.cache_specs, settings, stage.stage_starts)
 
 
 def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     """An estimate of everything but weights and KV. Activations peak in the widest MLP, or in sharded experts."""
-    stages = [stage.modules() for stage in _fullest_shards(model, settings)]
-    rope_bytes = max(sum(each.table_bytes for each in stage if isinstance(each, RotaryEmbedding)) for stage in stages)
-    mlps = [module for stage in stages for module in stage if isinstance(module, FeedForward)]
+    _, _, rope_bytes, mlps = _fullest_shard(model, settings)
     width = max(mlp.local_width for mlp in mlps)
     num_tokens = settings.max_num_batched_tokens
     longest_step = min(num_tokens, SATURATING_TOKENS + settings.max_model_len + settings.max_num_seqs)
@@ -95,11 +114,13 @@ def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
 
 
 def native_footprint(model: ModelConfig, settings: EngineSettings) -> RankFootprint:
+    working_memory = overhead_bytes(model, settings)
     return RankFootprint(
         weights=weight_bytes(model, settings),
-        working_memory=overhead_bytes(model, settings),
+        working_memory=working_memory,
         fixed_kv=settings.kv_cache_bytes,
         cache=cache_groups(model, settings),
+        step_memory=working_memory - overhead_bytes(model, replace(settings, max_num_batched_tokens=1)),
     )
 
 
@@ -112,14 +133,18 @@ class SmallestCache(NamedTuple):
     def remedy(self) -> str:
         return "--kv-cache-memory" if self.footprint.fixed_kv else "TP or --gpu-memory-utilization"
 
-    def refusal(self, max_model_len: int) -> Refused:
+    def refusal(self, max_model_len: int) -> Fixable:
         """For a cache of a fixed size."""
         assert self.footprint.cache and self.footprint.fixed_kv
-        needed = format_size(self.footprint.cache.sequence_bytes(max_model_len))
-        return Refused(
+        needed = self.footprint.cache.sequence_bytes(max_model_len)
+        enough = needed // MIB + 1
+        sizes = [write_size(size * MIB) for size in (enough, enough + enough // 8 + 1)]  # some blocks are held back
+        larger: list[Change] = [{self.section: {"kv_cache_memory": size}} for size in sizes]
+        return Fixable(
             f"{self.section}'s KV cache of {format_size(self.footprint.fixed_kv)} holds {self.tokens} tokens, and one "
-            f"sequence of {max_model_len} needs {needed}. Raise --{self.section}-kv-cache-memory (a size such as "
-            "2GiB), or lower --max-model-len."
+            f"sequence of {max_model_len} needs {format_size(needed)}.",
+            [larger, [{"max_model_len": self.tokens}] if self.tokens else []],
+            f"Raise --{self.section}-kv-cache-memory (a size such as 2GiB), or lower --max-model-len.",
         )
 
 

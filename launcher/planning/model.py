@@ -1,18 +1,28 @@
-"""What planning reads from a model's config.json, and the parallel sizes that this rules out."""
+"""What planning reads from a model's config.json and the headers of its weights."""
 
+import json
+import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from disagg.cache.groups import AttentionSpec, CacheSpec, CompositeSpec, StateSpec
-from disagg.checkpoint.hub import ModelUnavailable, read_config
+from disagg.checkpoint.headers import Mismatch, StoredTensors
+from disagg.checkpoint.hub import ModelUnavailable, find_folder, read_config
+from disagg.checkpoint.overrides import apply_overrides, complete_overrides, text_config_key
 from disagg.layers.context import Communicator
+from disagg.layers.module import WantedTensor
 from disagg.models import ARCHITECTURES, parse_config
-from disagg.models.base import ConfigJson, ModelConfig, UnsupportedModel
+from disagg.models.base import ConfigJson, Decoder, ModelConfig, UnsupportedModel
 from disagg.settings import EngineSettings
-from launcher.config.deployment import SECTIONS, DeploymentConfig
-from launcher.planning.tensors import meta_model
+from launcher.config.deployment import DeploymentConfig
+from launcher.planning.checkpoint import find_tokenizer, with_stored_expert_dtype, with_stored_floats
+from launcher.planning.tensors import Headers, NoHeaders, meta_model, read_headers
 from launcher.text import first_sentence
 from topology.errors import Refused
 
+# How long the hub may take to send the headers. A plan must be quick, and a launch has far more to download.
+PLAN_HUB_SECONDS, LAUNCH_HUB_SECONDS = 6, 60
+RECURRENT_LAYER = re.compile(r"linear_attention|linear_attn|mamba|ssm_|conv_L_cache|hybrid_override_pattern")
 # What a layer caches does not depend on these.
 ANY_SETTINGS = EngineSettings(
     "cpu",
@@ -26,15 +36,21 @@ ANY_SETTINGS = EngineSettings(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelInfo:
     """Any model, including one that only vLLM runs."""
 
-    hf_config: ConfigJson = field(default_factory=dict)  # config.json; empty if there is no model to read
+    hf_config: ConfigJson = field(default_factory=dict)  # config.json, overridden; empty if there is no model to read
     spec: ModelConfig | None = None  # if the built-in engine can run it
     unsupported: str | None = None  # why the built-in engine cannot
     text_defaults: ConfigJson = field(default_factory=dict)  # what transformers assumes where config.json is silent
     cache_specs: tuple[CacheSpec, ...] = ()  # of each layer, if the built-in engine knows the family, quantized or not
+    unquantized: ModelConfig | None = None  # its language model in 16 bits, if the built-in engine knows the family
+    overrides: ConfigJson = field(default_factory=dict)  # --hf-overrides and --rope-scaling as one
+    headers: Headers = field(default_factory=dict)  # empty if they cannot be read
+    no_headers: str | None = None  # why not
+    mismatch: str | None = None  # between the headers and what the built-in engine would load
+    tokenizer: str | None = None  # see find_tokenizer
 
     @property
     def architecture(self) -> str:
@@ -44,9 +60,26 @@ class ModelInfo:
     @property
     def text_config(self) -> ConfigJson:
         """A multimodal config nests its language model's."""
-        nested = (self.hf_config.get(key) for key in ("text_config", "language_config", "llm_config"))
-        own = next((section for section in nested if isinstance(section, dict)), {})
-        return self.text_defaults | self.hf_config | own
+        key = text_config_key(self.hf_config)
+        return self.text_defaults | self.hf_config | (self.hf_config[key] if key else {})
+
+    @property
+    def quantization_config(self) -> ConfigJson:
+        stated = self.hf_config.get("quantization_config") or self.text_config.get("quantization_config")
+        return stated if isinstance(stated, dict) else {}
+
+    @property
+    def has_experts(self) -> bool:
+        if self.unquantized:
+            return self.unquantized.num_experts > 0
+        return bool(self.find_size("num_experts", "num_local_experts", "n_routed_experts"))
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        if self.unquantized:
+            return any(isinstance(each, StateSpec) for each in self.cache_specs)
+        text = self.text_config
+        return bool(RECURRENT_LAYER.search(str([*text, text.get("layer_types"), text.get("layers_block_type")])))
 
     def find_size(self, *keys: str) -> int | None:
         """The first of these keys that holds a positive integer."""
@@ -91,71 +124,104 @@ class ModelInfo:
 
 
 def inspect_model(config: DeploymentConfig, *, optional: bool) -> tuple[ModelInfo, list[str]]:
-    """Reads config.json and no weights. If the model is `optional`, a missing one gives a note instead of an error."""
+    """Reads no weights. If the model is `optional`, a missing one gives a note instead of an error."""
     model = config.model
     if model is None:
         if not optional:
             raise Refused("No model: give --model a Hugging Face name or a folder, or set `model` in the config.")
         return ModelInfo(), ["No --model, so this plan has not been checked against a model's heads and size."]
     try:
-        hf_config = read_config(model, config.revision)
+        published = read_config(model, config.revision)
     except ModelUnavailable as error:
         if not optional:
             raise
         return ModelInfo(), [f"{error} This plan has not been checked against the model's heads and size."]
+    overrides = complete_overrides(published, config.hf_overrides or {}, config.rope_scaling)
+    info = ModelInfo(apply_overrides(published, overrides), overrides=overrides)
+    folder = find_folder(model, config.revision)
+    assert folder
     try:
-        spec = parse_config(hf_config)
-        return ModelInfo(hf_config, spec, cache_specs=_cache_specs(spec, model)), []
+        info = replace(info, headers=read_headers(model, folder, PLAN_HUB_SECONDS if optional else LAUNCH_HUB_SECONDS))
+    except NoHeaders as reason:
+        info = replace(info, no_headers=str(reason))
+    info = replace(info, tokenizer=find_tokenizer(model, folder))
+    try:
+        info = _describe_for_native(info, model)
     except UnsupportedModel as reason:
-        return _describe_for_vllm(ModelInfo(hf_config, unsupported=str(reason)), model), []
+        info = replace(info, unsupported=str(reason))
+    return _describe_for_vllm(info, model), _shadowed_overrides(published, overrides)
+
+
+def _describe_for_native(info: ModelInfo, name: str) -> ModelInfo:
+    """Raises UnsupportedModel."""
+    stored = StoredTensors(info.headers)
+    info = replace(info, hf_config=with_stored_expert_dtype(info.hf_config, stored))
+    spec = parse_config(info.hf_config)
+    _check_sizes(spec, name)
+    if info.headers:
+        spec = with_stored_floats(spec, wanted_tensors(spec), stored)
+        try:
+            stored.check(wanted_tensors(spec))
+        except Mismatch as mismatch:
+            info = replace(info, mismatch=str(mismatch))
+    return replace(info, spec=spec, cache_specs=_cache_specs(spec))
 
 
 def _describe_for_vllm(info: ModelInfo, name: str) -> ModelInfo:
-    """Adds what the built-in engine knows of the model's family, or else what transformers does."""
-    if info.architecture not in ARCHITECTURES:
+    """Adds what the built-in engine knows of the language model's family, or else what transformers does."""
+    if info.spec and not info.spec.quantization:
+        return replace(info, unquantized=info.spec)
+    config = info.hf_config
+    if info.architecture not in ARCHITECTURES and (key := text_config_key(config)):
+        config = config[key]  # a wrapper that we lack may hold a family that we have
+    family = ARCHITECTURES.get(ModelInfo(config).architecture)
+    if family is None:
         built = meta_model(info.hf_config)
         return replace(info, text_defaults=built.text_config if built else {})
-    info = replace(info, text_defaults=ARCHITECTURES[info.architecture].DEFAULTS)
+    info = replace(info, text_defaults=family.DEFAULTS)
+    cleared = {"quantization_config": None}
     try:
-        unquantized = parse_config(info.hf_config | {"quantization_config": None})
-        return replace(info, cache_specs=_cache_specs(unquantized, name))
+        spec = parse_config(apply_overrides(config, cleared | {"text_config": cleared}))
+        _check_sizes(spec, name)
+        return replace(info, unquantized=spec, cache_specs=info.cache_specs or _cache_specs(spec))
     except UnsupportedModel:
         return info
 
 
-def _cache_specs(spec: ModelConfig, name: str) -> tuple[CacheSpec, ...]:
-    """Raises UnsupportedModel if the layers cannot be built even on one rank."""
+def _shadowed_overrides(published: ConfigJson, overrides: ConfigJson) -> list[str]:
+    key = text_config_key(published)
+    if key is None:
+        return []
+    shadowed = {name: value for name, value in overrides.items() if name in published[key] and name not in published}
+    if not shadowed:
+        return []
+    return [
+        f"--hf-overrides does not change the language model's {', '.join(shadowed)}, which is in {key}. "
+        f"To change that, write {json.dumps({key: shadowed})}."
+    ]
+
+
+def _check_sizes(spec: ModelConfig, name: str) -> None:
     sizes = (spec.num_layers, spec.hidden_size, spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.vocab_size)
     if min(*sizes, spec.max_positions) < 1:
-        raise Refused(f"The config.json of {name} gives a size that is not positive. Check --model.")
+        raise Refused(f"The config.json of {name} gives a size that is not positive. Check --model and --hf-overrides.")
+
+
+@lru_cache(maxsize=4)
+def _on_one_rank(spec: ModelConfig) -> Decoder:
+    """Raises UnsupportedModel if the layers cannot be built even so."""
     one_rank = Communicator(0, 1)
     try:
-        specs = spec.build(ANY_SETTINGS, one_rank, one_rank).cache_specs
+        return spec.build(ANY_SETTINGS, one_rank, one_rank)
     except Refused as refusal:
         raise UnsupportedModel(first_sentence(str(refusal))) from None
+
+
+@lru_cache(maxsize=1)
+def wanted_tensors(spec: ModelConfig) -> list[WantedTensor]:
+    return list(_on_one_rank(spec).wanted_tensors())
+
+
+def _cache_specs(spec: ModelConfig) -> tuple[CacheSpec, ...]:
     # vLLM lays out sparse attention's caches in ways of its own, so ours say nothing of its sizes.
-    return tuple(each for each in specs if not isinstance(each, CompositeSpec))
-
-
-def check_parallelism(config: DeploymentConfig, model: ModelInfo) -> None:
-    for section in SECTIONS:
-        role = config.role(section)
-        if model.num_heads and role.instances and role.tp not in model.valid_tps:
-            raise Refused(
-                f"--{section}-tp {role.tp} does not fit {config.model}, which has {model.num_heads} attention heads "
-                f"and {model.num_kv_heads} KV heads. TP can be {', '.join(map(str, model.valid_tps))}."
-            )
-    num_layers = model.find_size("num_hidden_layers")
-    if num_layers and config.prefill.pp > num_layers:
-        raise Refused(f"--prefill-pp {config.prefill.pp} exceeds the {num_layers} layers of {config.model}; lower it.")
-    if config.expert_parallel and model.spec:
-        if not model.spec.num_experts:
-            raise Refused(
-                f"--expert-parallel needs a mixture of experts, and {config.model} is dense. "
-                "Leave it out: --prefill-dp or --decode-dp alone runs independent replicas."
-            )
-        num_experts = model.spec.num_experts
-        for section in SECTIONS:
-            dp = config.role(section).dp
-            if dp > num_experts:
-                raise Refused(f"--{section}-dp {dp} exceeds the {num_experts} experts; use at most {num_experts}.")
+    return tuple(each for each in _on_one_rank(spec).cache_specs if not isinstance(each, CompositeSpec))

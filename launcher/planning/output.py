@@ -23,7 +23,9 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
     all_sized = all(instance.section in resolved.footprints for instance in instances)
     return {
         "instances": [
-            instance.summary() | {"ranks": [_rank_json(resolved, instance, rank) for rank in instance.ranks]}
+            instance.summary()
+            | {"max_num_batched_tokens": _step_tokens(resolved, instance)}
+            | {"ranks": [_rank_json(resolved, instance, rank) for rank in instance.ranks]}
             for instance in instances
         ],
         "engine": resolved.engine,
@@ -35,6 +37,13 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
         "memory_checked": all_sized and is_memory_known(resolved.inventory, resolved.plan),
         "notes": list(resolved.notes),
     }
+
+
+def _step_tokens(resolved: ResolvedConfig, instance: InstancePlan) -> int | None:
+    """None if vLLM chooses."""
+    if resolved.engine == "vllm":
+        return resolved.role_config(instance).max_num_batched_tokens
+    return resolved.step_tokens[instance.section]
 
 
 def _rank_json(resolved: ResolvedConfig, instance: InstancePlan, rank: RankPlan) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """Decides what the config leaves open, in this order: hardware, model, engine, placement, context length."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from disagg.checkpoint.hub import absolute_location
-from disagg.models.base import ModelConfig
+from disagg.models.base import ConfigJson, ModelConfig
 from disagg.settings import Dtype, EngineSettings
 from launcher.config.access import KEY_VARIABLE, check_tls_files
+from launcher.config.chat_template import read_chat_template
 from launcher.config.deployment import DeploymentConfig, RoleConfig
 from launcher.network import is_loopback
+from launcher.planning.candidates import NODE_GPUS, capacity_refusal
+from launcher.planning.checkpoint import check_tokenizer
 from launcher.planning.engines import (
     EngineName,
     check_installed,
     check_kernels,
+    check_parallelism,
     check_parsers,
     check_vllm_options,
     check_vllm_placement,
@@ -21,10 +25,12 @@ from launcher.planning.engines import (
 )
 from launcher.planning.hardware import check_host_caches, find_hardware
 from launcher.planning.memory import RankFootprint
-from launcher.planning.model import ModelInfo, check_parallelism, inspect_model
+from launcher.planning.model import ModelInfo, inspect_model
+from launcher.planning.remedies import HARDWARE_OPTIONS, Change, Fixable, RemedySearch
 from launcher.planning.sizing import ModelSizer, section_settings
+from launcher.planning.vllm_pairs import check_vllm_pair
 from launcher.text import DUMMY_WEIGHTS_NOTE
-from topology.errors import Refused
+from topology.errors import DoesNotFit, Refused
 from topology.inventory import Inventory
 from topology.plan import DeploymentPlan, Device, InstancePlan, Requirements, Section
 from topology.planner import plan_deployment
@@ -47,6 +53,9 @@ class ResolvedConfig:
     notes: tuple[str, ...]  # for stderr; they include the plan's notes
     footprints: Mapping[Section, RankFootprint]  # of the roles whose size is known
     vllm_fits_context: bool  # vLLM is to shorten max_model_len to what its KV cache holds
+    step_tokens: Mapping[Section, int]  # the built-in engine's max_num_batched_tokens, whose default shrinks to fit
+    hf_overrides: ConfigJson  # with --rope-scaling merged in
+    chat_template: str | None  # the text of --chat-template, so that no node and no restart reads its file again
 
     @property
     def served_model_name(self) -> str:
@@ -60,8 +69,12 @@ class ResolvedConfig:
     def role_config(self, instance: InstancePlan) -> RoleConfig:
         return self.config.role(instance.section)
 
+    def section_settings(self, section: Section) -> EngineSettings:
+        settings = section_settings(self.config, section, self.device, self.dtype, self.max_model_len)
+        return replace(settings, max_num_batched_tokens=self.step_tokens[section])
+
     def engine_settings(self, instance: InstancePlan, rank: int) -> EngineSettings:
-        settings = section_settings(self.config, instance.section, self.device, self.dtype, self.max_model_len)
+        settings = self.section_settings(instance.section)
         # NCCL can connect neither two ranks on one GPU, nor MIG slices.
         on_mig_slices = len(instance.ranks) > 1 and any(each.gpu and each.gpu.is_mig for each in instance.ranks)
         return replace(
@@ -85,69 +98,141 @@ class ResolvedConfig:
             prefill=self.requirements.prefill.with_instances(prefill),
             decode=self.requirements.decode.with_instances(decode),
         )
-        plan = plan_deployment(inventory or self.inventory, requirements, running, names)
-        if self.engine == "vllm":
-            check_vllm_placement(plan.instances)
+        try:
+            plan = plan_deployment(inventory or self.inventory, requirements, running, names)
+            if self.engine == "vllm":
+                check_vllm_placement(plan.instances)
+        except DoesNotFit as error:
+            raise Refused(f"{error} Ask for fewer instances, or add hardware.") from None
         check_host_caches(self.config, [*running, *plan.instances], inventory or self.inventory)
         return plan
 
 
-def resolve(config: DeploymentConfig, *, trust_hardware: bool, inventory: Inventory | None = None) -> ResolvedConfig:
-    """Raises Refused for whatever cannot work.
+def resolve(
+    config: DeploymentConfig, *, trust_hardware: bool, inventory: Inventory | None = None, fixed: Collection[str] = ()
+) -> ResolvedConfig:
+    """Raises Refused for whatever cannot work, with remedies that have been planned and change no `fixed` option.
 
     `trust_hardware` is for plans that start nothing: the GPUs, the model and vLLM then need not be on this host.
     `inventory` is a Ray cluster's, and replaces this host's.
     """
-    check_tls_files(config.ssl_certfile, config.ssl_keyfile)
-    if config.require_api_key and not config.api_key and not trust_hardware:
-        raise Refused(f"This deployment requires an API key, and has none. Set {KEY_VARIABLE}, or give --api-key.")
-    hardware, hardware_notes = find_hardware(config, trust_hardware, inventory)
-    device: Device = "cuda" if hardware.gpu_count else "cpu"
-    model, model_notes = inspect_model(config, optional=trust_hardware)
-    engine, engine_reason = choose_engine(config, model, device)
-    model_notes += engine_notes(config, model, engine)
-    dtype = _choose_dtype(config, model, device)
-    check_parallelism(config, model)
-    if engine == "vllm":
-        check_vllm_options(config, dtype)
-    else:
-        check_parsers(config)
-    if not trust_hardware and inventory is None:  # a cluster's nodes may have other software than this host
-        check_installed(config, engine, engine_reason, device)
+    planner = Planner(config, trust_hardware, inventory)
+    try:
+        return planner.plan(config)
+    except Fixable as refusal:
+        raise RemedySearch(config, planner.try_remedy, fixed).explain(refusal) from None
 
-    # Place the ranks for the shortest context that is acceptable, then see how long a context their caches hold.
-    sizer = ModelSizer(config, model, engine, device, dtype)
-    plan = sizer.place(hardware)
-    if engine == "vllm":
-        check_vllm_placement(plan.instances)
-    elif model.spec:
-        check_kernels(plan.instances, sizer.settings, model.head_dim)
-    check_host_caches(config, plan.instances, hardware)
-    context = sizer.fit_context(plan)
 
-    return ResolvedConfig(
-        config=config,
-        engine=engine,
-        engine_reason=engine_reason,
-        device=device,
-        dtype=dtype,
-        spec=model.spec,
-        max_model_len=context.max_model_len,
-        inventory=hardware,
-        # Instances that are added later must hold the context that was chosen now.
-        requirements=sizer.requirements(context.max_model_len),
-        plan=plan,
-        notes=(
-            *hardware_notes,
-            *model_notes,
-            *sizer.notes(hardware, plan),
-            *plan.notes,
-            *context.notes,
-            *safety_notes(config),
-        ),
-        footprints=sizer.footprints,
-        vllm_fits_context=context.left_to_vllm,
-    )
+class Planner:
+    """Looks at the hardware and reads the model's files once, and then plans any number of layouts."""
+
+    def __init__(self, config: DeploymentConfig, trust_hardware: bool, cluster: Inventory | None) -> None:
+        check_tls_files(config.ssl_certfile, config.ssl_keyfile)
+        if config.require_api_key and not config.api_key and not trust_hardware:
+            raise Refused(f"This deployment requires an API key, and has none. Set {KEY_VARIABLE}, or give --api-key.")
+        self._config = config
+        self._trust_hardware = trust_hardware
+        self._cluster = cluster
+        self.hardware, self._hardware_notes = find_hardware(config, trust_hardware, cluster)
+        self._chat_template = read_chat_template(config.chat_template) if config.chat_template else None
+        self.model, self._model_notes = inspect_model(config, optional=trust_hardware)
+
+    def plan(self, config: DeploymentConfig) -> ResolvedConfig:
+        """`config` has the first one's model and hardware options."""
+        # A cluster's nodes may have other software than this host.
+        must_be_installed = not self._trust_hardware and self._cluster is None
+        return self._plan(config, *self._hardware_for(config), must_be_installed)
+
+    def try_remedy(self, config: DeploymentConfig, change: Change) -> str:
+        if change.keys() & HARDWARE_OPTIONS:
+            config = config.model_copy(update={"inventory": None, "address": None})
+            hardware, notes = find_hardware(config, trust_hardware=True, cluster=None)
+        else:
+            hardware, notes = self._hardware_for(config)
+        resolved = self._plan(config, hardware, notes, must_be_installed=False)
+        instances = resolved.plan.instances
+        remarks = []
+        if hardware.gpu_count > self.hardware.gpu_count and "num_gpus" not in change:
+            remarks.append(f"takes {hardware.gpu_count} GPUs")
+        if resolved.engine == "vllm" and (largest := max(len(each.gpus) for each in instances)) > NODE_GPUS:
+            remarks.append(f"vLLM needs {largest} GPUs in one node")
+        if not config.max_model_len and resolved.max_model_len < (self.model.max_positions or 0):
+            remarks.append(f"with a context of {resolved.max_model_len} tokens")
+        return "; ".join(remarks)
+
+    def _hardware_for(self, config: DeploymentConfig) -> tuple[Inventory, list[str]]:
+        """With --gpu-memory alone, a plan has as many GPUs as its layout takes."""
+        is_described = config.gpu_memory and self._trust_hardware and not config.inventory and not self._cluster
+        if is_described or config.device != self._config.device:
+            return find_hardware(config, self._trust_hardware, self._cluster)
+        return self.hardware, self._hardware_notes
+
+    def _plan(
+        self, config: DeploymentConfig, hardware: Inventory, hardware_notes: list[str], must_be_installed: bool
+    ) -> ResolvedConfig:
+        model = self.model
+        device: Device = "cuda" if hardware.gpu_count else "cpu"
+        engine, engine_reason = choose_engine(config, model, device)
+        model_notes = self._model_notes + engine_notes(config, model, engine)
+        dtype = _choose_dtype(config, model, device)
+        check_parallelism(config, model)
+        if engine == "vllm":
+            check_vllm_options(config, model, self._chat_template)
+            check_vllm_pair(config, model, dtype)
+        else:
+            check_parsers(config)
+            model_notes += _check_weights(config, model)
+        model_notes += check_tokenizer(config, model.tokenizer)
+        if must_be_installed:
+            check_installed(config, engine, engine_reason, device)
+
+        # Place the ranks for the shortest context that is acceptable, then see how long a context their caches hold.
+        sizer = ModelSizer(config, model, engine, device, dtype)
+        try:
+            plan = sizer.place(hardware)
+            if engine == "vllm":
+                check_vllm_placement(plan.instances)
+        except DoesNotFit as error:
+            raise capacity_refusal(error, config, model, hardware) from None
+        if engine == "native" and model.spec:
+            check_kernels(plan.instances, sizer.settings, model.head_dim)
+        check_host_caches(config, plan.instances, hardware)
+        context = sizer.fit_context(plan)
+
+        return ResolvedConfig(
+            config=config,
+            engine=engine,
+            engine_reason=engine_reason,
+            device=device,
+            dtype=dtype,
+            spec=model.spec,
+            max_model_len=context.max_model_len,
+            inventory=hardware,
+            # Instances that are added later must hold the context that was chosen now.
+            requirements=sizer.requirements(context.max_model_len),
+            plan=plan,
+            notes=(
+                *hardware_notes,
+                *model_notes,
+                *sizer.notes(hardware, plan),
+                *plan.notes,
+                *context.notes,
+                *safety_notes(config),
+            ),
+            footprints=sizer.footprints,
+            vllm_fits_context=context.left_to_vllm,
+            step_tokens={section: each.max_num_batched_tokens for section, each in sizer.settings.items()},
+            hf_overrides=model.overrides,
+            chat_template=self._chat_template,
+        )
+
+
+def _check_weights(config: DeploymentConfig, model: ModelInfo) -> list[str]:
+    if config.load_format == "dummy":
+        return []
+    if model.mismatch:
+        raise Refused(f"The built-in engine cannot load {config.model}. {model.mismatch}")
+    return [f"The weights' names and shapes are not checked: {model.no_headers}."] if model.no_headers else []
 
 
 def safety_notes(config: DeploymentConfig) -> list[str]:

@@ -1,11 +1,13 @@
-"""Sizes a config's ranks for its engine, places them, and names the smallest TP that fits if they do not."""
+"""Sizes a config's ranks for its engine, places them, and chooses the step size and the context length."""
 
+import json
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 from disagg.scheduler.chunking import SATURATING_TOKENS
 from disagg.settings import Dtype, EngineSettings, KVDtype
 from launcher.config.deployment import SECTIONS, DeploymentConfig, RoleConfig
+from launcher.planning.candidates import other_tps
 from launcher.planning.engines import EngineName
 from launcher.planning.memory import (
     ESTIMATE_MARGIN,
@@ -16,17 +18,20 @@ from launcher.planning.memory import (
     smallest_cache,
 )
 from launcher.planning.model import ModelInfo
-from launcher.planning.tensors import stored_tensors
-from launcher.planning.vllm_memory import UnknownSize, check_vllm_context, vllm_footprint, vllm_max_model_len
+from launcher.planning.remedies import Fixable
+from launcher.planning.vllm_memory import check_vllm_context, vllm_footprint, vllm_max_model_len
+from launcher.planning.vllm_weights import UnknownSize
+from launcher.text import first_sentence
 from topology.errors import DoesNotFit, Refused
-from topology.inventory import GIB, Gpu, Inventory, Node, unique
-from topology.plan import DeploymentPlan, Device, RankMemory, Requirements, RoleRequirements, Section
+from topology.inventory import GIB, Inventory, unique
+from topology.plan import DeploymentPlan, Device, Requirements, RoleRequirements, Section
 from topology.planner import plan_deployment
 
 DEFAULT_TARGET_GAP_MS = 25.0  # on GPUs; a CPU's steps take longer than any gap worth keeping
 PREFILL_SPARE_TOKENS = 32768
-COMMON_TPS = (1, 2, 4, 8, 16, 32)  # for a model whose heads are unknown
-OTHER_REMEDIES = "a smaller --max-model-len or KV cache, a higher --gpu-memory-utilization, or a smaller model"
+# A default step is halved while its activations take more memory than is left for KV, down to the first of these. It
+# goes on to the second only if the rank would not fit otherwise, as such short steps cost prefill throughput.
+SHORT_STEP_TOKENS, SHORTEST_STEP_TOKENS = 2048, 512
 
 
 def section_settings(
@@ -56,6 +61,7 @@ def section_settings(
         dual_batch_overlap=expert_parallel and role.dual_batch_overlap,
         dummy_weights=config.load_format == "dummy",
         quantization=config.quantization,
+        hf_overrides=json.dumps([config.hf_overrides or {}, config.rope_scaling], sort_keys=True),
         speculate=role.speculate,
         host_cache_bytes=role.host_cache_memory or 0,
         enforce_eager=role.enforce_eager,
@@ -85,23 +91,21 @@ class ModelSizer:
         self._engine = engine
         self._device = device
         self._size_notes: list[str] = []
-        reads_headers = engine == "vllm" and model.hf_config  # the built-in engine's layers know their own sizes
-        self._stored = stored_tensors(config.model or "", config.revision) if reads_headers else ()
 
         self._requested_context = config.max_model_len
         if engine == "vllm":
             lengths = [vllm_max_model_len(config, config.role(section)) for section in SECTIONS]
             self._requested_context = min((length for length in lengths if length is not None), default=None)
         elif model.spec and (config.max_model_len or 0) > model.spec.max_positions:
-            raise Refused(
-                f"--max-model-len {config.max_model_len} exceeds the model's {model.spec.max_positions} positions; "
-                "lower it."
-            )
+            limit = model.spec.max_positions
+            cause = f"--max-model-len {config.max_model_len} exceeds the model's {limit} positions."
+            raise Fixable(cause, [{"max_model_len": limit}], "Lower it.")
         self._wanted_context = self._requested_context or model.max_positions or 0
         self._shortest_context = self._requested_context or min(self._wanted_context, MIN_DEFAULT_CONTEXT)
 
         self.settings = {each: section_settings(config, each, device, dtype, self._wanted_context) for each in SECTIONS}
-        footprints = {section: self._footprint(section, config.role(section).tp) for section in SECTIONS}
+        self._usual_settings = dict(self.settings)
+        footprints = {section: self._footprint(section) for section in SECTIONS}
         self.footprints = {section: footprint for section, footprint in footprints.items() if footprint}
 
     def requirements(self, max_model_len: int) -> Requirements:
@@ -114,8 +118,7 @@ class ModelSizer:
             memory = footprint.requirement(max_model_len) if footprint else None
             if memory and footprint and section == "prefill":
                 memory = replace(memory, kv_limit=self._prefill_kv_limit(footprint))
-            valid_tps = self._model.valid_tps
-            return RoleRequirements(section, role.instances, role.tp, role.dp, role.pp, role.gpus, memory, valid_tps)
+            return RoleRequirements(section, role.instances, role.tp, role.dp, role.pp, role.gpus, memory)
 
         return Requirements(
             prefill=of_role("prefill"),
@@ -127,10 +130,46 @@ class ModelSizer:
         )
 
     def place(self, hardware: Inventory) -> DeploymentPlan:
-        try:
-            return plan_deployment(hardware, self.requirements(self._shortest_context))
-        except DoesNotFit as error:
-            raise Refused(f"{error} {self._memory_remedy(error.gpu_memory)}") from None
+        """Shortens default steps as needed. With sharded experts, a rank must have room for every rank's tokens."""
+        while True:
+            try:
+                plan = plan_deployment(hardware, self.requirements(self._shortest_context))
+            except DoesNotFit as error:
+                crowded = [section for section in self.footprints if section in error.sections]
+                if not self._halve_a_step(crowded, SHORTEST_STEP_TOKENS):
+                    raise
+            else:
+                no_room, little_room = self._crowded(plan, 0), self._crowded(plan, 1)
+                if not (
+                    self._halve_a_step(little_room, SHORT_STEP_TOKENS)
+                    or self._halve_a_step(no_room, SHORTEST_STEP_TOKENS)
+                ):
+                    return plan
+
+    def _crowded(self, plan: DeploymentPlan, kv_per_step_byte: int) -> list[Section]:
+        """The roles whose growing KV cache is no larger than this multiple of their step's memory."""
+        crowded = []
+        for instance in plan.instances:
+            footprint = self.footprints.get(instance.section)
+            if footprint and not footprint.fixed_kv:
+                sizes = [size for size in map(footprint.kv_bytes, instance.ranks) if size is not None]
+                least = footprint.requirement(self._shortest_context).kv
+                if sizes and min(sizes) < max(kv_per_step_byte * footprint.step_memory, least * ESTIMATE_MARGIN):
+                    crowded.append(instance.section)
+        return crowded
+
+    def _halve_a_step(self, sections: list[Section], shortest: int) -> bool:
+        """Takes the role whose step needs the most memory. Returns False if none of theirs may get shorter."""
+        if self._engine != "native":
+            return False
+        for section in sorted(sections, key=lambda each: -self.footprints[each].step_memory):
+            settings = self.settings[section]
+            half = settings.max_num_batched_tokens // 2
+            if not self._config.role(section).max_num_batched_tokens and half >= max(shortest, settings.max_num_seqs):
+                self.settings[section] = replace(settings, max_num_batched_tokens=half)
+                self.footprints[section] = self._footprint(section) or self.footprints[section]
+                return True
+        return False
 
     def fit_context(self, plan: DeploymentPlan) -> FittedContext:
         wanted = self._wanted_context
@@ -146,6 +185,13 @@ class ModelSizer:
     def notes(self, hardware: Inventory, plan: DeploymentPlan) -> tuple[str, ...]:
         """What could not be checked."""
         notes = list(self._size_notes)
+        for section in SECTIONS:
+            chosen, usual = (each[section].max_num_batched_tokens for each in (self.settings, self._usual_settings))
+            if chosen != usual:
+                notes.append(
+                    f"{section} runs at most {chosen} tokens in a step, not {usual}, to leave memory for KV. "
+                    "--max-num-batched-tokens overrides that."
+                )
         has_host_cache = any(settings.host_cache_bytes for settings in self.settings.values())
         if has_host_cache and any(node.memory is None for node in hardware.nodes):
             notes.append("The host caches are not checked, as the host's memory is not known.")
@@ -157,16 +203,21 @@ class ModelSizer:
             notes.append("Memory is not checked, as the inventory gives no `memory` for a node.")
         return unique(notes)
 
-    def _footprint(self, section: Section, tp: int) -> RankFootprint | None:
-        model = self._model
-        settings = replace(self.settings[section], tp=tp)
+    def _footprint(self, section: Section) -> RankFootprint | None:
+        model, settings = self._model, self.settings[section]
         if self._engine == "native":
-            return native_footprint(model.spec, settings) if model.spec else None
+            try:
+                return native_footprint(model.spec, settings) if model.spec else None
+            except Refused as refusal:
+                if model.spec is None or settings.tp == 1:
+                    raise
+                native_footprint(model.spec, replace(settings, tp=1))  # raises, unless TP is the cause
+                cause = first_sentence(str(refusal))
+                raise Fixable(f"{cause}.", other_tps(self._config, model, section), "Lower the TP size.") from None
         if not model.hf_config:
             return None
-        role = self._config.role(section).model_copy(update={"tp": tp})
         try:
-            footprint = vllm_footprint(self._config, role, model, self._stored, settings)
+            footprint = vllm_footprint(self._config, self._config.role(section), model, settings)
         except UnknownSize as reason:
             self._size_notes.append(f"Memory is not checked, as {reason}.")
             return None
@@ -179,47 +230,6 @@ class ModelSizer:
             return None
         num_tokens = int(self._wanted_context / ESTIMATE_MARGIN) + PREFILL_SPARE_TOKENS
         return footprint.cache.sequence_bytes(num_tokens)
-
-    def _memory_remedy(self, gpu_memory: int) -> str:
-        roles = {section: self._config.role(section) for section in SECTIONS if self._config.role(section).instances}
-        tps = {section: self._smallest_tp(section, gpu_memory) for section in roles}
-        if None in tps.values():
-            return f"No TP is enough. Use larger GPUs, {OTHER_REMEDIES}."
-        raised = {section: tp for section, tp in tps.items() if tp != roles[section].tp}
-        if not raised:
-            return f"Each rank would fit on an idle GPU of its own. Use more GPUs, {OTHER_REMEDIES}."
-        flags = " ".join(f"--{section}-tp {tp}" for section, tp in raised.items())
-        num_gpus = sum(role.instances * (tps[section] or 0) * role.dp * role.pp for section, role in roles.items())
-        on_one_node = ", with each instance of vLLM on one node" if self._engine == "vllm" else ""
-        return (
-            f"The smallest TP that fits is {flags}, which takes {num_gpus} GPUs{on_one_node}. "
-            f"Otherwise use {OTHER_REMEDIES}."
-        )
-
-    def _smallest_tp(self, section: Section, gpu_memory: int) -> int | None:
-        """From the role's own TP upwards."""
-        own_tp = self._config.role(section).tp
-        for tp in (own_tp, *(tp for tp in self._model.valid_tps or COMMON_TPS if tp > own_tp)):
-            try:
-                footprint = self._footprint(section, tp)
-            except Refused:  # such as a TP that would split a quantization group
-                continue
-            if not footprint or self._fits_alone(footprint.requirement(self._shortest_context), gpu_memory):
-                return tp
-        return None
-
-    def _fits_alone(self, memory: RankMemory, gpu_memory: int) -> bool:
-        one_gpu = Inventory((Node("", (Gpu(0, memory_total=gpu_memory),)),))
-        one_rank = Requirements(
-            RoleRequirements("prefill", memory=memory),
-            RoleRequirements("decode", instances=0),
-            utilization=self._config.gpu_memory_utilization,
-        )
-        try:
-            plan_deployment(one_gpu, one_rank)
-        except DoesNotFit:
-            return False
-        return True
 
 
 def is_memory_known(hardware: Inventory, plan: DeploymentPlan) -> bool:

@@ -6,114 +6,70 @@ An index's `total_size` is not used, as nothing checks it against the files.
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from math import prod
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint.hub import DOWNLOAD_THREADS, WEIGHTS, WEIGHTS_INDEX, find_folder, weight_files
+from disagg.checkpoint.headers import TensorHeader
+from disagg.checkpoint.hub import WEIGHTS, WEIGHTS_INDEX, read_optional_json, weight_files
 from disagg.models.base import ConfigJson
-from topology.errors import Refused
+from launcher.text import first_sentence
 
 META_MODEL_SCRIPT = Path(__file__).parents[1] / "vllm" / "meta_model.py"
-MAX_METADATA_BYTES = 100 << 20  # safetensors' own limit on a header
-FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
-HUB_TIMEOUT = 30
+HUB_THREADS = 32
 TRANSFORMERS_TIMEOUT = 300
 
-ReadStart = Callable[[int], bytes]  # gives the first so many bytes of a file
+Headers = dict[str, TensorHeader]
 
 
-@dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    shape: tuple[int, ...]
-    packed_bytes: int | None = None  # if it is stored quantized; a tensor of floats is loaded in the model's dtype
-
-    @property
-    def numel(self) -> int:
-        return prod(self.shape)
+class NoHeaders(Exception):
+    """The message says why they cannot be read."""
 
 
 @dataclass(frozen=True)
 class MetaModel:
-    tensors: tuple[TensorInfo, ...]  # not quantized, whatever the config says
+    shapes: dict[str, list[int]]  # not quantized, whatever the config says
     text_config: ConfigJson  # with transformers' defaults filled in
 
 
-def stored_tensors(model: str, revision: str | None) -> tuple[TensorInfo, ...]:
-    """What the checkpoint's headers list. Empty if it has no safetensors, or they cannot be read."""
-    folder = find_folder(model, revision)
-    if folder is None:
-        return ()
+def read_headers(model: str, folder: Path, hub_seconds: float) -> Headers:
+    """Raises NoHeaders. `folder` is the model's own, or its folder in the hub's cache."""
+    from huggingface_hub import parse_local_safetensors_file_metadata
+
     try:
         paths = weight_files(folder)
-        if paths and all(path.exists() for path in paths):
-            return _parse_headers(partial(_read_file_start, path) for path in paths)
-        return () if Path(model).expanduser().is_dir() else _tensors_on_hub(model, commit=folder.name)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, Refused):
-        return ()
-
-
-def _parse_headers(files: Iterable[ReadStart]) -> tuple[TensorInfo, ...]:
-    with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
-        headers = list(threads.map(_read_header, files))
-    tensors = {}
-    for header in headers:
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            packed_bytes = None if entry["dtype"] in FLOAT_DTYPES else int(end - start)
-            tensors[name] = TensorInfo(name, tuple(map(int, entry["shape"])), packed_bytes)
-    return tuple(tensors.values())
-
-
-def _read_header(read_start: ReadStart) -> Any:
-    """A safetensors file begins with the length of a JSON header, and then the header."""
-    length = int.from_bytes(read_start(8), "little")
-    if length > MAX_METADATA_BYTES:
-        raise ValueError("not a safetensors file")
-    return json.loads(read_start(8 + length)[8:])
-
-
-def _read_file_start(path: Path, num_bytes: int) -> bytes:
-    with path.open("rb") as file:
-        return file.read(num_bytes)
+        missing = next((path.name for path in paths if not path.exists()), None)
+        if paths and not missing:
+            return _headers_of([parse_local_safetensors_file_metadata(path) for path in paths])
+        if not Path(model).expanduser().is_dir():
+            # Unlike an executor's, this pool's threads do not keep the process alive while a hub stalls.
+            with ThreadPool(1) as thread:
+                return thread.apply_async(_headers_on_hub, (model, folder)).get(hub_seconds)
+    except Exception as error:  # huggingface_hub and its HTTP client raise many kinds
+        raise NoHeaders(first_sentence(str(error)) or "the hub took too long") from None
+    raise NoHeaders(f"the folder lacks {missing or '*.safetensors files'}")
 
 
 @lru_cache(maxsize=2)
-def _tensors_on_hub(model: str, commit: str) -> tuple[TensorInfo, ...]:
-    try:
-        index = json.loads(_read_hub_start(model, commit, WEIGHTS_INDEX, MAX_METADATA_BYTES))
-        names = sorted(set(index["weight_map"].values()))
-    except FileNotFoundError:
-        names = [WEIGHTS]
-    return _parse_headers(partial(_read_hub_start, model, commit, name) for name in names)
-
-
-def _read_hub_start(model: str, commit: str, name: str, num_bytes: int) -> bytes:
-    """Hangs up once it has enough. The hub's own reader would fetch a whole file from a mirror that ignores Range."""
+def _headers_on_hub(model: str, folder: Path) -> Headers:
     import huggingface_hub as hub
-    from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    url = hub.hf_hub_url(model, name, revision=commit)
-    headers = build_hf_headers() | {"Range": f"bytes=0-{num_bytes - 1}"}
-    content = bytearray()
-    try:
-        with hub.get_session().stream("GET", url, headers=headers, timeout=HUB_TIMEOUT) as response:
-            if response.status_code == 404:
-                raise FileNotFoundError(name)
-            for chunk in response.raise_for_status().iter_bytes():
-                content += chunk
-                if len(content) >= num_bytes:
-                    break
-    except HTTPError as error:
-        raise ConnectionError(name) from error
-    return bytes(content[:num_bytes])
+    names = sorted(set(read_optional_json(model, folder, WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+    # From a mirror that ignores Range, huggingface_hub would read whole shards into memory.
+    url = hub.hf_hub_url(model, names[0], revision=folder.name)
+    with hub.get_session().stream("GET", url, headers=build_hf_headers() | {"Range": "bytes=0-7"}) as response:
+        if response.status_code != 206:
+            raise NoHeaders(f"the hub answers {response.status_code} when asked for the start of {names[0]}")
+    with ThreadPool(HUB_THREADS) as threads:
+        read = partial(hub.parse_safetensors_file_metadata, model, revision=folder.name)
+        return _headers_of(threads.map(read, names, chunksize=1))
+
+
+def _headers_of(files: list[Any]) -> Headers:
+    return {name: TensorHeader(each.dtype, tuple(each.shape)) for file in files for name, each in file.tensors.items()}
 
 
 def meta_model(hf_config: ConfigJson) -> MetaModel | None:
@@ -130,6 +86,4 @@ def _build_meta_model(config_json: str) -> MetaModel | None:
         )
     except subprocess.SubprocessError:
         return None
-    found = json.loads(result.stdout.splitlines()[-1])
-    tensors = tuple(TensorInfo(name, tuple(shape)) for name, shape in found["shapes"].items())
-    return MetaModel(tensors, found["text_config"])
+    return MetaModel(**json.loads(result.stdout.splitlines()[-1]))

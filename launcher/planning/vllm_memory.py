@@ -5,20 +5,19 @@ Only what is certain can refuse a plan, so each size here is a lower bound. What
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
 from disagg.cache.groups import AttentionSpec
-from disagg.models.base import ConfigJson
+from disagg.layers.quant.modelopt import asks_for_fp8_kv, is_modelopt
 from disagg.settings import EngineSettings
 from launcher.config.deployment import DeploymentConfig, RoleConfig
 from launcher.config.parsing import parse_size
 from launcher.config.vllm_options import FIT_TO_MEMORY, parse_token_count, vllm_flag_values
-from launcher.planning.memory import RankFootprint, SmallestCache, weight_bytes
+from launcher.planning.memory import RankFootprint, SmallestCache
 from launcher.planning.model import ModelInfo
-from launcher.planning.tensors import TensorInfo, meta_model
+from launcher.planning.vllm_weights import UnknownSize, rank_weight_bytes
 from topology.inventory import GIB, MIB
 from topology.plan import RankMemory
 
@@ -26,17 +25,6 @@ WORKING_MEMORY = 2 * GIB  # a guess at activations, graphs and buffers, which vL
 OPAQUE_FLAGS = ("--config", "--hf-config-path", "--revision", "--offload-group-size", "--quantization-config")
 HARMLESS_OVERRIDES = {"rope_parameters", "rope_scaling", "rope_theta", "max_position_embeddings"}
 UNCOUNTED_FLAGS = {"--speculative-config": "a draft model", "-sc": "a draft model", "--enable-lora": "LoRA adapters"}
-TEXT_ONLY_FLAGS = {"--language-model-only", "--limit-mm-per-prompt"}  # with these, vLLM may leave out the encoders
-
-CAUSAL_MASK = re.compile(r"\.(attn|attention)\.bias$")
-ENCODER = re.compile(r"vision|visual|audio|multi_modal")
-LAYER_NUMBER = re.compile(r"^model\.layers\.(\d+)\.")
-NEVER_QUANTIZED = re.compile(r"embed|lm_head|wte")
-REPLICATED = re.compile(r"q_a_proj|kv_a_proj|\.(gate|router)\.")
-
-
-class UnknownSize(Exception):
-    """The message completes "Memory is not checked, as ..."."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +54,7 @@ class VllmFootprint(RankFootprint):
 
 
 def vllm_footprint(
-    config: DeploymentConfig, role: RoleConfig, model: ModelInfo, stored: Sequence[TensorInfo], settings: EngineSettings
+    config: DeploymentConfig, role: RoleConfig, model: ModelInfo, settings: EngineSettings
 ) -> VllmFootprint:
     """Raises UnknownSize. `settings` is what the built-in engine would run with."""
     flags = vllm_flag_values(role.vllm_args)
@@ -74,10 +62,12 @@ def vllm_footprint(
         flags.setdefault("--quantization", config.quantization)
     _check_sizes_are_knowable(flags)
     float_bytes = 4 if flags.get("--dtype", config.dtype) in ("float32", "float") else 2  # vLLM's auto is 16 bits
-    weights = _rank_weights(model, stored, role, flags, settings, float_bytes)
+    weights = rank_weight_bytes(model, role, flags, float_bytes)
     weights -= (_number(flags, "--cpu-offload-gb") or 0) * GIB
 
     kv_dtype = flags.get("--kv-cache-dtype", role.kv_cache_dtype)
+    if kv_dtype == "auto" and is_modelopt(model.quantization_config) and asks_for_fp8_kv(model.quantization_config):
+        kv_dtype = "fp8"
     kv_item_bytes = {"auto": float_bytes, "float32": 4, "bfloat16": 2, "float16": 2}.get(kv_dtype, 1)
     token_items = sum(_items_per_token(layer, role.tp, settings.max_model_len) for layer in _attention_layers(model))
     context_ranks = _number(flags, "--decode-context-parallel-size") or _number(flags, "-dcp") or 1
@@ -94,7 +84,7 @@ def vllm_footprint(
         working_memory=WORKING_MEMORY,
         fixed_kv=_size(flags.get("--kv-cache-memory-bytes")) or settings.kv_cache_bytes,
         cache=VllmCacheSizes(token_bytes, block_size) if has_cache else None,
-        kv_is_certain=_has_plain_kv(model, stored, kv_dtype),
+        kv_is_certain=_has_plain_kv(model, kv_dtype),
         utilization=_number(flags, "--gpu-memory-utilization"),
         notes=tuple(notes),
     )
@@ -136,68 +126,6 @@ def _check_sizes_are_knowable(flags: dict[str, str]) -> None:
         raise UnknownSize(f"{opaque[0]} in vllm_args can change the model's size")
 
 
-def _rank_weights(
-    model: ModelInfo,
-    stored: Sequence[TensorInfo],
-    role: RoleConfig,
-    flags: dict[str, str],
-    settings: EngineSettings,
-    float_bytes: int,
-) -> float:
-    """vLLM divides experts over the TP and DP ranks together, with or without expert parallelism."""
-    is_packed = any(tensor.packed_bytes and len(tensor.shape) > 1 for tensor in stored)
-    matrix_bytes = float_bytes if is_packed else _quantized_bytes(model.hf_config, flags) or float_bytes
-    if model.spec and not model.spec.quantization and not stored:
-        settings = replace(settings, dtype="bfloat16", quantization=None, pp=1, expert_parallel=role.dp > 1)
-        return weight_bytes(model.spec, settings) / 2 * matrix_bytes / role.pp
-
-    built = None if stored else meta_model(model.hf_config)
-    tensors = built.tensors if built else stored
-    if not tensors:
-        raise UnknownSize("the model has no safetensors that can be read, and transformers does not know it")
-    num_layers = model.find_size("num_hidden_layers")
-    total = 0.0
-    for tensor in tensors:
-        if not _is_loaded(tensor.name, num_layers, model.hf_config, flags):
-            continue
-        is_matrix = len(tensor.shape) > 1
-        item_bytes = matrix_bytes if is_matrix and not NEVER_QUANTIZED.search(tensor.name) else float_bytes
-        size = tensor.packed_bytes or tensor.numel * item_bytes
-        if ".experts." in tensor.name or len(tensor.shape) > 2:
-            size /= role.tp * role.dp
-        elif is_matrix and not REPLICATED.search(tensor.name):
-            size /= role.tp
-        total += size
-    return total / role.pp
-
-
-def _is_loaded(name: str, num_layers: int | None, hf_config: ConfigJson, flags: dict[str, str]) -> bool:
-    """A checkpoint may also hold layers for speculative decoding, attention masks, and a copy of tied embeddings."""
-    if CAUSAL_MASK.search(name):
-        return False
-    layer = LAYER_NUMBER.match(name)
-    if "mtp" in name or (layer and num_layers and int(layer[1]) >= num_layers):
-        return False
-    if "lm_head" in name and hf_config.get("tie_word_embeddings"):
-        return False
-    return not (ENCODER.search(name) and TEXT_ONLY_FLAGS & {flag.partition(".")[0] for flag in flags})
-
-
-def _quantized_bytes(hf_config: ConfigJson, flags: dict[str, str]) -> float | None:
-    """The fewest bytes that a weight of a matrix may take, going by the method's name. None if it is not quantized."""
-    quantization = hf_config.get("quantization_config") or {"quant_method": flags.get("--quantization")}
-    if not isinstance(quantization, dict) or not any(quantization.values()):
-        return None
-    widths = re.findall(r'"(?:w_|num_)?bits?": (\d+)', json.dumps(quantization))
-    if quantization.get("quant_method") == "bitsandbytes":
-        widths.append(8 if quantization.get("load_in_8bit") else 4)
-    for name in (quantization.get("quant_method"), quantization.get("quant_algo"), hf_config.get("expert_dtype")):
-        widths += re.findall(r"(?:fp|int)([48])", str(name).lower())
-    if not widths:
-        raise UnknownSize(f"the size of weights quantized by {quantization.get('quant_method')} is not known")
-    return min(map(int, widths)) / 8
-
-
 def _attention_layers(model: ModelInfo) -> list[AttentionSpec]:
     """The layers that cache KV; others keep a small state, if anything. For an unknown family, this is a guess."""
     if model.cache_specs:
@@ -224,11 +152,11 @@ def _items_per_token(layer: AttentionSpec, tp: int, context: int) -> float:
     return layer.parts * max(layer.num_heads // tp, 1) * layer.dim * cached_share
 
 
-def _has_plain_kv(model: ModelInfo, stored: Sequence[TensorInfo], kv_dtype: str) -> bool:
+def _has_plain_kv(model: ModelInfo, kv_dtype: str) -> bool:
     """How vLLM caches windows, state and unknown families is not certain. A quantized checkpoint may ask for fp8."""
     is_full = [isinstance(each, AttentionSpec) and not each.window for each in model.cache_specs]
-    has_kv_scales = any(tensor.name.endswith((".k_scale", ".kv_scale")) for tensor in stored)
-    asks_for_fp8 = re.search(r'"kv_cache\w*": (?!null)', json.dumps(model.hf_config.get("quantization_config")))
+    has_kv_scales = any(name.endswith((".k_scale", ".kv_scale")) for name in model.headers)
+    asks_for_fp8 = re.search(r'"kv_cache\w*": (?!null)', json.dumps(model.quantization_config))
     is_known_dtype = not (has_kv_scales or asks_for_fp8) if kv_dtype == "auto" else re.match("fp8|b?float", kv_dtype)
     return bool(is_full and all(is_full) and is_known_dtype)
 

@@ -10,7 +10,7 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from launcher.config.deployment import SECTIONS
-from launcher.planning import ResolvedConfig, section_settings
+from launcher.planning import ResolvedConfig
 from launcher.supervisor.replanning import can_change_role
 from topology.plan import Section
 
@@ -74,7 +74,7 @@ class AutoscaleLimits:
     @classmethod
     def of(cls, resolved: ResolvedConfig) -> "AutoscaleLimits":
         config = resolved.config
-        prefill, decode = (section_settings(config, each, resolved.device, resolved.dtype, 0) for each in SECTIONS)
+        prefill, decode = map(resolved.section_settings, SECTIONS)
         roles = {section: config.role(section) for section in SECTIONS}
         return cls(
             bounds={name: (role.min_instances, role.max_instances or role.instances) for name, role in roles.items()},

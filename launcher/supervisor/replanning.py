@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from launcher.config.deployment import SECTIONS
-from launcher.planning import ResolvedConfig, section_settings
+from launcher.planning import ResolvedConfig
 from topology.errors import Refused
 from topology.inventory import Inventory, NodeGpu
 from topology.plan import InstancePlan, Section
@@ -75,7 +75,7 @@ def _with_own_memory(
     resolved: ResolvedConfig, plan: InstancePlan, others: Sequence[InstancePlan], inventory: Inventory
 ) -> InstancePlan:
     """Sizes an instance for its new section, where it is. Raises Refused if that section cannot run there."""
-    prefill, decode = (section_settings(resolved.config, each, resolved.device, resolved.dtype, 0) for each in SECTIONS)
+    prefill, decode = map(resolved.section_settings, SECTIONS)
     if prefill == decode:
         return plan
     own_nodes = tuple(

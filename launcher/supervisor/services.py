@@ -5,6 +5,7 @@ the reconciler decides that.
 """
 
 import asyncio
+import json
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -318,6 +319,8 @@ class RouterService(SupervisedService):
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
             trust_remote_code=config.trust_remote_code,
+            hf_overrides=json.dumps(resolved.hf_overrides),
+            chat_template=resolved.chat_template,
             local_prefill_tokens=config.local_prefill_tokens,
             local_prefill_backlog=config.local_prefill_backlog,
             max_queued_requests=config.max_queued_requests,

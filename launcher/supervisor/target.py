@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from disagg.checkpoint.digests import fingerprint
 from disagg.checkpoint.hub import resolve_commit
 from disagg.router.pool import FIRST_VERSION
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, amend, check_bounds
@@ -27,6 +28,7 @@ FIXED_OPTIONS = (
     *("address", "dashboard", "inventory", "gpus", "num_gpus", "gpu_memory", "share_gpus"),  # and Ray on these
     "colocated",
 )
+UNCHANGEABLE = (*FIXED_OPTIONS, "engine", "device")  # so no refusal of an `apply` names them
 LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
@@ -115,12 +117,15 @@ class Target:
         changes = [OptionChange(name, before[name], new) for name, new in _flatten(self).items() if new != before[name]]
         if self.files_changed_from(old):
             changes.append(OptionChange("model files", str(old.files), str(self.files)))
+        templates = [each.resolved.chat_template for each in (old, self)]
+        if self.config.chat_template == old.config.chat_template and templates[0] != templates[1]:
+            changes.append(OptionChange("chat template file", *(fingerprint({}, text) for text in templates)))
         return [_without_secrets(change) for change in changes]
 
     def _resolve(self, config: DeploymentConfig, inventory: Inventory) -> ResolvedConfig:
         # The inventory has been narrowed by --gpus and --num-gpus already, and may have lost a node since.
         unrestricted = config.model_copy(update={"gpus": None, "num_gpus": None})
-        resolved = resolve(unrestricted, trust_hardware=False, inventory=inventory)
+        resolved = resolve(unrestricted, trust_hardware=False, inventory=inventory, fixed=UNCHANGEABLE)
         if (resolved.engine, resolved.device) != (self.resolved.engine, self.resolved.device):
             raise Refused(
                 f"This needs --engine {resolved.engine} on --device {resolved.device}, because "
@@ -136,6 +141,7 @@ class Target:
         config = _explicit_config(self.resolved)
         options = config.model_dump(exclude={*FIXED_OPTIONS, *LIVE_OPTIONS, *INSTANCE_OPTIONS})
         options["spec"] = repr(self.resolved.spec)  # config.json may have changed between its parsing and its hashing
+        options["chat_template"] = self.resolved.chat_template  # its text, wherever the file is
         if self.resolved.engine == "vllm" and not config.colocated:
             options |= {section: config.role(section).model_dump(include=VLLM_PAIRING_OPTIONS) for section in SECTIONS}
         if self.resolved.engine == "vllm":  # these may name other weights, or quantize them
@@ -148,6 +154,7 @@ def instance_options(resolved: ResolvedConfig, section: Section) -> dict[str, An
     config = resolved.config
     role = config.role(section)
     options = role.model_dump(exclude=COUNT_OPTIONS)
+    options["step_tokens"] = resolved.step_tokens[section]
     options["gpu_memory_utilization"] = config.gpu_memory_utilization
     options["expert_parallel"] = config.expert_parallel and (section == "decode" or role.dp > 1)
     if resolved.engine == "vllm":

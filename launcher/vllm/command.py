@@ -21,7 +21,8 @@ from disagg.router.apis.structured.syntax import NO_PARSER
 from launcher.config.vllm_options import KV_TRANSFER_FLAG, split_kv_transfer_config, vllm_flag_name
 from launcher.network import NCCL_DEFAULTS, choose_network, listen
 from launcher.planning import ResolvedConfig
-from launcher.planning.engines import connector_setting, find_vllm
+from launcher.planning.engines import find_vllm
+from launcher.planning.vllm_pairs import CONV_LAYOUT, CONV_LAYOUT_VARIABLE, connector_setting, uses_nixl
 from topology.errors import Refused
 from topology.plan import InstancePlan, Role
 
@@ -164,6 +165,7 @@ def _arguments(resolved: ResolvedConfig, instance: InstancePlan) -> list[str]:
         "--load-format": None if config.load_format == "auto" else config.load_format,
         "--max-model-len": "auto" if resolved.vllm_fits_context else config.max_model_len,
         "--revision": config.revision,
+        "--hf-overrides": json.dumps(resolved.hf_overrides) if resolved.hf_overrides else None,
         "--tool-call-parser": config.tool_call_parser,
         "--reasoning-parser": None if config.reasoning_parser == NO_PARSER else config.reasoning_parser,
         "--block-size": role.block_size,
@@ -189,6 +191,8 @@ def _arguments(resolved: ResolvedConfig, instance: InstancePlan) -> list[str]:
         if value is not None:
             words += [flag, str(value)]
     words.append(f"--served-model-name={resolved.served_model_name}")  # one word, as a name may begin with a dash
+    if resolved.chat_template:  # its text, as the file may be on another node, or have changed
+        words.append(f"--chat-template={resolved.chat_template}")
     words += [flag for flag, enabled in switches.items() if enabled]
     return words + user_arguments
 
@@ -231,6 +235,8 @@ def _environment(resolved: ResolvedConfig, instance: InstancePlan) -> dict[str, 
             planned["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, rank.cores)) for rank in instance.ranks)
         if len(resolved.inventory.nodes) == 1:
             defaults["UCX_TLS"] = "tcp,posix,cma,self"
+    if uses_nixl(resolved.config):
+        planned[CONV_LAYOUT_VARIABLE] = CONV_LAYOUT
     if role.kv_layout:
         planned["VLLM_KV_CACHE_LAYOUT"] = role.kv_layout
     inherited = {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -1,12 +1,21 @@
 """Tells which files a vLLM has loaded. NixlConnector does not, and would pass KV between different weights."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from disagg.checkpoint.digests import Digests, FileHasher, LoadedFiles, combine, fingerprint
-from disagg.checkpoint.hub import WEIGHT_PATTERNS, find_folder, present_files, text_files, weight_files
+from disagg.checkpoint.hub import (
+    CONFIG,
+    QUANT_CONFIG,
+    WEIGHT_PATTERNS,
+    find_folder,
+    present_files,
+    text_files,
+    weight_files,
+)
 from launcher.config.vllm_options import vllm_flag_values
 from launcher.vllm.command import VllmInvocation
 from launcher.vllm.finite import FiniteScan
@@ -60,7 +69,7 @@ class VllmFiles:
         found = text_files(folder, trust_remote_code) if folder else {}
         for flag in TEXT_FLAGS:
             path = Path(self.flags.get(flag, ""))
-            if path.is_absolute():
+            if path.is_absolute() and os.path.exists(path):  # a literal template may be too long for a path
                 named = text_files(path, trust_remote_code).values() if path.is_dir() else [path]
                 found |= {str(each): each for each in named if each.is_file()}
         return found
@@ -99,7 +108,7 @@ class LoadWatcher:
         # If a wrapper keeps the files out of sight, as in a container, only the commit identifies them.
         source = None if weights or files.is_dummy else (files.model, files.flags.get("--revision"))
         settings = [files.flags.get(flag) for flag in MODEL_FLAGS]
-        name = fingerprint(weights, text.get("config.json"), source, settings, dummy=files.is_dummy)
+        name = fingerprint(weights, text.get(CONFIG), text.get(QUANT_CONFIG), source, settings, dummy=files.is_dummy)
         return LoadedFiles(name, weights, text)
 
     def close(self) -> None:

@@ -170,7 +170,7 @@ def test_a_launch_trusts_nothing(host, monkeypatch, tmp_path, options, message):
         (MIXTRAL, {}, r"does not fit: GPU 0 needs .* 87.0 GiB weights"),
         (LLAMA_8B, {"device": "cpu"}, "32.0 GiB of memory available"),
         (SMOL, {"max_model_len": 9000}, "8192 positions"),
-        (SMOL, {"max_model_len": 8192, "decode": {"kv_cache_memory": "10M"}}, "Raise --decode-kv-cache-memory"),
+        (SMOL, {"max_model_len": 8192, "decode": {"kv_cache_memory": "10M"}}, "--decode-kv-cache-memory 181MiB"),
         (SMOL, {"kv_cache_memory": 10}, "holds 0 tokens"),
         (LLAMA_8B, {"max_model_len": 131072, "gpu_memory_utilization": 0.3}, "16.0 GiB KV"),
         (SMOL | {"num_key_value_heads": -3}, {}, "not positive"),

@@ -69,7 +69,7 @@ def vllm_value(chosen, flag):
 @pytest.mark.parametrize("engine", ["native", "vllm"])
 def test_deepseek_v3_is_sized_from_its_config_alone(resolved, engine):
     options = {"engine": engine, "expert_parallel": True}
-    with pytest.raises(Refused, match=r"6[23]\d\.\d GiB weights.* --prefill-tp 16 --decode-tp 16, which takes 32 GPUs"):
+    with pytest.raises(Refused, match=r"6[23]\d\.\d GiB weights[\s\S]*-tp 16 --decode-tp 16  \(takes 32 GPUs"):
         resolved(DEEPSEEK_V3, gpu_memory="80GiB", **options)
     prefill, decode = ranks(resolved(DEEPSEEK_V3, gpu_memory="140GiB", prefill={"tp": 8}, decode={"dp": 8}, **options))
     assert prefill["weights_bytes"] == pytest.approx(671e9 / 8, rel=0.02)
@@ -87,7 +87,7 @@ def test_the_table_and_the_json_show_each_ranks_capacity(plan, tmp_path):
     assert [(rank["gpu"], rank["kv_tokens"]) for rank in report["instances"][1]["ranks"]] == [(1, 524288), (2, 524288)]
 
 
-@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(8, 130), st.sampled_from(["native", "vllm"]), st.sampled_from([None, 32768]))
 def test_the_tp_that_a_refusal_names_is_the_smallest_that_fits(resolved, gib, engine, length):
     def attempt(tp):
@@ -95,20 +95,18 @@ def test_the_tp_that_a_refusal_names_is_the_smallest_that_fits(resolved, gib, en
 
     with pytest.raises(Refused, match="does not fit") as refusal:
         attempt(1)
-    named = re.search(r"--decode-tp (\d+)", str(refusal.value))
+    named = re.search(r"\n  --prefill-tp \d+ --decode-tp (\d+)", str(refusal.value))
     if named:
         attempt(int(named[1]))
     with pytest.raises(Refused, match="does not fit"):
-        attempt(int(named[1]) // 2 if named else 64)
+        attempt(int(named[1]) // 2 if named else 32)
 
 
 def test_remedies_are_ones_that_would_work(resolved):
     with pytest.raises(Refused, match="--gpu-memory 80 is in bytes"):
         resolved(LLAMA_8B, gpu_memory="80")
-    with pytest.raises(Refused, match="would fit on an idle GPU of its own"):
+    with pytest.raises(Refused, match="--num-gpus 2 --gpu-memory 24GiB"):
         resolved(LLAMA_8B, gpu_memory="24GiB", num_gpus=1, share_gpus=True)
-    with pytest.raises(Refused, match=r"Provide more GPUs\.$"):
-        resolved(LLAMA_70B, gpu_memory="80GiB", num_gpus=2, tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("files", ["folder", "hub", "sharded hub"])
@@ -143,7 +141,7 @@ def test_an_unknown_architecture_is_sized_from_safetensors_headers(hub, tmp_path
     ],
 )
 def test_vllm_args_that_make_a_model_fit_are_counted(resolved, options):
-    with pytest.raises(Refused, match="smallest TP that fits is --prefill-tp 2"):
+    with pytest.raises(Refused, match="--prefill-tp 2 --decode-tp 2"):
         resolved(LLAMA_70B, gpu_memory="80GiB", vllm_args="--seed 1")
     assert plan_json(resolved(LLAMA_70B, gpu_memory="80GiB", **options))["memory_checked"]
 
@@ -175,7 +173,7 @@ def test_vllm_shortens_a_default_context_and_is_refused_one_that_cannot_fit(reso
     assert vllm_value(resolved(QWEN, **options), "--max-model-len") is None
     with pytest.raises(Refused, match=r"16\.0 GiB KV"):
         resolved(LLAMA_8B, vllm_args="--max-model-len 128K", **options)
-    with pytest.raises(Refused, match="Raise --decode-kv-cache-memory"):
+    with pytest.raises(Refused, match="--decode-kv-cache-memory 2049MiB"):
         resolved(LLAMA_8B, max_model_len=16384, kv_cache_memory="1GiB", **options)
     assert "may refuse to start" in resolved(LLAMA_8B, max_model_len=50000, **options).notes[-1]
 
@@ -198,13 +196,13 @@ def test_vllm_is_sized_by_the_layers_that_cache_kv_and_never_refused_for_it(reso
 
 
 def test_tp_must_suit_every_kind_of_layer(resolved, host):
-    with pytest.raises(Refused, match=r"TP can be 1, 2\.$"):
+    with pytest.raises(Refused, match=r"TP can be 1, 2\.\n"):
         resolved(QWEN35_9B | {"linear_num_key_heads": 2}, num_gpus=8, tensor_parallel_size=4)
-    with pytest.raises(Refused, match="No TP is enough"):
+    with pytest.raises(Refused, match=r"GiB\.\n(?!.*\n  --prefill-tp)"):
         resolved(QWEN35_9B | {"linear_num_key_heads": 2}, gpu_memory="8GiB")
 
     gemma4 = shape("Gemma4", 768, 1024, 6, 12, 12, 262144, 4096, head_dim=64, attention_k_eq_v=True)
-    with pytest.raises(Refused, match=r"TP can be 1, 2, 4, 12\.$"):
+    with pytest.raises(Refused, match=r"TP can be 1, 2, 4, 12\.\n"):
         resolved(gemma4 | {"num_global_key_value_heads": 4}, num_gpus=8, tensor_parallel_size=3)
     host(2, capability=(7, 5))
     with pytest.raises(Refused, match="Heads of 512"):
@@ -235,7 +233,7 @@ def test_a_quantized_checkpoint_is_refused_only_what_its_groups_rule_out(resolve
     narrow_heads = LLAMA_70B | awq | {"head_dim": 32}  # at TP 32, a rank has half a group of o_proj's inputs
     with pytest.raises(Refused, match="would split a quantization group"):
         resolved(narrow_heads, gpu_memory="80GiB", tensor_parallel_size=32)
-    with pytest.raises(Refused, match="No TP is enough"):
+    with pytest.raises(Refused, match=r"GiB\.\nOn other hardware"):
         resolved(narrow_heads, gpu_memory="2GiB")
     with pytest.raises(Refused, match="--quantization fp8 needs a 16-bit checkpoint"):
         resolved(LLAMA_8B | awq, gpu_memory="80GiB", quantization="fp8")

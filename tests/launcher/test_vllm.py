@@ -98,7 +98,7 @@ def test_colocated_instances_have_no_connector():
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "Leave CUDA_VISIBLE_DEVICES out of env"),
         ({"vllm_args": ["--kv-transfer-config", "{"]}, "one JSON object"),
         ({"vllm_args": ["--kv-transfer-config.kv_port", "1"]}, "one JSON object"),
-        ({"num_gpus": 3, "prefill": {"pp": 2}}, "Use --kv-connector NixlPushConnector"),
+        ({"num_gpus": 3, "prefill": {"pp": 2}}, "  --kv-connector NixlPushConnector"),
         ({"kv_connector": "NixlPullConnector", "decode": {"kv_cache_dtype": "fp8"}}, "one KV dtype on both sides"),
         ({"local_prefill_tokens": 8}, "--local-prefill-tokens needs the built-in engine"),
         ({"kv_cache_dtype": "float32"}, "Add --dtype float32"),

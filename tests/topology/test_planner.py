@@ -122,11 +122,10 @@ def test_spanning_is_disjoint_and_only_for_instances_that_no_node_holds(nodes, p
     assert all((len(instance.nodes) > 1) == (len(instance.ranks) > largest) for instance in plan.instances)
 
 
-def test_too_few_gpus_shows_the_sums_and_what_fits():
+def test_too_few_gpus_shows_the_sums():
     with pytest.raises(Refused) as refusal:
         plan_deployment(cluster([8]), requirements((2, 4), (1, 1, 4)))
     assert "2 prefill x TP 4 + 1 decode x TP 1 x DP 4 = 12 needed, 8 available" in str(refusal.value)
-    assert "use --prefill-instances 1, which fits" in str(refusal.value)
 
 
 def test_busy_gpus_are_passed_over_and_named():
