@@ -33,10 +33,12 @@ class EngineDouble:
         self.probes_to_revoke = 0
         self.requests = []  # each AddRequest's request_id
         self.script = None  # the answer's token ids; the last ends it, with `last_reason`
+        self.script_for = lambda request: self.script  # for answers that depend on the AddRequest
         self.last_reason = "stop"
         self.last_request = None
         self.num_links = 0
         self._sequences = {}
+        self._scripts = {}
         self._running = {}  # how many tokens each has left
 
     async def serve(self):
@@ -67,6 +69,7 @@ class EngineDouble:
                 self.requests.append(message.request_id)
                 self.last_request = message
                 self._sequences[message.id] = message.params
+                self._scripts[message.id] = self.script_for(message)
                 if message.receive_from and message.request_id == "link-probe" and self.probes_to_revoke:
                     self.probes_to_revoke -= 1
                     send([protocol.ReservationRevoked(message.id)])
@@ -99,10 +102,10 @@ class EngineDouble:
         num_top = self._sequences[id].logprobs
         logprobs = None if num_top is None else protocol.Logprobs(-0.5, [(2 + n, -1.2345678) for n in range(num_top)])
         token, reason = LETTER, "length" if left == 1 else None
-        if self.script:
+        if script := self._scripts[id]:
             position = self._sequences[id].max_tokens - left
-            token = self.script[position]
-            reason = self.last_reason if position == len(self.script) - 1 else reason
+            token = script[position]
+            reason = self.last_reason if position == len(script) - 1 else reason
         return protocol.TokenOutput(id, token, reason, logprobs)
 
 
