@@ -98,19 +98,27 @@ def test_a_tool_loop_with_v4_keeps_all_reasoning(v4):
 
 
 @pytest.mark.parametrize("model", ["v32", "v4"])
-def test_a_plain_chat_reasons_only_when_asked(request, model):
+def test_a_plain_chat_reasons_as_it_is_asked_to(request, model):
     stack = request.getfixturevalue(model)
     messages = [*QUESTION, {"role": "assistant", "reasoning": "Hm.", "content": "Yes."}, *QUESTION]
     start = f"{BEGIN}<｜User｜>Rain?<｜Assistant｜></think>Yes.{END}<｜User｜>Rain?<｜Assistant｜>"
-    assert answer(stack, "No.", messages) == {"role": "assistant", "content": "No."}
+    assert answer(stack, "No.", messages, reasoning_effort="none") == {"role": "assistant", "content": "No."}
     assert stack.prompt() == f"{start}</think>"
-    assert answer(stack, "So.</think>No.", messages, chat_template_kwargs={"thinking": True})["reasoning"] == "So."
+    low = dict(chat_template_kwargs={"thinking": True, "reasoning_effort": "low"})
+    assert answer(stack, "So.</think>No.", messages, **low)["reasoning"] == "So."
     assert stack.prompt() == f"{start}<think>"
-    answer(stack, "", messages[:2], continue_final_message=True)
+    answer(stack, "", messages[:2], continue_final_message=True, reasoning_effort="none")
     assert stack.prompt() == f"{BEGIN}<｜User｜>Rain?<｜Assistant｜></think>Yes."
 
 
-@pytest.mark.parametrize(("effort", "words"), [("medium", ""), ("high", "Hard. "), ("xhigh", "Hardest — %}. ")])
+def test_v32_does_not_reason_unasked(v32):
+    answer(v32, "", QUESTION)
+    assert v32.prompt().endswith("</think>")
+
+
+@pytest.mark.parametrize(
+    ("effort", "words"), [(None, "Hard. "), ("medium", ""), ("high", "Hard. "), ("xhigh", "Hardest — %}. ")]
+)
 def test_v4_is_told_its_effort_in_the_encoders_words(v4, effort, words):
     answer(v4, "", QUESTION, reasoning_effort=effort)
     assert v4.prompt() == f"{BEGIN}{words}<｜User｜>Rain?<｜Assistant｜><think>"

@@ -14,7 +14,8 @@ from disagg.checkpoint.hub import CHAT_ENCODERS
 from disagg.router.errors import Json
 
 SHARED = r"""
-{%- set is_thinking = thinking or enable_thinking %}
+{%- set is_unsaid = thinking is undefined and enable_thinking is undefined %}
+{%- set is_thinking = thinks_by_default and reasoning_effort != "none" if is_unsaid else thinking or enable_thinking %}
 {%- set last = namespace(question=-1) %}
 
 {%- macro described_tools(words) %}
@@ -82,7 +83,7 @@ V4 = r"""
 {%- for message in chat %}{% if message.role in asking %}{% set last.question = loop.index %}{% endif %}{% endfor %}
 {%- if is_thinking %}
     {%- set efforts = encoder.REASONING_EFFORT_PROMPTS or {"max": encoder.REASONING_EFFORT_MAX} %}
-    {{- efforts["max" if reasoning_effort == "xhigh" else reasoning_effort | string] }}
+    {{- efforts["max" if reasoning_effort == "xhigh" else (reasoning_effort or "high") | string] }}
 {%- endif %}
 {{- system ~ described_tools(encoder.TOOLS_TEMPLATE) }}
 {%- for message in chat %}
@@ -108,7 +109,8 @@ def built_in_template(model_type: str | None, folder: Path) -> str | None:
     if model_type not in TEMPLATES:
         return None
     constants = json.dumps(_read_constants(folder), ensure_ascii=False)
-    return f"{{%- set encoder = {constants} %}}{SHARED}{TEMPLATES[model_type]}"
+    thinks = json.dumps(model_type == "deepseek_v4")  # as in DeepSeek's own API
+    return f"{{%- set encoder = {constants} %}}{{%- set thinks_by_default = {thinks} %}}{SHARED}{TEMPLATES[model_type]}"
 
 
 def _read_constants(folder: Path) -> Json:

@@ -22,6 +22,7 @@ from disagg.router.apis.text.control_tokens import ControlTokens, MarkedText
 from disagg.router.apis.text.deepseek import built_in_template
 from disagg.router.apis.text.detokenizer import REPLACEMENT_CHARACTER, IncrementalDetokenizer
 from disagg.router.apis.text.marked_template import template_source
+from disagg.router.apis.text.tokenizer_files import is_byte_level, load_tokenizer
 from disagg.router.errors import ApiError, Json
 from topology.errors import Refused
 
@@ -57,13 +58,8 @@ class ModelTokenizer:
         chat_template: str | None = None,
         hf_overrides: str = "{}",
     ) -> None:
-        from transformers import AutoTokenizer  # the import takes seconds, and a router for vLLM does not need it
-
         try:
-            # With mistral-common installed, tekken.json would get that library's tokenizer, which has no backend.
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code, mistral_format=False
-            )
+            self._tokenizer = load_tokenizer(folder, trust_remote_code)
             model_config = apply_overrides(_read_json_if_present(folder / "config.json"), json.loads(hf_overrides))
             self.generation_config = _read_json_if_present(folder / "generation_config.json")
             self._backend = self._tokenizer.backend_tokenizer
@@ -83,7 +79,7 @@ class ModelTokenizer:
             raise Refused(f"{folder} has no tokenizer. Copy the model's tokenizer.json there.")
         self.eos_token_ids = self._find_eos_token_ids(model_config)
         self.token_bytes = cache(self._token_bytes)
-        self._is_byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._is_byte_level = is_byte_level(self._backend.decoder)
         # Other decoders look at a token's neighbours, as when they drop the first space of a text.
         self._fixed_text = cache(self._whole_text) if repr(self._backend.decoder).startswith("ByteLevel") else None
         self._max_token_length = max(len(token) for token in self._backend.get_vocab())

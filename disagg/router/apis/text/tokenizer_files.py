@@ -1,0 +1,59 @@
+"""Loads a checkpoint's tokenizer through transformers, and corrects it where that would not follow the files."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import Regex, pre_tokenizers
+
+from disagg.grammar import TEKKEN, TOKENIZER, convert_tekken
+from disagg.router.apis.text.mistral import tekken_template
+
+
+class TokenizerFile(msgspec.Struct):
+    decoder: Any = None
+
+
+class TekkenConfig(msgspec.Struct):
+    pattern: str
+    version: str = ""
+
+
+class TekkenFile(msgspec.Struct):
+    config: TekkenConfig
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """A transformers tokenizer that has a `backend_tokenizer`."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # the import takes seconds
+
+    has_tokenizer, has_tekken = (folder / TOKENIZER).exists(), (folder / TEKKEN).exists()
+    tokenizer: Any
+    if has_tekken and not has_tokenizer:
+        tokenizer = convert_tekken(folder)
+        tokenizer.add_bos_token = True  # as Mistral's own tokenizer does
+    else:
+        # With mistral-common installed, tekken.json would get that library's tokenizer, which has no backend.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
+
+    # A class builds its own pipeline around the vocabulary. Some checkpoints name LlamaTokenizerFast, which is for
+    # SentencePiece, and have a byte-level vocabulary. Their prompts would lose every space.
+    if has_tokenizer:
+        stored = msgspec.json.decode((folder / TOKENIZER).read_bytes(), type=TokenizerFile)
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None or is_byte_level(stored.decoder) != is_byte_level(backend.decoder):
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+
+    if has_tekken:
+        tekken = msgspec.json.decode((folder / TEKKEN).read_bytes(), type=TekkenFile).config
+        # Mistral's own file has the pattern that the model was trained with. Its tokenizer.json may have another.
+        split = pre_tokenizers.Split(Regex(tekken.pattern), behavior="isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+        tokenizer.chat_template = tokenizer.chat_template or tekken_template(tekken.version)
+    return tokenizer
+
+
+def is_byte_level(decoder: Any) -> bool:
+    """Takes a decoder of the tokenizers library, or its JSON."""
+    return "ByteLevel" in repr(decoder)
