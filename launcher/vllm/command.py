@@ -184,6 +184,7 @@ def _arguments(resolved: ResolvedConfig, instance: InstancePlan) -> list[str]:
         "--trust-remote-code": config.trust_remote_code,
         "--no-enable-prefix-caching": not role.prefix_caching,
         "--enable-prompt-tokens-details": True,
+        "--enable-tokenizer-info-endpoint": True,
         "--disable-uvicorn-access-log": True,  # our polling would fill the log
     }
     words = []
