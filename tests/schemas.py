@@ -48,6 +48,22 @@ SCHEMAS = [
     {"type": "string", "minLength": 3, "maxLength": 12},
 ]
 
+# The language of Codex's apply_patch tool, with the features of Lark that its grammar uses
+APPLY_PATCH = """start: "*** Begin Patch" LF file+ "*** End Patch" LF?
+file: created | "*** Delete File: " path | updated
+path: /(.+)/ LF
+created: "*** Add File: " path new_line+
+new_line: "+" /(.*)/ LF -> line
+
+updated: "*** Update File: " path ("*** Move to: " path)? edits?
+edits: (anchor | edit)+ ("*** End of File" LF)?
+anchor: ("@@" | "@@ " /(.+)/) LF
+edit: ("+" | "-" | " ") /(.*)/ LF
+
+%import common.LF
+"""
+PATCH = '*** Begin Patch\n*** Update File: a.py\n@@ def f():\n-\tx = "\\n"\n+\tx = a < é\n+\n*** End Patch\n'
+
 
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}

@@ -22,8 +22,12 @@ MAX_TOOL_VALUES = 100_000  # in the JSON of all tools, and of all documents
 MAX_TOOL_DEPTH = 64  # of that JSON; some chat templates indent it, so its text grows with its depth too
 MAX_GRAMMAR_BYTES = 256 << 10  # the JSON of a schema or a grammar, and of the tools whose calls are constrained
 MAX_EXPANDED_GRAMMAR_BYTES = 4 << 20  # of the grammar that is made from them
-MAX_GRAMMAR_SECONDS = 2.0  # of CPU time to compile it
+MAX_GRAMMAR_SECONDS = 2.0  # of CPU time to compile it, and to check an answer for what it cannot enforce
 MAX_GRAMMAR_MEMORY = 512 << 20  # likewise
+MAX_INTEGER_DIGITS = 21  # of a number in a constrained answer, before its point, unless its schema's bounds need more
+MAX_FRACTION_DIGITS = (
+    24  # after its point; every 64-bit integer and every double fits, as Python or JavaScript prints it
+)
 MAX_CACHE_SALT_LENGTH = 1024
 MAX_REQUEST_ID_LENGTH = 512
 MAX_TOP_LOGPROBS = 20

@@ -211,16 +211,17 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (schema_format({"type": "string", "format": "path"}), '"x-guidance": {"lenient"'),
-        (schema_format({"oneOf": [{}, {}]}), '"x-guidance": {"coerce_one_of": true}'),
+        (schema_format({"oneOf": [{}, {}]}), "no value satisfies the schema"),
         ({"response_format": {"type": "json_schema", "json_schema": CITY}}, "in a field named schema"),
         ({"structured_outputs": {"json": True}}, "structured_outputs.json: Input"),
         (schema_format({"type": "string", "minLength": "a"}), "minLength"),
         (schema_format({"$ref": "#/$defs/missing"}), "missing"),
         (schema_format({"description": "x" * 300_000}), "the limit is 262144"),
         (schema_format(CHAIN), "too deep or too complex"),
-        (strict_tool({"properties": {"a": {"not": {}}}}), 'tools.f cannot be enforced: Unimplemented keys: ["not"]'),
+        (
+            strict_tool({"properties": {"a": {"type": "str"}}}),
+            "tools.f cannot be enforced: #/properties/a/type",
+        ),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
         (strict_tool({"enum": [0] * 100_000}), "more than 100000 JSON values"),
         ({"documents": [json.loads('{"a":' * 65 + "1" + "}" * 65)]}, "more than 64 levels"),

@@ -3,13 +3,16 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.deployments import eventually
 from tests.local_stack import local_stack, random_prompt
-from tests.schemas import SCHEMAS, sampling_answers
+from tests.schemas import SCHEMAS, record, sampling_answers, schema_format
 from tests.scripted_model import QUESTION
 from tests.tiny_models import reference_logprobs
 from tests.token_gate import TokenGate
@@ -82,6 +85,46 @@ def test_required_calls_always_parse_and_an_agents_next_turn_is_cached_on_both_s
     # Decode also has the call that it wrote, up to its last full block.
     missing = usage["prompt_tokens"] - (first["usage"]["total_tokens"] - 1) // 16 * 16
     assert eventually(lambda: stack.total("kv_tokens_received") - received_before) <= missing
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+    born: date | None = None
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+class Owner(pydantic.BaseModel, extra="forbid"):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    email: pydantic.EmailStr
+    days: set[Literal["Mon", "Tue", "Wed"]]
+    place: tuple[float, float]
+
+
+def test_pydantic_accepts_answers_and_calls_for_its_own_schema(stack):
+    schema = Owner.model_json_schema()
+    options = dict(messages=QUESTION, n=2, seed=0)
+    texts = [
+        each["message"]["content"] for each in stack.post(CHAT, **options, **schema_format(schema)).json()["choices"]
+    ]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    reply = stack.post(CHAT, **options, tools=tools, tool_choice="required", parallel_tool_calls=False).json()
+    texts += [each["message"]["tool_calls"][0]["function"]["arguments"] for each in reply["choices"]]
+    assert len([Owner.model_validate_json(text) for text in texts]) == 4
+
+
+def test_a_number_ends_and_a_repeated_item_is_an_error(stack):
+    [zero] = stack.post("/tokenize", prompt="0").json()["tokens"]
+    options = dict(messages=QUESTION, temperature=0, max_tokens=400, logit_bias={zero: 100})
+    age = record(age={"type": "integer", "minimum": 1})
+    [choice] = stack.post(CHAT, **options, **schema_format(age)).json()["choices"]
+    assert choice["finish_reason"] == "stop" and len(str(json.loads(choice["message"]["content"])["age"])) <= 21
+
+    pair = {"type": "array", "items": {"type": "string", "pattern": "^[0-9]$"}, "minItems": 2, "maxItems": 2}
+    error = stack.post(CHAT, **options, **schema_format(record(a=pair | {"uniqueItems": True}))).json()["error"]
+    assert error["code"] == "schema_mismatch" and "$.a does not satisfy the schema's uniqueItems" in error["message"]
 
 
 def test_allowed_token_ids_and_bad_words(stack):

@@ -22,7 +22,8 @@ from disagg.router.apis.text.tool_prompt import write_calls
 from tests.parsing import cut, parse
 
 EVERY_SYNTAX = pytest.mark.parametrize("syntax", TOOL_SYNTAXES, ids=lambda syntax: syntax.names[0])
-TOOLS = {"get": frozenset({"text"}), "get.all": frozenset({"text"})}
+TYPES = Function(name="get", parameters={"properties": {"text": {"type": "string"}}}).parameter_types()
+TOOLS = {"get": TYPES, "get.all": TYPES}
 
 
 TEXT = st.text('a é"\\{}[]<>/\n`,', max_size=8)

@@ -1,4 +1,4 @@
-"""Builds and checks grammars in other processes, so that only sound ones reach an engine.
+"""Builds grammars in other processes, so that only sound ones reach an engine. Finished answers are checked there too.
 
 A thread would not do. A small schema can make llguidance (1.9) overflow its stack, as a chain of 5,000 `$ref`s does, or
 work for minutes, and nothing can interrupt it.
@@ -12,7 +12,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from collections import OrderedDict, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -43,7 +42,7 @@ class Refusal(NamedTuple):
 
 class Grammar(NamedTuple):
     text: str
-    seconds: float  # of CPU time to compile it
+    seconds: float  # of CPU time that an engine will need to compile it
     # What the grammar cannot enforce, for `GrammarCompiler.check`: by tool name, and under None for the content.
     checks: dict[str | None, bytes]
 
@@ -209,13 +208,12 @@ def _run_in_time(builder: GrammarBuilder, job: CompileJob | CheckJob, seconds: f
 
 
 def _build(builder: GrammarBuilder, constraint: Constraint, output_format: OutputFormat) -> Grammar | Refusal:
-    started = time.process_time()
     text = builder.build(constraint, output_format)
     if len(text) > limits.MAX_EXPANDED_GRAMMAR_BYTES:  # every choice sends it to the engines
         limit = limits.MAX_EXPANDED_GRAMMAR_BYTES
         message = f"{constraint.param} makes a grammar of {len(text)} bytes; the limit is {limit}."
         return Refusal(message, constraint.param)
-    return Grammar(text, time.process_time() - started, builder.checks)
+    return Grammar(text, builder.seconds, builder.checks)
 
 
 def _reply(outcome: Outcome) -> None:

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_v
 
 from disagg.router import limits
 from disagg.router.apis.request_body import NOT_SUPPORTED, Options
-from disagg.router.apis.structured.arguments import ParameterTypes
+from disagg.router.apis.structured.parameter_types import ParameterTypes, find_parameter_types
 from disagg.router.errors import ApiError, Json
 
 ANY_OBJECT = {"type": "object"}
@@ -88,14 +88,7 @@ class Function(Options):
         return {"type": "function", "function": function}
 
     def parameter_types(self) -> ParameterTypes:
-        properties = self.parameters.get("properties")
-        if not isinstance(properties, dict):
-            return frozenset()
-        return frozenset(name for name, schema in properties.items() if is_string_schema(schema))
-
-
-def is_string_schema(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.get("type") == "string"
+        return find_parameter_types(self.parameters)
 
 
 class Tool(Options):

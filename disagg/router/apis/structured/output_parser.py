@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from math import inf
 
 from disagg.router.apis.events import Delta
-from disagg.router.apis.structured.arguments import ParameterTypes
 from disagg.router.apis.structured.call_reader import Call, CallReader
+from disagg.router.apis.structured.parameter_types import ParameterTypes
 from disagg.router.apis.structured.stop_strings import StopStringMatcher
 from disagg.router.apis.structured.syntax import ReasoningSyntax, ToolSyntax
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText
