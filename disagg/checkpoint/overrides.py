@@ -6,6 +6,8 @@ text_config, is merged, and then at every depth.
 
 from typing import Any
 
+from topology.errors import Refused
+
 Json = dict[str, Any]
 
 TEXT_CONFIGS = ("text_config", "language_config", "llm_config")  # where a multimodal config has its language model's
@@ -47,6 +49,9 @@ def _with_whole_rope(config: Json, overrides: Json, rope_scaling: Json | None) -
     """vLLM replaces all of RoPE's parameters at once, and would take 10,000 for a rope_theta that is left out."""
     overrides = overrides | ({} if rope_scaling is None else {"rope_scaling": rope_scaling})
     given = [key for key in ROPE_KEYS if key in overrides]
+    for scaling in (overrides[key] for key in given):
+        if isinstance(scaling, dict) and "factor" in scaling and not (scaling.get("rope_type") or scaling.get("type")):
+            raise Refused('The new RoPE scaling has a factor but no rope_type. Add one, such as "rope_type": "yarn".')
     if has_rope_by_layer_type(config) or not (given or "rope_theta" in overrides):
         return overrides
     stated = {key: config[key] for key in ROPE_KEYS if isinstance(config.get(key), dict)}

@@ -5,11 +5,13 @@
 import json
 
 import pytest
+import requests
 
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from launcher.config.deployment import config_to_yaml, load_config
 from launcher.supervisor.target import Target
 from launcher.vllm.command import preview_commands
+from tests.deployments import deploy
 from tests.launcher.test_plan import LLAMA_8B, QWEN, SMOL, host, plan, resolved  # noqa: F401
 from tests.launcher.test_plan_checkpoint import load, planned
 from tests.launcher.test_plan_memory import GEMMA3_27B, QWEN35_9B, vllm_value
@@ -63,6 +65,7 @@ def test_yaml_keeps_the_types_within_overrides(tmp_path):
     [
         ({"hf_overrides": "{'a': 1}"}, "--hf-overrides: not valid JSON"),
         ({"rope_scaling": '{"factor": NaN}'}, "--rope-scaling: not valid JSON"),
+        ({"rope_scaling": {"factor": 4}}, "a factor but no rope_type"),
         ({"hf_overrides": "[1]"}, "should be a JSON object"),
         ({"hf_overrides": {"hidden_size": "wide"}, "engine": "native"}, "wrong kind"),
         ({"hf_overrides": {"architectures": 3}, "engine": "native"}, "architectures"),
@@ -130,3 +133,24 @@ def test_a_pair_of_vllms_stores_recurrent_state_as_nixl_needs_it(resolved):
         with pytest.raises(Refused, match=message):
             resolved(QWEN35_9B, **options, **changes)
         assert resolved(LLAMA_8B, **options, **changes).engine == "vllm"
+
+
+@pytest.mark.slow
+def test_a_deployment_serves_its_overrides_and_rolls_out_a_changed_template(tiny, tmp_path):
+    path = tmp_path / "mine.jinja"
+    path.write_text("first {{ messages[0].content }}")
+    flags = ["--device", "cpu", "--chat-template", path, "--hf-overrides", '{"max_position_embeddings": 96}']
+    with deploy(tiny("llama"), *flags) as deployment:
+
+        def prompt():
+            body = {"messages": [{"role": "user", "content": "hi"}]}
+            reply = requests.post(f"{deployment.url}/tokenize", json=body, timeout=30).json()
+            assert reply["max_model_len"] == 96
+            body = {"tokens": reply["tokens"]}
+            return requests.post(f"{deployment.url}/detokenize", json=body, timeout=30).json()["prompt"]
+
+        path.write_text("second {{ messages[0].content }}")
+        assert prompt() == "first hi"
+        applied = deployment.disagg("apply")
+        assert applied.returncode == 0 and "chat template file" in applied.stdout
+        assert prompt() == "second hi"

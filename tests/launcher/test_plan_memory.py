@@ -50,7 +50,7 @@ def safetensors_header(tensors):
     """A file's start. The weights never follow, so a plan that read them would fail."""
     header, offset = {"__metadata__": {"format": "pt"}}, 0
     for name, dtype, size in tensors:
-        end = offset + prod(size) * int(dtype[-2:]) // 8
+        end = offset + prod(size) * int(re.search(r"\d+", dtype)[0]) // 8
         header[name] = {"dtype": dtype, "shape": size, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
