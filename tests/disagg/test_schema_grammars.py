@@ -81,6 +81,8 @@ ENFORCED = {
         [{"a": True}, {"b": True}],
         [{}, {"a": True, "b": True}],
     ),
+    "closed branches": ({"oneOf": [record(a=FLAG), record(b=FLAG)]}, [{"b": True}], [{"a": True, "b": True}]),
+    "huge counts": ({"type": "array", "maxItems": 2**53, "items": STRING | {"maxLength": 2**53}}, [["a"]], [[2]]),
     "key names": (
         {"type": "object", "propertyNames": text("^[a-c]+$", minLength=2), "additionalProperties": AGE},
         [{}, {"ab": 1, "cc": 2}],
@@ -101,6 +103,7 @@ ENFORCED = {
     "if": (record(["a"], a=FLAG, b=AGE) | IF_THEN, [{"a": True, "b": 1}, {"a": False}], [{"a": True}]),
     "dependent": (record([], a=FLAG, b=AGE) | {"dependentRequired": {"a": ["b"]}}, [{}, {"b": 1}], [{"a": True}]),
     "tuple": ({"type": "array", "prefixItems": [AGE, FLAG], "items": NULL}, [[1, True, None]], [[1], [1, 1]]),
+    "bare tuple": ({"type": "array", "prefixItems": [AGE, FLAG]}, [[1, True]], [[1], [1, True, 2]]),
     "short tuple": ({"type": "array", "prefixItems": [AGE, FLAG], "minItems": 0}, [[], [1], [1, True, 2]], [[True]]),
     "recursive": (record([], next={"$ref": "#"}), [{"next": {"next": {}}}], [{"next": 1}]),
     "merged": ({"allOf": [{"properties": {"a": AGE}}, record(a={"minimum": 100})]}, [{"a": 110}], [{"a": 9}, {}]),

@@ -184,8 +184,10 @@ class JsonGrammar:
             most = len(leading) if most is None else min(most, len(leading))
         if most is not None and most < least:
             return None
-        if not shape.each("minItems"):  # zod 4.1 writes a tuple without it, and rejects a shorter one
+        if leading and not shape.each("minItems"):  # zod 4.1 gives a tuple no length, and rejects any other
             least = len(leading)
+            if most is None and not any(map(shape.each, ("items", "unevaluatedItems", "contains"))):
+                most = least
         if any(shape.each("uniqueItems")) and (most is None or most > 1):
             values = None if leading else self._few_values(shape.each("items"))
             if values is not None:

@@ -7,13 +7,16 @@ and allows every type where it cannot tell.
 from dataclasses import dataclass, field
 from functools import reduce
 from math import inf
-from typing import Any, Self
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from disagg.router.errors import Json
 
 # In a set of kinds, "number" means only those that are not integers, so that sets can be intersected.
 TYPE_NAMES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+NUMERIC = frozenset({"integer", "number"})
+BOUNDS = frozenset({"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"})
+NARROWING_KEYWORDS = frozenset({"const", "enum", "$ref", "allOf", "anyOf", "oneOf", "nullable"})
 MAX_DEPTH = 64  # of $refs and combinators
 MAX_LOOKALIKES = 64
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
@@ -32,8 +35,7 @@ def kind_of(value: Any) -> str:
     return kinds.get(type(value), "object")
 
 
-@dataclass(frozen=True, slots=True)
-class ValueType:
+class ValueType(NamedTuple):
     kinds: frozenset[str] = TYPE_NAMES
     lookalikes: frozenset[str] = frozenset()  # strings in an enum that could be taken for JSON, such as "1" or "None"
     low: float = -inf  # the range of its numbers
@@ -43,16 +45,19 @@ class ValueType:
         kind = kind_of(value)
         return kind in self.kinds and (kind not in ("integer", "number") or self.low <= value <= self.high)
 
-    def either(self, other: Self) -> "ValueType":
-        numeric = [each for each in (self, other) if each.kinds & {"integer", "number"}]
-        low, high = min((each.low for each in numeric), default=-inf), max((each.high for each in numeric), default=inf)
+    def either(self, other: "ValueType") -> "ValueType":
+        a = self if self.kinds & NUMERIC else other  # the range of a type without numbers means nothing
+        b = other if other.kinds & NUMERIC else a
+        low, high = min(a.low, b.low), max(a.high, b.high)
         return ValueType(self.kinds | other.kinds, self._lookalikes_with(other), low, high)
 
-    def both(self, other: Self) -> "ValueType":
+    def both(self, other: "ValueType") -> "ValueType":
+        if self == ANY_VALUE:
+            return other
         low, high = max(self.low, other.low), min(self.high, other.high)
         return ValueType(self.kinds & other.kinds, self._lookalikes_with(other), low, high)
 
-    def _lookalikes_with(self, other: Self) -> frozenset[str]:
+    def _lookalikes_with(self, other: "ValueType") -> frozenset[str]:
         return self.lookalikes | other.lookalikes if len(self.lookalikes) < MAX_LOOKALIKES else self.lookalikes
 
 
@@ -124,9 +129,12 @@ class _TypeFinder:
         return self._types[id(schema)]
 
     def _combine(self, schema: Json, depth: int) -> ValueType:
-        low = max(_numbers(schema, "minimum", "exclusiveMinimum"), default=-inf)
-        high = min(_numbers(schema, "maximum", "exclusiveMaximum"), default=inf)
-        found = ValueType(kinds_named(schema.get("type")), frozenset(), low, high)
+        found = ValueType(kinds_named(schema["type"])) if "type" in schema else ANY_VALUE
+        if not BOUNDS.isdisjoint(schema):
+            low = max(_numbers(schema, "minimum", "exclusiveMinimum"), default=-inf)
+            found = found._replace(low=low, high=min(_numbers(schema, "maximum", "exclusiveMaximum"), default=inf))
+        if NARROWING_KEYWORDS.isdisjoint(schema):
+            return found
         if constants := [schema["const"]] if "const" in schema else _items(schema, "enum"):
             found = found.both(_type_of_constants(constants))
         for subschema in filter(None, [self._target(schema), *_items(schema, "allOf")]):

@@ -116,7 +116,8 @@ def bounds_of(shape: Shape, is_integer: bool) -> tuple[Bound, Bound]:
     def after(bound: float, direction: int) -> float:
         if is_integer:
             return math.floor(bound) + 1 if direction > 0 else math.ceil(bound) - 1
-        return math.nextafter(bound, direction * math.inf)
+        following = math.nextafter(bound, direction * math.inf)
+        return following if math.isfinite(following) else int(bound) + direction
 
     lows = [*shape.each("minimum"), *(after(bound, 1) for bound in shape.each("exclusiveMinimum"))]
     highs = [*shape.each("maximum"), *(after(bound, -1) for bound in shape.each("exclusiveMaximum"))]

@@ -4,6 +4,7 @@ The result is draft 2020-12 with only well-formed keywords that constrain a valu
 flat `$defs`, so nothing that reads it can be made to fetch a URL.
 """
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 10**309
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 def _is_names(value: Any) -> bool:
@@ -156,7 +157,9 @@ def _upgraded(schema: Json) -> Json:
     """With the forms of older drafts replaced, and one keyword for all dependencies."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
-        schema["prefixItems"], schema["items"] = schema["items"], schema.get("additionalItems", True)
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:
+            schema["items"] = schema["additionalItems"]
     for exclusive, inclusive in BOUNDS.items():
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
             schema[exclusive] = schema.pop(inclusive)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from disagg.router.apis.structured.final_check import validator_for
+from disagg.router.apis.structured.final_check import property_schemas, validator_for
 from disagg.router.apis.structured.parameter_types import TYPE_NAMES, kind_of, kinds_named
 from disagg.router.apis.structured.schema_cleaning import DEFINITIONS, Schema
 from disagg.router.errors import Json
 
 MAX_SHAPES = 64  # from multiplying unions; a union that would exceed it is left to the final check
+MAX_COUNT = 2**31 - 1  # llguidance cannot read a larger one, and no answer is that long
 COMBINATORS = {"$defs", "$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "not", "dependentSchemas"}
 OPPOSITE_BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 OPPOSITE_BOUNDS |= {opposite: bound for bound, opposite in OPPOSITE_BOUNDS.items()}
@@ -29,7 +30,10 @@ class Shape:
         return int(max(self.each(keyword), default=0))
 
     def at_most(self, keyword: str) -> int | None:
-        return min(self.each(keyword), default=None)
+        return min((count for count in self.each(keyword) if count <= MAX_COUNT), default=None)
+
+    def forbids_any(self, names: list[str]) -> bool:
+        return any(each is False for name in names for part in self.parts for each in property_schemas(part, name))
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -135,6 +139,9 @@ class ShapeFinder:
         for a, b in combinations(range(len(shapes)), 2):
             common, values_a, values_b = shape_kinds[a] & shape_kinds[b], values[a], values[b]
             if shapes[a][0] == shapes[b][0] or not common or (values_a and values_b and not values_a & values_b):
+                continue
+            first, second = shapes[a][1], shapes[b][1]
+            if common == {"object"} and (first.forbids_any(second.required) or second.forbids_any(first.required)):
                 continue
             tag = next((name for name in tags[a] if name in tags[b] and not tags[a][name] & tags[b][name]), None)
             if tag is not None:
