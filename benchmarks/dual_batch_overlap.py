@@ -24,8 +24,8 @@ from disagg.checkpoint.loader import DummyLoader
 from disagg.kernels import kernels_for
 from disagg.models import parse_config
 from disagg.protocol import SamplingParams
-from disagg.runner.dual_batch import half_tokens
 from disagg.runner.model_runner import ModelRunner
+from disagg.scheduler.halves import half_tokens
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.settings import EngineSettings
 from disagg.worker.distributed import join_communicators, serve_store

@@ -36,7 +36,6 @@ from disagg.router.pool import InstanceInfo
 from disagg.router.server import RouterServer
 from disagg.settings import RouterSettings
 from disagg.wire import Channel, Listener
-from kv_transfer.messages import Link, LinkReady
 
 SECRET = uuid.uuid4().hex
 CONTEXT = 32768
@@ -48,14 +47,13 @@ class StandInEngine:
         self.listener = Listener("127.0.0.1", SECRET)
         self._token_ids = token_ids
         self._step_seconds = step_seconds
-        self._max_tokens: dict[int, int] = {}
         self._running: dict[int, list[int]] = {}  # the tokens that each sequence has left, last first
 
     async def serve(self) -> None:
         async with await self.listener.start():
             _, streams = await self.listener.accept()
             self._channel: Channel[protocol.EngineRequest] = Channel(streams, protocol.EngineRequest, "router")
-            self._channel.send([protocol.EngineInfo((), 16, 1 << 15, "bfloat16", "bfloat16", True)])
+            self._channel.send([protocol.EngineInfo(uuid.uuid4().hex, (), 16, 1 << 15, "bfloat16", "bfloat16", True)])
             steps = asyncio.create_task(self._run_steps())
             with suppress(ConnectionError):
                 while True:
@@ -65,18 +63,14 @@ class StandInEngine:
 
     def _on_message(self, message: protocol.EngineRequest) -> None:
         match message:
-            case Link():
-                self._channel.send([LinkReady(message.peer, 1e11)])
-            case protocol.AddRequest() if message.receive_from:
-                self._max_tokens[message.id] = message.params.max_tokens
-                self._channel.send([protocol.BlocksReserved(message.id, 0)])
+            case protocol.OpenLink():
+                self._channel.send([protocol.LinkStatus(message.peer.key, "up", True, 1e11)])
+            case protocol.AddRequest(receive_from=None):
+                first_token = protocol.TokenOutput(message.id, random.choice(self._token_ids))
+                self._channel.send([protocol.Scheduled(message.id, 0), first_token])
             case protocol.AddRequest():
-                self._channel.send([protocol.Scheduled(message.id, 0)])
-            case protocol.StartTransfer():
-                self._channel.send([protocol.TokenOutput(message.id, random.choice(self._token_ids))])
-            case protocol.FirstToken():
-                self._channel.send([protocol.KVReceived(message.id)])
-                length = self._max_tokens.pop(message.id) - 1
+                self._channel.send([protocol.BlocksReserved(message.id), protocol.KVReceived(message.id)])
+                length = message.params.max_tokens - 1
                 start = random.randrange(len(self._token_ids) - length)
                 self._running[message.id] = self._token_ids[start : start + length][::-1]
             case protocol.Abort():

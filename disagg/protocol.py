@@ -1,24 +1,36 @@
-"""What the router and an engine say to each other. An engine is one scheduler with the ranks that it leads.
+"""What routers and engines say to each other. An engine is one scheduler with the ranks that it leads.
 
 A hand-off goes like this:
 
-1. The router sends AddRequest to prefill. When prefill answers Scheduled, the router sends AddRequest to decode too.
-   So decode holds no blocks for a prompt that is still queued.
-2. Decode answers BlocksReserved, which the router passes to prefill as StartTransfer.
-3. Prefill streams the KV and answers with the first TokenOutput, which the router passes to decode as FirstToken.
+1. The router sends AddRequest to prefill, which opens a link to decode if it has none (see core/links.py).
+2. When prefill answers Scheduled, the router sends AddRequest to decode too. So decode holds no blocks for a prompt
+   that is still queued.
+3. Decode reserves blocks, and sends StartTransfer to prefill.
+4. Prefill streams the KV. It sends its token to the router as TokenOutput, and to decode as FirstToken.
 
 Abort ends a sequence on either side, at any stage.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
-from kv_transfer.messages import Link, LinkReady, Message, RankMetadata, TransferFailed, Unlink
+from disagg.settings import Address
+from kv_transfer.messages import Message, PathName, RankMetadata, TransferFailed
 
+ENGINE_CALLER = "engine"  # the name under which one engine calls another
 TOKEN_BYTES = 4  # a list of token ids travels as int32
 NO_TOKEN_FITS = "no_token_fits"
 GRAMMAR_TOO_COSTLY = "grammar_too_costly"
 NON_FINITE_LOGITS = "non_finite_logits"
 FAILURES = (NO_TOKEN_FITS, GRAMMAR_TOO_COSTLY, NON_FINITE_LOGITS)
+FIRST_RETRY_SECONDS = 1.0
+MAX_RETRY_SECONDS = 30.0
+
+
+def retry_delay(num_failures: int) -> float:
+    """How long a link is left alone after that many failures in a row."""
+    return min(FIRST_RETRY_SECONDS * 2.0 ** min(num_failures - 1, 32), MAX_RETRY_SECONDS)
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
@@ -56,7 +68,14 @@ class Logprobs(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
-# From the router to an engine
+class Peer(Struct, frozen=True, array_like=True):
+    """How one engine reaches another."""
+
+    key: str  # as in its EngineInfo
+    address: Address
+
+
+# From a router to an engine
 
 
 class AddRequest(Message, frozen=True):
@@ -66,34 +85,32 @@ class AddRequest(Message, frozen=True):
     num_prompt_tokens: int
     params: SamplingParams
     cache_salt: str = ""
-    send_to: str | None = None  # the decode engine, if this one only prefills
-    receive_from: str | None = None  # the prefill engine, if this one only decodes
-    queue_position: int = 0  # the lowest is served first; a request keeps it when it is sent again
-
-
-class StartTransfer(Message, frozen=True):
-    id: int
-    cached_tokens: int  # decode has this many in its prefix cache, so they need not be sent
-
-
-class FirstToken(Message, frozen=True):
-    id: int
-    token: int
+    send_to: Peer | None = None  # the decode engine, if this one only prefills
+    receive_from: str | None = None  # the key of the prefill engine, if this one only decodes
+    tenant: str = ""  # tenants take turns in the queue
+    is_retry: bool = False  # it has waited once already, so it goes to the front of the queue
 
 
 class Abort(Message, frozen=True):
     id: int
 
 
-EngineRequest = AddRequest | StartTransfer | FirstToken | Abort | Link | Unlink
+class OpenLink(Message, frozen=True):
+    """Open a link for sending KV to this engine, unless there is one."""
+
+    peer: Peer
 
 
-# From an engine to the router
+EngineRequest = AddRequest | Abort | OpenLink
+
+
+# From an engine to a router
 
 
 class EngineInfo(Message, frozen=True):
     """An engine's first message on each connection."""
 
+    key: str  # 12 random hex digits, new with each KV cache
     ranks: tuple[RankMetadata, ...]
     block_size: int
     total_blocks: int
@@ -111,7 +128,6 @@ class Scheduled(Message, frozen=True):
 
 class BlocksReserved(Message, frozen=True):
     id: int
-    cached_tokens: int
 
 
 class ReservationRevoked(Message, frozen=True):
@@ -121,6 +137,8 @@ class ReservationRevoked(Message, frozen=True):
 
 
 class KVReceived(Message, frozen=True):
+    """Decode has the KV and the first token, so it no longer needs prefill."""
+
     id: int
 
 
@@ -165,5 +183,59 @@ class CacheChanged(Message, frozen=True):
     removed: list[int]
 
 
+class OtherLoad(Message, frozen=True):
+    """What the other routers have given the engine. A router knows its own part sooner than any report."""
+
+    sequences: int = 0
+    queued_tokens: int = 0  # prompt tokens yet to be computed or given blocks
+
+    def __bool__(self) -> bool:
+        return bool(self.sequences)
+
+
+class LinkStatus(Message, frozen=True):
+    """A link over which the engine sends KV. It is sent whenever it changes."""
+
+    receiver: str  # its key
+    # suspect: its last hand-off failed. retrying: it has been unusable for a moment. down: for longer.
+    state: Literal["opening", "up", "suspect", "retrying", "down", "closed"]
+    has_opened: bool = False  # at least once
+    bytes_per_second: float | None = None
+    path: PathName | None = None
+    error: str | None = None
+
+
 RequestUpdate = Scheduled | BlocksReserved | ReservationRevoked | KVReceived | TokenOutput | TransferFailed
-EngineOutput = RequestUpdate | EngineInfo | EngineStats | CacheChanged | LinkReady
+EngineOutput = RequestUpdate | EngineInfo | EngineStats | CacheChanged | OtherLoad | LinkStatus
+
+
+# Between two engines
+
+
+class LinkRequest(Message, frozen=True):
+    sender: str  # its key
+    receiver: str  # the key that it expects to find at this address
+    ranks: tuple[RankMetadata, ...]
+
+
+class LinkAccepted(Message, frozen=True):
+    ranks: tuple[RankMetadata, ...] = ()
+    error: str | None = None
+
+
+class LinkTimed(Message, frozen=True):
+    """The sender has finished its test transfer, so the receiver may accept its next link."""
+
+
+class StartTransfer(Message, frozen=True):
+    id: int
+    cached_tokens: int  # decode has this many in its prefix cache, so they need not be sent
+
+
+class FirstToken(Message, frozen=True):
+    id: int
+    token: int
+
+
+# Decode tells prefill how each hand-off ended, and the two halves of a test hand-off report to each other.
+PeerMessage = LinkRequest | LinkAccepted | LinkTimed | StartTransfer | FirstToken | RequestUpdate

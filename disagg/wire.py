@@ -43,6 +43,10 @@ class Channel(Generic[T]):
         """Whether the kernel has bytes that the event loop has yet to fetch."""
         return not self._writer.is_closing() and bool(self._poll.poll(0))
 
+    @property
+    def unsent_bytes(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
+
     def send(self, messages: Sequence[object]) -> None:
         """Never waits: what the socket cannot take now is buffered. If the peer is gone, `receive` says so."""
         if not self._writer.is_closing():
@@ -84,12 +88,20 @@ async def connect(address: Address, secret: str, name: str) -> Streams:
     return reader, writer
 
 
+def keep_alive(streams: Streams) -> None:
+    """Makes an idle connection fail within about a minute if the other host is gone."""
+    sock = streams[1].get_extra_info("socket")
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
 class Listener:
     """Has an address from the start, and answers calls once it is started in an event loop."""
 
     def __init__(self, host: str, secret: str) -> None:
         self._socket = socket.create_server((host, 0))
-        self._secret = secret
+        self.secret = secret
         self._callers: asyncio.Queue[tuple[str, Streams]] = asyncio.Queue()
         self.address: Address = self._socket.getsockname()[:2]
 
@@ -115,7 +127,7 @@ class Listener:
         except (asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
             writer.close()
             return
-        if hmac.compare_digest(proof, _proof(self._secret, nonce, caller)):
+        if hmac.compare_digest(proof, _proof(self.secret, nonce, caller)):
             self._callers.put_nowait((caller.decode().strip(), (reader, writer)))
         else:
             writer.close()

@@ -18,6 +18,8 @@ from kv_transfer.messages import Credit, Frame, Offer, Written
 from kv_transfer.paths import RingConnection
 from kv_transfer.transport import TransportError, Write
 
+EARLY_SECONDS = 5.0  # how long an offer waits for its hand-off to be opened
+
 
 @dataclass(frozen=True)
 class OutgoingFrame:
@@ -145,12 +147,17 @@ class ReceiveQueue:
         timeout: float,
         unpack: Callable[[Frame, Tensor, Tensor], DeviceEvent | None],
         on_done: Callable[[Frame, str | None], None],
+        is_known: Callable[[int], bool],
     ) -> None:
-        """`unpack(frame, slot, corrupt)` returns None for an unwanted frame. `on_done` gets the error, if any."""
+        """`unpack(frame, slot, corrupt)` returns None for an unwanted frame. `on_done` gets the error, if any.
+
+        `is_known` says whether this rank has heard of a hand-off yet. Its leader's command can come after the frames.
+        """
+        self._is_known = is_known
         self._timeout = timeout
         self._unpack = unpack
         self._on_done = on_done
-        self._offers: list[tuple[RingConnection, Offer]] = []  # waiting for a free slot
+        self._offers: list[tuple[RingConnection, Offer, float]] = []  # waiting for a free slot, since that time
         self._credited: dict[tuple[RingConnection, int], _CreditedFrame] = {}  # by remote and serial
         self.last_arrival: dict[str, float] = defaultdict(float)  # by peer
 
@@ -159,7 +166,7 @@ class ReceiveQueue:
         return bool(self._credited or self._offers)
 
     def on_offer(self, remote: RingConnection, offer: Offer) -> None:
-        self._offers.append((remote, offer))
+        self._offers.append((remote, offer, time.monotonic()))
 
     def on_written(self, remote: RingConnection, written: Written) -> None:
         key = (remote, written.serial)
@@ -181,7 +188,7 @@ class ReceiveQueue:
 
     def drop_remote(self, remote: RingConnection, reason: str) -> None:
         """Fails every frame that this remote has not written yet."""
-        self._offers = [(sender, offer) for sender, offer in self._offers if sender != remote]
+        self._offers = [waiting for waiting in self._offers if waiting[0] != remote]
         self.last_arrival.pop(remote.peer, None)
         for (sender, serial), credited in list(self._credited.items()):
             if sender == remote and credited.unpacked is None:
@@ -197,10 +204,11 @@ class ReceiveQueue:
                 corrupt = remote.path.ring.corrupt[credited.slot][0]
                 self._retire(remote, serial, "a frame failed its checksum" if corrupt else None)
         offers, self._offers = self._offers, []
-        for remote, offer in offers:
+        for remote, offer, arrived in offers:
             free = remote.path.ring.free
-            if not free:
-                self._offers.append((remote, offer))
+            is_early = offer.frame and not self._is_known(offer.frame.handoff) and now - arrived < EARLY_SECONDS
+            if not free or is_early:
+                self._offers.append((remote, offer, arrived))
                 continue
             with suppress(TransportError):  # the sender's own deadline ends that hand-off
                 remote.notify(Credit(offer.serial, free[-1]))

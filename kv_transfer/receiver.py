@@ -1,6 +1,7 @@
 """The receiving side: unpacks frames into the reserved blocks until every row of a hand-off has come."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -40,7 +41,8 @@ class Receiver:
         self._emit = emit
         self._peers: set[str] = set()
         self._handoffs: dict[int, _IncomingHandoff] = {}
-        self.queue = ReceiveQueue(timeout, self._unpack, self._on_frame_done)
+        self._opened: deque[int] = deque(maxlen=1024)  # the latest, as frames may still come for one that has ended
+        self.queue = ReceiveQueue(timeout, self._unpack, self._on_frame_done, self._is_known)
 
     @property
     def busy(self) -> bool:
@@ -58,6 +60,7 @@ class Receiver:
                 self._fail(handoff_id, "the peer is gone")
 
     def open(self, command: Receive) -> None:
+        self._opened.append(command.handoff)
         if command.peer not in self._peers:
             self._emit(TransferFailed(command.handoff, "the peer is not linked"))
             return
@@ -85,6 +88,9 @@ class Receiver:
             last_progress = max(handoff.due_since, self.queue.last_arrival[handoff.command.peer])
             if now - last_progress > self._timeout:
                 self._fail(handoff_id, f"no frame came for {self._timeout:g} s")
+
+    def _is_known(self, handoff_id: int) -> bool:
+        return handoff_id in self._handoffs or handoff_id in self._opened
 
     def _unpack(self, frame: Frame, slot: Tensor, corrupt: Tensor) -> DeviceEvent | None:
         handoff = self._handoffs.get(frame.handoff)

@@ -37,7 +37,7 @@ class Engine:
         options = dict(max_tokens=40, temperature=1.0, seed=name, stop_tokens=(EOS,), presence_penalty=0.3) | options
         token_ids = array("i", [*random_prompt(20, name), *resumed]).tobytes()
         self.answers[name] = list(resumed)
-        self.scheduler.add_request(AddRequest(name, "", token_ids, 20, SamplingParams(**options), queue_position=name))
+        self.scheduler.add_request(AddRequest(name, "", token_ids, 20, SamplingParams(**options)))
 
     @torch.inference_mode()
     def run(self, until=None):
@@ -46,10 +46,10 @@ class Engine:
             if plan := scheduler.schedule():
                 masks = scheduler.token_masks(plan) if plan.needs_masks else None
                 scheduler.update(plan, self.runner.run(plan, masks).result())
-            for output in scheduler.outbox.to_router:
+            for output in scheduler.outbox.messages[""]:
                 if isinstance(output, TokenOutput):
                     self.answers[output.id].append(output.token)
                     if output.finish_reason:
                         self.reasons[output.id] = output.finish_reason
-            scheduler.outbox.to_router.clear()
+            scheduler.outbox.messages[""].clear()
         return self.answers

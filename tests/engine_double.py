@@ -11,7 +11,6 @@ from disagg.router.pool import InstanceInfo
 from disagg.router.server import RouterServer
 from disagg.settings import RouterSettings
 from disagg.wire import Channel, Listener
-from kv_transfer.messages import Link, LinkReady, TransferFailed
 from tests.deployments import eventually
 from tests.local_stack import SECRET, Client
 from tests.tiny_models import VOCAB
@@ -20,23 +19,18 @@ LETTER = 70  # "e"
 
 
 class EngineDouble:
-    """Answers every request with one letter, or with its `script`. A test sets its attributes to make it misbehave."""
+    """Answers every request with one letter, or with its `script`. Its links and hand-offs succeed at once."""
 
     def __init__(self):
         self.listener = Listener("127.0.0.1", SECRET)
         self.total_blocks = 1 << 16
         self.reading = True
         self.stepping = True
-        self.answers_links = True
-        self.link_error = None
-        self.loses_frames = False
-        self.probes_to_revoke = 0
         self.requests = []  # each AddRequest's request_id
         self.script = None  # the answer's token ids; the last ends it, with `last_reason`
         self.script_for = lambda request: self.script  # for answers that depend on the AddRequest
         self.last_reason = "stop"
         self.last_request = None
-        self.num_links = 0
         self._sequences = {}
         self._scripts = {}
         self._running = {}  # how many tokens each has left
@@ -45,7 +39,9 @@ class EngineDouble:
         async with await self.listener.start():
             _, streams = await self.listener.accept()
             self._channel = Channel(streams, protocol.EngineRequest, "router")
-            self._channel.send([protocol.EngineInfo((), 16, self.total_blocks, "float32", "float32", True)])
+            self._channel.send(
+                [protocol.EngineInfo(uuid.uuid4().hex, (), 16, self.total_blocks, "float32", "float32", True)]
+            )
             steps = asyncio.create_task(self._run_steps())
             try:
                 with suppress(ConnectionError):
@@ -61,32 +57,21 @@ class EngineDouble:
     def _on_message(self, message):
         send = self._channel.send
         match message:
-            case Link():
-                self.num_links += 1
-                if self.answers_links:
-                    send([LinkReady(message.peer, 1e9, self.link_error)])
+            case protocol.OpenLink():
+                send([protocol.LinkStatus(message.peer.key, "up", True, 1e9)])
             case protocol.AddRequest():
                 self.requests.append(message.request_id)
                 self.last_request = message
                 self._sequences[message.id] = message.params
                 self._scripts[message.id] = self.script_for(message)
-                if message.receive_from and message.request_id == "link-probe" and self.probes_to_revoke:
-                    self.probes_to_revoke -= 1
-                    send([protocol.ReservationRevoked(message.id)])
-                    return
                 if message.receive_from:
-                    send([protocol.BlocksReserved(message.id, 0)])
-                    return
-                send([protocol.Scheduled(message.id, 0)])
-                if not message.send_to:
+                    send([protocol.BlocksReserved(message.id), protocol.KVReceived(message.id)])
+                    self._running[message.id] = message.params.max_tokens - 1
+                elif message.send_to:
+                    send([protocol.Scheduled(message.id, 0), self._token(message.id, message.params.max_tokens)])
+                else:
+                    send([protocol.Scheduled(message.id, 0)])
                     self._running[message.id] = message.params.max_tokens
-            case protocol.StartTransfer() if self.loses_frames:
-                send([TransferFailed(message.id, "a frame did not come")])
-            case protocol.StartTransfer():
-                send([self._token(message.id, self._sequences[message.id].max_tokens)])
-            case protocol.FirstToken():
-                send([protocol.KVReceived(message.id)])
-                self._running[message.id] = self._sequences[message.id].max_tokens - 1
             case protocol.Abort():
                 self._running.pop(message.id, None)
 
@@ -128,9 +113,6 @@ class DoubleStack(Client):
         self.members[name] = InstanceInfo(name, role, "ready", uuid.uuid4().hex, addresses, fingerprint="abc")
         self.router.update(list(self.members.values()))
         return engine
-
-    def link_errors(self):
-        return {link["source"]: link["error"] for link in self.status()["links"] if link["error"]}
 
 
 @contextmanager

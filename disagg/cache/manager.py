@@ -87,10 +87,12 @@ class CacheManager:
         """Out of `num_blocks`: the free share of the group that is fullest."""
         return min(self.num_blocks * pool.num_free // pool.num_blocks for _, pool in self._pools)
 
-    def take_changes(self, everything: bool = False) -> tuple[list[int], list[int]]:
+    def all_hashes(self) -> list[int]:
+        """The short hashes of the blocks in the prefix cache."""
+        return list(map(short_hash, set().union(*self._reported_pools)))
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
         """The short hashes of the blocks that have entered the prefix cache since the last call, and of those gone."""
-        if everything:
-            self._changes.update(*self._reported_pools)
         if not self._changes:
             return [], []
         removed: Iterable[bytes] = self._changes

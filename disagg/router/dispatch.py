@@ -1,20 +1,20 @@
-"""Placement and retries, for both engines: where a request runs, and what happens when an attempt fails."""
+"""Runs a request on either engine: it waits until the request can be placed, and retries when an attempt fails."""
 
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Mapping, Sized
+from collections.abc import AsyncGenerator, Mapping, Sized
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
 from disagg.router.admission import Ticket
 from disagg.router.errors import ApiError
 from disagg.router.metrics import RouterMetrics
-from disagg.router.pool import EndpointT, InstanceInfo, InstancePool, LinkState
+from disagg.router.placement import Demand, LinkState, Placement, RouteOverride, RoutingMode, place
+from disagg.router.pool import EndpointT, InstanceInfo, InstancePool
 from disagg.router.quarantine import Crash, Suspect, WatchedAttempt
 from disagg.router.tenants import Tenant
 from topology.plan import Role
@@ -27,20 +27,6 @@ MAX_ATTEMPTS = 6  # in a row, with no progress
 SILENT_SECONDS_TO_PROVE = 1.0
 MAX_WAIT_SECONDS = 600.0  # long enough for an instance to restart
 CRASHES_ENGINE = "This request crashes the engine, even when it runs alone, so it is refused. Tell the operator."
-
-
-@dataclass(frozen=True)
-class RouteOverride:
-    """Where the client's X-Disagg-Route header sends a request. Each target is `INSTANCE` or `INSTANCE/RANK`."""
-
-    prefill: str | None = None
-    decode: str | None = None
-    alone: str | None = None  # runs both prefill and decode
-    force_handoff: bool = False
-
-    @property
-    def targets(self) -> list[str]:
-        return [target for target in (self.prefill, self.decode, self.alone) if target]
 
 
 def parse_route_header(headers: Mapping[str, str], instances: list[InstanceInfo], tenant: Tenant) -> RouteOverride:
@@ -66,29 +52,6 @@ def parse_route_header(headers: Mapping[str, str], instances: list[InstanceInfo]
     raise ApiError(400, f"{ROUTE_HEADER} takes `handoff`, one instance, or PREFILL,DECODE. The instances are {names}.")
 
 
-class RoutingMode(Enum):
-    """Which instances a request needs, when prefill and decode are separate."""
-
-    HANDOFF = auto()  # one of each
-    PREFILL_ONLY = auto()
-    DECODE_ONLY = auto()
-    ANY_INSTANCE = auto()
-
-
-@dataclass(frozen=True)
-class Placement(Generic[EndpointT]):
-    prefill: EndpointT  # computes the prompt
-    decode: EndpointT  # generates the answer; the same endpoint, unless there is a hand-off
-
-    @property
-    def is_handoff(self) -> bool:
-        return self.prefill is not self.decode
-
-    @property
-    def endpoints(self) -> tuple[EndpointT, ...]:
-        return (self.prefill, self.decode) if self.is_handoff else (self.prefill,)
-
-
 class AttemptFailed(Exception):
     """A failure that another attempt may avoid."""
 
@@ -101,7 +64,7 @@ class AttemptPreempted(Exception):
     """An engine dropped the attempt to make room for others. The request is placed again, and no failure is counted."""
 
 
-class RoutedRequest(ABC, Generic[EndpointT, OutputT]):
+class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
     """What the dispatcher places and retries as one unit, usually one choice. Each back end has a subclass."""
 
     resumable: bool  # whether a new attempt can continue after the output of a failed one
@@ -114,21 +77,6 @@ class RoutedRequest(ABC, Generic[EndpointT, OutputT]):
         self.suspect: Suspect | None = None  # its record, while it may be the cause of a crash
         # A back end that knows where a transfer failed records it here, and later placements take it into account.
         self.failed_transfers: Counter[str] = Counter()  # by endpoint key
-
-    @abstractmethod
-    def routing_mode(self) -> RoutingMode: ...
-
-    @abstractmethod
-    def prefill_cost(self, endpoint: EndpointT) -> int:
-        """Of the prefill endpoints, the one with the lowest cost is chosen."""
-
-    @abstractmethod
-    def decode_cost(self, endpoint: EndpointT) -> int:
-        """The same, for the endpoint that generates the answer."""
-
-    @abstractmethod
-    def prefers_local_prefill(self, decode: EndpointT) -> bool:
-        """Whether this decode endpoint should compute the prompt itself, without a hand-off."""
 
     @abstractmethod
     def attempt(self, placement: Placement[EndpointT]) -> AsyncGenerator[OutputT, None]:
@@ -254,59 +202,7 @@ class Dispatcher(Generic[EndpointT]):
     def _place(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT] | None:
         """The best endpoints for the request, or None if none can take it now."""
         self._refuse_if_culprit(request)
-        route = request.route
-        mode = request.routing_mode()
-        if route.alone or mode is RoutingMode.ANY_INSTANCE:
-            return _on_first(self._candidates(request, None, route.alone, request.decode_cost))
-        if self._pool.colocated:
-            return _on_first(self._candidates(request, "colocated", None, request.decode_cost))
-        if mode is RoutingMode.PREFILL_ONLY:
-            return _on_first(self._candidates(request, "prefill", route.prefill, request.prefill_cost))
-
-        decodes = self._candidates(request, "decode", route.decode, request.decode_cost)
-        if mode is RoutingMode.DECODE_ONLY:
-            return _on_first(decodes)
-        if decodes and not route.force_handoff and request.prefers_local_prefill(decodes[0]):
-            return _on_first(decodes)
-
-        prefills = self._candidates(request, "prefill", route.prefill, request.prefill_cost)
-        for state in (LinkState.UP, LinkState.SUSPECT):
-            for decode in decodes:
-                for prefill in prefills:
-                    if self._pool.link_state(prefill, decode) is state:
-                        return Placement(prefill, decode)
-        return None
-
-    def _candidates(
-        self,
-        request: RoutedRequest[EndpointT, Any],
-        role: Role | None,
-        target: str | None,
-        cost: Callable[[EndpointT], int],
-    ) -> list[EndpointT]:
-        """The endpoints that may take the request, best first."""
-        endpoints = self._pool.available(role, request.ticket.version)
-        if target:
-            endpoints = [endpoint for endpoint in endpoints if endpoint.matches(target)]
-
-        if reserved := self._pool.quarantine.reserved:
-            endpoints = [endpoint for endpoint in endpoints if endpoint.instance.incarnation not in reserved]
-
-        # A suspect is tried only where it has already done its harm, if any such instance is left.
-        if request.suspect and request.suspect.needs_isolation:
-            crashed = {crash.instance for crash in request.suspect.crashes}
-            harmed = {
-                instance.name
-                for instance in self._pool.instances_of(request.ticket.version)
-                if instance.name in crashed and role in (None, instance.role) and instance.state != "failed"
-            }
-            if harmed and not target:
-                endpoints = [endpoint for endpoint in endpoints if endpoint.instance.name in harmed]
-
-        if len(endpoints) == 1:  # costs need the prompt's hashes, which can then wait until the engine has its work
-            return endpoints
-        # Avoid where its transfers have failed, then go by cost, and take turns among equals.
-        return sorted(endpoints, key=lambda each: (request.failed_transfers[each.key], cost(each), each.last_chosen))
+        return place(request, _UsableEndpoints(self._pool, request))
 
     def _can_be_served_later(self, request: RoutedRequest[EndpointT, Any]) -> bool:
         """Whether every instance that it needs is up or on its way up. A draining one may restart, or be replaced."""
@@ -347,8 +243,43 @@ class Dispatcher(Generic[EndpointT]):
         return endpoints
 
 
-def _on_first(candidates: list[EndpointT]) -> Placement[EndpointT] | None:
-    """Places both prefill and decode on the first candidate."""
-    if not candidates:
-        return None
-    return Placement(prefill=candidates[0], decode=candidates[0])
+@dataclass
+class _UsableEndpoints(Generic[EndpointT]):
+    """The placement policy's `Fleet`, for one request."""
+
+    pool: InstancePool[EndpointT]
+    request: RoutedRequest[EndpointT, Any]
+
+    @property
+    def is_colocated(self) -> bool:
+        return self.pool.colocated
+
+    def candidates(self, role: Role | None, target: str | None) -> list[EndpointT]:
+        request = self.request
+        endpoints = self.pool.available(role, request.ticket.version)
+        if target:
+            endpoints = [endpoint for endpoint in endpoints if endpoint.matches(target)]
+
+        if reserved := self.pool.quarantine.reserved:
+            endpoints = [endpoint for endpoint in endpoints if endpoint.instance.incarnation not in reserved]
+
+        # A suspect is tried only where it has already done its harm, if any such instance is left.
+        if request.suspect and request.suspect.needs_isolation:
+            crashed = {crash.instance for crash in request.suspect.crashes}
+            harmed = {
+                instance.name
+                for instance in self.pool.instances_of(request.ticket.version)
+                if instance.name in crashed and role in (None, instance.role) and instance.state != "failed"
+            }
+            if harmed and not target:
+                endpoints = [endpoint for endpoint in endpoints if endpoint.instance.name in harmed]
+        return endpoints
+
+    def link_state(self, prefill: EndpointT, decode: EndpointT) -> LinkState:
+        return self.pool.link_state(prefill, decode)
+
+    def num_failures(self, engine: EndpointT) -> int:
+        return self.request.failed_transfers[engine.key]
+
+    def last_chosen(self, engine: EndpointT) -> int:
+        return engine.last_chosen

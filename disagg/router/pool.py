@@ -8,32 +8,17 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from disagg.router.admission import Ticket
+from disagg.router.placement import LinkState
 from disagg.router.quarantine import Quarantine
 from disagg.settings import Address, RouterSettings
 from topology.plan import Role
 
 InstanceState = Literal["starting", "ready", "draining", "restarting", "failed"]
 FIRST_VERSION = 1
-FIRST_RETRY_SECONDS = 1.0
-MAX_RETRY_SECONDS = 30.0
-
-
-class LinkState(Enum):
-    """Whether KV can be transferred from a prefill endpoint to a decode endpoint."""
-
-    UP = auto()
-    SUSPECT = auto()  # its last hand-off failed, so it is used only if no link is up
-    DOWN = auto()
-
-
-def retry_delay(num_failures: int) -> float:
-    """How long a link is left alone after that many failures in a row."""
-    return min(FIRST_RETRY_SECONDS * 2.0 ** min(num_failures - 1, 32), MAX_RETRY_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -113,10 +98,6 @@ class InstancePool(ABC, Generic[EndpointT]):
     @abstractmethod
     def link_failure(self, prefill: EndpointT, decode: EndpointT) -> str | None:
         """Why the link is down, if requests should not wait for it."""
-
-    @abstractmethod
-    def record_transfer(self, prefill: EndpointT, decode: EndpointT, error: str | None) -> None:
-        """Takes the outcome of a hand-off."""
 
     @abstractmethod
     def is_usable(self, instance: InstanceInfo) -> bool:
@@ -217,8 +198,10 @@ class InstancePool(ABC, Generic[EndpointT]):
             return True
         prefills = self.available("prefill", version)
         decodes = self.available("decode", version)
-        states = (self.link_state(prefill, decode) for prefill in prefills for decode in decodes)
-        return any(state is not LinkState.DOWN for state in states)
+        return any(self.has_working_link(prefill, decode) for prefill in prefills for decode in decodes)
+
+    def has_working_link(self, prefill: EndpointT, decode: EndpointT) -> bool:
+        return self.link_state(prefill, decode) is not LinkState.DOWN
 
     def available(self, role: Role | None, version: int | None) -> list[EndpointT]:
         """The endpoints that take new requests. None stands for any role."""

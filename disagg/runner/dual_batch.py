@@ -12,37 +12,8 @@ from torch import Tensor
 
 from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape, Halves
 from disagg.runner.request_state import aligned
-from disagg.scheduler.plan import Chunk, StepPlan
-
-MIN_SPLIT_TOKENS = 32  # on the busiest rank. Each half reads the weights, so a shorter step loses more than it hides.
-
-
-def split_chunks(chunks: tuple[Chunk, ...]) -> tuple[tuple[Chunk, ...], tuple[Chunk, ...]]:
-    """In the same order. The first half is never the shorter, and the second may be empty."""
-    room = ceil(sum(chunk.num_tokens for chunk in chunks) / 2)
-    for index, chunk in enumerate(chunks):
-        if room <= 0:
-            return chunks[:index], chunks[index:]
-        length = max(room, 2)  # a part of one token would be taken for a decode
-        if chunk.num_tokens - length >= 2:
-            first = Chunk(chunk.id, chunk.start, length, sample=False)
-            rest = Chunk(chunk.id, first.end, chunk.num_tokens - length, chunk.sample)
-            return (*chunks[:index], first), (rest, *chunks[index + 1 :])
-        room -= chunk.num_tokens
-    return chunks, ()
-
-
-def half_tokens(plan: StepPlan) -> int | None:
-    """The length of the longer half. None if the step must stay whole.
-
-    A new sequence may reuse blocks that a prompt fills in this very step. If it has only one token left to compute,
-    it comes before that prompt, and the first half would then read what the second has yet to write.
-    """
-    new_ids = {new.id for new in plan.new_sequences}
-    if not plan.only_decodes and any(chunk.num_tokens == 1 and chunk.id in new_ids for chunk in plan.chunks):
-        return None
-    first, _ = split_chunks(plan.chunks)
-    return sum(chunk.num_tokens for chunk in first)
+from disagg.scheduler.halves import MIN_SPLIT_TOKENS, split_chunks
+from disagg.scheduler.plan import Chunk
 
 
 def split_shape(decodes: BatchShape) -> BatchShape:

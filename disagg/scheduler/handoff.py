@@ -1,28 +1,21 @@
 """The scheduler's side of hand-offs: one record for each, and the policy for when KV moves.
 
-It turns the router's messages into commands for every rank's connector, and collects the ranks' answers. The scheduler
-tells it when a sequence gets blocks or ends, and asks it which hand-offs have finished.
+It turns the other engine's messages into commands for every rank's connector, and collects the ranks' answers. The
+scheduler tells it when a sequence gets blocks or ends, and asks it which hand-offs have finished.
 """
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from disagg.cache.groups import CacheGroups
-from disagg.protocol import BlocksReserved, EngineCounters, EngineOutput, FirstToken, KVReceived, StartTransfer
+from disagg.protocol import BlocksReserved, EngineCounters, FirstToken, KVReceived, StartTransfer
+from disagg.scheduler.outbox import Outbox
 from disagg.scheduler.sequence import Sequence
 from kv_transfer import messages
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Outbox:
-    """What the leader has yet to deliver. It delivers the commands before any later step plan."""
-
-    to_router: list[EngineOutput] = field(default_factory=list)
-    to_connectors: list[messages.ConnectorCommand] = field(default_factory=list)
 
 
 class HandoffState(Enum):
@@ -35,10 +28,10 @@ class HandoffState(Enum):
 @dataclass
 class Handoff:
     sequence: Sequence
-    peer: str
+    link: str  # the connection to the other engine
     state: HandoffState = HandoffState.QUEUED
     peer_cached_tokens: int | None = None  # when sending: from StartTransfer
-    first_token: int | None = None  # when receiving: from FirstToken
+    first_token: int | None = None
     num_ranks_done: int = 0
     num_bytes: int = 0
 
@@ -49,7 +42,7 @@ class Handoff:
     @property
     def is_finished(self) -> bool:
         if self.state is HandoffState.TRANSFERRED:
-            return self.is_sending or self.first_token is not None
+            return self.first_token is not None
         return self.state is HandoffState.FAILED
 
 
@@ -64,8 +57,8 @@ class HandoffManager:
 
     # From the scheduler
 
-    def add(self, sequence: Sequence, peer: str) -> None:
-        self._handoffs[sequence.id] = Handoff(sequence, peer)
+    def add(self, sequence: Sequence, link: str) -> None:
+        self._handoffs[sequence.id] = Handoff(sequence, link)
 
     def is_open(self, sequence: Sequence) -> bool:
         return sequence.id in self._handoffs
@@ -111,13 +104,13 @@ class HandoffManager:
         block_tables = self._groups.transfer_blocks(sequence.blocks.to_bytes())
         ends = self._groups.transfer_ends(sequence.num_submitted_tokens)
         if handoff.is_sending:
-            self._outbox.to_connectors.append(messages.Send(sequence.id, handoff.peer, block_tables, ends))
+            self._outbox.to_connectors.append(messages.Send(sequence.id, handoff.link, block_tables, ends))
             self._start_sending_if_ready(handoff)
         else:
             starts = self._groups.transfer_starts(sequence.num_computed_tokens, sequence.num_submitted_tokens)
-            self._outbox.to_connectors.append(messages.Receive(sequence.id, handoff.peer, block_tables, starts, ends))
-            self._outbox.to_router.append(BlocksReserved(sequence.id, sequence.num_computed_tokens))
-            self._start_deadline_if_ready(handoff)
+            self._outbox.to_connectors.append(messages.Receive(sequence.id, handoff.link, block_tables, starts, ends))
+            self._outbox.send(handoff.link, StartTransfer(sequence.id, sequence.num_computed_tokens))
+            self._outbox.send(sequence.owner, BlocksReserved(sequence.id))
 
     def release(self, sequence: Sequence) -> None:
         """Ends the sequence's hand-off, if it has one, at any stage."""
@@ -131,18 +124,29 @@ class HandoffManager:
         self._finished.clear()
         return finished
 
-    # From the router
+    def fail_all(self, link: str, reason: str) -> None:
+        for handoff in [each for each in self._handoffs.values() if each.link == link and not each.is_finished]:
+            self._fail(handoff, reason)
+
+    # From the other engine
 
     def on_start_transfer(self, message: StartTransfer) -> None:
         if handoff := self._handoffs.get(message.id):
             handoff.peer_cached_tokens = message.cached_tokens
             self._start_sending_if_ready(handoff)
+            self._pass_on_first_token(handoff)
 
     def on_first_token(self, message: FirstToken) -> None:
-        if handoff := self._handoffs.get(message.id):
-            handoff.first_token = message.token
-            self._start_deadline_if_ready(handoff)
-            self._note_if_finished(handoff)
+        """On the sending side, it comes from this engine's own step."""
+        handoff = self._handoffs.get(message.id)
+        if handoff is None or handoff.state is HandoffState.FAILED:
+            return
+        handoff.first_token = message.token
+        if handoff.is_sending:
+            self._pass_on_first_token(handoff)
+        elif handoff.state is HandoffState.TRANSFERRING:  # prefill has computed everything, so frames are now due
+            self._outbox.to_connectors.append(messages.StartDeadline(message.id))
+        self._note_if_finished(handoff)
 
     # From the ranks' connectors
 
@@ -162,30 +166,44 @@ class HandoffManager:
         else:
             self._counters.kv_bytes_received += handoff.num_bytes
             self._counters.kv_tokens_received += sequence.num_submitted_tokens - sequence.num_computed_tokens
-            self._outbox.to_router.append(KVReceived(sequence.id))
         self._note_if_finished(handoff)
 
-    def on_rank_failed(self, event: messages.TransferFailed) -> None:
-        """A transfer has failed when any rank's part has."""
+    def on_rank_failed(self, event: messages.TransferFailed) -> str | None:
+        """A transfer has failed when any rank's part has. Returns its link, if this is the first news of that."""
         handoff = self._handoffs.get(event.handoff)
         if handoff is None or handoff.state is not HandoffState.TRANSFERRING:
-            return
-        log.warning("request %s: the KV transfer failed: %s", handoff.sequence.request_id, event.reason)
+            return None
+        self._fail(handoff, event.reason)
+        return handoff.link
+
+    def _fail(self, handoff: Handoff, reason: str) -> None:
+        sequence = handoff.sequence
+        log.warning("request %s: the KV transfer failed: %s", sequence.request_id, reason)
+        if handoff.state is HandoffState.TRANSFERRING:
+            self._outbox.to_connectors.append(messages.Release(sequence.id))
         handoff.state = HandoffState.FAILED
-        self._outbox.to_connectors.append(messages.Release(event.handoff))
-        self._outbox.to_router.append(event)
+        self._report(handoff, messages.TransferFailed(sequence.id, reason))
         self._note_if_finished(handoff)
+
+    def _report(self, handoff: Handoff, outcome: KVReceived | messages.TransferFailed) -> None:
+        """The receiver also tells the sender, which judges the link."""
+        owner = handoff.sequence.owner
+        self._outbox.send(owner, outcome)
+        if not handoff.is_sending and handoff.link != owner:
+            self._outbox.send(handoff.link, outcome)
 
     def _start_sending_if_ready(self, handoff: Handoff) -> None:
         if handoff.state is HandoffState.TRANSFERRING and handoff.peer_cached_tokens is not None:
             starts = self._groups.transfer_starts(handoff.peer_cached_tokens, handoff.sequence.num_submitted_tokens)
             self._outbox.to_connectors.append(messages.SendFrom(handoff.sequence.id, starts))
 
-    def _start_deadline_if_ready(self, handoff: Handoff) -> None:
-        """The first token shows that prefill has computed everything."""
-        if handoff.state is HandoffState.TRANSFERRING and handoff.first_token is not None:
-            self._outbox.to_connectors.append(messages.StartDeadline(handoff.sequence.id))
+    def _pass_on_first_token(self, handoff: Handoff) -> None:
+        """Only StartTransfer shows that the receiver knows of the sequence."""
+        if handoff.first_token is not None and handoff.peer_cached_tokens is not None:
+            self._outbox.send(handoff.link, FirstToken(handoff.sequence.id, handoff.first_token))
 
     def _note_if_finished(self, handoff: Handoff) -> None:
         if handoff.is_finished:
             self._finished.append(handoff)
+            if handoff.state is HandoffState.TRANSFERRED and not handoff.is_sending:
+                self._report(handoff, KVReceived(handoff.sequence.id))

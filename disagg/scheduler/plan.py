@@ -43,7 +43,7 @@ class StepPlan(Message, frozen=True):
     new_sequences: tuple[NewSequence, ...] = ()
     removed_ids: tuple[int, ...] = ()  # dropped before the new ones are added
     needs_masks: bool = False  # a TokenMasks follows, which sampling must wait for
-    # Set only for data-parallel ranks that share experts (see worker/lockstep.py):
+    # Set only for data-parallel ranks that share experts (see core/lockstep.py):
     dp_max_tokens: int = 0  # the most tokens that any rank has in this step
     dp_all_decode: bool = False  # whether every rank only decodes
     dp_half_tokens: int = 0  # if set, every rank splits an eager step in two, and no half is longer than this

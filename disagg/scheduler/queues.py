@@ -1,6 +1,6 @@
 """Which sequences hold blocks, and which wait for them: admission, growth, preemption and release.
 
-The queue is in the order of priority, then of the position that the router gave. Others may pass its head, but never
+The queue is in the order of priority, then of `FairQueue`'s position. Others may pass its head, but never
 take the blocks that the head needs. Hand-offs cannot deadlock: decode hears of one only when prefill has given it
 blocks, so a reservation never waits for prefill's queue.
 """
@@ -11,8 +11,10 @@ from operator import attrgetter
 
 from disagg.cache.manager import CacheManager, PrefixHit
 from disagg.protocol import EngineCounters, ReservationRevoked, Scheduled
-from disagg.scheduler.handoff import HandoffManager, Outbox
+from disagg.scheduler.fair_queue import FairQueue
+from disagg.scheduler.handoff import HandoffManager
 from disagg.scheduler.mask_jobs import ConstraintManager
+from disagg.scheduler.outbox import Outbox
 from disagg.scheduler.sequence import Sequence, SequenceStatus
 
 log = logging.getLogger(__name__)
@@ -36,13 +38,16 @@ class SequenceQueues:
         self._constraints = constraints
         self._outbox = outbox
         self._counters = counters
+        self._fair_queue = FairQueue()
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # WAITING or PREEMPTED
         self.running: list[Sequence] = []  # RECEIVING_KV or RUNNING, in the queue's order; at most max_num_seqs
         self.removed_ids: list[int] = []  # that the next plan tells the runner to drop
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, is_retry: bool) -> None:
         self.sequences[sequence.id] = sequence
+        if not is_retry:
+            sequence.queue_order = (sequence.params.priority, self._fair_queue.join(sequence.tenant, sequence))
         if self.running or self.waiting:  # alone, it is compared with nobody
             find = self._cache.find_prefix_in_either_tier if self._cache.host else self._cache.find_prefix
             sequence.num_expected_cached_tokens = find(sequence.block_hashes, sequence.max_reusable_tokens).num_tokens
@@ -92,13 +97,13 @@ class SequenceQueues:
 
         sequence.allocation = self._cache.allocate(hit, len(sequence.token_ids))
         sequence.num_computed_tokens = hit.num_tokens
-        self.waiting.remove(sequence)
+        self._leave_waiting(sequence)
         insort(self.running, sequence, key=QUEUE_ORDER)
         if not is_receiving and sequence.status is SequenceStatus.WAITING:
             self._counters.prompt_tokens_cached += hit.num_tokens
             if sequence.load_job:
                 self._counters.prompt_tokens_from_host += max(0, hit.num_tokens - sequence.num_tokens_on_device)
-            self._outbox.to_router.append(Scheduled(sequence.id, hit.num_tokens))
+            self._outbox.send(sequence.owner, Scheduled(sequence.id, hit.num_tokens))
         sequence.load_job = None
         sequence.set_status(SequenceStatus.RECEIVING_KV if is_receiving else SequenceStatus.RUNNING)
         if self._handoffs.is_open(sequence):
@@ -140,7 +145,7 @@ class SequenceQueues:
         """Frames may be on their way to its blocks, so the router must start the hand-off again under a new id."""
         log.info("request %s gives its reserved blocks to running sequences", sequence.request_id)
         self._counters.preemptions += 1
-        self._outbox.to_router.append(ReservationRevoked(sequence.id))
+        self._outbox.send(sequence.owner, ReservationRevoked(sequence.id))
         self.finish(sequence)
 
     def preempt(self, sequence: Sequence, reason: str) -> None:
@@ -161,7 +166,7 @@ class SequenceQueues:
 
     def finish(self, sequence: Sequence) -> None:
         if sequence.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED):
-            self.waiting.remove(sequence)
+            self._leave_waiting(sequence)
         elif sequence.status in (SequenceStatus.RECEIVING_KV, SequenceStatus.RUNNING):
             self.leave_running(sequence)
         sequence.set_status(SequenceStatus.FINISHED)
@@ -169,6 +174,10 @@ class SequenceQueues:
         if sequence.constraint:
             self._constraints.release(sequence.constraint)
         self.free_if_unused(sequence)
+
+    def _leave_waiting(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        self._fair_queue.leave(sequence.tenant, sequence)
 
     def leave_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -8,12 +8,13 @@ import logging
 from math import isnan
 
 from disagg.cache.manager import CacheManager
-from disagg.protocol import NON_FINITE_LOGITS, AddRequest, EngineCounters, TokenOutput
+from disagg.protocol import NON_FINITE_LOGITS, AddRequest, EngineCounters, FirstToken, TokenOutput
 from disagg.scheduler.chunking import SATURATING_TOKENS, ChunkPolicy
 from disagg.scheduler.cost_model import StepLoad
 from disagg.scheduler.drafter import NgramDrafter
-from disagg.scheduler.handoff import HandoffManager, HandoffState, Outbox
+from disagg.scheduler.handoff import HandoffManager, HandoffState
 from disagg.scheduler.mask_jobs import ConstraintManager
+from disagg.scheduler.outbox import Outbox
 from disagg.scheduler.plan import NO_TOKEN, Chunk, NewSequence, StepPlan, StepResult, TokenMasks
 from disagg.scheduler.queues import QUEUE_ORDER, SequenceQueues
 from disagg.scheduler.sequence import Sequence, SequenceStatus
@@ -47,8 +48,9 @@ class Scheduler:
         self._num_steps_in_flight = 0
         self._new_sequences: list[NewSequence] = []  # for the next plan
 
-    def add_request(self, request: AddRequest) -> None:
-        sequence = Sequence(request, self.settings.block_size, self._is_pipelined)
+    def add_request(self, request: AddRequest, owner: str = "", link: str = "") -> None:
+        """Its outputs go to the connection `owner`. If it is one half of a hand-off, `link` leads to the other."""
+        sequence = Sequence(request, owner, self.settings.block_size, self._is_pipelined)
         needed = request.num_prompt_tokens + request.params.max_tokens - 1  # the last token gets no KV
         if sequence.sends_kv:
             needed = sequence.num_submitted_tokens
@@ -56,17 +58,17 @@ class Scheduler:
         if needed > held:
             # It would block the queue for ever. The router treats this as a failed transfer, and tries other engines.
             reason = f"it needs KV for {needed} tokens, and the pool holds {held} for one sequence"
-            self.outbox.to_router.append(TransferFailed(request.id, reason))
+            self.outbox.send(sequence.owner, TransferFailed(request.id, reason))
             return
-        self._queues.add(sequence)
+        self._queues.add(sequence, request.is_retry)
         if sequence.params.has_constraints:
             sequence.constraint = self.constraints.add(request, sequence.token_ids)
             if len(self.waiting) <= self._num_soon_admitted:
                 self.constraints.compile(sequence.constraint)
         if self.settings.speculate and not sequence.sends_kv:
             sequence.drafter = NgramDrafter(sequence.token_ids)
-        if peer := request.send_to or request.receive_from:
-            self.handoffs.add(sequence, peer)
+        if request.send_to or request.receive_from:
+            self.handoffs.add(sequence, link)
 
     def abort(self, sequence_id: int) -> None:
         """Ends a sequence at any stage, any number of times."""
@@ -74,14 +76,16 @@ class Scheduler:
         if sequence and sequence.status is not SequenceStatus.FINISHED:
             self._queues.finish(sequence)
 
+    def abort_all(self, owner: str) -> None:
+        for sequence in [each for each in self.sequences.values() if each.owner == owner]:
+            self.abort(sequence.id)
+
     def advance_handoffs(self) -> None:
         """Acts on finished hand-offs, and reserves blocks for new ones. This may be called during a step."""
         for handoff in self.handoffs.take_finished():
             sequence = handoff.sequence
-            if handoff.state is HandoffState.FAILED or sequence.status is SequenceStatus.SENDING_KV:
+            if handoff.state is HandoffState.FAILED or sequence.sends_kv:
                 self._queues.finish(sequence)
-            elif sequence.sends_kv:
-                pass  # the KV left before the first token was sampled; `_output_tokens` will finish the sequence
             elif handoff.first_token is not None:
                 sequence.num_computed_tokens = sequence.num_submitted_tokens
                 sequence.append_token(handoff.first_token)
@@ -274,7 +278,7 @@ class Scheduler:
             finish_reason = sequence.append_token(token)
             logprobs = all_logprobs[index] if all_logprobs else None
             output = TokenOutput(sequence.id, token, finish_reason, logprobs, sequence.prompt_logprobs)
-            self.outbox.to_router.append(output)
+            self.outbox.send(sequence.owner, output)
             sequence.prompt_logprobs = None
             if finish_reason:
                 break
@@ -282,15 +286,14 @@ class Scheduler:
 
         if finish_reason:
             self._queues.finish(sequence)
-        elif sequence.sends_kv and self.handoffs.is_open(sequence):
+        elif sequence.sends_kv:
             self._queues.leave_running(sequence)
             sequence.set_status(SequenceStatus.SENDING_KV)
-        elif sequence.sends_kv:
-            self._queues.finish(sequence)
+            self.handoffs.on_first_token(FirstToken(sequence.id, tokens[0]))
 
     def _fail(self, sequence: Sequence, failure: str, cause: str) -> None:
         log.warning("request %s cannot go on: %s", sequence.request_id, cause)
-        self.outbox.to_router.append(TokenOutput(sequence.id, 0, failure))
+        self.outbox.send(sequence.owner, TokenOutput(sequence.id, 0, failure))
         self._queues.finish(sequence)
 
     def _cache_blocks(self, sequence: Sequence) -> None:

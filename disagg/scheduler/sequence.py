@@ -30,11 +30,13 @@ _NEXT_STATUSES = {
 
 
 class Sequence:
-    def __init__(self, request: AddRequest, block_size: int, is_pipelined: bool = False) -> None:
+    def __init__(self, request: AddRequest, owner: str, block_size: int, is_pipelined: bool = False) -> None:
         self.id = request.id
         self.request_id = request.request_id
         self.params = request.params
-        self.queue_order = (request.params.priority, request.queue_position)  # the lowest is served first
+        self.owner = owner  # the connection that gets its outputs
+        self.tenant = request.tenant
+        self.queue_order = (request.params.priority, 0)  # the lowest is served first
         self.sends_kv = request.send_to is not None  # it ends here after its first token, and decode takes over
         # In a pipeline, only the last stage has a sampled token, so the next step waits until the host has it too.
         self._waits_for_token = self.sends_kv or is_pipelined
@@ -99,6 +101,13 @@ class Sequence:
         """To compute before it samples. It is an estimate while the sequence is in the queue."""
         done = self.num_computed_tokens if self.allocation else self.num_expected_cached_tokens
         return len(self.token_ids) - done
+
+    @property
+    def num_queued_tokens(self) -> int:
+        """Of its prompt: those that have yet to be computed, or to be given blocks for a hand-off."""
+        if self.status is SequenceStatus.RECEIVING_KV or len(self.token_ids) > self.num_submitted_tokens:
+            return 0
+        return max(self.num_remaining_tokens, 0)
 
     @property
     def is_streaming(self) -> bool:

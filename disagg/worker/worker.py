@@ -6,6 +6,7 @@ An instance has `dp` engines, each of `pp` stages, each of `tp` consecutive rank
 import asyncio
 import gc
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -19,6 +20,8 @@ from torch import Tensor
 from disagg.cache.groups import CacheGroups
 from disagg.cache.manager import CacheManager
 from disagg.checkpoint.digests import LoadedFiles
+from disagg.core.engine_core import EngineCore
+from disagg.core.lockstep import Lockstep, StepAnnouncement
 from disagg.models.base import Decoder, ModelConfig
 from disagg.protocol import EngineInfo
 from disagg.runner.memory import count_blocks
@@ -32,7 +35,6 @@ from disagg.worker.executor import Executor
 from disagg.worker.follower import Follower, FollowerMessage, LeaderMessage
 from disagg.worker.leader import Leader
 from disagg.worker.loading import InstanceRanks, check_tokenizer, load_weights
-from disagg.worker.lockstep import Lockstep, StepAnnouncement
 from disagg.worker.pipeline import Pipeline
 from kv_transfer.connector import TIMEOUT, Connector
 from kv_transfer.host_store import stored_block_bytes
@@ -105,7 +107,7 @@ class Worker:
     def is_idle(self) -> bool:
         """A follower has no work of its own, so it always counts as idle."""
         leader = self._leader
-        return leader is None or leader.is_idle
+        return leader is None or leader.core.is_idle
 
     def pause(self) -> None:
         """Once all of the instance's ranks are idle, has this one leave its loop. Its stage then becomes "paused"."""
@@ -226,6 +228,7 @@ class Worker:
             ranks += await follower.receive()
         runner = executor.runner
         info = EngineInfo(
+            key=secrets.token_hex(6),
             ranks=tuple(ranks),
             block_size=settings.block_size,
             total_blocks=runner.num_blocks,
@@ -236,8 +239,10 @@ class Worker:
         host_sizes = _host_pool_sizes(runner.groups, settings)
         cache = CacheManager(runner.groups, runner.num_blocks, settings.prefix_caching, host_sizes)
         scheduler = Scheduler(settings, cache, constraints)
-        lockstep = Lockstep(peers, settings.dual_batch_overlap) if peers else None
-        return Leader(executor, scheduler, info, self._listener, followers, lockstep, self._heartbeat)
+        lockstep = Lockstep(len(peers), settings.dual_batch_overlap) if peers else None
+        return Leader(
+            executor, EngineCore(scheduler, info, lockstep), self._listener, followers, peers, self._heartbeat
+        )
 
     async def _accept(self, names: set[str]) -> dict[str, Streams]:
         callers: dict[str, Streams] = {}
@@ -245,7 +250,7 @@ class Worker:
             name, streams = await self._listener.accept()
             if name in names:
                 callers[name] = streams
-            else:  # the router, while this rank was paused; it will call again
+            else:  # a router or another engine, while this rank was paused; it will call again
                 streams[1].close()
         return callers
 

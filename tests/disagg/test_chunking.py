@@ -26,9 +26,7 @@ class Engine:
     def add(self, length, max_tokens=1, **options):
         name = next(self.ids)
         params = SamplingParams(max_tokens, **options)
-        self.scheduler.add_request(
-            AddRequest(name, "", array("i", [1] * length).tobytes(), length, params, queue_position=name)
-        )
+        self.scheduler.add_request(AddRequest(name, "", array("i", [1] * length).tobytes(), length, params))
         return name
 
     def step(self):

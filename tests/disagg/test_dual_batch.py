@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from disagg.cache.groups import CacheGroups
 from disagg.checkpoint.hub import read_config
 from disagg.checkpoint.loader import SafetensorsLoader
+from disagg.core import lockstep
 from disagg.kernels import reference
 from disagg.kernels.interface import QuerySpan
 from disagg.layers.attention import Attention
@@ -19,12 +20,12 @@ from disagg.layers.feed_forward import Experts
 from disagg.models import parse_config
 from disagg.protocol import SamplingParams
 from disagg.runner import dual_batch, forward
-from disagg.runner.dual_batch import DualBatchBuilder, half_tokens, split_chunks
+from disagg.runner.dual_batch import DualBatchBuilder
 from disagg.runner.forward import CapturedPass, DualBatchForward, GraphForward, graph_inputs
 from disagg.runner.model_runner import ModelRunner
+from disagg.scheduler.halves import half_tokens, split_chunks
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.scheduler.scheduler import Scheduler
-from disagg.worker import lockstep
 from tests.answers import assert_greedy_like_transformers
 from tests.disagg.test_expert_parallel import on_each_rank
 from tests.local_stack import SETTINGS, local_stack, random_prompt, replace

@@ -9,8 +9,8 @@ from itertools import islice
 
 import pytest
 
+from disagg.core import lockstep
 from disagg.scheduler.cost_model import CostModel
-from disagg.worker import lockstep
 from tests.answers import together
 from tests.disagg.test_sparse_attention import published_v4
 from tests.local_stack import events, local_stack, random_prompt

@@ -92,7 +92,7 @@ def test_decodes_beside_a_prompt_in_padded_shapes(tiny, monkeypatch, family):
         (True, False),
     ]
     for index, prompt in enumerate(prompts):
-        outputs = [each for each in scheduler.outbox.to_router if isinstance(each, TokenOutput) and each.id == index]
+        outputs = [each for each in scheduler.outbox.messages[""] if isinstance(each, TokenOutput) and each.id == index]
         expected = reference_logprobs(folder, prompt, [each.token for each in outputs]).max(1)
         assert [each.token for each in outputs] == expected.indices.tolist()
         assert [each.logprobs.chosen for each in outputs] == pytest.approx(expected.values.tolist(), abs=1e-3)

@@ -56,7 +56,7 @@ def test_a_bad_frame_costs_a_retry_and_no_token(tiny, fault):
 
 def test_wrong_kv_is_an_error_and_never_text(tiny, monkeypatch):
     # Otherwise the router may probe the link and take it down during the last attempt, which then fails for that.
-    monkeypatch.setattr("disagg.router.backends.links.retry_delay", lambda num_failures: 600)
+    monkeypatch.setattr("disagg.core.links.retry_delay", lambda num_failures: 600)
     with local_stack(tiny("llama"), faulty("corrupt", 10_000)) as stack:
         reply = stack.post(prompt=PROMPT, ignore_eos=True)
         assert reply.status_code == 503 and "checksum" in reply.json()["error"]["message"]

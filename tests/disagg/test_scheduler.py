@@ -24,6 +24,7 @@ from disagg.protocol import (
     AddRequest,
     BlocksReserved,
     FirstToken,
+    Peer,
     ReservationRevoked,
     SamplingParams,
     Scheduled,
@@ -38,6 +39,7 @@ from kv_transfer.messages import BlocksCopied, Receive, Release, Send, SendFrom,
 from tests.local_stack import SETTINGS, replace
 
 EOS, LONGEST, VOCAB = 0, 60, 23
+DECODE = Peer("decode", ("", 0))
 SPECS = [AttentionSpec(2, 2, 8), AttentionSpec(1, 1, 16)]
 WINDOW, NARROW_WINDOW, STATE = AttentionSpec(2, 2, 8, window=11), AttentionSpec(2, 2, 8, window=2), StateSpec(1, 1, 8)
 MODELS = st.sampled_from([SPECS, [WINDOW], [WINDOW, SPECS[0]], [STATE, SPECS[0]], [SPECS[0], NARROW_WINDOW, STATE]])
@@ -182,10 +184,10 @@ class World:
         params = SamplingParams(max_tokens, stop_tokens=(EOS,), priority=max_tokens % 3 // 2)
         request = (attempt, "", token_ids, len(prompt), params)
         if local:
-            self.decode.scheduler.add_request(AddRequest(*request, queue_position=index))
+            self.decode.scheduler.add_request(AddRequest(*request))
         else:
-            self.prefill.scheduler.add_request(AddRequest(*request, send_to="decode", queue_position=index))
-            self.for_decode[attempt] = AddRequest(*request, receive_from="prefill", queue_position=index)
+            self.prefill.scheduler.add_request(AddRequest(*request, send_to=DECODE), link="peer")
+            self.for_decode[attempt] = AddRequest(*request, receive_from="prefill", is_retry=bool(self.answers[index]))
         self.attempts[attempt] = index
 
     def close(self, attempt):
@@ -195,26 +197,26 @@ class World:
 
     def route(self):
         for engine in self.engines:
-            outbox = engine.scheduler.outbox
-            outputs, outbox.to_router = outbox.to_router, []
-            for output in outputs:
+            messages = engine.scheduler.outbox.take_messages()
+            for message in messages.get("peer", ()):
+                if isinstance(message, StartTransfer):
+                    self.prefill.scheduler.handoffs.on_start_transfer(message)
+                elif isinstance(message, FirstToken):
+                    self.decode.scheduler.handoffs.on_first_token(message)
+            for output in messages.get("", ()):
                 if isinstance(output, TransferFailed):
                     if output.handoff in self.attempts:
                         self.unsent.appendleft(self.close(output.handoff))
                 elif output.id not in self.attempts:
                     continue
                 elif isinstance(output, Scheduled) and engine is self.prefill:
-                    self.decode.scheduler.add_request(self.for_decode.pop(output.id))
+                    self.decode.scheduler.add_request(self.for_decode.pop(output.id), link="peer")
                 elif isinstance(output, ReservationRevoked):
                     self.unsent.appendleft(self.close(output.id))
-                elif isinstance(output, BlocksReserved):
-                    self.prefill.scheduler.handoffs.on_start_transfer(StartTransfer(output.id, output.cached_tokens))
                 elif isinstance(output, TokenOutput):
                     self.answers[self.attempts[output.id]].append(output.token)
                     if output.finish_reason:
                         self.close(output.id)
-                    elif engine is self.prefill:
-                        self.decode.scheduler.handoffs.on_first_token(FirstToken(output.id, output.token))
 
     def transfer(self):
         prefill, decode = self.engines
@@ -305,7 +307,7 @@ def test_a_sequence_larger_than_the_pool_fails_and_blocks_nobody():
     scheduler = make_scheduler(num_blocks=2)
     for sequence_id, max_tokens in enumerate((100, 5)):
         scheduler.add_request(AddRequest(sequence_id, "", bytes(40), 10, SamplingParams(max_tokens)))
-    assert "the pool holds 32" in scheduler.outbox.to_router[0].reason
+    assert "the pool holds 32" in scheduler.outbox.messages[""][0].reason
     assert [chunk.id for chunk in scheduler.schedule().chunks] == [1]
 
 
@@ -380,9 +382,11 @@ def test_a_prefix_that_several_sequences_share_is_copied_once_in_each_direction(
 def test_handoffs_wait_for_a_common_prefix_only_if_they_can_reuse_it(specs, num_reserved):
     scheduler = make_scheduler(100, specs)
     for name in range(3):
-        scheduler.add_request(AddRequest(name, "", bytes(4 * 50), 50, SamplingParams(3), receive_from="prefill"))
+        scheduler.add_request(
+            AddRequest(name, "", bytes(4 * 50), 50, SamplingParams(3), receive_from="prefill"), link="peer"
+        )
     scheduler.advance_handoffs()
-    assert scheduler.outbox.to_router == [BlocksReserved(name, 0) for name in range(num_reserved)]
+    assert scheduler.outbox.messages[""] == [BlocksReserved(name) for name in range(num_reserved)]
 
 
 def test_a_plan_says_only_what_has_changed():
@@ -401,7 +405,7 @@ def test_a_step_with_several_tokens_ends_at_the_first_reason_to_finish(tokens, r
     scheduler = make_scheduler(num_blocks=4)
     scheduler.add_request(AddRequest(7, "", bytes(40), 10, SamplingParams(3, stop_tokens=(EOS,))))
     scheduler.update(scheduler.schedule(), StepResult({7: tokens}))
-    outputs = [output for output in scheduler.outbox.to_router if isinstance(output, TokenOutput)]
+    outputs = [output for output in scheduler.outbox.messages[""] if isinstance(output, TokenOutput)]
     assert [(output.token, output.finish_reason) for output in outputs] == list(zip(tokens, reasons, strict=False))
     assert scheduler.cache.num_free_blocks == 4
 
@@ -409,7 +413,7 @@ def test_a_step_with_several_tokens_ends_at_the_first_reason_to_finish(tokens, r
 def test_each_side_of_a_handoff_goes_through_its_statuses():
     prefill, decode = make_scheduler(num_blocks=4), make_scheduler(num_blocks=4)
     request = (7, "", bytes(40), 10, SamplingParams(3))
-    prefill.add_request(AddRequest(*request, send_to="decode"))
+    prefill.add_request(AddRequest(*request, send_to=DECODE))
     decode.add_request(AddRequest(*request, receive_from="prefill"))
     sequences = prefill.sequences[7], decode.sequences[7]
 
@@ -428,20 +432,20 @@ def test_each_side_of_a_handoff_goes_through_its_statuses():
     assert statuses() == (SequenceStatus.FINISHED, SequenceStatus.RUNNING)
 
 
-def test_a_live_stream_outranks_a_reservation_which_keeps_its_place_in_the_queue():
+def test_a_live_stream_outranks_a_reservation_whose_retry_goes_to_the_front_of_the_queue():
     scheduler = make_scheduler(num_blocks=8)
     handoff = ("", bytes(4 * 6 * 16), 6 * 16, SamplingParams(9))
-    scheduler.add_request(AddRequest(1, "", array("i", [3] * 10).tobytes(), 10, SamplingParams(60), queue_position=1))
-    scheduler.add_request(AddRequest(2, *handoff, receive_from="prefill", queue_position=2))
+    scheduler.add_request(AddRequest(1, "", array("i", [3] * 10).tobytes(), 10, SamplingParams(60)))
+    scheduler.add_request(AddRequest(2, *handoff, receive_from="prefill"))
     for _ in range(40):
         plan = scheduler.schedule()
         assert [chunk.id for chunk in plan.chunks] == [1]
         scheduler.update(plan, StepResult({1: [5]}))
-    assert ReservationRevoked(2) in scheduler.outbox.to_router
+    assert ReservationRevoked(2) in scheduler.outbox.messages[""]
     assert (scheduler.counters.preemptions, scheduler.counters.tokens_recomputed) == (1, 0)
 
-    scheduler.add_request(AddRequest(3, *handoff, receive_from="prefill", queue_position=3))
-    scheduler.add_request(AddRequest(4, *handoff, receive_from="prefill", queue_position=2))
+    scheduler.add_request(AddRequest(3, *handoff, receive_from="prefill"))
+    scheduler.add_request(AddRequest(4, *handoff, receive_from="prefill", is_retry=True))
     assert [sequence.id for sequence in scheduler.waiting] == [4, 3]
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import requests
 
-from disagg.router.backends.fair_queue import FairQueue
 from disagg.router.pool import VersionInfo
+from disagg.scheduler.fair_queue import FairQueue
 from tests.deployments import eventually
 from tests.engine_double import double_stack
 from tests.local_stack import local_stack, random_prompt

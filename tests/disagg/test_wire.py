@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg.protocol import AddRequest, EngineOutput, EngineRequest, FirstToken, Logprobs, SamplingParams, TokenOutput
+from disagg.protocol import Abort, AddRequest, EngineOutput, EngineRequest, Logprobs, SamplingParams, TokenOutput
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.wire import MAX_PACKET_BYTES, Channel, Listener, connect
 from kv_transfer.messages import ConnectorCommand, Credit, Frame, Offer, TransferDone, TransferFailed, Written
@@ -22,7 +22,7 @@ PARAMS = st.builds(SamplingParams, IDS, FLOATS, seed=st.integers(0, 2**64 - 1), 
 LOGPROBS = st.builds(Logprobs, FLOATS, st.lists(st.tuples(IDS, FLOATS), max_size=3))
 CHUNKS = st.builds(Chunk, IDS, IDS, IDS, st.booleans(), st.tuples(st.binary()))
 MESSAGES = {
-    EngineRequest: st.builds(AddRequest, IDS, st.text(), st.binary(), IDS, PARAMS) | st.builds(FirstToken, IDS, IDS),
+    EngineRequest: st.builds(AddRequest, IDS, st.text(), st.binary(), IDS, PARAMS) | st.builds(Abort, IDS),
     EngineOutput: st.builds(TokenOutput, IDS, IDS, logprobs=LOGPROBS) | st.builds(TransferFailed, IDS, st.text()),
     StepPlan | ConnectorCommand: st.builds(
         StepPlan, st.tuples(CHUNKS), st.tuples(st.builds(NewSequence, IDS, st.binary(), IDS, PARAMS))
@@ -115,6 +115,7 @@ FRAMES = st.builds(Frame, st.just(1), st.integers(-1, 1), SPANS, SPANS, SPANS, s
 NOTIFICATIONS = st.builds(Offer, st.just(999), st.none() | FRAMES) | st.builds(Credit, SMALL, SMALL)
 
 
+@patch("kv_transfer.flow_control.EARLY_SECONDS", 0)  # or an offer for an unknown hand-off would keep it busy
 @settings(max_examples=100)
 @given(st.lists(st.binary() | NOTIFICATIONS.map(msgspec.msgpack.encode), max_size=3), st.booleans())
 def test_a_connector_survives_any_notification_and_never_takes_it_for_kv(notifications, to_sender):

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from array import array
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +13,11 @@ import torch
 
 from disagg.cache.groups import AttentionSpec, CacheGroups
 from disagg.cache.manager import CacheManager
+from disagg.core.engine_core import EngineCore
+from disagg.core.lockstep import Lockstep
+from disagg.core.steps import MAX_STEPS_IN_FLIGHT
 from disagg.protocol import (
+    ENGINE_CALLER,
     Abort,
     AddRequest,
     BlocksReserved,
@@ -22,6 +26,13 @@ from disagg.protocol import (
     EngineStats,
     FirstToken,
     KVReceived,
+    LinkAccepted,
+    LinkRequest,
+    LinkStatus,
+    LinkTimed,
+    OpenLink,
+    Peer,
+    PeerMessage,
     SamplingParams,
     StartTransfer,
     TokenOutput,
@@ -32,8 +43,7 @@ from disagg.scheduler.scheduler import Scheduler
 from disagg.wire import Channel, Listener, connect
 from disagg.worker.executor import Executor
 from disagg.worker.follower import Follower, LeaderMessage
-from disagg.worker.leader import MAX_STEPS_IN_FLIGHT, Leader
-from disagg.worker.lockstep import Lockstep, StepAnnouncement
+from disagg.worker.leader import Leader
 from kv_transfer.messages import (
     ConnectorEvent,
     Link,
@@ -50,7 +60,7 @@ from tests.local_stack import SETTINGS, replace
 
 LAYERS = 3
 TOKEN = 5
-INFO = EngineInfo((), 16, 1000, "float32", "float32", True)
+INFO = EngineInfo("abc", (), 16, 1000, "float32", "float32", True)
 GROUPS = CacheGroups([AttentionSpec(2, 2, 8)] * LAYERS, SETTINGS)
 
 
@@ -87,6 +97,7 @@ class FakeRank:
         self.device_is_stuck, self.heartbeats, self.busy = False, 0, True
         self.paths, self.sender = SimpleNamespace(device=torch.device("cpu"), slots_in_use=0), self
         self.first_layer = 0
+        self.link_answer = (1e9, None)
         self.executor = Executor(self, self, GROUPS)
 
     def logged(self, kind):
@@ -109,6 +120,8 @@ class FakeRank:
         self.log.append(command)
         if isinstance(command, Send):
             self.sending.add(command.handoff)
+        elif isinstance(command, Link):
+            self.events.append(LinkReady(command.peer, *self.link_answer))
 
     def is_open(self, handoff):
         return handoff in self.sending
@@ -128,9 +141,11 @@ async def channel_pair(first_receives, second_receives):
     return Channel(ends[0], first_receives, "the second"), Channel(ends[1], second_receives, "the first")
 
 
-class FakeRouter:
-    def __init__(self, streams):
-        self.channel, self.outputs = Channel(streams, EngineOutput, "the engine"), []
+class FakeCaller:
+    """A router, or another engine."""
+
+    def __init__(self, streams, kind=EngineOutput):
+        self.channel, self.outputs = Channel(streams, kind, "the engine"), []
 
     def send(self, *requests):
         self.channel.send(requests)
@@ -150,22 +165,45 @@ async def tp_group(size, **options):
     channels = [await channel_pair(ConnectorEvent, LeaderMessage) for _ in ranks[1:]]
     scheduler = Scheduler(settings, CacheManager(GROUPS, 100_000, prefix_caching=False), ConstraintManager(Path(), 16))
     listener = Listener("127.0.0.1", "secret")
-    leader = Leader(
-        ranks[0].executor, scheduler, INFO, listener, [ends[0] for ends in channels], None, ranks[0].heartbeat
-    )
+    to_followers = [ends[0] for ends in channels]
+    leader = Leader(ranks[0].executor, EngineCore(scheduler, INFO), listener, to_followers, (), ranks[0].heartbeat)
     followers = [
         Follower(rank.executor, ends[1], rank.heartbeat) for rank, ends in zip(ranks[1:], channels, strict=True)
     ]
 
     async def new_router():
-        return FakeRouter(await connect(listener.address, "secret", "router"))
+        return FakeCaller(await connect(listener.address, "secret", "router"))
+
+    async def linked_prefill():
+        prefill = FakeCaller(await connect(listener.address, "secret", ENGINE_CALLER), PeerMessage)
+        prefill.send(LinkRequest("prefill", INFO.key, ()))
+        await prefill.next(LinkAccepted)
+        prefill.send(LinkTimed())
+        return prefill
+
+    async def linked_decode():
+        """Returns it, and how a request names it."""
+        other = Listener("127.0.0.1", "secret")
+        with closing(await other.start()):
+            router.send(OpenLink(peer := Peer("decode", other.address)))
+            decode = FakeCaller((await other.accept())[1], PeerMessage)
+        await decode.next(LinkRequest)
+        decode.send(LinkAccepted())
+        return decode, peer
 
     with closing(await listener.start()):
         tasks = [asyncio.create_task(loop.run()) for loop in (leader, *followers)]
         try:
             router = await new_router()
             yield SimpleNamespace(
-                ranks=ranks, scheduler=scheduler, router=router, new_router=new_router, tasks=tasks, channels=channels
+                ranks=ranks,
+                scheduler=scheduler,
+                router=router,
+                new_router=new_router,
+                tasks=tasks,
+                channels=channels,
+                linked_prefill=linked_prefill,
+                linked_decode=linked_decode,
             )
         finally:
             for task in tasks:
@@ -216,12 +254,11 @@ async def test_all_that_has_arrived_is_read_before_the_next_step():
 
 
 @run_async
-async def test_every_rank_drops_its_links_when_the_router_is_gone():
+async def test_every_rank_drops_a_link_whose_other_engine_is_gone(monkeypatch):
+    monkeypatch.setattr("disagg.core.links.LOST_SECONDS", 0)
     async with tp_group(2) as group:
-        group.router.send(Link("decode", (), True))
-        await until(lambda: group.ranks[1].logged(Link))
-        group.router.channel.close()
-        await until(lambda: all(rank.logged(Unlink) == [Unlink("decode")] for rank in group.ranks))
+        (await group.linked_prefill()).channel.close()
+        await until(lambda: all(rank.logged(Unlink) for rank in group.ranks))
 
 
 @run_async
@@ -229,11 +266,12 @@ async def test_a_handoff_that_finishes_during_a_step_joins_the_next():
     async with tp_group(1) as group:
         rank = group.ranks[0]
         group.scheduler.chunking.record(plan_of(10), seconds=1000)
+        prefill = await group.linked_prefill()
         rank.device_is_stuck = True
         group.router.send(request(1, max_tokens=50), request(2, receive_from="prefill"))
         await group.router.next(BlocksReserved)
         rank.events.append(TransferDone(2, 100))
-        group.router.send(FirstToken(2, TOKEN))
+        prefill.send(FirstToken(2, TOKEN))
         await until(lambda: group.scheduler.sequences[2].num_output_tokens)
         rank.device_is_stuck = False
         await until(lambda: len(rank.logged(StepPlan)) > 1)
@@ -254,19 +292,24 @@ async def test_a_plan_larger_than_the_sockets_buffers_has_left_before_the_leader
 @run_async
 async def test_kv_is_offered_and_the_connector_polled_after_each_layer_on_every_rank():
     async with tp_group(2) as group:
-        group.router.send(request(1, send_to="decode"), StartTransfer(1, 0))
+        decode, peer = await group.linked_decode()
+        group.router.send(request(1, send_to=peer))
         await group.router.next(TokenOutput)
+        decode.send(StartTransfer(1, 0))
+        assert await decode.next(FirstToken) == FirstToken(1, TOKEN)
         await until(lambda: len(group.ranks[1].log) == len(group.ranks[0].log))
         for rank in group.ranks:
-            assert [type(entry) for entry in rank.log[:3]] == [Send, SendFrom, StepPlan]
-            assert rank.log[3:] == [(10, 1), "polled", (10, 2), "polled", (10, 3), "polled"]
+            assert [type(entry) for entry in rank.log[:3]] == [Link, Send, StepPlan]
+            assert rank.log[3:] == [(10, 1), "polled", (10, 2), "polled", (10, 3), "polled", SendFrom(1, (0,))]
 
 
 @run_async
 async def test_a_transfer_is_done_only_when_every_rank_says_so():
     async with tp_group(3) as group:
-        group.router.send(request(1, receive_from="prefill"), FirstToken(1, TOKEN))
-        await group.router.next(BlocksReserved)
+        prefill = await group.linked_prefill()
+        group.router.send(request(1, receive_from="prefill"))
+        await prefill.next(StartTransfer)
+        prefill.send(FirstToken(1, TOKEN))
         for rank in group.ranks[:2]:
             rank.events.append(TransferDone(1, 100))
         await until(lambda: group.scheduler.handoffs._handoffs[1].num_ranks_done == 2)
@@ -280,10 +323,15 @@ async def test_a_transfer_is_done_only_when_every_rank_says_so():
 @run_async
 async def test_a_transfer_that_fails_on_one_rank_is_released_on_all():
     async with tp_group(3) as group:
+        prefill = await group.linked_prefill()
         group.router.send(request(1, receive_from="prefill"))
         await until(lambda: group.ranks[2].logged(Receive))
         group.ranks[2].events.append(TransferFailed(1, "a bad frame"))
-        assert await group.router.next(TransferFailed) == TransferFailed(1, "a bad frame")
+        assert (
+            await group.router.next(TransferFailed)
+            == await prefill.next(TransferFailed)
+            == TransferFailed(1, "a bad frame")
+        )
         await until(lambda: all(rank.logged(Release) == [Release(1)] for rank in group.ranks))
         assert not group.scheduler.sequences
 
@@ -295,11 +343,12 @@ async def test_a_transfer_that_fails_on_one_rank_is_released_on_all():
 @run_async
 async def test_a_link_is_as_good_as_its_worst_rank(answers, worst):
     async with tp_group(3) as group:
-        group.router.send(Link("peer", (), True))
-        await until(lambda: all(rank.logged(Link) for rank in group.ranks))
         for rank, answer in zip(group.ranks, answers, strict=True):
-            rank.events.append(LinkReady("peer", *answer))
-        assert await group.router.next(LinkReady) == LinkReady("peer", *answers[worst])
+            rank.link_answer = answer
+        _decode = await group.linked_decode()
+        while (status := await group.router.next(LinkStatus)).state == "opening":
+            pass
+        assert status.error == answers[worst][1] and (status.error or status.bytes_per_second == answers[worst][0])
 
 
 @run_async
@@ -319,30 +368,30 @@ async def test_a_stuck_device_stops_the_heartbeat_and_keeps_an_aborted_sequences
         assert rank.heartbeats > heartbeats
 
 
-@pytest.mark.parametrize("first_closes", [True, False])
 @run_async
-async def test_a_routers_sequences_end_with_it_and_the_next_router_starts_afresh(first_closes):
+async def test_each_router_gets_its_own_outputs_and_its_sequences_end_with_it():
     async with tp_group(1) as group:
+        _prefill = await group.linked_prefill()
         group.router.send(request(1, receive_from="prefill"))
         await group.router.next(BlocksReserved)
-        if first_closes:
-            group.router.channel.close()
-            await until(lambda: not group.scheduler.sequences)
         second = await group.new_router()
         assert await second.next(EngineOutput.__args__) == INFO
-        assert (await second.next(EngineStats)).running == 0
-        second.send(request(2))
+        assert (await second.next(EngineStats)).running == 1
+        second.send(request(2, max_tokens=50))
         assert (await second.next(TokenOutput)).id == 2
+        group.router.channel.close()
+        await until(lambda: 1 not in group.scheduler.sequences)
+        while not (output := await second.next(TokenOutput)).finish_reason:
+            pass
+        assert (output.id, output.finish_reason) == (2, "length")
 
 
 @run_async
 async def test_a_router_that_reads_nothing_holds_up_no_step():
     async with tp_group(1) as group:
+        await group.router.next(EngineInfo)
         group.router.channel._writer.transport.pause_reading()
-        group.router.send(Link("peer", (), True))
-        await until(lambda: group.ranks[0].logged(Link))
-        group.ranks[0].events.append(LinkReady("peer", error="x" * 50_000_000))  # more than any socket holds
-        await until(lambda: not group.ranks[0].events)
+        group.scheduler.outbox.send("from-0", TransferFailed(0, "x" * 50_000_000))  # more than any socket holds
         group.router.send(request(1, max_tokens=20))
         await until(lambda: len(group.ranks[0].logged(StepPlan)) == 20)
 
@@ -357,58 +406,35 @@ async def test_a_rank_ends_when_the_other_is_gone(dead):
         assert caught.group_contains(ConnectionError, match="is gone")
 
 
-@asynccontextmanager
-async def lockstep_ranks(count):
-    peers = [[] for _ in range(count)]
-    for first in range(count):
-        for second in range(first):
-            ends = await channel_pair(StepAnnouncement, StepAnnouncement)
-            peers[first].append(ends[0])
-            peers[second].append(ends[1])
-    ranks = [Lockstep(channels) for channels in peers]
-    readers = asyncio.gather(*(rank.read_peers(wake=lambda: None) for rank in ranks))
-    yield ranks
-    readers.cancel()
-    with suppress(asyncio.CancelledError):
-        await readers
-
-
 def plan_of(*lengths):
     return StepPlan(tuple(Chunk(index, 0, length, True) for index, length in enumerate(lengths)))
 
 
-@run_async
-async def test_lockstep_ranks_agree_on_each_step_and_idle_ones_pad():
+def next_plans(ranks, work):
+    """Each rank has one turn, and its announcements reach the others at once."""
+    plans = []
+    for index, (rank, own) in enumerate(zip(ranks, work, strict=False)):
+        plans.append(rank.next_plan(lambda own=own: own.pop(0) if own else None))
+        announcements = rank.take_announcements()
+        for other_index, other in enumerate(ranks):
+            if other is not rank:
+                other.received[index - (index > other_index)].extend(announcements)
+    return plans
+
+
+def test_lockstep_ranks_agree_on_each_step_and_idle_ones_pad():
+    ranks = [Lockstep(2) for _ in range(3)]
     work = [[plan_of(1, 1), plan_of(1), plan_of(1, 1, 1)], [plan_of(1, 40)], []]
-
-    async def steps(rank, plans):
-        agreed = []
-        while len(agreed) < 3:
-            if plan := rank.next_plan(lambda: plans.pop(0) if plans else None):
-                agreed.append((plan.num_tokens, plan.dp_max_tokens, plan.dp_all_decode))
-            await asyncio.sleep(0)
-        return agreed
-
-    async with lockstep_ranks(3) as ranks:
-        assert await asyncio.gather(*map(steps, ranks, work)) == [
-            [(2, 41, False), (1, 1, True), (3, 3, True)],
-            [(41, 41, False), (0, 1, True), (0, 3, True)],
-            [(0, 41, False), (0, 1, True), (0, 3, True)],
-        ]
-        for _ in range(20):  # with no work left, nobody starts a step
-            assert [rank.next_plan(lambda: None) for rank in ranks] == [None] * 3
-            await asyncio.sleep(0)
+    by_rank = zip(*(next_plans(ranks, work) for _ in range(20)), strict=True)  # with no work left, nobody starts a step
+    assert [[(p.num_tokens, p.dp_max_tokens, p.dp_all_decode) for p in plans if p] for plans in by_rank] == [
+        [(2, 41, False), (1, 1, True), (3, 3, True)],
+        [(41, 41, False), (0, 1, True), (0, 3, True)],
+        [(0, 41, False), (0, 1, True), (0, 3, True)],
+    ]
 
 
-@run_async
-async def test_lockstep_waits_for_the_slowest_rank_and_schedules_only_once():
-    async with lockstep_ranks(2) as (busy, slow):
-        plans = [plan_of(5), plan_of(6)]
-        for _ in range(20):
-            assert busy.next_plan(plans.pop) is None
-            await asyncio.sleep(0)
-        assert len(plans) == 1
-        await until(lambda: slow.next_plan(lambda: None))
-        while not (plan := busy.next_plan(plans.pop)):
-            await asyncio.sleep(0)
-        assert plan.num_tokens == 6
+def test_lockstep_waits_for_the_slowest_rank_and_schedules_only_once():
+    ranks, plans = [Lockstep(1), Lockstep(1)], [plan_of(6), plan_of(5)]
+    assert [next_plans(ranks, [plans]) for _ in range(20)] == [[None]] * 20 and len(plans) == 1
+    assert next_plans(ranks, [plans, []])[1]
+    assert next_plans(ranks, [plans])[0].num_tokens == 6

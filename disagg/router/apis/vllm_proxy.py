@@ -19,10 +19,11 @@ from disagg.router.apis.merge import merge_streams
 from disagg.router.apis.structured.syntax import NO_PARSER
 from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.backends.vllm import VllmPool, VllmRequest
-from disagg.router.dispatch import Dispatcher, RouteOverride, RoutingMode, parse_route_header
+from disagg.router.dispatch import Dispatcher, parse_route_header
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, Payloads, response_pieces, whole_payload
 from disagg.router.metrics import FINISH_REASONS, RequestSummary, RouterMetrics
+from disagg.router.placement import RouteOverride, RoutingMode
 from disagg.router.tenants import Tenant
 
 NO_HANDOFF_OPTIONS = (

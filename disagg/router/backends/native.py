@@ -17,12 +17,10 @@ from disagg.cache.block_pool import hash_blocks, hash_root, short_hash
 from disagg.router.admission import Ticket
 from disagg.router.backends.engine_client import EngineClient
 from disagg.router.backends.native_pool import NativePool
-from disagg.router.dispatch import AttemptFailed, AttemptPreempted, Placement, RoutedRequest, RouteOverride, RoutingMode
+from disagg.router.dispatch import AttemptFailed, AttemptPreempted, RoutedRequest
 from disagg.router.metrics import RouterMetrics
+from disagg.router.placement import Placement, RouteOverride, RoutingMode
 from kv_transfer.messages import TransferFailed
-
-# What a running sequence costs the others on its engine, in tokens. It makes a popular prefix spread to other engines.
-RUNNING_SEQUENCE_COST = 256
 
 
 class Prompt:
@@ -88,7 +86,7 @@ class RequestTimes:
 
 
 class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
-    """One choice, across all its attempts. Load and cache hits are both counted in tokens, so they can be added."""
+    """One choice, across all its attempts."""
 
     resumable = True  # the next attempt sends the prompt together with the tokens generated so far
 
@@ -109,7 +107,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         self.cached_tokens = 0  # as reported by the engine that computed the prompt
         self.times = RequestTimes(arrived=time.monotonic())
         self.pool = pool
-        self.queue_position: int | None = None  # from its first attempt on
+        self.num_attempts = 0
         self._metrics = metrics
 
     @property
@@ -121,9 +119,9 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             return []
         return self.prompt.block_hashes(engine.info.block_size, self.generated)
 
-    def uncached_tokens(self, engine: EngineClient) -> int:
-        num_tokens = len(self.prompt) + len(self.generated)
-        return num_tokens - engine.estimate_cached_tokens(self.block_hashes(engine), num_tokens)
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt) + len(self.generated)
 
     def routing_mode(self) -> RoutingMode:
         # Prefill samples one token itself. If that is the last, nothing is left for decode.
@@ -131,15 +129,11 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             return RoutingMode.PREFILL_ONLY
         return RoutingMode.HANDOFF
 
-    def prefill_cost(self, endpoint: EngineClient) -> int:
-        """The tokens that the engine must get through before this request has its first token."""
-        return sum(endpoint.pending_tokens.values()) + self.uncached_tokens(endpoint)
+    def prefill_cost(self, engine: EngineClient) -> int:
+        return engine.view.prefill_cost(self.block_hashes(engine), self.num_tokens)
 
-    def decode_cost(self, endpoint: EngineClient) -> int:
-        """The engine's load with this request added, less the room in its KV cache."""
-        load = self.prefill_cost(endpoint) + RUNNING_SEQUENCE_COST * len(endpoint.attempts)
-        free_tokens = endpoint.stats.free_blocks * endpoint.info.block_size
-        return load - free_tokens
+    def decode_cost(self, engine: EngineClient) -> int:
+        return engine.view.decode_cost(self.block_hashes(engine), self.num_tokens)
 
     def prefers_local_prefill(self, decode: EngineClient) -> bool:
         settings = self.pool.settings
@@ -147,20 +141,19 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             return False
         if self.sampling.prompt_logprobs is not None:  # the whole prompt is computed, even if it is cached
             return False
-        num_tokens = self.uncached_tokens(decode)
+        num_tokens = decode.view.uncached_tokens(self.block_hashes(decode), self.num_tokens)
         if num_tokens <= settings.local_prefill_tokens:
             return True
-        if not settings.local_prefill_backlog or decode.prompt_attempts:  # decode takes one such prompt at a time
+        if not settings.local_prefill_backlog or decode.view.prompt_attempts:  # decode takes one such prompt at a time
             return False
         prefills = self.pool.available("prefill", self.ticket.version)
-        backlog = min((sum(prefill.pending_tokens.values()) for prefill in prefills), default=0)
+        backlog = min((prefill.view.queued_tokens for prefill in prefills), default=0)
         # Decode computes a prompt at about half of prefill's rate, so a longer one would be done no sooner there.
         return backlog > settings.local_prefill_backlog and num_tokens <= backlog
 
     async def attempt(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
         """Yields all the tokens that are waiting, which is one unless the router is behind."""
-        if self.queue_position is None:
-            self.queue_position = self.pool.queue.join(self.ticket.tenant.name, self)
+        self.num_attempts += 1
         token_ids = self.prompt.data
         copied_bytes = 0
         if self.generated:
@@ -206,7 +199,6 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
 
     def close(self) -> None:
         """Call it after the last attempt, however that ended."""
-        self.pool.queue.leave(self.ticket.tenant.name, self)
         times = self.times
         if times.last_token is None:
             return
@@ -215,8 +207,6 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             self._metrics.transfer_seconds.observe(times.stage_durations()["transfer_ms"] / 1e3)
 
     def _record_tokens(self, outputs: list[protocol.TokenOutput]) -> None:
-        if len(self.generated) < 2 <= len(self.generated) + len(outputs):  # after one token, it may wait on decode
-            self.pool.queue.leave(self.ticket.tenant.name, self)
         for output in outputs:
             self.generated.append(output.token)
         now = time.monotonic()
@@ -243,17 +233,17 @@ class NativeAttempt:
         self._id = secrets.randbits(63)
         self._has_first_token = False
         self._has_kv = False
+        self._early_outputs: list[protocol.TokenOutput] = []  # decode's, if they overtake prefill's token
 
         if placement.is_handoff:
-            self._submit(placement.prefill, send_to=placement.decode.key)
+            self._submit(placement.prefill, send_to=placement.decode.peer)
             placement.decode.attempts[self._id] = self  # it gets the request once prefill has scheduled it
         else:
             self._submit(placement.prefill)
-        placement.prefill.prompt_attempts.add(self._id)
+        placement.prefill.view.prompt_attempts.add(self._id)
         # Hashing takes time, so the estimates are updated once the engines have their work.
         for engine in placement.endpoints:
-            engine.pending_tokens[self._id] = request.uncached_tokens(engine)
-            engine.expect_blocks(self._id, request.block_hashes(engine))
+            engine.view.add_attempt(self._id, request.block_hashes(engine), request.num_tokens)
 
     def wait(self) -> asyncio.Future[None]:
         """Is done at the next output or failure."""
@@ -267,25 +257,22 @@ class NativeAttempt:
                 self._on_token(engine, update)
             case protocol.Scheduled():
                 if self._placement.is_handoff:
-                    self._submit(self._placement.decode, receive_from=engine.key)
+                    self._submit(self._placement.decode, receive_from=engine.info.key)
                 if request.num_generated == 0:
                     request.cached_tokens = update.cached_tokens
                 if request.times.scheduled is None:
                     request.times.scheduled = time.monotonic()
             case protocol.BlocksReserved():
-                engine.pending_tokens.pop(self._id, None)
-                self._placement.prefill.send(protocol.StartTransfer(self._id, update.cached_tokens))
+                engine.view.on_prompt_done(self._id)
             case protocol.ReservationRevoked():
                 self._fail(AttemptPreempted())
             case protocol.KVReceived():
                 if request.times.kv_received is None:
                     request.times.kv_received = time.monotonic()
                 self._has_kv = True
-                self._record_transfer(None)
                 self._release_prefill_if_done()
             case TransferFailed():
                 request.failed_transfers.update(endpoint.key for endpoint in self._placement.endpoints)
-                self._record_transfer(update.reason)
                 self._fail(AttemptFailed(f"the KV transfer failed on {engine.name}: {update.reason}"))
 
     def on_engine_lost(self, engine: EngineClient) -> None:
@@ -299,7 +286,9 @@ class NativeAttempt:
         for engine in self._placement.endpoints:
             engine.abort(self._id)
 
-    def _submit(self, engine: EngineClient, send_to: str | None = None, receive_from: str | None = None) -> None:
+    def _submit(
+        self, engine: EngineClient, send_to: protocol.Peer | None = None, receive_from: str | None = None
+    ) -> None:
         request = self._request
         message = protocol.AddRequest(
             self._id,
@@ -310,31 +299,31 @@ class NativeAttempt:
             request.prompt.cache_salt,
             send_to=send_to,
             receive_from=receive_from,
-            queue_position=request.queue_position or 0,
+            tenant=request.ticket.tenant.name,
+            is_retry=request.num_attempts > 1,
         )
         engine.submit(message, self)
 
     def _on_token(self, engine: EngineClient, output: protocol.TokenOutput) -> None:
+        if not self._has_first_token and engine is not self._placement.prefill:
+            self._early_outputs.append(output)
+            return
         if not self.outputs:
             self._wake()
         self.outputs.append(output)
         if output.finish_reason:
             self.close()
-        elif not self._has_first_token:  # it comes from prefill
+        elif not self._has_first_token:
             self._has_first_token = True
-            engine.pending_tokens.pop(self._id, None)
-            engine.prompt_attempts.discard(self._id)
-            if self._placement.is_handoff:
-                self._placement.decode.send(protocol.FirstToken(self._id, output.token))
-                self._release_prefill_if_done()
+            engine.view.on_prompt_done(self._id)
+            self._release_prefill_if_done()
+            for early in self._early_outputs:
+                self._on_token(self._placement.decode, early)
 
     def _release_prefill_if_done(self) -> None:
-        """Once decode has the first token and the KV, the attempt survives the loss of prefill."""
+        """From then on, the attempt survives the loss of prefill."""
         if self._has_first_token and self._has_kv:
             self._placement.prefill.attempts.pop(self._id, None)
-
-    def _record_transfer(self, error: str | None) -> None:
-        self._request.pool.record_transfer(self._placement.prefill, self._placement.decode, error)
 
     def _fail(self, failure: AttemptFailed | AttemptPreempted) -> None:
         self.failure = failure

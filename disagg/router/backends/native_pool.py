@@ -1,30 +1,40 @@
-"""The pool of built-in engines: a connection to each, and a link from every prefill engine to every decode engine."""
+"""The pool of built-in engines: a connection to each, and what they report of their links."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
 from msgspec.structs import asdict
 
-from disagg.protocol import EngineCounters, EngineInfo, EngineOutput
+from disagg.protocol import EngineCounters, EngineInfo, EngineOutput, LinkStatus
 from disagg.router.backends.engine_client import EngineClient
-from disagg.router.backends.fair_queue import FairQueue
-from disagg.router.backends.links import EngineLink
-from disagg.router.pool import InstanceInfo, InstancePool, LinkState
-from disagg.settings import RouterSettings
+from disagg.router.backends.link_table import LinkTable
+from disagg.router.placement import LinkState
+from disagg.router.pool import InstanceInfo, InstancePool
+from disagg.settings import Address, RouterSettings
 from disagg.wire import HANDSHAKE_SECONDS, Channel, connect
 from topology.plan import Role
 
 RECONNECT_SECONDS = 0.5
+SETTLE_SECONDS = 0.02  # engines that connect together are linked in one pass
+LINK_STATES = {"up": LinkState.UP, "opening": LinkState.SUSPECT, "suspect": LinkState.SUSPECT}
+
+Dial = Callable[[Address, str], Awaitable[Channel[EngineOutput]]]  # takes an engine's address and the secret
+
+
+async def dial_engine(address: Address, secret: str) -> Channel[EngineOutput]:
+    async with asyncio.timeout(HANDSHAKE_SECONDS):
+        return Channel(await connect(address, secret, name="router"), EngineOutput, "an engine")
 
 
 class NativePool(InstancePool[EngineClient]):
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, dial: Dial = dial_engine) -> None:
         super().__init__(settings)
-        self.queue = FairQueue()
-        self._links: dict[tuple[EngineClient, EngineClient], EngineLink] = {}  # by (prefill, decode)
+        self._dial = dial
+        self._links = LinkTable()
+        self._linking: asyncio.TimerHandle | None = None
 
     async def keep_connected(self, instance: InstanceInfo) -> None:
         async with asyncio.TaskGroup() as group:
@@ -32,7 +42,8 @@ class NativePool(InstancePool[EngineClient]):
                 group.create_task(self._keep_engine_connected(instance, dp_rank))
 
     def notify_changed(self) -> None:
-        self._update_links()
+        if not self._linking:
+            self._linking = asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._open_links_in_advance)
         super().notify_changed()
 
     def available(self, role: Role | None, version: int | None) -> list[EngineClient]:
@@ -42,25 +53,32 @@ class NativePool(InstancePool[EngineClient]):
         return [each for each in engines if num_ranks[each.instance.incarnation] == len(each.instance.addresses)]
 
     def link_state(self, prefill: EngineClient, decode: EngineClient) -> LinkState:
-        link = self._links.get((prefill, decode))
-        return link.state if link else LinkState.DOWN
+        link = self._links.get(prefill.info.key, decode.info.key)
+        return LINK_STATES.get(link.state, LinkState.DOWN) if link else LinkState.UP
+
+    def has_working_link(self, prefill: EngineClient, decode: EngineClient) -> bool:
+        link = self._links.get(prefill.info.key, decode.info.key)
+        return link is not None and link.state in ("up", "suspect")
 
     def link_failure(self, prefill: EngineClient, decode: EngineClient) -> str | None:
-        link = self._links.get((prefill, decode))
-        return link.error if link and link.given_up else None
-
-    def record_transfer(self, prefill: EngineClient, decode: EngineClient, error: str | None) -> None:
-        link = self._links.get((prefill, decode))
-        if link:
-            link.on_transfer(error)
+        link = self._links.get(prefill.info.key, decode.info.key)
+        return link.error if link and link.state == "down" else None
 
     def is_usable(self, instance: InstanceInfo) -> bool:
         engines = self.endpoints_of(instance)
         if len(engines) != len(instance.addresses):
             return False
+        is_prefill = instance.role == "prefill"
+        other_role = "decode" if is_prefill else "prefill"
+        peers = [
+            peer
+            for peer in self.endpoints.values()
+            if peer.instance.role == other_role and peer.instance.version == instance.version
+        ]
+        pairs = ((own, peer) if is_prefill else (peer, own) for own in engines for peer in peers)
+        links = (self._links.get(prefill.info.key, decode.info.key) for prefill, decode in pairs)
         # One link is enough: an instance goes on serving while a new peer is being linked to it.
-        links = [link for link in self._links.values() if link.prefill in engines or link.decode in engines]
-        return not links or any(link.has_connected for link in links)
+        return not peers or instance.role == "colocated" or any(link and link.has_opened for link in links)
 
     def instance_stats(self, instance: InstanceInfo) -> dict[str, Any]:
         engines = self.endpoints_of(instance)
@@ -69,11 +87,11 @@ class NativePool(InstancePool[EngineClient]):
             "kv_cache_dtype": engines[0].info.kv_cache_dtype if engines else None,
             "active_requests": sum(len(engine.attempts) for engine in engines),
             "total_blocks": sum(engine.info.total_blocks for engine in engines),
-            "free_blocks": sum(engine.stats.free_blocks for engine in engines),
-            "running": sum(engine.stats.running for engine in engines),
-            "waiting": sum(engine.stats.waiting for engine in engines),
-            "queued_tokens": sum(sum(engine.pending_tokens.values()) for engine in engines),
-            "staging_in_use": sum(engine.stats.staging_in_use for engine in engines),
+            "free_blocks": sum(engine.view.stats.free_blocks for engine in engines),
+            "running": sum(engine.view.stats.running for engine in engines),
+            "waiting": sum(engine.view.stats.waiting for engine in engines),
+            "queued_tokens": sum(engine.view.own_queued_tokens for engine in engines),
+            "staging_in_use": sum(engine.view.stats.staging_in_use for engine in engines),
             **asdict(EngineCounters(**self.totals[instance.name])),  # fills in the counters that are still 0
         }
 
@@ -86,14 +104,25 @@ class NativePool(InstancePool[EngineClient]):
         }
 
     def link_status(self) -> list[dict[str, Any]]:
-        return [link.status() for link in self._links.values()]
+        return [
+            {"source": prefill.name, "target": decode.name}
+            | {name: getattr(link, name) for name in ("bytes_per_second", "path", "error")}
+            for prefill, decode, link in self._live_links()
+        ]
+
+    def _live_links(self) -> Iterator[tuple[EngineClient, EngineClient, LinkStatus]]:
+        by_key = {engine.info.key: engine for engine in self.endpoints.values()}
+        for key, sender in by_key.items():
+            for link in self._links.sent_by[key].values():
+                if link.receiver in by_key:
+                    yield sender, by_key[link.receiver], link
 
     async def _keep_engine_connected(self, instance: InstanceInfo, dp_rank: int) -> None:
         counted: Counter[str] = Counter()  # outlives a connection, as the engine's own totals do
 
         def add_to_totals(engine: EngineClient) -> None:
             nonlocal counted
-            latest = Counter(asdict(engine.stats.counters) if engine.stats.counters else {})
+            latest = Counter(asdict(engine.view.stats.counters) if engine.view.stats.counters else {})
             self.totals[engine.instance.name] += latest - counted
             counted = latest
 
@@ -103,34 +132,33 @@ class NativePool(InstancePool[EngineClient]):
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def _run_connection(
-        self, instance: InstanceInfo, dp_rank: int, on_stats: Callable[[EngineClient], None]
+        self, instance: InstanceInfo, dp_rank: int, on_counters: Callable[[EngineClient], None]
     ) -> None:
-        async with asyncio.timeout(HANDSHAKE_SECONDS):
-            streams = await connect(instance.addresses[dp_rank], self.settings.secret, name="router")
-        channel: Channel[EngineOutput] = Channel(streams, EngineOutput, instance.name)
-        with closing(channel):
-            [info] = await channel.receive()
+        with closing(await self._dial(instance.addresses[dp_rank], self.settings.secret)) as channel:
+            info, *outputs = await channel.receive()
             assert isinstance(info, EngineInfo)
-            unsent_bytes = streams[1].transport.get_write_buffer_size
-            engine = EngineClient(self.latest_info(instance), dp_rank, channel, unsent_bytes, info, on_stats)
+            engine = EngineClient(self.latest_info(instance), dp_rank, channel, info, on_counters, self._on_link)
             try:
                 self.add(engine)
-                await engine.read_outputs()
+                await engine.read_outputs(outputs)
             finally:
                 engine.close()
                 self.remove(engine)
+                self._links.sent_by.pop(info.key, None)
 
-    def _update_links(self) -> None:
-        prefills = [engine for engine in self.endpoints.values() if engine.instance.role == "prefill"]
-        decodes = [engine for engine in self.endpoints.values() if engine.instance.role == "decode"]
-        pairs = [
-            (prefill, decode)
-            for prefill in prefills
-            for decode in decodes
-            if prefill.instance.version == decode.instance.version
-        ]
-        for pair in self._links.keys() - set(pairs):
-            self._links.pop(pair).close()
-        for prefill, decode in pairs:
-            if (prefill, decode) not in self._links:
-                self._links[prefill, decode] = EngineLink(prefill, decode, self.notify_changed)
+    def _on_link(self, sender: EngineClient, status: LinkStatus) -> None:
+        self._links.update(sender.info.key, status)
+        if status.state == "closed":
+            self.notify_changed()
+        else:
+            self._wake_requests()
+
+    def _open_links_in_advance(self) -> None:
+        self._linking = None
+        engines = {engine.info.key: engine for engine in self.endpoints.values()}
+        keys: defaultdict[tuple[int, Role], list[str]] = defaultdict(list)
+        for key, engine in engines.items():
+            keys[engine.instance.version, engine.instance.role].append(key)
+        for version in sorted({version for version, _ in keys}):
+            for sender, receiver in self._links.open_in_advance(keys[version, "prefill"], keys[version, "decode"]):
+                engines[sender].open_link(engines[receiver])

@@ -16,11 +16,13 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from xxhash import xxh3_128
 
+from disagg.protocol import retry_delay
 from disagg.router.admission import Ticket
-from disagg.router.dispatch import AttemptFailed, Placement, RoutedRequest, RouteOverride, RoutingMode
+from disagg.router.dispatch import AttemptFailed, RoutedRequest
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import REQUEST_ID_HEADER, WRITE_BYTES, Payloads, whole_payload
-from disagg.router.pool import Endpoint, InstanceInfo, InstancePool, LinkState, retry_delay
+from disagg.router.placement import LinkState, Placement, RouteOverride, RoutingMode
+from disagg.router.pool import Endpoint, InstanceInfo, InstancePool
 from disagg.settings import Address
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The order in which engines serve requests: tenants take turns, and each tenant's requests keep their order."""
+"""The order in which an engine serves requests: tenants take turns, and each tenant's requests keep their order."""
 
 from collections import OrderedDict, defaultdict
 
@@ -11,7 +11,7 @@ class FairQueue:
         self._last_position = 0
 
     def join(self, tenant: str, request: object) -> int:
-        """Returns the request's position. Engines serve the lowest first, and preempt it last."""
+        """Returns the request's position. The lowest is served first, and preempted last."""
         own = self._waiting[tenant]
         if own:
             position = next(reversed(own.values())) + 1

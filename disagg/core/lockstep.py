@@ -4,16 +4,14 @@ Before a step, every leader tells every other what it has to compute. One with w
 answers that it has no tokens, and runs a step of padding. When none has work, nobody speaks and all sleep.
 """
 
-import asyncio
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from disagg.runner.dual_batch import MIN_SPLIT_TOKENS, half_tokens
+from disagg.scheduler.halves import MIN_SPLIT_TOKENS, half_tokens
 from disagg.scheduler.plan import StepPlan
-from disagg.wire import Channel
 
 
 class StepAnnouncement(NamedTuple):
@@ -23,38 +21,32 @@ class StepAnnouncement(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self, peers: list[Channel[StepAnnouncement]], dual_batch_overlap: bool = False) -> None:
-        self._peers = peers
+    def __init__(self, num_peers: int, dual_batch_overlap: bool = False) -> None:
+        self.received: list[deque[StepAnnouncement]] = [deque() for _ in range(num_peers)]
         self._may_split = dual_batch_overlap
-        self._received: list[deque[StepAnnouncement]] = [deque() for _ in peers]
         self._announced: StepPlan | None = None  # this rank's next plan, once the others have been told of it
+        self._unsent: list[StepAnnouncement] = []
 
-    async def read_peers(self, wake: Callable[[], None]) -> None:
-        async def read(peer: Channel[StepAnnouncement], received: deque[StepAnnouncement]) -> None:
-            while True:
-                received.extend(await peer.receive())
-                wake()
-
-        async with asyncio.TaskGroup() as tasks:
-            for peer, received in zip(self._peers, self._received, strict=True):
-                tasks.create_task(read(peer, received))
+    def take_announcements(self) -> list[StepAnnouncement]:
+        """For every peer."""
+        announcements, self._unsent = self._unsent, []
+        return announcements
 
     def next_plan(self, schedule: Callable[[], StepPlan | None]) -> StepPlan | None:
         """This rank's next plan, once every rank has announced its own. Until then, None."""
         if self._announced is None:
             self._announced = schedule()
-            if self._announced is None and any(self._received):
+            if self._announced is None and any(self.received):
                 self._announced = StepPlan()
             if self._announced is None:
                 return None
-            for peer in self._peers:
-                peer.send([self._announcement(self._announced)])
-        if not all(self._received):
+            self._unsent.append(self._announcement(self._announced))
+        if not all(self.received):
             return None
 
         plan = self._announced
         self._announced = None
-        announcements = [self._announcement(plan), *(received.popleft() for received in self._received)]
+        announcements = [self._announcement(plan), *(received.popleft() for received in self.received)]
         max_tokens = max(each.num_tokens for each in announcements)
         halves = [each.half_tokens for each in announcements if each.half_tokens is not None]
         is_split = max_tokens >= MIN_SPLIT_TOKENS and len(halves) == len(announcements)

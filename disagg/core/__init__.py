@@ -1,0 +1,1 @@
+"""An engine's logic, with no sockets, device or clock: events and the time go in, plans and messages come out."""

@@ -1,0 +1,193 @@
+"""One engine as a state machine. `worker/leader.py` feeds it from sockets and a device, and a simulation from neither.
+
+Every connection, to a router or to another engine, has a name. What the core wants sent is in its outbox.
+"""
+
+from collections import Counter
+from copy import copy
+
+from msgspec.structs import replace
+
+from disagg import protocol
+from disagg.core.links import IncomingLinks, OutgoingLinks
+from disagg.core.lockstep import Lockstep
+from disagg.core.steps import StepsInFlight
+from disagg.protocol import AddRequest, CacheChanged, EngineInfo, EngineRequest, EngineStats, OtherLoad, PeerMessage
+from disagg.scheduler.plan import StepPlan, StepResult, TokenMasks
+from disagg.scheduler.scheduler import Scheduler
+from kv_transfer.messages import (
+    BlocksCopied,
+    ConnectorCommand,
+    ConnectorEvent,
+    LinkReady,
+    Message,
+    TransferDone,
+    TransferFailed,
+)
+
+LOAD_REPORT_SECONDS = 0.025  # counting each router's load takes a pass over all sequences
+
+
+class EngineCore:
+    def __init__(self, scheduler: Scheduler, info: EngineInfo, lockstep: Lockstep | None = None) -> None:
+        self.scheduler = scheduler
+        self.outbox = scheduler.outbox
+        self.lockstep = lockstep
+        self.steps = StepsInFlight(scheduler.settings.pp)
+        self._info = info
+        self._outgoing = OutgoingLinks(scheduler, info)
+        self._incoming = IncomingLinks(scheduler, info)
+        self._routers: dict[str, OtherLoad] = {}  # with what each was last told
+        self._last_stats = EngineStats()
+        self._next_load_report = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        """A sequence is kept until its last step has finished. Padding for other ranks has no sequences."""
+        host = self.scheduler.cache.host
+        return not (self.scheduler.sequences or self.steps or (host and host.is_copying))
+
+    # Connections
+
+    def on_router_connected(self, name: str) -> None:
+        """Queues all that a router must know, beginning with EngineInfo."""
+        self._routers[name] = OtherLoad()
+        cached = CacheChanged(self.scheduler.cache.all_hashes(), [])
+        self.outbox.messages[name] = [self._info, self._last_stats, cached, *self._outgoing.statuses]
+
+    def on_router_message(self, router: str, message: EngineRequest, now: float) -> None:
+        match message:
+            case AddRequest() if message.send_to:
+                self._outgoing.add_request(message, router, now)
+            case AddRequest() if message.receive_from:
+                self._incoming.add_request(message, router)
+            case AddRequest():
+                self.scheduler.add_request(message, router)
+            case protocol.Abort() if message.id in self.scheduler.sequences:
+                self.scheduler.abort(message.id)
+            case protocol.Abort():
+                self._outgoing.abort(message.id)
+            case protocol.OpenLink():
+                self._outgoing.open(message.peer, now)
+
+    def on_peer_message(self, name: str, message: PeerMessage, now: float) -> None:
+        if name in self._outgoing.by_name:
+            self._outgoing.on_message(name, message, now)
+        elif name in self._incoming.by_name:
+            self._incoming.on_message(name, message, now)
+        elif isinstance(message, protocol.LinkRequest):
+            self._incoming.on_request(name, message, now)
+
+    def on_connection_lost(self, name: str, now: float) -> None:
+        """A router's clients went with it, so their sequences end."""
+        if self._routers.pop(name, None) is not None:
+            self._outgoing.abort_all(name)
+            self.scheduler.abort_all(name)
+        self._outgoing.on_connection_lost(name, now)
+        self._incoming.on_connection_lost(name, now)
+
+    # The ranks' connectors
+
+    def on_connector_event(self, event: ConnectorEvent, now: float) -> None:
+        match event:
+            case TransferDone():
+                self.scheduler.handoffs.on_rank_done(event)
+            case TransferFailed():
+                if link := self.scheduler.handoffs.on_rank_failed(event):
+                    self._outgoing.on_transfer_failed(link, event, now)
+            case BlocksCopied() if self.scheduler.cache.host:
+                self.scheduler.cache.host.on_copied(event)
+            case LinkReady():
+                self._outgoing.on_rank_connected(event, now)
+                self._incoming.on_rank_connected(event, now)
+
+    def advance(self, now: float) -> None:
+        """Acts on the events so far, and on deadlines. It may be called while a step is being launched."""
+        self._outgoing.advance(now)
+        self._incoming.advance(now)
+        self.scheduler.advance_handoffs()
+
+    # Steps
+
+    def next_plan(self, now: float) -> StepPlan | None:
+        """Deliver the commands before the plan, and call `on_launched` before the next call."""
+        if not self.steps.may_plan(now) or (self.steps and self.scheduler.needs_results):
+            return None
+        return self.lockstep.next_plan(self.scheduler.schedule) if self.lockstep else self.scheduler.schedule()
+
+    def token_masks(self, plan: StepPlan) -> TokenMasks:
+        """Call it once every earlier step has finished, as the masks depend on the tokens that those sample."""
+        return self.scheduler.token_masks(plan)
+
+    def on_launched(self, plan: StepPlan, launch_time: float) -> None:
+        # Planning late lets a hand-off or a prompt join the very next step. Steady decoding has no need of it, and
+        # the first stage of a pipeline is free at once.
+        scheduler = self.scheduler
+        host = scheduler.cache.host
+        is_worth_waiting = scheduler.handoffs.any_open or not plan.only_decodes or (host and host.is_loading)
+        delay = scheduler.chunking.planning_delay(plan) if is_worth_waiting and scheduler.settings.pp == 1 else 0
+        self.steps.add(plan, launch_time, delay)
+
+    def on_step_finished(self, result: StepResult, now: float, is_timed: bool = True) -> None:
+        """Steps finish in order. One is not timed if it had finished some time before anybody looked."""
+        plan, seconds = self.steps.finish_oldest(now)
+        self.scheduler.update(plan, result)
+        if is_timed:
+            self.scheduler.chunking.record(plan, seconds)
+
+    # Output
+
+    def take_commands(self) -> list[ConnectorCommand]:
+        """For every rank's connector."""
+        commands, self.outbox.to_connectors = self.outbox.to_connectors, []
+        if host := self.scheduler.cache.host:
+            commands += host.take_commands()
+        return commands
+
+    def take_messages(self, staging_in_use: int, now: float) -> dict[str, list[Message]]:
+        """By connection. Those for a connection that has closed are to be dropped."""
+        messages = self.outbox.take_messages()
+        # These come first, so a client that has its last token finds the counters and the prefix cache up to date.
+        if news := self._take_news(staging_in_use):
+            for router in self._routers:
+                own = messages.setdefault(router, [])
+                is_new = bool(own) and own[0] is self._info
+                messages[router] = own + news if is_new else news + own
+        if now >= self._next_load_report and (len(self._routers) > 1 or any(self._routers.values())):
+            self._next_load_report = now + LOAD_REPORT_SECONDS
+            for router, load in self._other_loads().items():
+                if load != self._routers[router]:
+                    self._routers[router] = load
+                    messages.setdefault(router, []).append(load)
+        return messages
+
+    def _take_news(self, staging_in_use: int) -> list[Message]:
+        """What every router is told."""
+        scheduler = self.scheduler
+        news: list[Message] = []
+        stats = EngineStats(
+            scheduler.cache.num_free_blocks,
+            len(scheduler.running),
+            len(scheduler.waiting),
+            staging_in_use,
+            scheduler.counters,
+        )
+        if stats != self._last_stats:
+            self._last_stats = replace(stats, counters=copy(stats.counters))
+            news.append(self._last_stats)
+        added, removed = scheduler.cache.take_changes()
+        if added or removed:
+            news.append(CacheChanged(added, removed))
+        if self._outgoing.changes:
+            news += self._outgoing.changes
+            self._outgoing.changes = []
+        return news
+
+    def _other_loads(self) -> dict[str, OtherLoad]:
+        sequences: Counter[str] = Counter()
+        tokens: Counter[str] = Counter()
+        for sequence in (*self.scheduler.waiting, *self.scheduler.running):
+            sequences[sequence.owner] += 1
+            tokens[sequence.owner] += sequence.num_queued_tokens
+        num_sequences, num_tokens = sequences.total(), tokens.total()
+        return {name: OtherLoad(num_sequences - sequences[name], num_tokens - tokens[name]) for name in self._routers}

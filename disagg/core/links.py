@@ -1,0 +1,364 @@
+"""An engine's KV links. A link is a connection between two leaders, and a NIXL path between their ranks.
+
+The sender opens a link when a request needs it, or when a router asks for it in advance:
+
+1. The sender calls the receiver, and sends LinkRequest.
+2. The receiver's ranks connect to the sender's, and it answers LinkAccepted.
+3. The sender's ranks connect and time a test transfer, and it sends LinkTimed.
+
+Each engine opens one link at a time, so that its bandwidth is measured alone. A link is known by the name of its
+connection, which is never used again. So a late event about an earlier link to the same peer has no effect.
+"""
+
+import itertools
+import logging
+import math
+from abc import ABC, abstractmethod
+from array import array
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+from msgspec.structs import replace
+
+from disagg import protocol
+from disagg.protocol import AddRequest, EngineInfo, LinkStatus, Peer, PeerMessage, retry_delay
+from disagg.scheduler.scheduler import Scheduler
+from kv_transfer.messages import Link, LinkReady, TransferFailed, Unlink
+
+log = logging.getLogger(__name__)
+
+OPEN_SECONDS = 60.0  # an engine may compile its codec, and then takes 20 s to give up on a silent peer
+# After a peer's crash, the router should see the crash before it sees the transfers fail. It blames requests for those.
+LOST_SECONDS = 1.0
+GRACE_SECONDS = 5.0  # a peer's death breaks a link too, and requests should wait for its restart
+FORGET_SECONDS = 600.0  # a link that has been down for this long is dropped, as its peer may be gone for good
+CONNECTION_LOST = "the connection between the engines failed"
+
+
+def _test_request(handoff: int) -> AddRequest:
+    """A prompt of two tokens, so that no client's request has to find out whether a link works."""
+    params = protocol.SamplingParams(max_tokens=2)
+    # The salt keeps it from hitting a prefix cache.
+    return AddRequest(handoff, "link-probe", array("i", [0, 0]).tobytes(), 2, params, str(handoff), is_retry=True)
+
+
+class Stage(Enum):
+    QUEUED = auto()  # for its turn to be opened
+    CALLING = auto()  # the other side is setting up
+    CONNECTING = auto()  # this engine's ranks are setting up
+    OPEN = auto()
+    TESTING = auto()  # open, and a test hand-off is under way
+    LOST = auto()  # its connection has closed
+    CLOSED = auto()  # until it is retried
+
+
+@dataclass(eq=False)
+class _Link:
+    name: str = ""
+    stage: Stage = Stage.QUEUED
+    deadline: float = math.inf  # of the stage
+    answers: list[LinkReady] = field(default_factory=list)  # of the ranks that have connected so far
+
+
+LinkT = TypeVar("LinkT", bound=_Link)
+
+
+class _Links(ABC, Generic[LinkT]):
+    """What the two ends of a link have in common."""
+
+    def __init__(self, scheduler: Scheduler, info: EngineInfo) -> None:
+        self._scheduler = scheduler
+        self._outbox = scheduler.outbox
+        self._info = info
+        self.by_name: dict[str, LinkT] = {}
+        self._by_peer: dict[str, LinkT] = {}  # by the peer's key
+        self._queue: list[LinkT] = []  # the first is being opened
+        self.next_deadline = math.inf  # `advance` has nothing to do before then
+
+    @abstractmethod
+    def _start_opening(self, link: LinkT, now: float) -> None: ...
+
+    @abstractmethod
+    def _on_ranks_connected(self, link: LinkT, answer: LinkReady, now: float) -> None: ...
+
+    @abstractmethod
+    def _on_deadline(self, link: LinkT, now: float) -> None: ...
+
+    def advance(self, now: float) -> None:
+        if now < self.next_deadline:
+            return
+        for link in list(self._by_peer.values()):
+            if now >= link.deadline:
+                self._on_deadline(link, now)
+        self.next_deadline = min((link.deadline for link in self._by_peer.values()), default=math.inf)
+
+    def on_connection_lost(self, name: str, now: float) -> None:
+        link = self.by_name.get(name)
+        if link and link.stage is not Stage.LOST:
+            self._enter(link, Stage.LOST, now + LOST_SECONDS)
+            self._leave_queue(link, now)
+
+    def on_rank_connected(self, answer: LinkReady, now: float) -> None:
+        """A link is as good as its worst rank: one with an error, or else the slowest."""
+        link = self.by_name.get(answer.peer)
+        if link and link.stage is Stage.CONNECTING:
+            link.answers.append(answer)
+            if len(link.answers) == self._scheduler.settings.engine_ranks:
+                worst = min(link.answers, key=lambda each: (not each.error, each.bytes_per_second or math.inf))
+                self._on_ranks_connected(link, worst, now)
+
+    def _enter(self, link: LinkT, stage: Stage, deadline: float = math.inf) -> None:
+        link.stage, link.deadline = stage, deadline
+        self.next_deadline = min(self.next_deadline, deadline)
+
+    def _join_queue(self, link: LinkT, now: float) -> None:
+        self._enter(link, Stage.QUEUED)
+        link.answers.clear()
+        self._queue.append(link)
+        if len(self._queue) == 1:
+            self._start_opening(link, now)
+
+    def _leave_queue(self, link: LinkT, now: float) -> None:
+        if link in self._queue:
+            was_first = link is self._queue[0]
+            self._queue.remove(link)
+            if was_first and self._queue:
+                self._start_opening(self._queue[0], now)
+
+    def _disconnect(self, link: LinkT, reason: str, now: float) -> None:
+        """Also fails the hand-offs that are waiting on it, so that they move."""
+        self._leave_queue(link, now)
+        if self.by_name.pop(link.name, None):
+            self._scheduler.abort_all(link.name)
+            self._scheduler.handoffs.fail_all(link.name, reason)
+            self._outbox.to_connectors.append(Unlink(link.name))
+            self._outbox.to_close.append(link.name)
+
+
+@dataclass(eq=False, kw_only=True)
+class _OutgoingLink(_Link):
+    peer: Peer
+    status: LinkStatus
+    waiting: dict[int, tuple[AddRequest, str]] = field(default_factory=dict)  # until it is open, with their routers
+    num_failures: int = 0  # since it last carried a client's request
+    down_since: float | None = None
+    test: int | None = None  # the id of the test hand-off
+
+
+class OutgoingLinks(_Links[_OutgoingLink]):
+    """The links over which this engine sends KV.
+
+    A failed hand-off makes a link suspect, and a test hand-off follows. If that fails too, or the engines cannot
+    connect, the link is down until it has been opened afresh and has passed the test.
+    """
+
+    def __init__(self, scheduler: Scheduler, info: EngineInfo) -> None:
+        super().__init__(scheduler, info)
+        self.changes: list[LinkStatus] = []  # for the routers
+        self._serials = itertools.count()
+
+    @property
+    def statuses(self) -> list[LinkStatus]:
+        return [link.status for link in self._by_peer.values()]
+
+    def open(self, peer: Peer, now: float) -> _OutgoingLink:
+        if peer.key not in self._by_peer:
+            link = self._by_peer[peer.key] = _OutgoingLink(peer=peer, status=LinkStatus(peer.key, "opening"))
+            self.changes.append(link.status)
+            self._join_queue(link, now)
+        return self._by_peer[peer.key]
+
+    def add_request(self, request: AddRequest, router: str, now: float) -> None:
+        """The scheduler gets the request once its link is open, as the link decides how its KV is cut into frames."""
+        assert request.send_to
+        link = self.open(request.send_to, now)
+        if link.down_since is not None:
+            self._outbox.send(router, TransferFailed(request.id, link.status.error or CONNECTION_LOST))
+        elif link.stage in (Stage.OPEN, Stage.TESTING):
+            self._scheduler.add_request(request, router, link.name)
+        else:
+            link.waiting[request.id] = request, router
+
+    def abort(self, request_id: int) -> None:
+        for link in self._by_peer.values():
+            link.waiting.pop(request_id, None)
+
+    def abort_all(self, router: str) -> None:
+        for link in self._by_peer.values():
+            link.waiting = {id: waiting for id, waiting in link.waiting.items() if waiting[1] != router}
+
+    def on_message(self, name: str, message: PeerMessage, now: float) -> None:
+        link = self.by_name[name]
+        match message:
+            case protocol.LinkAccepted(error=str(error)):
+                self._fail(link, error, now)
+            case protocol.LinkAccepted() if link.stage is Stage.CALLING:
+                self._enter(link, Stage.CONNECTING, link.deadline)
+                self._outbox.to_connectors.append(Link(name, message.ranks, sending=True))
+            case protocol.StartTransfer():
+                self._scheduler.handoffs.on_start_transfer(message)
+            case protocol.KVReceived(id=handoff) if handoff == link.test:
+                self._set_up(link)
+            case protocol.KVReceived() if link.stage is Stage.OPEN:
+                link.num_failures = 0
+                self._set_up(link)
+            case protocol.ReservationRevoked(id=handoff) if handoff == link.test:  # that says nothing about the link
+                self._scheduler.abort(handoff)
+                self._start_test(link)
+            case TransferFailed():
+                self.on_transfer_failed(name, message, now)
+
+    def on_transfer_failed(self, name: str, failure: TransferFailed, now: float) -> None:
+        """At either end."""
+        link = self.by_name.get(name)
+        if link and link.stage is Stage.TESTING and failure.handoff == link.test:
+            self._fail(link, failure.reason, now)
+        elif link and link.stage is Stage.OPEN and link.status.state == "up":
+            # A link that passes the test but fails real requests is left alone for longer each time.
+            link.num_failures += 1
+            self._enter(link, Stage.OPEN, now + retry_delay(link.num_failures))
+            self._report(link, state="suspect", error=failure.reason)
+
+    def advance(self, now: float) -> None:
+        if now >= self.next_deadline:
+            super().advance(now)
+            for link in self._by_peer.values():
+                if link.down_since is not None and link.status.state == "retrying":
+                    if now >= link.down_since + GRACE_SECONDS:
+                        self._report(link, state="down")
+                    else:
+                        self.next_deadline = min(self.next_deadline, link.down_since + GRACE_SECONDS)
+
+    def _start_opening(self, link: _OutgoingLink, now: float) -> None:
+        link.name = f"to-{next(self._serials)}"
+        self.by_name[link.name] = link
+        self._enter(link, Stage.CALLING, now + OPEN_SECONDS)
+        self._outbox.to_call.append((link.name, link.peer.address))
+        self._outbox.send(link.name, protocol.LinkRequest(self._info.key, link.peer.key, self._info.ranks))
+
+    def _on_ranks_connected(self, link: _OutgoingLink, answer: LinkReady, now: float) -> None:
+        if answer.error:
+            self._fail(link, answer.error, now)
+            return
+        self._outbox.send(link.name, protocol.LinkTimed())
+        self._leave_queue(link, now)
+        had_opened = link.status.has_opened
+        link.status = replace(link.status, has_opened=True, bytes_per_second=answer.bytes_per_second, path=answer.path)
+        if had_opened:
+            self._start_test(link)
+        else:
+            self._set_up(link)
+
+    def _on_deadline(self, link: _OutgoingLink, now: float) -> None:
+        if link.stage is Stage.OPEN:  # it is suspect
+            self._start_test(link)
+        elif link.stage is Stage.LOST and link.status.state in ("up", "suspect"):  # its peer has stopped or died
+            self._forget(link, now)
+        elif link.stage is Stage.LOST:
+            self._fail(link, CONNECTION_LOST, now)
+        elif link.stage is not Stage.CLOSED:
+            self._fail(link, f"the other engine did not answer within {OPEN_SECONDS:g} s", now)
+        elif link.down_since is not None and now - link.down_since >= FORGET_SECONDS:
+            self._forget(link, now)
+        else:
+            self._join_queue(link, now)
+
+    def _start_test(self, link: _OutgoingLink) -> None:
+        """The receiver plays the router's part: it owns this half, and adds its own when this one is scheduled."""
+        serial = next(self._serials) % (1 << 14)
+        link.test = ~(serial << 48 | int(self._info.key, 16))  # negative, unlike the ids that routers give
+        self._enter(link, Stage.TESTING)
+        self._scheduler.add_request(replace(_test_request(link.test), send_to=link.peer), link.name, link.name)
+
+    def _set_up(self, link: _OutgoingLink) -> None:
+        link.test = link.down_since = None
+        self._enter(link, Stage.OPEN)
+        self._report(link, state="up", error=None)
+        for request, router in link.waiting.values():
+            self._scheduler.add_request(request, router, link.name)
+        link.waiting.clear()
+
+    def _fail(self, link: _OutgoingLink, error: str, now: float) -> None:
+        if link.down_since is None:
+            log.warning("cannot send KV to %s:%d: %s", *link.peer.address, error)
+            link.down_since = now
+            self.next_deadline = min(self.next_deadline, now + GRACE_SECONDS)
+        link.num_failures += 1
+        self._report(link, state="down" if link.status.state == "down" else "retrying", error=error)
+        self._disconnect(link, error, now)
+        self._enter(link, Stage.CLOSED, now + retry_delay(link.num_failures))
+
+    def _forget(self, link: _OutgoingLink, now: float) -> None:
+        self._report(link, state="closed")
+        self._disconnect(link, CONNECTION_LOST, now)
+        del self._by_peer[link.peer.key]
+
+    def _disconnect(self, link: _OutgoingLink, reason: str, now: float) -> None:
+        super()._disconnect(link, reason, now)
+        for request, router in link.waiting.values():
+            self._outbox.send(router, TransferFailed(request.id, reason))
+        link.waiting.clear()
+        link.test = None
+
+    def _report(self, link: _OutgoingLink, **changes: object) -> None:
+        status = replace(link.status, **changes)
+        if status != link.status:
+            link.status = status
+            self.changes.append(status)
+
+
+@dataclass(eq=False, kw_only=True)
+class _IncomingLink(_Link):
+    request: protocol.LinkRequest
+
+
+class IncomingLinks(_Links[_IncomingLink]):
+    """The links over which this engine receives KV. Their senders judge and retry them."""
+
+    def add_request(self, request: AddRequest, router: str) -> None:
+        """The sender has scheduled its half, so the link was open then."""
+        link = self._by_peer.get(request.receive_from or "")
+        if link and link.stage is not Stage.QUEUED:
+            self._scheduler.add_request(request, router, link.name)
+        else:
+            self._outbox.send(router, TransferFailed(request.id, CONNECTION_LOST))
+
+    def on_request(self, name: str, request: protocol.LinkRequest, now: float) -> None:
+        if request.receiver != self._info.key:
+            self._outbox.send(name, protocol.LinkAccepted(error="the other engine has restarted"))
+            return
+        if earlier := self._by_peer.get(request.sender):
+            self._drop(earlier, now)
+        link = self.by_name[name] = self._by_peer[request.sender] = _IncomingLink(name, request=request)
+        self._join_queue(link, now)
+
+    def on_message(self, name: str, message: PeerMessage, now: float) -> None:
+        link = self.by_name[name]
+        match message:
+            case protocol.LinkTimed() if link.stage is Stage.CALLING:
+                self._enter(link, Stage.OPEN)
+                self._leave_queue(link, now)
+            case protocol.FirstToken():
+                self._scheduler.handoffs.on_first_token(message)
+            # These are about the sender's half of a test hand-off.
+            case protocol.Scheduled():
+                request = replace(_test_request(message.id), receive_from=link.request.sender)
+                self._scheduler.add_request(request, name, name)
+            case protocol.TokenOutput(finish_reason=str(reason)):
+                self._outbox.send(name, TransferFailed(message.id, f"the test hand-off ended with {reason}"))
+
+    def _start_opening(self, link: _IncomingLink, now: float) -> None:
+        self._enter(link, Stage.CONNECTING, now + OPEN_SECONDS)
+        self._outbox.to_connectors.append(Link(link.name, link.request.ranks, sending=False))
+
+    def _on_ranks_connected(self, link: _IncomingLink, answer: LinkReady, now: float) -> None:
+        self._enter(link, Stage.CALLING, link.deadline)
+        self._outbox.send(link.name, protocol.LinkAccepted(self._info.ranks, answer.error))
+
+    def _on_deadline(self, link: _IncomingLink, now: float) -> None:
+        self._drop(link, now)
+
+    def _drop(self, link: _IncomingLink, now: float) -> None:
+        self._disconnect(link, CONNECTION_LOST, now)
+        del self._by_peer[link.request.sender]

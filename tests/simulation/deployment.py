@@ -1,0 +1,192 @@
+"""A whole deployment in one thread: real routers without their HTTP, real engine cores, and a small supervisor."""
+
+import asyncio
+import itertools
+import random
+from array import array
+from collections import Counter
+from contextlib import aclosing, closing
+from dataclasses import replace
+
+from disagg.protocol import EngineOutput, SamplingParams
+from disagg.router.admission import AdmissionControl
+from disagg.router.backends.native import NativeRequest, Prompt
+from disagg.router.backends.native_pool import NativePool
+from disagg.router.dispatch import Dispatcher, parse_route_header
+from disagg.router.metrics import RouterMetrics
+from disagg.router.pool import InstanceInfo
+from disagg.router.tenants import Tenants
+from disagg.settings import EngineSettings, RouterSettings
+from tests.simulation.clock import later
+from tests.simulation.device import EOS, right_answer
+from tests.simulation.engine import Engine
+from tests.simulation.network import Network, RouterChannel
+
+MAX_MODEL_LEN = 96
+SETTINGS = EngineSettings(
+    device="cpu", dtype="float32", kv_cache_dtype="float32", max_model_len=MAX_MODEL_LEN, block_size=4, max_num_seqs=8,
+    max_num_batched_tokens=64, kv_cache_bytes=None,
+)  # fmt: skip
+ROUTER_SETTINGS = RouterSettings("simulated", MAX_MODEL_LEN, "secret")
+
+
+class Router:
+    def __init__(self, network):
+        async def dial(address, _secret):
+            return RouterChannel(network.call(address, is_router=True), EngineOutput)
+
+        self.pool = NativePool(ROUTER_SETTINGS, dial)
+        self.requests = {}  # their tasks, in a fixed order
+        self._metrics = RouterMetrics(self.pool.status)
+        self._dispatcher = Dispatcher(self.pool, self._metrics)
+        self._admission = AdmissionControl(1 << 20, Tenants((), "secret"))
+
+    def kill(self):
+        self.pool.update([])
+        for task in self.requests:
+            task.cancel()
+
+    async def ask(self, prompt, max_tokens=4, route=None, leave_after=None):
+        """Every token is checked as it comes, against the weights of the version that the request is bound to."""
+        self.requests[asyncio.current_task()] = None
+        try:
+            with self._admission.ticket(self._admission.tenants.authenticate({})) as ticket:
+                expected = right_answer(await self.pool.bind(ticket), prompt, max_tokens)
+                override = parse_route_header({"X-Disagg-Route": route}, self.pool.instances, ticket.tenant)
+                sampling = SamplingParams(max_tokens, stop_tokens=(EOS,))
+                tokens = Prompt(array("i", prompt).tobytes(), "")
+                request = NativeRequest("client", ticket, override, tokens, sampling, self.pool, self._metrics)
+                answer = []
+                with closing(request):
+                    async with aclosing(self._dispatcher.dispatch(request)) as batches:
+                        async for outputs in batches:
+                            answer += [output.token for output in outputs]
+                            assert answer == expected[: len(answer)], "a token is wrong, lost or repeated"
+                            if leave_after is not None and len(answer) >= leave_after:
+                                return request
+                assert answer == expected, "the answer ended early"
+                return request
+        finally:
+            del self.requests[asyncio.current_task()]
+
+
+class Deployment:
+    def __init__(self, seed, num_prefills, num_decodes, num_routers=1):
+        self.rng = random.Random(seed)
+        self.network = Network(self.rng)
+        self.routers = [Router(self.network) for _ in range(num_routers)]
+        self.instances, self.engines = {}, {}  # by the instance's name
+        self.version = 1
+        self.counters = Counter()  # of the engines that are gone
+        self._untold = set()  # the routers that have yet to hear of a change
+        self._layout = {"prefill": num_prefills, "decode": num_decodes}
+        self._serials = {role: itertools.count() for role in self._layout}
+        self._start_version()
+
+    @property
+    def is_ready(self):
+        return all(
+            router.pool.ready and all(each["state"] == "ready" for each in router.pool.status()["instances"])
+            for router in self.routers
+        )
+
+    async def wait_until(self, condition, seconds=900):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await asyncio.sleep(0.1)
+
+    def kill(self, name):
+        """The routers find out by themselves, before the supervisor does."""
+        if name in self.engines:
+            self._stop_engine(name)
+            later(self.rng.uniform(0, 0.5), self._change, name, dict(state="restarting"))
+            later(self.rng.uniform(0.5, 3), self._start_engine, name)
+
+    def restart_router(self, index):
+        self.routers[index].kill()
+        self.routers[index] = Router(self.network)
+        self.routers[index].pool.update(list(self.instances.values()))
+
+    async def change_version(self):
+        """A rolling update: both versions serve for a while."""
+        old, old_version = list(self.instances), self.version
+        self.version += 1
+        self._start_version()
+        await asyncio.sleep(2)
+        for name in old:
+            self._change(name, dict(admits=False))
+        await asyncio.sleep(1)  # until every router has heard of that
+
+        def is_drained():
+            return not any(str(old_version) in each.pool.status()["requests_by_version"] for each in self.routers)
+
+        await self.wait_until(is_drained)
+        for name in old:
+            del self.instances[name]
+            if name in self.engines:
+                self._stop_engine(name)
+        self._tell_routers()
+
+    def total(self, counter):
+        return self.counters[counter] + sum(
+            getattr(each.core.scheduler.counters, counter) for each in self.engines.values()
+        )
+
+    def _start_version(self):
+        for role, count in self._layout.items():
+            for _ in range(count):
+                name = f"{role}-{next(self._serials[role])}"
+                self.instances[name] = InstanceInfo(name, role, "starting", version=self.version)
+                self._start_engine(name)
+
+    def _start_engine(self, name):
+        if name not in self.instances:
+            return
+        choose = self.rng.choice
+        settings = replace(
+            SETTINGS,
+            tp=choose([1, 2]),
+            block_size=choose([2, 4, 8]),
+            max_num_seqs=choose([1, 4, 8, 8]),
+            max_num_batched_tokens=choose([16, 64]),
+            prefix_caching=choose([False, True, True]),
+        )
+        settings = replace(settings, host_cache_bytes=choose([0, settings.prefix_caching]))
+        num_tokens = choose([MAX_MODEL_LEN + 8, 160, 400])  # so small that sequences are preempted
+        engine = self.engines[name] = Engine(self.network, settings, num_tokens, self.instances[name].version, self.rng)
+        self._change(name, dict(state="ready", incarnation=str(engine.address[1]), addresses=(engine.address,)))
+
+    def _stop_engine(self, name):
+        engine = self.engines.pop(name)
+        counters = engine.core.scheduler.counters
+        self.counters.update({field: getattr(counters, field) for field in counters.__struct_fields__})
+        engine.kill()
+
+    def _change(self, name, changes):
+        if name in self.instances:
+            self.instances[name] = replace(self.instances[name], **changes)
+            self._tell_routers()
+
+    def _tell_routers(self):
+        """Each in its own time."""
+
+        def tell(router):
+            self._untold.discard(router)
+            if router in self.routers:
+                router.pool.update(list(self.instances.values()))
+
+        for router in self.routers:
+            if router not in self._untold:
+                self._untold.add(router)
+                later(self.rng.uniform(0, 0.05), tell, router)
+
+    def check_nothing_is_left(self):
+        for name, engine in self.engines.items():
+            cache = engine.core.scheduler.cache
+            assert engine.core.is_idle and not engine.device.sends and not engine.device.receives, f"{name} is busy"
+            assert cache.num_free_blocks == cache.num_blocks, f"{name} has leaked blocks"
+            assert not cache.host or all(pool.num_free == pool.num_blocks for pool in cache.host.pools)
+            assert len(engine.device.links) < len(self.engines), f"{name} keeps links to engines that are gone"
+        for router in self.routers:
+            for engine in router.pool.endpoints.values():
+                assert not (engine.attempts or engine.view.queued_tokens or engine.view.other_load)

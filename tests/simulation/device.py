@@ -1,0 +1,170 @@
+"""Stands in for an engine's ranks: their runner and their connectors.
+
+A KV slot holds a hash of the weights and of every token up to its own. The next token depends on all the slots that
+attention reads. So a block that is stale, overwritten, wrongly shared or from other weights changes the answer.
+"""
+
+from array import array
+from collections import deque
+from types import SimpleNamespace
+
+from disagg.scheduler.plan import StepResult
+from kv_transfer import messages
+from kv_transfer.connector import TIMEOUT
+from tests.simulation.clock import later
+
+EOS, VOCAB = 0, 40
+GARBAGE = -1
+
+
+def next_token(kv):
+    return hash(tuple(kv)) % VOCAB
+
+
+def right_answer(weights, prompt, max_tokens):
+    kv, answer = [weights], []
+    for token in prompt:
+        kv.append(hash((kv[-1], token)))
+    while len(answer) < max_tokens and EOS not in answer[-1:]:
+        answer.append(next_token(kv[1:]))
+        kv.append(hash((kv[-1], answer[-1])))
+    return answer
+
+
+class Device:
+    def __init__(self, engine, weights, rng):
+        self.receives, self.sends = {}, {}  # the open hand-offs
+        self.links = set()
+        self.frames_to_lose = self.frames_to_corrupt = 0
+        self._engine, self._weights, self._rng = engine, weights, rng
+        self._block_size, self._num_ranks = engine.settings.block_size, engine.settings.tp
+        self._memory, self._host_memory = {}, {}  # by slot
+        self._sequences = {}
+        self._plans = deque()
+        self._writers = {}  # by block: the hand-off that may still write to it
+
+    def launch(self, plan):
+        self._plans.append(plan)
+        if len(self._plans) == 1:
+            self._start_step()
+
+    def apply(self, command):
+        match command:
+            case messages.Link():
+                self.links.add(command.peer)
+                self._report(messages.LinkReady(command.peer, 1e9 if command.sending else None))
+            case messages.Unlink():
+                self.links.discard(command.peer)
+            case messages.Send():
+                assert command.peer in self.links
+                self.sends[command.handoff] = SimpleNamespace(command=command, start=None, is_computed=False)
+            case messages.SendFrom() if command.handoff in self.sends:
+                self.sends[command.handoff].start = command.starts[0]
+                self._send_if_ready(command.handoff)
+            case messages.Receive():
+                assert command.peer in self.links
+                self.receives[command.handoff] = command
+                for block in self._blocks_of(command):
+                    assert self._writers.setdefault(block, command.handoff) == command.handoff, "two writers"
+            case messages.StartDeadline():
+                later(TIMEOUT, self._end_receive, command.handoff, "no frame came")
+            case messages.Release():
+                self.sends.pop(command.handoff, None)
+                self._close_receive(command.handoff)
+            case messages.CopyBlocks():
+                later(self._rng.uniform(0, 0.01), self._copy, command)
+
+    def on_frame(self, handoff, kv, is_corrupt):
+        if command := self.receives.get(handoff):
+            slots = self._slots(array("i", command.block_tables[0]), command.starts[0], command.ends[0])
+            self._memory.update(zip(slots, [GARBAGE] * len(kv) if is_corrupt else kv, strict=True))
+            self._end_receive(handoff, "a frame failed its checksum" if is_corrupt else None)
+
+    def _start_step(self):
+        later((0.02 if self._rng.random() < 0.002 else 0.005) + self._plans[0].num_tokens / 20_000, self._finish_step)
+
+    def _finish_step(self):
+        """The work happens only now, as late as a GPU could do it."""
+        plan = self._plans.popleft()
+        for removed in plan.removed_ids:
+            del self._sequences[removed]
+        for new in plan.new_sequences:
+            assert new.id not in self._sequences
+            self._sequences[new.id] = SimpleNamespace(tokens=array("i", new.token_ids), table=array("i"), chain=[])
+        writers = {}
+        for chunk in plan.chunks:
+            sequence = self._sequences[chunk.id]
+            sequence.table.frombytes(b"".join(chunk.new_blocks))
+            chain = sequence.chain
+            for token in sequence.tokens[len(chain) : chunk.end]:
+                chain.append(hash((chain[-1] if chain else self._weights, token)))
+            for position, slot in enumerate(self._slots(sequence.table, chunk.start, chunk.end), chunk.start):
+                block = slot // self._block_size
+                assert block not in self._writers and writers.setdefault(block, chunk.id) == chunk.id, "two writers"
+                self._memory[slot] = chain[position]
+        sampled = {}
+        for chunk in (each for each in plan.chunks if each.sample):
+            sequence = self._sequences[chunk.id]
+            sequence.tokens.append(next_token(map(self._memory.get, self._slots(sequence.table, 0, chunk.end))))
+            sampled[chunk.id] = [sequence.tokens[-1]]
+            if chunk.id in self.sends:
+                self.sends[chunk.id].is_computed = True
+                self._send_if_ready(chunk.id)
+        if self._plans:
+            self._start_step()
+        self._engine.on_event(self._engine.core.on_step_finished, StepResult(sampled))
+
+    def _send_if_ready(self, handoff):
+        send = self.sends[handoff]
+        if send.is_computed and send.start is not None:
+            later(self._rng.uniform(0, 0.004), self._write_frame, handoff)
+
+    def _write_frame(self, handoff):
+        send = self.sends.pop(handoff, None)
+        if not send or self._engine.is_dead:
+            return
+        slots = self._slots(array("i", send.command.block_tables[0]), send.start, send.command.ends[0])
+        receiver = self._engine.device_at(send.command.peer)
+        if self.frames_to_lose:
+            self.frames_to_lose -= 1
+        elif receiver:
+            kv = [self._memory[slot] for slot in slots]
+            later(self._rng.uniform(0, 0.002), receiver.on_frame, handoff, kv, self.frames_to_corrupt > 0)
+            self.frames_to_corrupt = max(self.frames_to_corrupt - 1, 0)
+        self._report(messages.TransferDone(handoff, len(slots)))
+
+    def _end_receive(self, handoff, error):
+        if self._close_receive(handoff):
+            done = messages.TransferDone(handoff, 1)
+            self._report(done, messages.TransferFailed(handoff, error) if error else done)
+
+    def _close_receive(self, handoff):
+        command = self.receives.pop(handoff, None)
+        for block in self._blocks_of(command) if command else ():
+            del self._writers[block]
+        return command
+
+    def _copy(self, command):
+        for copy in command.copies:
+            for offset in range(self._block_size):
+                on_device, on_host = (
+                    block * self._block_size + offset for block in (copy.device_block, copy.host_block)
+                )
+                if command.to_host:
+                    self._host_memory[on_host] = self._memory[on_device]
+                else:
+                    self._memory[on_device] = self._host_memory[on_host]
+        self._report(messages.BlocksCopied(command.job))
+
+    def _report(self, event, of_one_rank=None):
+        """Each rank reports in its own time."""
+        for each in [of_one_rank or event, *[event] * (self._num_ranks - 1)]:
+            later(self._rng.uniform(0, 0.003), self._engine.on_event, self._engine.core.on_connector_event, each)
+
+    def _slots(self, table, start, end):
+        size = self._block_size
+        return [table[position // size] * size + position % size for position in range(start, end)]
+
+    def _blocks_of(self, receive):
+        size = self._block_size
+        return array("i", receive.block_tables[0])[receive.starts[0] // size : -(-receive.ends[0] // size)]

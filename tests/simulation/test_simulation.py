@@ -1,0 +1,140 @@
+"""A whole deployment on a virtual clock: faults at random, and then links and routers case by case."""
+
+import asyncio
+import time
+from functools import wraps
+
+import pytest
+
+from disagg.core.links import GRACE_SECONDS, OPEN_SECONDS
+from disagg.router.backends.link_table import LINKS_IN_ADVANCE
+from disagg.router.errors import ApiError
+from kv_transfer.messages import Link, LinkReady
+from tests.simulation.clock import run_virtually
+from tests.simulation.deployment import Deployment
+from tests.simulation.run import simulate
+
+PROMPT = [3] * 20
+
+
+def virtually(test):
+    return wraps(test)(lambda *args, **kwargs: run_virtually(test(*args, **kwargs)))
+
+
+async def ready(num_prefills=1, num_decodes=1, num_routers=1):
+    deployment = Deployment(0, num_prefills, num_decodes, num_routers)
+    await deployment.wait_until(lambda: deployment.is_ready)
+    return deployment, deployment.routers[0]
+
+
+def link_errors(router):
+    return {link["source"]: link["error"] for link in router.pool.status()["links"] if link["error"]}
+
+
+@pytest.mark.parametrize(("requests", "faults"), [(1500, 60), pytest.param(100_000, 1000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(3600)
+def test_no_fault_loses_a_token_leaks_a_block_or_hangs_a_request(requests, faults):
+    happened = simulate(0, requests, faults)
+    assert happened.get("refused", 0) <= requests // 500
+    assert all(happened[name] for name in ("resumed", "preemptions", "change_the_version", "prompt_tokens_from_host"))
+
+
+def test_a_run_replays_from_its_seed():
+    assert simulate(1, 100, 10) == simulate(1, 100, 10) != simulate(2, 100, 10)
+
+
+@virtually
+async def test_a_large_deployment_opens_a_few_links_in_advance_and_the_others_on_demand():
+    deployment, router = await ready(100, 100)
+    await asyncio.sleep(0.2)
+    pairs = {(link["source"], link["target"]) for link in router.pool.status()["links"]}
+    assert len(pairs) <= 200 * LINKS_IN_ADVANCE and {name for pair in pairs for name in pair} == set(deployment.engines)
+    unlinked = next(f"decode-{n}" for n in range(100) if ("prefill-0", f"decode-{n}") not in pairs)
+    assert (await router.ask(PROMPT, route=f"prefill-0,{unlinked}")).num_attempts == 1
+    assert len(router.pool.status()["links"]) == len(pairs) + 1
+
+
+@virtually
+async def test_a_link_that_loses_every_frame_is_avoided_tested_and_shown():
+    deployment, router = await ready(num_prefills=2)
+    lossy = deployment.engines["prefill-0"].device
+    lossy.frames_to_lose = 1000
+    attempts = [(await router.ask([token] * 20)).num_attempts for token in range(1, 11)]
+    assert sorted(attempts) == [1] * 9 + [2] and link_errors(router) == {"prefill-0": "no frame came"}
+    await asyncio.sleep(100)
+    with pytest.raises(ApiError, match="prefill-0 cannot send KV to decode-0: no frame came"):
+        await router.ask(PROMPT, route="prefill-0,decode-0")
+
+    lossy.frames_to_lose = 0
+    await deployment.wait_until(lambda: not link_errors(router), 60)
+    assert (await router.ask(PROMPT, route="prefill-0,decode-0")).num_attempts == 1
+
+
+@virtually
+async def test_when_every_link_fails_requests_get_a_503_until_one_works():
+    deployment, router = await ready()
+    device = deployment.engines["prefill-0"].device
+    device.frames_to_corrupt = 1000
+    await router.ask(PROMPT, max_tokens=2)  # prefill samples a token in each attempt
+    await asyncio.sleep(2 * GRACE_SECONDS)
+    with pytest.raises(ApiError, match=r"No link works.*failed its checksum"):
+        await router.ask(PROMPT)
+    assert not router.pool.ready and await router.ask(PROMPT, route="decode-0")
+
+    device.frames_to_corrupt = 0
+    await deployment.wait_until(lambda: router.pool.ready, 60)
+    await router.ask(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "seconds"), [("different models", "different models", 1), (None, "did not answer", OPEN_SECONDS)]
+)
+@virtually
+async def test_a_request_does_not_wait_for_a_link_that_cannot_open(error, cause, seconds):
+    deployment = Deployment(0, 1, 1)
+    [router], device = deployment.routers, deployment.engines["decode-0"].device
+
+    def apply(command, real=device.apply):
+        if not isinstance(command, Link):
+            real(command)
+        elif error:
+            device._report(LinkReady(command.peer), of_one_rank=LinkReady(command.peer, error=error))
+
+    device.apply = apply
+    await asyncio.sleep(0.1)
+    with pytest.raises(ApiError, match=cause):
+        await router.ask(PROMPT)
+    assert time.monotonic() < seconds + GRACE_SECONDS + 1 and cause in link_errors(router)["prefill-0"]
+
+
+@virtually
+async def test_an_engine_drops_a_dead_peer_without_any_router():
+    deployment, _ = await ready()
+    deployment.routers.pop().kill()
+    await asyncio.sleep(5)
+    assert deployment.engines["prefill-0"].device.links
+    deployment.kill("decode-0")
+    await asyncio.sleep(5)
+    assert not deployment.engines["prefill-0"].device.links
+
+
+@virtually
+async def test_routers_share_the_engines_caches_and_see_each_others_load():
+    deployment, first = await ready(num_prefills=2, num_decodes=2, num_routers=2)
+    second = deployment.routers[1]
+    name = next(name for name, engine in deployment.engines.items() if engine.settings.prefix_caching)
+    await first.ask(PROMPT, route=name)
+    await asyncio.sleep(0.1)
+    assert (await second.ask([*PROMPT, 5], route=name)).cached_tokens >= 16
+
+    deployment.engines[name].device.launch = lambda plan: None  # its step never ends
+    stuck = asyncio.create_task(first.ask([7] * 20, route=name))
+    await asyncio.sleep(1)
+    loads = [
+        [engine.view.other_load.sequences for engine in router.pool.endpoints.values() if engine.name == name]
+        for router in (first, second)
+    ]
+    assert loads == [[0], [1]]
+    first.kill()
+    await asyncio.sleep(1)
+    assert stuck.cancelled() and not deployment.engines[name].core.scheduler.running
