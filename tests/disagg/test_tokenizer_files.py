@@ -86,3 +86,12 @@ def test_a_checkpoint_with_only_tekken_serves_chats_and_constrained_calls(tiny, 
         [call] = reply["choices"][0]["message"]["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
         assert stack.post("/tokenize", prompt="ab").json()["tokens"][0] == SPECIAL_TOKENS.index("<s>")
+
+
+def test_a_model_type_that_transformers_does_not_know(tiny, tmp_path):
+    """Kimi-K2's config.json, beside a tokenizer.json."""
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    rope = dict(type="yarn", factor=32.0, original_max_position_embeddings=4096)
+    config = dict(model_type="kimi_k2", max_position_embeddings=131072, rope_theta=5e4, rope_scaling=rope)
+    (folder / "config.json").write_text(json.dumps(config))
+    assert load_tokenizer(folder, False).encode("a b") == load_tokenizer(tiny("llama"), False).encode("a b")

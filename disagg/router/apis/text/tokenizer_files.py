@@ -34,7 +34,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         tokenizer.add_bos_token = True  # as Mistral's own tokenizer does
     else:
         # With mistral-common installed, tekken.json would get that library's tokenizer, which has no backend.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=_stand_in_config(folder), trust_remote_code=trust_remote_code, mistral_format=False
+        )
 
     # A class builds its own pipeline around the vocabulary. Some checkpoints name LlamaTokenizerFast, which is for
     # SentencePiece, and have a byte-level vocabulary. Their prompts would lose every space.
@@ -52,6 +54,16 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
         tokenizer.chat_template = tokenizer.chat_template or tekken_template(tekken.version)
     return tokenizer
+
+
+def _stand_in_config(folder: Path) -> Any:
+    """None if transformers knows the model_type. For another, such as Kimi-K2's, it fails to read a rope_scaling."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    stated, _ = PreTrainedConfig.get_config_dict(folder) if (folder / "config.json").exists() else ({}, {})
+    if stated.get("model_type") in CONFIG_MAPPING:
+        return None
+    return PreTrainedConfig.from_dict({"tokenizer_class": stated.get("tokenizer_class")})
 
 
 def is_byte_level(decoder: Any) -> bool:
