@@ -5,8 +5,9 @@ import re
 
 import torch
 
-from tests.quantized_models import FP4_VALUES, by_block, pack_int32
+from tests.quantized_models import FP4_VALUES, ModelOptFp8, by_block, pack_int32
 
+LEFT_OUT_KEYS = ("modules_to_not_convert", "ignore", "exclude_modules")
 # The matrices that their publishers' tools quantize, unless the config leaves them out.
 MATRICES = re.compile(
     r".*layers\.\d+\..*((?<!weights)_proj|_with_mqa|in_proj_\w+|\.w\d|\.wq_[ab]|\.wo_[ab]|attn\.wkv|\.wk)(\.weight)?"
@@ -21,10 +22,10 @@ def published_format(config):
 
 class PublishedFormat:
     def __init__(self, config, stated):
-        self._stated = stated
+        self._stated = stated = stated | stated.get("quantization", {})  # as hf_quant_config.json nests it
         self._is_v4 = config["model_type"] == "deepseek_v4"
         self._has_fp4_experts = config.get("expert_dtype") == "fp4"
-        self._left_out = stated.get("modules_to_not_convert") or stated.get("ignore") or ()
+        self._left_out = next(filter(None, map(stated.get, LEFT_OUT_KEYS)), ())
 
     def applies_to(self, name, weight):
         module = name.removesuffix(".weight")
@@ -44,6 +45,8 @@ class PublishedFormat:
             return {"_blocks": codes.unflatten(-1, (-1, 16)), "_scales": exponents}, twin.mT
         if method == "compressed-tensors":
             return _int4(weight, self._stated["config_groups"]["group_0"]["weights"]["group_size"])
+        if method == "modelopt":
+            return ModelOptFp8(self._stated["quant_algo"]).quantize(weight.float())
         assert method == "fp8", f"the test cannot write {method}"
         if self._has_fp4_experts and ".experts." in module:
             codes, exponents, twin = _mxfp4(weight)

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.published_formats import published_format
+from tests.published_formats import LEFT_OUT_KEYS, published_format
 from tests.tiny_models import byte_tokenizer, weight_mean
 
 # The most weights that each of these may have. A narrower one takes its place.
@@ -121,7 +121,7 @@ def _one_layer_of_each_kind(config):
 def _renumber_unquantized(config, kept):
     """A quantization_config may name the modules that it leaves alone, layer by layer."""
     quantization = config.get("quantization_config") or {}
-    for key in ("modules_to_not_convert", "ignore", "exclude_modules"):
+    for key in LEFT_OUT_KEYS:
         renumbered = []
         for name in quantization.get(key) or ():
             number = re.search(r"(?<=layers\.)\d+", name)
@@ -183,6 +183,10 @@ def _random_model(config):
             part.copy_(values[: len(part)])
         if re.search(r"(q_a_proj|kv_a_proj_with_mqa)\.weight", name):  # so small that the next norm's epsilon counts
             tensor[: model.config.kv_lora_rank if "kv_a" in name else None] /= 128
+    if "Gemma" in type(model).__name__:
+        # Its scaled embedding would outweigh the layers, and the tied head would always repeat the last token.
+        model.get_input_embeddings().weight.data /= 16
+        model.model.norm.weight.data += 15
     return model
 
 

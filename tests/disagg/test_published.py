@@ -81,6 +81,7 @@ def compare_with_transformers(folder, tmp_path, length):
     print(f"\n{folder.name}: {length} tokens, logprob error {error:.1e}; {described}")
     assert (expected.amax(1) - chosen).max() < 1e-3, "a token is not transformers' greedy one"
     assert error < 1e-3
+    assert chosen.max() < -0.1, "the model is so sure of a token that its logprob would hide an error"
     passed[key] = folder.name
 
 
