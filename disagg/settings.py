@@ -71,4 +71,5 @@ class RouterSettings:
     max_queued_requests: int = 1024
     tool_call_parser: str | None = None  # None detects it from the checkpoint
     reasoning_parser: str | None = None
+    otlp_traces_endpoint: str | None = None
     vllm_dtype: Dtype | None = None  # for /status, as vLLM does not tell; None if vLLM chooses

@@ -32,7 +32,7 @@ def find_own_deployment(url: str) -> Endpoint | None:
         return None
     with suppress(Failed, OSError, UnicodeError):  # its launcher does not answer, or a name does not resolve
         status = call_launcher(port, "/status")
-        settings = status.get("settings", {})  # an older launcher reports none
+        settings = status["settings"]
         own = urlsplit(status["url"])
         addresses = _listening_addresses(settings.get("host") or own.hostname)
         named = [each[4][0] for each in socket.getaddrinfo(parts.hostname, port)]

@@ -17,6 +17,7 @@ from disagg.router.placement import Demand, LinkState, Placement, RouteOverride,
 from disagg.router.pool import EndpointT, InstanceInfo, InstancePool
 from disagg.router.quarantine import Crash, Suspect, WatchedAttempt
 from disagg.router.tenants import Tenant
+from disagg.router.timeline import Attempt, Timeline
 from topology.plan import Role
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
         self.request_id = request_id
         self.ticket = ticket
         self.route = route
+        self.times = Timeline(arrived=time.monotonic())
         self.suspect: Suspect | None = None  # its record, while it may be the cause of a crash
         # A back end that knows where a transfer failed records it here, and later placements take it into account.
         self.failed_transfers: Counter[str] = Counter()  # by endpoint key
@@ -100,6 +102,7 @@ class Dispatcher(Generic[EndpointT]):
         """Yields the request's outputs. After a failed attempt, it places the request again."""
         num_failures = 0
         has_output = False
+        cause = None  # of the last attempt's end
         silent_seconds = SILENT_SECONDS_TO_PROVE
         await self._pool.bind(request.ticket)
         request.suspect = self._pool.quarantine.find(request.digest)
@@ -108,6 +111,8 @@ class Dispatcher(Generic[EndpointT]):
             request.ticket.fingerprint = placement.decode.instance.fingerprint
             for endpoint in placement.endpoints:
                 endpoint.last_chosen = time.monotonic_ns()
+            instances = ">".join(endpoint.name for endpoint in placement.endpoints)
+            request.times.attempts.append(Attempt(time.monotonic(), instances, cause))
             incarnations = {endpoint.instance.incarnation for endpoint in placement.endpoints}
             with closing(WatchedAttempt(self._pool.quarantine, incarnations, request.suspect, has_output)) as watched:
                 try:
@@ -125,7 +130,7 @@ class Dispatcher(Generic[EndpointT]):
                     watched.prove()
                     raise
                 except AttemptPreempted:
-                    continue
+                    cause = "preempted"
                 except AttemptFailed as failure:
                     num_failures = 1 if watched.is_proven and request.resumable else num_failures + 1
                     log.warning("request %s: an attempt failed: %s", request.request_id, failure)
@@ -135,7 +140,8 @@ class Dispatcher(Generic[EndpointT]):
                         # The next attempt starts from the beginning, and proves nothing until it gets further.
                         silent_seconds = max(silent_seconds, 2 * watched.seconds_running)
                     self._check_may_retry(request, failure, num_failures, has_output)
-                    self._metrics.retries.labels("crash" if failure.crashed else "transfer").inc()
+                    cause = "crash" if failure.crashed else "transfer"
+                    self._metrics.retries.labels(cause).inc()
                 else:
                     watched.prove()
                     return

@@ -25,6 +25,7 @@ from disagg.router.errors import ApiError, Json
 from disagg.router.metrics import RequestSummary, RouterMetrics
 from disagg.router.request_log import CLIENT_LEFT, RequestRecord, private_logger
 from disagg.router.tenants import Tenant
+from disagg.router.tracing import Tracing
 
 log = private_logger(__name__)
 
@@ -35,7 +36,7 @@ OPEN_PATHS = (*HEALTH_PATHS, LIVE_PATH)  # these need no API key
 POLLED_PATHS = (*OPEN_PATHS, "/status", "/metrics")  # these are not logged
 ANTHROPIC_PATH = "/v1/messages"
 SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?P<trace_id>[0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 WRITE_BYTES = 1 << 16  # the most that is given to a socket at once
 ADMISSION = web.AppKey("admission", AdmissionControl)
 
@@ -71,14 +72,16 @@ Payloads = AsyncGenerator[list[bytes], None]
 GenerationHandler = Callable[[ApiRequest], Awaitable[Payloads]]
 
 
-def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Application:
+def make_app(admission: AdmissionControl, metrics: RouterMetrics, tracing: Tracing) -> web.Application:
     """An application that gives each request an id, checks its API key, and turns exceptions into error responses."""
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         summary = RequestSummary(resource.canonical if resource else "other", CLIENT_LEFT)
-        record = RequestRecord(_choose_request_id(request), time.monotonic(), summary)
+        record = RequestRecord(
+            _choose_request_id(request), time.monotonic(), summary, trace_headers=_trace_headers(request)
+        )
         _record.set(record)
         try:
             response = await respond(request, handler, record)
@@ -86,7 +89,7 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics) -> web.Applica
             return response
         finally:  # a disconnect cancels the handler
             if summary.route not in POLLED_PATHS:
-                record.close(request.method if resource else "-", metrics)
+                record.close(request.method if resource else "-", metrics, tracing)
 
     async def respond(request: web.Request, handler: Handler, record: RequestRecord) -> web.StreamResponse:
         def refuse(error: ApiError) -> web.Response:
@@ -208,19 +211,17 @@ def _adopt_body_id(request: web.Request, body: Json, record: RequestRecord) -> s
     return given
 
 
-def _adopt_trace(request: web.Request, record: RequestRecord) -> dict[str, str]:
-    """Returns the headers to pass on. As the W3C prescribes, a malformed `traceparent` is ignored."""
+def _trace_headers(request: web.Request) -> dict[str, str]:
+    """As the W3C prescribes, a malformed `traceparent` is ignored."""
     parent = TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
     if not parent:
         return {}
-    record.trace_id = parent["trace_id"]
     state = request.headers.get("tracestate", "")
     return {"traceparent": parent[0]} | ({"tracestate": state} if state and state.isascii() else {})
 
 
 async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool) -> ApiRequest:
     record = _record.get()
-    trace_headers = _adopt_trace(request, record)
     admission = request.app[ADMISSION]
     body: Json = {}
     body_bytes = 0
@@ -241,7 +242,7 @@ async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool)
     return ApiRequest(
         record.request_id,
         response_id,
-        trace_headers,
+        record.trace_headers,
         request.path,
         request.match_info,
         request.headers,

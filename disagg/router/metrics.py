@@ -7,7 +7,7 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, product
 from typing import Any
 
@@ -15,6 +15,8 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
+
+from disagg.router.timeline import Timeline
 
 MODEL_LABEL = "model_name"
 TENANT_LABEL = "tenant"
@@ -69,6 +71,7 @@ class RequestSummary:
     total_seconds: float | None = None
     tenant: str = ""  # empty if the deployment has no keys, or the request had none of them
     fingerprint: str | None = None
+    timelines: list[Timeline] = field(default_factory=list)  # one for each choice
 
 
 class BucketCounts:
@@ -230,8 +233,8 @@ def _per_instance(
     descriptions: dict[str, str],
     instances: list[dict[str, Any]],
 ) -> Iterator[Metric]:
-    for field, description in descriptions.items():
-        family = family_type(f"disagg_{field}", description, labels=["name", "role"])
+    for name, description in descriptions.items():
+        family = family_type(f"disagg_{name}", description, labels=["name", "role"])
         for instance in instances:
-            family.add_metric([instance["name"], instance["role"]], instance.get(field) or 0)
+            family.add_metric([instance["name"], instance["role"]], instance.get(name) or 0)
         yield family

@@ -43,6 +43,7 @@ from disagg.router.metrics import RouterMetrics, TenantView
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
 from disagg.router.request_log import private_logger
 from disagg.router.tenants import Tenants
+from disagg.router.tracing import Tracing
 from disagg.settings import RouterSettings
 from topology.errors import Refused
 
@@ -105,6 +106,7 @@ class RouterServer:
         self._metrics = RouterMetrics(self.status)
         self._admission = AdmissionControl(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
         self._tls: ssl.SSLContext | None = None
+        self._tracing = Tracing()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
         self.registry = self._metrics.registry
@@ -146,6 +148,7 @@ class RouterServer:
                 if info.tokenizer_folder
             }
         self._tls = tls
+        self._tracing.configure(settings.otlp_traces_endpoint)
         self._pool.settings = settings
         self._admission.configure(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
 
@@ -165,12 +168,15 @@ class RouterServer:
 
     def end_requests(self) -> int:
         """Ends the requests that have outlasted a drain, each with an error. Returns how many there were."""
-        return self._run_on_loop(self._end_requests())
+        num_ended = self._run_on_loop(self._end_requests())
+        self._tracing.flush()
+        return num_ended
 
     def close(self) -> None:
         self.update([])
         self._run_on_loop(self._stop_listening())
         self._loop.call_soon_threadsafe(self._loop.stop)
+        self._tracing.configure(None)
         if self._models:
             self._models.replace({})
 
@@ -188,7 +194,7 @@ class RouterServer:
         return ServedModel(version, info.settings, tokenizer, self._pool, self._metrics)
 
     async def _listen(self) -> int:
-        app = make_app(self._admission, self._metrics)
+        app = make_app(self._admission, self._metrics, self._tracing)
         app.add_routes(self._api_routes)
         for path in HEALTH_PATHS:
             app.router.add_get(path, self._get_health)

@@ -69,12 +69,21 @@ class TrafficOptions(Schema):
 
 
 class BenchOptions(RequestSampling, TrafficOptions):
-    max_first_token_ms: PositiveNumber | None = option(None, "MS", "Goodput's limit on the time to the first token.")
-    max_gap_ms: PositiveNumber | None = option(
-        None, "MS", "Goodput's limit on a request's mean gap between tokens (TPOT), not on its worst."
+    max_first_token_ms: PositiveNumber | None = option(
+        None, "MS", "Goodput's limit on the time to the first token (TTFT).", also="--max-ttft-ms"
     )
-    max_worst_gap_ms: PositiveNumber | None = option(None, "MS", "Goodput's limit on a request's longest gap.")
-    max_end_to_end_ms: PositiveNumber | None = option(None, "MS", "Goodput's limit on a whole request.")
+    max_gap_ms: PositiveNumber | None = option(
+        None,
+        "MS",
+        "Goodput's limit on a request's mean inter-token latency (TPOT), not on its worst.",
+        also="--max-tpot-ms",
+    )
+    max_worst_gap_ms: PositiveNumber | None = option(
+        None, "MS", "Goodput's limit on a request's worst inter-token latency.", also="--max-itl-ms"
+    )
+    max_end_to_end_ms: PositiveNumber | None = option(
+        None, "MS", "Goodput's limit on a whole request.", also="--max-e2el-ms"
+    )
 
     compare: bool = option(False, "", "Also measure the same instances colocated.")
     sweep: bool = option(False, "", "Measure every split of the GPUs that fits, and colocated.")

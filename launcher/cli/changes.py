@@ -15,7 +15,6 @@ from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.deployment import given_options, read_config
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed
-from launcher.supervisor.key_history import has_key_history
 from launcher.supervisor.record import call_launcher, running_record
 from launcher.text import note
 from topology.errors import Refused
@@ -49,15 +48,14 @@ def apply(
     if "api_key" not in overrides:
         keys = keys_to_apply(record, from_file, unsets_keys)
     if keys:
-        options["api_key"] = keys if len(keys) > 1 else keys[0]  # an older launcher takes no list
+        options["api_key"] = keys
 
-    body = {"options": options, "unset": unset or [], "dry_run": dry}
-    if has_key_history(record):
-        body["keys_in_file"] = from_file.api_key
+    body = {"options": options, "unset": unset or [], "dry_run": dry, "keys_in_file": from_file.api_key}
     change = _follow(port, call_launcher(port, "/apply", body), as_json)
 
     differing = []
-    if config and not change["error"] and (in_force := call_launcher(port, "/status").get("settings")):
+    if config and not change["error"]:
+        in_force = call_launcher(port, "/status")["settings"]
         pending = [each["name"] for each in change["options"]] if dry else []
         differing = differences(record, in_force, from_file, ignored=pending)
         change["differs_from_file"] = list(map(asdict, differing))

@@ -105,7 +105,7 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
         "",
     ]
     for link in report["links"]:
-        path = link.get("path")  # an older launcher reports none
+        path = link["path"]
         rate = format_link(link["bytes_per_second"], path) if link["bytes_per_second"] else "not timed"
         lines.append(f"{link['source']} -> {link['target']}: {link['error'] or rate}")
     if report.get("dummy_weights"):

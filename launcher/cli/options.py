@@ -100,7 +100,9 @@ def _flag_parameter(path: tuple[str, ...], field: FieldInfo) -> inspect.Paramete
         value_type = list[str]
     elif field.default is not None:
         help_text = f"{help_text} [default: {field.default}]"
-    option = typer.Option(flag, metavar=field.title or None, help=help_text, show_default=False)
+    extra = field.json_schema_extra
+    also = [str(extra["also"])] if isinstance(extra, dict) and extra["also"] else []
+    option = typer.Option(flag, *also, metavar=field.title or None, help=help_text, show_default=False)
     name = "_".join(("flag", *path))  # the prefix keeps it apart from the command's own parameters
     annotation = Annotated[value_type | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -19,6 +19,7 @@ from launcher.config.parsing import (
     JsonObject,
     Lowercase,
     NonEmptyStr,
+    OtlpEndpoint,
     Overrides,
     Positive,
     Schema,
@@ -178,6 +179,7 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
     tool_call_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for tool calls, if not detected.")
     reasoning_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for reasoning, if not detected.")
     max_queued_requests: Positive = option(1024, "N", "Requests beyond these get a 429.")
+    otlp_traces_endpoint: OtlpEndpoint | None = option(None, "URL", "Send each request's trace to this collector.")
     drain_timeout: float = option(30.0, "SECONDS", "How long a stop waits for requests.", ge=0, allow_inf_nan=False)
     start_timeout: Positive = option(300, "SECONDS", "How long a start or a download may make no progress.")
     max_restarts: Count = option(5, "N", "How often a failed instance is restarted.")

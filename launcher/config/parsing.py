@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
 import yaml
 from pydantic import (
@@ -30,6 +31,7 @@ Overrides = Mapping[str, Any]  # the flags that were given, shaped like the file
 SIZE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 JSON_OPTIONS = ("hfoverrides", "ropescaling")  # their values have no schema, so YAML must keep their types
 JSON_TAG = "!json"
+OTLP_GRPC_PORT = 4317
 
 
 class Schema(BaseModel):
@@ -93,9 +95,9 @@ class Schema(BaseModel):
         return {name: value for name, value in matched.items() if value is not None}
 
 
-def option(default: Any, metavar: str, description: str, **field: Any) -> Any:
-    """A field of a Schema that is also a flag, with what --help shows for it."""
-    return Field(default, title=metavar, description=description, **field)
+def option(default: Any, metavar: str, description: str, also: str = "", **field: Any) -> Any:
+    """A field of a Schema that is also a flag, with what --help shows for it. `also` is a second name for the flag."""
+    return Field(default, title=metavar, description=description, json_schema_extra={"also": also}, **field)
 
 
 def flag_name(path: KeyPath) -> str:
@@ -263,6 +265,17 @@ def _check_words(words: list[str]) -> list[str]:
     return words
 
 
+def _check_otlp_endpoint(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == OTLP_GRPC_PORT:
+        raise ValueError(
+            "should be a collector's OTLP/HTTP address, such as http://localhost:4318, and not its gRPC one"
+        )
+    if parts.password:  # `status` and the logs show the address
+        raise ValueError("must have no password. Put credentials in OTEL_EXPORTER_OTLP_HEADERS")
+    return url
+
+
 def _check_quotes(command: str) -> str:
     shlex.split(command)  # raises on an open quote
     return command
@@ -285,6 +298,7 @@ Uppercase = BeforeValidator(lambda value: str(value).strip().upper())
 NonEmptyStr = Annotated[str, Field(min_length=1)]
 Size = Annotated[int, Field(ge=1), BeforeValidator(parse_size), PlainSerializer(write_size)]
 GpuIds = Annotated[tuple[GpuId, ...], BeforeValidator(_to_gpu_ids), PlainSerializer(format_gpu_ids)]
+OtlpEndpoint = Annotated[str, AfterValidator(_check_otlp_endpoint)]
 ShellCommand = Annotated[NonEmptyStr, AfterValidator(_check_quotes)]
 ShellWords = Annotated[list[str], BeforeValidator(_to_words), AfterValidator(_check_words)]
 EnvVars = Annotated[dict[str, str], BeforeValidator(_without_empty_values), AfterValidator(_check_env)]

@@ -25,10 +25,5 @@ def are_remembered(record: LaunchRecord, source: KeySource, keys: Sequence[str])
     return path.exists() and path.read_bytes() == _digest(record, keys)
 
 
-def has_key_history(record: LaunchRecord) -> bool:
-    """An older launcher keeps none."""
-    return Path(record.folder, "keys-in-force").exists()
-
-
 def _digest(record: LaunchRecord, keys: Sequence[str]) -> bytes:
     return hmac.new(record.token.encode(), json.dumps(list(keys)).encode(), "sha256").hexdigest().encode()

@@ -28,7 +28,7 @@ ROUTER_PROCESS_NAME = "ray::RouterAct"  # Ray names a process after its actor, a
 
 
 class LaunchRecord(msgspec.Struct):
-    """The contents of state.json. Other versions of disagg read and write it too, so its keys must not change."""
+    """The contents of state.json."""
 
     folder: str
     port: int  # the API's; 0 until the router has picked one
@@ -36,7 +36,7 @@ class LaunchRecord(msgspec.Struct):
     drain_timeout: float
     token: str  # for the control endpoint
     control_port: int | None = None
-    subreapers: list[ProcessId] = msgspec.field(name="keepers", default_factory=list)
+    subreapers: list[ProcessId] = []
     requests_cut_off: int = 0  # by its end
 
     @classmethod
@@ -179,11 +179,6 @@ def call_launcher(port: int, path: str, body: dict[str, Any] | None = None) -> d
                 f"See `disagg logs --port {port}`; `disagg down --port {port}` ends it."
             ) from None
 
-    if reply.status_code == 404:
-        raise Refused(
-            f"The deployment on port {port} was launched by an older disagg, which lacks this command. "
-            f"End it with `disagg down --port {port}`, and launch it again."
-        )
     answer: dict[str, Any] = reply.json()
     if reply.status_code == 400:
         raise Refused(answer["error"])

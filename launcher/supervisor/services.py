@@ -326,6 +326,7 @@ class RouterService(SupervisedService):
             max_queued_requests=config.max_queued_requests,
             tool_call_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
+            otlp_traces_endpoint=config.otlp_traces_endpoint,
             vllm_dtype=None if config.dtype == "auto" else config.dtype,
         )
 

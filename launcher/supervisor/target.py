@@ -32,7 +32,7 @@ UNCHANGEABLE = (*FIXED_OPTIONS, "engine", "device")  # so no refusal of an `appl
 LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
-    *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile"),
+    *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile", "otlp_traces_endpoint"),
     *("engine", "device"),  # as long as they lead to the same choice
 }
 COUNT_OPTIONS = {"instances", "min_instances", "max_instances"}

@@ -462,6 +462,7 @@ def test_each_request_has_one_log_line_with_its_figures_and_none_of_its_text(sta
     usage = stack.post("/v1/responses", {"X-Request-Id": "ok"}, input="secret", tools=[RESPONSES_TOOL]).json()["usage"]
     line = log_line(caplog, "ok")
     assert 0 <= float(line.pop("queue_ms")) <= float(line.pop("first_token_ms")) <= float(line.pop("total_ms"))
+    assert float(line.pop("worst_gap_ms")) > 0 and (line.pop("instances"), line.pop("retries")) == ("colocated-0", "0")
     counts = dict(
         prompt_tokens=str(usage["input_tokens"]), cached_tokens="0", output_tokens=str(usage["output_tokens"])
     )

@@ -36,7 +36,7 @@ class Run:
         try:
             async with asyncio.timeout(patience or HANG_SECONDS):
                 request = await rng.choice(self.deployment.routers).ask(prompt, max_tokens, leave_after=leave_after)
-            self.outcomes["resumed" if request.num_attempts > 1 else "answered"] += 1
+            self.outcomes["resumed" if len(request.times.attempts) > 1 else "answered"] += 1
         except TimeoutError:
             assert patience, "a request hangs"
             self.outcomes["abandoned"] += 1

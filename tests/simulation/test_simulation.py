@@ -27,6 +27,10 @@ async def ready(num_prefills=1, num_decodes=1, num_routers=1):
     return deployment, deployment.routers[0]
 
 
+def num_attempts(request):
+    return len(request.times.attempts)
+
+
 def link_errors(router):
     return {link["source"]: link["error"] for link in router.pool.status()["links"] if link["error"]}
 
@@ -50,7 +54,7 @@ async def test_a_large_deployment_opens_a_few_links_in_advance_and_the_others_on
     pairs = {(link["source"], link["target"]) for link in router.pool.status()["links"]}
     assert len(pairs) <= 200 * LINKS_IN_ADVANCE and {name for pair in pairs for name in pair} == set(deployment.engines)
     unlinked = next(f"decode-{n}" for n in range(100) if ("prefill-0", f"decode-{n}") not in pairs)
-    assert (await router.ask(PROMPT, route=f"prefill-0,{unlinked}")).num_attempts == 1
+    assert num_attempts(await router.ask(PROMPT, route=f"prefill-0,{unlinked}")) == 1
     assert len(router.pool.status()["links"]) == len(pairs) + 1
 
 
@@ -59,7 +63,7 @@ async def test_a_link_that_loses_every_frame_is_avoided_tested_and_shown():
     deployment, router = await ready(num_prefills=2)
     lossy = deployment.engines["prefill-0"].device
     lossy.frames_to_lose = 1000
-    attempts = [(await router.ask([token] * 20)).num_attempts for token in range(1, 11)]
+    attempts = [num_attempts(await router.ask([token] * 20)) for token in range(1, 11)]
     assert sorted(attempts) == [1] * 9 + [2] and link_errors(router) == {"prefill-0": "no frame came"}
     await asyncio.sleep(100)
     with pytest.raises(ApiError, match="prefill-0 cannot send KV to decode-0: no frame came"):
@@ -67,7 +71,7 @@ async def test_a_link_that_loses_every_frame_is_avoided_tested_and_shown():
 
     lossy.frames_to_lose = 0
     await deployment.wait_until(lambda: not link_errors(router), 60)
-    assert (await router.ask(PROMPT, route="prefill-0,decode-0")).num_attempts == 1
+    assert num_attempts(await router.ask(PROMPT, route="prefill-0,decode-0")) == 1
 
 
 @virtually

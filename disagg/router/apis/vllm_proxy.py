@@ -68,6 +68,7 @@ class VllmProxy:
         def dispatch(request_id: str, part: Json, num_choices: int) -> Payloads:
             routed = VllmRequest(request_id, ticket, route, self._pool, request.path, part, mode, request.stream)
             routed.trace_headers = request.trace_headers
+            request.summary.timelines.append(routed.times)
             return _with_places(self._dispatcher.dispatch(routed), ticket, num_choices)
 
         await self._protect(request)

@@ -6,7 +6,6 @@ import time
 from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
-from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -57,34 +56,6 @@ def _chain_hashes(data: bytes, block_bytes: int, parent: bytes) -> tuple[list[in
     return list(map(short_hash, hashes)), hashes[-1] if hashes else parent
 
 
-@dataclass
-class RequestTimes:
-    """When a request reached each stage, by `time.monotonic`."""
-
-    arrived: float
-    scheduled: float | None = None
-    first_token: float | None = None
-    kv_received: float | None = None
-    last_token: float | None = None
-
-    def stage_durations(self) -> dict[str, float]:
-        """In milliseconds. `transfer_ms` is only the part of the transfer that came after the first token."""
-        stage_ends = {
-            "queue_ms": self.scheduled,
-            "prefill_ms": self.first_token,
-            "transfer_ms": self.kv_received,
-            "decode_ms": self.last_token,
-        }
-        durations = {}
-        start = self.arrived
-        for stage, end in stage_ends.items():
-            if end is None or end < start:  # the stage was skipped, or overlapped the one before
-                end = start
-            durations[stage] = round((end - start) * 1e3, 3)
-            start = end
-        return durations
-
-
 class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
     """One choice, across all its attempts."""
 
@@ -105,9 +76,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         self.generated = array("i")
         self.sampling = sampling
         self.cached_tokens = 0  # as reported by the engine that computed the prompt
-        self.times = RequestTimes(arrived=time.monotonic())
         self.pool = pool
-        self.num_attempts = 0
         self._metrics = metrics
 
     @property
@@ -153,7 +122,6 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
 
     async def attempt(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
         """Yields all the tokens that are waiting, which is one unless the router is behind."""
-        self.num_attempts += 1
         token_ids = self.prompt.data
         copied_bytes = 0
         if self.generated:
@@ -211,9 +179,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             self.generated.append(output.token)
         now = time.monotonic()
         self._metrics.observe_tokens(len(outputs), now, self.times.arrived, self.times.last_token)
-        if self.times.first_token is None:
-            self.times.first_token = now
-        self.times.last_token = now
+        self.times.on_tokens(now)
 
 
 class NativeAttempt:
@@ -300,7 +266,7 @@ class NativeAttempt:
             send_to=send_to,
             receive_from=receive_from,
             tenant=request.ticket.tenant.name,
-            is_retry=request.num_attempts > 1,
+            is_retry=len(request.times.attempts) > 1,
         )
         engine.submit(message, self)
 

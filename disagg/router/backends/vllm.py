@@ -384,6 +384,7 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
                     if self in prefill.holding_kv:  # decode answers only after it has read the KV
                         prefill.holding_kv.remove(self)
                         self._pool.record_transfer(prefill, placement.decode, None)
+                    self.times.on_tokens(time.monotonic())
                     yield ready
         except VllmServerError as error:
             was_handing_off = self in prefill.holding_kv

@@ -93,6 +93,7 @@ class Generation:
             request = NativeRequest(
                 self._request.request_id, self._ticket, self._route, prompt, sampling, model.pool, model.metrics
             )
+            self._request.summary.timelines.append(request.times)
             index = len(self._choices)
             choice = Choice(model, self.formatter, request, index, text, max_tokens == 0, self.rules)
             self._choices.append(choice)

@@ -1,0 +1,45 @@
+"""When one choice reached each stage, and where it ran. The request's log line and its trace are made from this."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Attempt(NamedTuple):
+    started: float
+    instances: str  # such as prefill-0>decode-1
+    cause: str | None  # why the attempt before it ended: crash, transfer or preempted
+
+
+@dataclass(slots=True)
+class Timeline:
+    """Times are by `time.monotonic`. None is a stage that it never reached, or that the engine does not report."""
+
+    arrived: float
+    scheduled: float | None = None
+    first_token: float | None = None
+    kv_received: float | None = None
+    last_token: float | None = None
+    worst_gap: float | None = None  # the longest inter-token latency, in seconds
+    attempts: list[Attempt] = field(default_factory=list)
+
+    def on_tokens(self, now: float) -> None:
+        if self.last_token is None:
+            self.first_token = now
+        elif self.worst_gap is None or now - self.last_token > self.worst_gap:
+            self.worst_gap = now - self.last_token
+        self.last_token = now
+
+    def stages(self) -> dict[str, tuple[float, float]]:
+        """The start and end of each. `transfer` is only the part of the KV transfer that came after the first token."""
+        ends = dict(queue=self.scheduled, prefill=self.first_token, transfer=self.kv_received, decode=self.last_token)
+        stages = {}
+        start = self.arrived
+        for stage, end in ends.items():
+            if end is None or end < start:  # the stage was skipped, or overlapped the one before
+                end = start
+            stages[stage] = start, end
+            start = end
+        return stages
+
+    def stage_durations(self) -> dict[str, float]:
+        return {f"{stage}_ms": round((end - start) * 1e3, 3) for stage, (start, end) in self.stages().items()}
