@@ -9,10 +9,10 @@ from llguidance import LLMatcher
 from tokenizers import AddedToken, Tokenizer
 
 from disagg.grammar import load_grammar_tokenizer
-from disagg.router.apis.structured.final_check import find_miss
 from disagg.router.apis.structured.grammars import Constraint, GrammarBuilder
 from disagg.router.apis.structured.options import Function, StructuredOutputs
 from disagg.router.apis.structured.output_parser import OutputFormat
+from disagg.router.apis.structured.schema.final_check import find_miss
 from disagg.router.apis.structured.syntax import TOOL_SYNTAXES, find_syntax
 from tests.parsing import parse
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
 from disagg.router.apis.structured.grammars import Constraint
-from disagg.router.apis.structured.number_ranges import integer_regex, number_regex
 from disagg.router.apis.structured.options import Function, StructuredOutputs
 from disagg.router.apis.structured.output_parser import OutputFormat, OutputParser
+from disagg.router.apis.structured.schema.number_ranges import integer_regex, number_regex
 from disagg.router.apis.structured.stop_strings import StopStringMatcher
 from disagg.router.apis.text.tool_prompt import write_calls
 from disagg.router.errors import ApiError

@@ -4,7 +4,7 @@ import re
 
 from pydantic_core import from_json
 
-from disagg.router.apis.structured.parameter_types import CONSTANTS, TEXT, TYPE_NAMES, ParameterTypes, ValueType
+from disagg.router.apis.structured.schema.parameter_types import CONSTANTS, TEXT, TYPE_NAMES, ParameterTypes, ValueType
 from disagg.router.apis.structured.syntax import ToolSyntax, write_json
 from disagg.router.apis.structured.text_reader import Reading, Sink, TextReader, UnexpectedText
 

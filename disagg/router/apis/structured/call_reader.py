@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from disagg.router.apis.events import Delta
 from disagg.router.apis.structured.arguments import read_bare_json, read_tags
-from disagg.router.apis.structured.parameter_types import ParameterTypes
+from disagg.router.apis.structured.schema.parameter_types import ParameterTypes
 from disagg.router.apis.structured.syntax import Slot, ToolSyntax
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText
 

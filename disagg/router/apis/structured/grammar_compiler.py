@@ -23,9 +23,9 @@ from pydantic_core import to_json
 
 from disagg.grammar import load_grammar_tokenizer
 from disagg.router import limits
-from disagg.router.apis.structured.final_check import find_miss
 from disagg.router.apis.structured.grammars import Constraint, GrammarBuilder
 from disagg.router.apis.structured.output_parser import OutputFormat
+from disagg.router.apis.structured.schema.final_check import find_miss
 from disagg.router.errors import ApiError
 from topology.errors import Refused
 

@@ -12,13 +12,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
-from disagg.router.apis.structured.input_grammar import CustomInput
-from disagg.router.apis.structured.json_grammar import JSON_WHITESPACE, JsonGrammar
-from disagg.router.apis.structured.lark_writer import ANY_TEXT, LarkWriter, grammar_error, quote, refusal
 from disagg.router.apis.structured.options import ANY_OBJECT, Function, StructuredOutputs
 from disagg.router.apis.structured.output_parser import OutputFormat
+from disagg.router.apis.structured.schema.input_grammar import CustomInput
+from disagg.router.apis.structured.schema.json_grammar import JSON_WHITESPACE, JsonGrammar
+from disagg.router.apis.structured.schema.lark_writer import ANY_TEXT, LarkWriter, grammar_error, quote, refusal
+from disagg.router.apis.structured.schema.tag_grammar import TagGrammar
 from disagg.router.apis.structured.syntax import ReasoningSyntax, Slot, ToolSyntax
-from disagg.router.apis.structured.tag_grammar import TagGrammar
 from disagg.router.errors import ApiError, Json
 
 TEXT_THAT_IS_NO_CALL = r"/([^{\s](?s:.*))?/"

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_v
 
 from disagg.router import limits
 from disagg.router.apis.request_body import NOT_SUPPORTED, Options
-from disagg.router.apis.structured.parameter_types import ParameterTypes, find_parameter_types
+from disagg.router.apis.structured.schema.parameter_types import ParameterTypes, find_parameter_types
 from disagg.router.errors import ApiError, Json
 
 ANY_OBJECT = {"type": "object"}

@@ -16,7 +16,7 @@ from math import inf
 
 from disagg.router.apis.events import Delta
 from disagg.router.apis.structured.call_reader import Call, CallReader
-from disagg.router.apis.structured.parameter_types import ParameterTypes
+from disagg.router.apis.structured.schema.parameter_types import ParameterTypes
 from disagg.router.apis.structured.stop_strings import StopStringMatcher
 from disagg.router.apis.structured.syntax import ReasoningSyntax, ToolSyntax
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText

@@ -12,9 +12,9 @@ import regex
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from disagg.router.apis.structured.final_check import compile_pattern
-from disagg.router.apis.structured.lark_writer import refusal
-from disagg.router.apis.structured.parameter_types import TYPE_NAMES
+from disagg.router.apis.structured.schema.final_check import compile_pattern
+from disagg.router.apis.structured.schema.lark_writer import refusal
+from disagg.router.apis.structured.schema.parameter_types import TYPE_NAMES
 from disagg.router.errors import Json
 
 if TYPE_CHECKING:

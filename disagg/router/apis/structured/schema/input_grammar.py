@@ -12,10 +12,17 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-from disagg.router.apis.structured.final_check import input_check
-from disagg.router.apis.structured.lark_writer import ANY_TEXT, NO_TEXT, LarkWriter, grammar_error, quote, refusal
 from disagg.router.apis.structured.options import InputGrammar
-from disagg.router.apis.structured.regex_syntax import (
+from disagg.router.apis.structured.schema.final_check import input_check
+from disagg.router.apis.structured.schema.lark_writer import (
+    ANY_TEXT,
+    NO_TEXT,
+    LarkWriter,
+    grammar_error,
+    quote,
+    refusal,
+)
+from disagg.router.apis.structured.schema.regex_syntax import (
     Characters,
     Node,
     UnreadableRegex,
@@ -23,9 +30,9 @@ from disagg.router.apis.structured.regex_syntax import (
     parse_regex,
     walk,
 )
-from disagg.router.apis.structured.regex_terminals import ESCAPED_IN_JSON, RegexTerminals, members_among
+from disagg.router.apis.structured.schema.regex_terminals import ESCAPED_IN_JSON, RegexTerminals, members_among
+from disagg.router.apis.structured.schema.tag_grammar import TagWriter
 from disagg.router.apis.structured.syntax import ToolSyntax
-from disagg.router.apis.structured.tag_grammar import TagWriter
 
 STRING = r'"(?:\\.|[^"\\\n])*"'
 TOKEN = re.compile(

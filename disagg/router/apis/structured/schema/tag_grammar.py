@@ -4,12 +4,12 @@ A string is raw text there, and any other value is JSON. `arguments.read_tags` m
 grammar meant, so a raw string may not look like a value of another type that its parameter allows.
 """
 
-from disagg.router.apis.structured.json_grammar import JsonGrammar
-from disagg.router.apis.structured.lark_writer import ANY_BYTES, ANY_TEXT, LarkWriter, quote
-from disagg.router.apis.structured.parameter_types import TYPE_NAMES, ParameterTypes, ValueType
-from disagg.router.apis.structured.scalar_grammar import STRING_KEYWORDS
-from disagg.router.apis.structured.schema_cleaning import Schema
-from disagg.router.apis.structured.schema_shapes import Shape
+from disagg.router.apis.structured.schema.cleaning import Schema
+from disagg.router.apis.structured.schema.json_grammar import JsonGrammar
+from disagg.router.apis.structured.schema.lark_writer import ANY_BYTES, ANY_TEXT, LarkWriter, quote
+from disagg.router.apis.structured.schema.parameter_types import TYPE_NAMES, ParameterTypes, ValueType
+from disagg.router.apis.structured.schema.scalar_grammar import STRING_KEYWORDS
+from disagg.router.apis.structured.schema.shapes import Shape
 from disagg.router.apis.structured.syntax import ToolSyntax
 
 KEY = r'/[^<>"\n]+/'

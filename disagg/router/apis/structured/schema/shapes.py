@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from disagg.router.apis.structured.final_check import property_schemas, validator_for
-from disagg.router.apis.structured.parameter_types import TYPE_NAMES, kind_of, kinds_named
-from disagg.router.apis.structured.schema_cleaning import DEFINITIONS, Schema
+from disagg.router.apis.structured.schema.cleaning import DEFINITIONS, Schema
+from disagg.router.apis.structured.schema.final_check import property_schemas, validator_for
+from disagg.router.apis.structured.schema.parameter_types import TYPE_NAMES, kind_of, kinds_named
 from disagg.router.errors import Json
 
 MAX_SHAPES = 64  # from multiplying unions; a union that would exceed it is left to the final check

@@ -6,12 +6,12 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from disagg.router.apis.structured.formats import format_regex
-from disagg.router.apis.structured.lark_writer import NO_TEXT, LarkWriter, grammar_error, quote
-from disagg.router.apis.structured.number_ranges import Bound, integer_regex, number_regex
-from disagg.router.apis.structured.regex_syntax import UnreadableRegex, parse_regex, without_look_aheads
-from disagg.router.apis.structured.regex_terminals import RegexTerminals
-from disagg.router.apis.structured.schema_shapes import Shape, ShapeFinder
+from disagg.router.apis.structured.schema.formats import format_regex
+from disagg.router.apis.structured.schema.lark_writer import NO_TEXT, LarkWriter, grammar_error, quote
+from disagg.router.apis.structured.schema.number_ranges import Bound, integer_regex, number_regex
+from disagg.router.apis.structured.schema.regex_syntax import UnreadableRegex, parse_regex, without_look_aheads
+from disagg.router.apis.structured.schema.regex_terminals import RegexTerminals
+from disagg.router.apis.structured.schema.shapes import Shape, ShapeFinder
 from disagg.router.apis.structured.syntax import write_json
 from disagg.router.errors import Json
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import regex
 
-from disagg.router.apis.structured.lark_writer import ANY_BYTES, LarkWriter, quote
-from disagg.router.apis.structured.regex_syntax import (
+from disagg.router.apis.structured.schema.lark_writer import ANY_BYTES, LarkWriter, quote
+from disagg.router.apis.structured.schema.regex_syntax import (
     ANY_CHARACTER,
     Characters,
     Choice,

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from disagg.router.apis.structured.final_check import property_schemas, schema_check
-from disagg.router.apis.structured.lark_writer import NO_TEXT, LarkWriter, grammar_error, quote, refusal
-from disagg.router.apis.structured.parameter_types import TYPE_NAMES, kind_of
-from disagg.router.apis.structured.regex_terminals import RegexTerminals
-from disagg.router.apis.structured.scalar_grammar import ScalarGrammar, bounds_of
-from disagg.router.apis.structured.schema_cleaning import Schema, clean_schema
-from disagg.router.apis.structured.schema_shapes import Shape, ShapeFinder
+from disagg.router.apis.structured.schema.cleaning import Schema, clean_schema
+from disagg.router.apis.structured.schema.final_check import property_schemas, schema_check
+from disagg.router.apis.structured.schema.lark_writer import NO_TEXT, LarkWriter, grammar_error, quote, refusal
+from disagg.router.apis.structured.schema.parameter_types import TYPE_NAMES, kind_of
+from disagg.router.apis.structured.schema.regex_terminals import RegexTerminals
+from disagg.router.apis.structured.schema.scalar_grammar import ScalarGrammar, bounds_of
+from disagg.router.apis.structured.schema.shapes import Shape, ShapeFinder
 from disagg.router.apis.structured.syntax import write_json
 from disagg.router.errors import ApiError, Json
 

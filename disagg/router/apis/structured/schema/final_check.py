@@ -16,7 +16,7 @@ from jsonschema.protocols import Validator
 from jsonschema.validators import extend
 from referencing import Registry
 
-from disagg.router.apis.structured.lark_writer import byte_matcher
+from disagg.router.apis.structured.schema.lark_writer import byte_matcher
 from disagg.router.errors import Json
 
 Errors = Iterator[ValidationError]
