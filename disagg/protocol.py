@@ -101,7 +101,11 @@ class OpenLink(Message, frozen=True):
     peer: Peer
 
 
-EngineRequest = AddRequest | Abort | OpenLink
+class CloseLink(Message, frozen=True):
+    receiver: str  # its key
+
+
+EngineRequest = AddRequest | Abort | OpenLink | CloseLink
 
 
 # From an engine to a router

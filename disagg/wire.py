@@ -19,7 +19,7 @@ from disagg.settings import Address
 T = TypeVar("T")
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-HANDSHAKE_SECONDS = 10
+HANDSHAKE_SECONDS = 60  # an engine at either end may be busy compiling a kernel
 MAX_PACKET_BYTES = 1 << 30
 _NONCE_BYTES = 16
 _NAME_BYTES = 16
@@ -88,11 +88,16 @@ async def connect(address: Address, secret: str, name: str) -> Streams:
     return reader, writer
 
 
-def keep_alive(streams: Streams) -> None:
-    """Makes an idle connection fail within about a minute if the other host is gone."""
+def keep_alive(streams: Streams, unacknowledged_seconds: int = 0) -> None:
+    """Makes an idle connection fail within about a minute if the other host is gone.
+
+    With `unacknowledged_seconds`, it also fails once sent bytes have waited that long, where Linux would wait for 15
+    minutes.
+    """
     sock = streams[1].get_extra_info("socket")
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+    options = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+    for option, value in (options | {socket.TCP_USER_TIMEOUT: 1000 * unacknowledged_seconds}).items():
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 

@@ -111,6 +111,11 @@ class Connector:
         self._events.clear()
         return events
 
+    def close(self) -> None:
+        """Unmaps the peers' staging memory, which would otherwise stay allocated for as long as this process lives."""
+        for peer in self.paths.peers:
+            self._unlink(peer)
+
     def _link(self, link: messages.Link) -> None:
         if mismatch := self._mismatch(link.ranks[0]):
             self._events.append(messages.LinkReady(link.peer, error=f"the two sides hold different models: {mismatch}"))

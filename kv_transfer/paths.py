@@ -68,6 +68,10 @@ class Paths:
     def slots_in_use(self) -> int:
         return sum(path.ring.in_use for path in self._paths.values())
 
+    @property
+    def peers(self) -> set[str]:
+        return {connection.peer for connection in self._connections.values()}
+
     def open(self, name: PathName) -> Path:
         """A path takes memory from its first use on. Raises MemoryError if there is none."""
         if name not in self._paths:

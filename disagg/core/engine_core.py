@@ -43,7 +43,7 @@ class EngineCore:
 
     @property
     def is_idle(self) -> bool:
-        """A sequence is kept until its last step has finished. Padding for other ranks has no sequences."""
+        """A sequence is kept until its last step has finished. A dummy batch for other DP ranks has no sequences."""
         host = self.scheduler.cache.host
         return not (self.scheduler.sequences or self.steps or (host and host.is_copying))
 
@@ -52,6 +52,7 @@ class EngineCore:
     def on_router_connected(self, name: str) -> None:
         """Queues all that a router must know, beginning with EngineInfo."""
         self._routers[name] = OtherLoad()
+        self._outgoing.has_routers = True
         cached = CacheChanged(self.scheduler.cache.all_hashes(), [])
         self.outbox.messages[name] = [self._info, self._last_stats, cached, *self._outgoing.statuses]
 
@@ -69,6 +70,8 @@ class EngineCore:
                 self._outgoing.abort(message.id)
             case protocol.OpenLink():
                 self._outgoing.open(message.peer, now)
+            case protocol.CloseLink():
+                self._outgoing.close(message.receiver, now)
 
     def on_peer_message(self, name: str, message: PeerMessage, now: float) -> None:
         if name in self._outgoing.by_name:
@@ -81,6 +84,7 @@ class EngineCore:
     def on_connection_lost(self, name: str, now: float) -> None:
         """A router's clients went with it, so their sequences end."""
         if self._routers.pop(name, None) is not None:
+            self._outgoing.has_routers = bool(self._routers)
             self._outgoing.abort_all(name)
             self.scheduler.abort_all(name)
         self._outgoing.on_connection_lost(name, now)
@@ -120,8 +124,8 @@ class EngineCore:
         return self.scheduler.token_masks(plan)
 
     def on_launched(self, plan: StepPlan, launch_time: float) -> None:
-        # Planning late lets a hand-off or a prompt join the very next step. Steady decoding has no need of it, and
-        # the first stage of a pipeline is free at once.
+        # We plan the next step only when this one is nearly over, so that a hand-off or a prompt that arrives meanwhile
+        # can join it. Steady decoding has no need of that, and the first stage of a pipeline is free at once.
         scheduler = self.scheduler
         host = scheduler.cache.host
         is_worth_waiting = scheduler.handoffs.any_open or not plan.only_decodes or (host and host.is_loading)
@@ -129,7 +133,7 @@ class EngineCore:
         self.steps.add(plan, launch_time, delay)
 
     def on_step_finished(self, result: StepResult, now: float, is_timed: bool = True) -> None:
-        """Steps finish in order. One is not timed if it had finished some time before anybody looked."""
+        """Steps finish in order. `is_timed` is false if the caller noticed too late to know its duration."""
         plan, seconds = self.steps.finish_oldest(now)
         self.scheduler.update(plan, result)
         if is_timed:
@@ -151,7 +155,7 @@ class EngineCore:
         if news := self._take_news(staging_in_use):
             for router in self._routers:
                 own = messages.setdefault(router, [])
-                is_new = bool(own) and own[0] is self._info
+                is_new = bool(own) and own[0] is self._info  # EngineInfo must stay first
                 messages[router] = own + news if is_new else news + own
         if now >= self._next_load_report and (len(self._routers) > 1 or any(self._routers.values())):
             self._next_load_report = now + LOAD_REPORT_SECONDS

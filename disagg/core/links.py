@@ -4,10 +4,14 @@ The sender opens a link when a request needs it, or when a router asks for it in
 
 1. The sender calls the receiver, and sends LinkRequest.
 2. The receiver's ranks connect to the sender's, and it answers LinkAccepted.
-3. The sender's ranks connect and time a test transfer, and it sends LinkTimed.
+3. The sender's ranks connect and measure the bandwidth, and it sends LinkTimed.
 
-Each engine opens one link at a time, so that its bandwidth is measured alone. A link is known by the name of its
-connection, which is never used again. So a late event about an earlier link to the same peer has no effect.
+Each engine opens one link at a time, so that each is measured alone. A link is known by the name of its connection,
+which is never used again. So a late event about an earlier link to the same peer has no effect.
+
+`Stage` is what one end is doing. `LinkStatus.state` is what the sender tells the routers:
+
+    opening -> up <-> suspect -> retrying -> down       retrying and down become up once a test hand-off has passed
 """
 
 import itertools
@@ -28,10 +32,11 @@ from kv_transfer.messages import Link, LinkReady, TransferFailed, Unlink
 
 log = logging.getLogger(__name__)
 
-OPEN_SECONDS = 60.0  # an engine may compile its codec, and then takes 20 s to give up on a silent peer
-# After a peer's crash, the router should see the crash before it sees the transfers fail. It blames requests for those.
+OPEN_SECONDS = 60.0  # a rank may compile its kernels for packing KV, and then takes 20 s to give up on a silent peer
+# When a connection closes, its hand-offs fail only after this delay. If the peer has crashed, the router must see that
+# first, or its quarantine would miss the request that caused the crash.
 LOST_SECONDS = 1.0
-GRACE_SECONDS = 5.0  # a peer's death breaks a link too, and requests should wait for its restart
+GRACE_SECONDS = 5.0  # from retrying to down; requests wait this long, as the peer may only be restarting
 FORGET_SECONDS = 600.0  # a link that has been down for this long is dropped, as its peer may be gone for good
 CONNECTION_LOST = "the connection between the engines failed"
 
@@ -40,17 +45,17 @@ def _test_request(handoff: int) -> AddRequest:
     """A prompt of two tokens, so that no client's request has to find out whether a link works."""
     params = protocol.SamplingParams(max_tokens=2)
     # The salt keeps it from hitting a prefix cache.
-    return AddRequest(handoff, "link-probe", array("i", [0, 0]).tobytes(), 2, params, str(handoff), is_retry=True)
+    return AddRequest(handoff, "link-test", array("i", [0, 0]).tobytes(), 2, params, str(handoff), is_retry=True)
 
 
 class Stage(Enum):
     QUEUED = auto()  # for its turn to be opened
-    CALLING = auto()  # the other side is setting up
+    WAITING = auto()  # for the other side's LinkAccepted or LinkTimed
     CONNECTING = auto()  # this engine's ranks are setting up
     OPEN = auto()
     TESTING = auto()  # open, and a test hand-off is under way
     LOST = auto()  # its connection has closed
-    CLOSED = auto()  # until it is retried
+    BACKING_OFF = auto()  # disconnected, until it is retried
 
 
 @dataclass(eq=False)
@@ -127,7 +132,7 @@ class _Links(ABC, Generic[LinkT]):
                 self._start_opening(self._queue[0], now)
 
     def _disconnect(self, link: LinkT, reason: str, now: float) -> None:
-        """Also fails the hand-offs that are waiting on it, so that they move."""
+        """Also fails the hand-offs that are waiting on it, so that their routers retry them elsewhere."""
         self._leave_queue(link, now)
         if self.by_name.pop(link.name, None):
             self._scheduler.abort_all(link.name)
@@ -156,6 +161,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
     def __init__(self, scheduler: Scheduler, info: EngineInfo) -> None:
         super().__init__(scheduler, info)
         self.changes: list[LinkStatus] = []  # for the routers
+        self.has_routers = False
         self._serials = itertools.count()
 
     @property
@@ -168,6 +174,10 @@ class OutgoingLinks(_Links[_OutgoingLink]):
             self.changes.append(link.status)
             self._join_queue(link, now)
         return self._by_peer[peer.key]
+
+    def close(self, receiver: str, now: float) -> None:
+        if link := self._by_peer.get(receiver):
+            self._forget(link, now)
 
     def add_request(self, request: AddRequest, router: str, now: float) -> None:
         """The scheduler gets the request once its link is open, as the link decides how its KV is cut into frames."""
@@ -193,16 +203,16 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         match message:
             case protocol.LinkAccepted(error=str(error)):
                 self._fail(link, error, now)
-            case protocol.LinkAccepted() if link.stage is Stage.CALLING:
+            case protocol.LinkAccepted() if link.stage is Stage.WAITING:
                 self._enter(link, Stage.CONNECTING, link.deadline)
                 self._outbox.to_connectors.append(Link(name, message.ranks, sending=True))
             case protocol.StartTransfer():
                 self._scheduler.handoffs.on_start_transfer(message)
             case protocol.KVReceived(id=handoff) if handoff == link.test:
-                self._set_up(link)
+                self._mark_up(link)
             case protocol.KVReceived() if link.stage is Stage.OPEN:
                 link.num_failures = 0
-                self._set_up(link)
+                self._mark_up(link)
             case protocol.ReservationRevoked(id=handoff) if handoff == link.test:  # that says nothing about the link
                 self._scheduler.abort(handoff)
                 self._start_test(link)
@@ -210,7 +220,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
                 self.on_transfer_failed(name, message, now)
 
     def on_transfer_failed(self, name: str, failure: TransferFailed, now: float) -> None:
-        """At either end."""
+        """A hand-off has failed, in this engine's ranks or in the receiver's."""
         link = self.by_name.get(name)
         if link and link.stage is Stage.TESTING and failure.handoff == link.test:
             self._fail(link, failure.reason, now)
@@ -233,7 +243,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
     def _start_opening(self, link: _OutgoingLink, now: float) -> None:
         link.name = f"to-{next(self._serials)}"
         self.by_name[link.name] = link
-        self._enter(link, Stage.CALLING, now + OPEN_SECONDS)
+        self._enter(link, Stage.WAITING, now + OPEN_SECONDS)
         self._outbox.to_call.append((link.name, link.peer.address))
         self._outbox.send(link.name, protocol.LinkRequest(self._info.key, link.peer.key, self._info.ranks))
 
@@ -248,16 +258,18 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         if had_opened:
             self._start_test(link)
         else:
-            self._set_up(link)
+            self._mark_up(link)
 
     def _on_deadline(self, link: _OutgoingLink, now: float) -> None:
-        if link.stage is Stage.OPEN:  # it is suspect
+        if link.status.error and not self.has_routers:  # the engine may be about to pause, so it must start no test
+            self._forget(link, now)
+        elif link.stage is Stage.OPEN:  # it is suspect
             self._start_test(link)
         elif link.stage is Stage.LOST and link.status.state in ("up", "suspect"):  # its peer has stopped or died
             self._forget(link, now)
         elif link.stage is Stage.LOST:
             self._fail(link, CONNECTION_LOST, now)
-        elif link.stage is not Stage.CLOSED:
+        elif link.stage is not Stage.BACKING_OFF:
             self._fail(link, f"the other engine did not answer within {OPEN_SECONDS:g} s", now)
         elif link.down_since is not None and now - link.down_since >= FORGET_SECONDS:
             self._forget(link, now)
@@ -265,13 +277,14 @@ class OutgoingLinks(_Links[_OutgoingLink]):
             self._join_queue(link, now)
 
     def _start_test(self, link: _OutgoingLink) -> None:
-        """The receiver plays the router's part: it owns this half, and adds its own when this one is scheduled."""
+        """No router takes part. The receiver gets this sequence's outputs, and adds its own sequence at Scheduled."""
+        # The id is unique to this engine and this test, and negative, unlike those that routers give.
         serial = next(self._serials) % (1 << 14)
-        link.test = ~(serial << 48 | int(self._info.key, 16))  # negative, unlike the ids that routers give
+        link.test = ~(serial << 48 | int(self._info.key, 16))
         self._enter(link, Stage.TESTING)
         self._scheduler.add_request(replace(_test_request(link.test), send_to=link.peer), link.name, link.name)
 
-    def _set_up(self, link: _OutgoingLink) -> None:
+    def _mark_up(self, link: _OutgoingLink) -> None:
         link.test = link.down_since = None
         self._enter(link, Stage.OPEN)
         self._report(link, state="up", error=None)
@@ -287,7 +300,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         link.num_failures += 1
         self._report(link, state="down" if link.status.state == "down" else "retrying", error=error)
         self._disconnect(link, error, now)
-        self._enter(link, Stage.CLOSED, now + retry_delay(link.num_failures))
+        self._enter(link, Stage.BACKING_OFF, now + retry_delay(link.num_failures))
 
     def _forget(self, link: _OutgoingLink, now: float) -> None:
         self._report(link, state="closed")
@@ -317,7 +330,7 @@ class IncomingLinks(_Links[_IncomingLink]):
     """The links over which this engine receives KV. Their senders judge and retry them."""
 
     def add_request(self, request: AddRequest, router: str) -> None:
-        """The sender has scheduled its half, so the link was open then."""
+        """A router sends it only once prefill has scheduled the request, and prefill had opened the link by then."""
         link = self._by_peer.get(request.receive_from or "")
         if link and link.stage is not Stage.QUEUED:
             self._scheduler.add_request(request, router, link.name)
@@ -336,12 +349,12 @@ class IncomingLinks(_Links[_IncomingLink]):
     def on_message(self, name: str, message: PeerMessage, now: float) -> None:
         link = self.by_name[name]
         match message:
-            case protocol.LinkTimed() if link.stage is Stage.CALLING:
+            case protocol.LinkTimed() if link.stage is Stage.WAITING:
                 self._enter(link, Stage.OPEN)
                 self._leave_queue(link, now)
             case protocol.FirstToken():
                 self._scheduler.handoffs.on_first_token(message)
-            # These are about the sender's half of a test hand-off.
+            # These are the outputs of the sender's sequence in a test hand-off.
             case protocol.Scheduled():
                 request = replace(_test_request(message.id), receive_from=link.request.sender)
                 self._scheduler.add_request(request, name, name)
@@ -353,7 +366,7 @@ class IncomingLinks(_Links[_IncomingLink]):
         self._outbox.to_connectors.append(Link(link.name, link.request.ranks, sending=False))
 
     def _on_ranks_connected(self, link: _IncomingLink, answer: LinkReady, now: float) -> None:
-        self._enter(link, Stage.CALLING, link.deadline)
+        self._enter(link, Stage.WAITING, link.deadline)
         self._outbox.send(link.name, protocol.LinkAccepted(self._info.ranks, answer.error))
 
     def _on_deadline(self, link: _IncomingLink, now: float) -> None:

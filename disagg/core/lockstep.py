@@ -1,7 +1,7 @@
 """Keeps data-parallel ranks in step when they share experts, as each step's collectives then need them all.
 
-Before a step, every leader tells every other what it has to compute. One with work speaks first. An idle one then
-answers that it has no tokens, and runs a step of padding. When none has work, nobody speaks and all sleep.
+Before a step, every leader announces its batch to every other. An idle leader announces only in reply, and then runs a
+dummy batch. So when no leader has work, none sends anything.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from disagg.scheduler.plan import StepPlan
 class StepAnnouncement(NamedTuple):
     num_tokens: int
     only_decodes: bool
-    half_tokens: int | None  # None if this rank will not split the step, and then none does
+    half_tokens: int | None  # of a microbatch under dual-batch overlap; if any rank has None, none splits
 
 
 class Lockstep:

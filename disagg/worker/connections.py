@@ -6,15 +6,22 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from disagg.core.engine_core import EngineCore
 from disagg.protocol import ENGINE_CALLER, TOKEN_BYTES, AddRequest, EngineRequest, PeerMessage
 from disagg.settings import Address
-from disagg.wire import HANDSHAKE_SECONDS, Channel, Listener, Streams, connect, keep_alive
+from disagg.wire import Channel, Listener, Streams, connect, keep_alive
 from kv_transfer.messages import Message
 
 log = logging.getLogger(__name__)
 MAX_READ_SECONDS = 0.25  # between two steps, so that a flood of requests cannot stop the running ones
+PARTITION_SECONDS = 20  # hand-offs have no deadline of their own until the engines have exchanged their messages
+
+
+class _Call(NamedTuple):
+    task: asyncio.Task[None]
+    unsent: list[Message]
 
 
 class Connections:
@@ -25,7 +32,7 @@ class Connections:
         self._wake = wake
         self._routers: dict[str, Channel[EngineRequest]] = {}
         self._peers: dict[str, Channel[PeerMessage]] = {}
-        self._calling: dict[str, list[Message]] = {}  # with the messages that wait for each call to be answered
+        self._calls: dict[str, _Call] = {}  # those that have not been answered yet
         self._tasks = asyncio.TaskGroup()
 
     async def serve(self) -> None:
@@ -38,7 +45,7 @@ class Connections:
     async def catch_up(self) -> None:
         """An abort may be behind megabytes of requests, and each turn of the event loop reads only 256 KiB."""
         deadline = time.monotonic() + MAX_READ_SECONDS
-        while any(router.has_unread_bytes for router in self._routers.values()) and time.monotonic() < deadline:
+        while self._has_unread_bytes() and time.monotonic() < deadline:
             for _ in range(3):  # the socket is read, the reader is woken, and it handles the messages
                 await asyncio.sleep(0)
 
@@ -47,20 +54,26 @@ class Connections:
         outbox = self._core.outbox
         while outbox.to_call:
             name, address = outbox.to_call.pop()
-            self._calling[name] = []
-            self._tasks.create_task(self._call_peer(name, address))
+            self._calls[name] = _Call(self._tasks.create_task(self._call_peer(name, address)), [])
         for name, messages in self._core.take_messages(staging_in_use, time.monotonic()).items():
             if channel := self._routers.get(name) or self._peers.get(name):
                 channel.send(messages)
-            elif name in self._calling:
-                self._calling[name] += messages
+            elif name in self._calls:
+                self._calls[name].unsent.extend(messages)
         while outbox.to_close:
             name = outbox.to_close.pop()
-            self._calling.pop(name, None)
-            if name in self._peers:
+            if name in self._calls:
+                self._calls.pop(name).task.cancel()
+            elif name in self._peers:
                 self._peers[name].close()
 
+    def _has_unread_bytes(self) -> bool:
+        return any(router.has_unread_bytes for router in self._routers.values()) or any(
+            peer.has_unread_bytes for peer in self._peers.values()
+        )
+
     async def _serve_router(self, name: str, streams: Streams) -> None:
+        keep_alive(streams)
         router = self._routers[name] = Channel[EngineRequest](streams, EngineRequest, "a router")
         self._core.on_router_connected(name)
         self._wake()
@@ -79,22 +92,18 @@ class Connections:
 
     async def _call_peer(self, name: str, address: Address) -> None:
         try:
-            async with asyncio.timeout(HANDSHAKE_SECONDS):
-                streams = await connect(address, self._listener.secret, ENGINE_CALLER)
+            streams = await connect(address, self._listener.secret, ENGINE_CALLER)
         except OSError:
-            self._calling.pop(name, None)
+            del self._calls[name]
             self._on_lost(name)
-            return
-        if name in self._calling:
+        else:
             await self._serve_peer(name, streams)
-        else:  # the core has given up on it
-            streams[1].close()
 
     async def _serve_peer(self, name: str, streams: Streams) -> None:
-        keep_alive(streams)  # nobody else reports that a peer's host is gone, and a link holds its staging memory
+        keep_alive(streams, PARTITION_SECONDS)
         peer = self._peers[name] = Channel[PeerMessage](streams, PeerMessage, "another engine")
-        if waiting := self._calling.pop(name, None):
-            peer.send(waiting)
+        if name in self._calls:
+            peer.send(self._calls.pop(name).unsent)
         with closing(peer), suppress(ConnectionError):
             while True:
                 for message in await peer.receive():

@@ -196,6 +196,7 @@ class Worker:
         except ExceptionGroup as errors:
             if not isinstance(cause := _first_cause(errors), _PauseRequested):
                 raise cause from None
+            executor.connector.close()
         finally:
             self._leader = None  # it holds the KV cache
 

@@ -102,6 +102,16 @@ class Deployment:
             later(self.rng.uniform(0, 0.5), self._change, name, dict(state="restarting"))
             later(self.rng.uniform(0.5, 3), self._start_engine, name)
 
+    async def convert(self, name):
+        """The instance drains, and takes the other role with the engine that it has."""
+        instance = self.instances[name]
+        self._change(name, dict(state="draining"))
+        await asyncio.sleep(0.1)
+        engine = self.engines[name]
+        await self.wait_until(lambda: engine.is_dead or engine.core.is_idle)
+        if self.engines.get(name) is engine:
+            self._change(name, dict(state="ready", role="decode" if instance.role == "prefill" else "prefill"))
+
     def restart_router(self, index):
         self.routers[index].kill()
         self.routers[index] = Router(self.network)

@@ -112,6 +112,16 @@ async def test_a_request_does_not_wait_for_a_link_that_cannot_open(error, cause,
 
 
 @virtually
+async def test_an_instance_that_changes_its_role_loses_its_links_and_gets_new_ones():
+    deployment, router = await ready(num_prefills=LINKS_IN_ADVANCE, num_decodes=2)
+    await deployment.convert("decode-0")
+    await asyncio.sleep(5)
+    links = router.pool.status()["links"]
+    assert deployment.is_ready and [link["target"] for link in links] == ["decode-1"] * (LINKS_IN_ADVANCE + 1)
+    assert len(deployment.engines["decode-0"].device.links) == 1
+
+
+@virtually
 async def test_an_engine_drops_a_dead_peer_without_any_router():
     deployment, _ = await ready()
     deployment.routers.pop().kill()

@@ -62,6 +62,9 @@ class EngineClient(Endpoint):
     def open_link(self, receiver: "EngineClient") -> None:
         self._channel.send([protocol.OpenLink(receiver.peer)])
 
+    def close_link(self, receiver: str) -> None:
+        self._channel.send([protocol.CloseLink(receiver)])
+
     def abort(self, attempt_id: int) -> None:
         """Ends whatever the engine still has of an attempt. It may be called more than once."""
         self.view.remove_attempt(attempt_id)

@@ -199,6 +199,9 @@ class NativeAttempt:
         self._id = secrets.randbits(63)
         self._has_first_token = False
         self._has_kv = False
+        # A stream that resumes goes to the front of both queues. A prompt that prefill has begun before, to its own.
+        self._resumes = request.num_generated > 0
+        self._was_scheduled = request.times.scheduled is not None
         self._early_outputs: list[protocol.TokenOutput] = []  # decode's, if they overtake prefill's token
 
         if placement.is_handoff:
@@ -266,7 +269,7 @@ class NativeAttempt:
             send_to=send_to,
             receive_from=receive_from,
             tenant=request.ticket.tenant.name,
-            is_retry=len(request.times.attempts) > 1,
+            is_retry=self._resumes or (self._was_scheduled and not receive_from),
         )
         engine.submit(message, self)
 

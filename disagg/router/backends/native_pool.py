@@ -14,9 +14,10 @@ from disagg.router.backends.link_table import LinkTable
 from disagg.router.placement import LinkState
 from disagg.router.pool import InstanceInfo, InstancePool
 from disagg.settings import Address, RouterSettings
-from disagg.wire import HANDSHAKE_SECONDS, Channel, connect
+from disagg.wire import Channel, connect
 from topology.plan import Role
 
+DIAL_SECONDS = 10
 RECONNECT_SECONDS = 0.5
 SETTLE_SECONDS = 0.02  # engines that connect together are linked in one pass
 LINK_STATES = {"up": LinkState.UP, "opening": LinkState.SUSPECT, "suspect": LinkState.SUSPECT}
@@ -25,7 +26,7 @@ Dial = Callable[[Address, str], Awaitable[Channel[EngineOutput]]]  # takes an en
 
 
 async def dial_engine(address: Address, secret: str) -> Channel[EngineOutput]:
-    async with asyncio.timeout(HANDSHAKE_SECONDS):
+    async with asyncio.timeout(DIAL_SECONDS):
         return Channel(await connect(address, secret, name="router"), EngineOutput, "an engine")
 
 
@@ -54,7 +55,11 @@ class NativePool(InstancePool[EngineClient]):
 
     def link_state(self, prefill: EngineClient, decode: EngineClient) -> LinkState:
         link = self._links.get(prefill.info.key, decode.info.key)
-        return LINK_STATES.get(link.state, LinkState.DOWN) if link else LinkState.UP
+        if link:
+            return LINK_STATES.get(link.state, LinkState.DOWN)
+        # A new link is likely to fail as the sender's others do, and would wait behind their retries.
+        is_failing = any(other.error for other in self._links.sent_by[prefill.info.key].values())
+        return LinkState.SUSPECT if is_failing else LinkState.UP
 
     def has_working_link(self, prefill: EngineClient, decode: EngineClient) -> bool:
         link = self._links.get(prefill.info.key, decode.info.key)
@@ -145,6 +150,9 @@ class NativePool(InstancePool[EngineClient]):
                 engine.close()
                 self.remove(engine)
                 self._links.sent_by.pop(info.key, None)
+                if instance.incarnation not in self._live:  # it may want its staging memory back at once
+                    for sender in self.endpoints.values():
+                        self._close_link(sender, info.key)
 
     def _on_link(self, sender: EngineClient, status: LinkStatus) -> None:
         self._links.update(sender.info.key, status)
@@ -159,6 +167,13 @@ class NativePool(InstancePool[EngineClient]):
         keys: defaultdict[tuple[int, Role], list[str]] = defaultdict(list)
         for key, engine in engines.items():
             keys[engine.instance.version, engine.instance.role].append(key)
+        for sender, receiver, _ in list(self._live_links()):
+            if (sender.instance.role, receiver.instance.role) != ("prefill", "decode"):  # one has changed its role
+                self._close_link(sender, receiver.info.key)
         for version in sorted({version for version, _ in keys}):
-            for sender, receiver in self._links.open_in_advance(keys[version, "prefill"], keys[version, "decode"]):
-                engines[sender].open_link(engines[receiver])
+            for source, target in self._links.open_in_advance(keys[version, "prefill"], keys[version, "decode"]):
+                engines[source].open_link(engines[target])
+
+    def _close_link(self, sender: EngineClient, receiver: str) -> None:
+        if self._links.sent_by[sender.info.key].pop(receiver, None):
+            sender.close_link(receiver)
