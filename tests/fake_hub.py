@@ -15,9 +15,11 @@ class HubHandler(BaseHTTPRequestHandler):
         revision, _, name = place.partition("/")
         commit = hub.branches.get(revision, revision)
         body = hub.commits.get(commit, {}).get(name)
-        if "/tree/" in self.path and hub.can_list:
-            files = hub.commits[hub.branches["main"]]
-            body = json.dumps([{"type": "file", "path": each, "size": 1, "oid": "0"} for each in files]).encode()
+        if self.path.startswith("/api/") and hub.can_list:
+            revision = self.path.partition("?")[0].partition("/revision/")[2] or "main"
+            files = hub.commits.get(hub.branches.get(revision, revision), {})
+            listing = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            body = json.dumps({"id": "org/model", "siblings": listing}).encode()
 
         status = 404 if body is None else 200
         if body and hub.serves_ranges and (wanted := self.headers.get("Range")):
@@ -47,7 +49,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.requests = {}, {}, []
-        self.can_list, self.explains_404, self.serves_ranges = False, True, True
+        self.can_list, self.explains_404, self.serves_ranges = True, True, True
 
     def push(self, files, branch="main"):
         """Returns the commit."""

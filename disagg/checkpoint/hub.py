@@ -1,8 +1,8 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub, in that order.
 
-Files are fetched by name, as transformers does, because not every mirror can list a repository. All come from the
-commit of the cached config.json of the revision. huggingface_hub is slow to import, and a plan without a model never
-needs it, so each function imports it.
+All come from the commit of the revision's cached config.json. snapshot_download is not used: if it cannot list the
+repository, it returns whatever the cache holds, with no error. huggingface_hub is slow to import, and a plan without a
+model never needs it, so each function imports it.
 """
 
 import io
@@ -26,34 +26,23 @@ CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's, in checkpoints that have no quantization_config
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER = "tokenizer.json"
-VOCABULARIES = (TOKENIZER, "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "tiktoken.model")
-SMALL_FILES = (
-    *VOCABULARIES,
-    "merges.txt",
-    TOKENIZER_CONFIG,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    QUANT_CONFIG,
-)
+VOCABULARIES = (TOKENIZER, "tekken.json", "vocab.json", "vocab.txt", "tokenizer.model", "tiktoken.model", "*.tiktoken")
 CHAT_ENCODERS = "encoding/encoding_*.py"  # DeepSeek's, in place of a chat template
-# Only a listing finds these.
-CUSTOM_TOKENIZER_FILES = ("*.tiktoken", "tokenization*.py", "configuration*.py", CHAT_ENCODERS)
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of files that may lie beside the weights
 DOWNLOAD_THREADS = 8
-PROBE_SECONDS = 3  # for requests that a plan can do without
+LISTING_SECONDS = 5  # after that, a cached model is used as it is
 COMMIT = re.compile("[0-9a-f]{40}")
 # All that either engine may read. Other files in a model's folder, such as a trainer's logs, are free to change.
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "consolidated*.pt*", "*.gguf", "*.index.json")
 TEXT_PATTERNS = (
-    *("config.json", "*_config.json", "params.json"),
-    *(*SMALL_FILES, "tokenizer*", "vocab*", "*.model", "*.tiktoken"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", CHAT_ENCODERS),
+    *(CONFIG, QUANT_CONFIG, TOKENIZER_CONFIG, "generation_config.json", "*_config.json", "params.json"),
+    *(*VOCABULARIES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer*", "vocab*", "*.model"),
+    *("chat_template.jinja", "chat_template.*", "additional_chat_templates/*.jinja", CHAT_ENCODERS),
 )
 CODE_PATTERN = "*.py"  # it runs only with --trust-remote-code
+TOKENIZER_CODE = ("tokenization*.py", "configuration*.py")
 
 
 class ModelUnavailable(Refused):
@@ -71,43 +60,24 @@ def resolve_commit(model: str, revision: str | None) -> str | None:
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    """config.json. If it has no quantization_config, it gets the one in hf_quant_config.json, as in vLLM."""
-    folder = _local_folder(model, revision) or _snapshot_folder(model, revision)
-    config = _read_json(folder / CONFIG, "Point --model at a Hugging Face checkpoint")
-    if not config.get("quantization_config"):
+    """config.json. If it has no quantization_config, it gets the one in hf_quant_config.json, as in vLLM.
+
+    A hub model's other small files are fetched too, so that the plan can check its tokenizer.
+    """
+    folder = _local_folder(model, revision)
+    if folder is None:
+        folder = _snapshot_folder(model, revision)
         with suppress(ModelUnavailable):  # a cached model works offline, and the loader refuses unexpected scales
-            if quantization := read_optional_json(model, folder, QUANT_CONFIG):
-                config["quantization_config"] = {"quant_method": "modelopt"} | quantization
+            fetch_files(model, folder, [*TEXT_PATTERNS, *TOKENIZER_CODE])
+    config = _read_json(folder / CONFIG, "Point --model at a Hugging Face checkpoint")
+    if not config.get("quantization_config") and (quantization := read_optional_json(folder / QUANT_CONFIG)):
+        config["quantization_config"] = {"quant_method": "modelopt"} | quantization
     return config
 
 
-def read_optional_json(model: str, folder: Path, name: str) -> dict[str, Any]:
-    """Empty if the model has no such file. `folder` is what find_folder gives. Raises ModelUnavailable."""
-    if _only_hub_knows(model, folder, name):
-        with _hub_errors(model):
-            _check_reachable(model, folder.name)
-            _fetch(model, folder, [name])
-    return _read_json(folder / name, "Correct it, or download it again") if (folder / name).exists() else {}
-
-
-def has_file(model: str, folder: Path, name: str) -> bool:
-    """Downloads nothing. Raises ModelUnavailable."""
-    if _only_hub_knows(model, folder, name):
-        import huggingface_hub as hub
-
-        with _hub_errors(model), _if_present():
-            hub.get_hf_file_metadata(hub.hf_hub_url(model, name, revision=folder.name), timeout=PROBE_SECONDS)
-            return True
-    return (folder / name).exists()
-
-
-def _only_hub_knows(model: str, folder: Path, name: str) -> bool:
-    """Whether it takes a request to find out if the model has this file. The cache also remembers missing files."""
-    if _local_folder(model):
-        return False
-    import huggingface_hub as hub
-
-    return hub.try_to_load_from_cache(model, name, revision=folder.name) is None
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return _read_json(path, "Correct it, or download it again") if path.exists() else {}
 
 
 def download(
@@ -117,7 +87,7 @@ def download(
     folder = _local_folder(model, revision)
     if folder is None:
         folder = _snapshot_folder(model, revision) if weights else _tokenizer_folder(model, revision)
-        _fetch_small_files(model, folder)
+        _fetch_text_files(model, folder)
         if weights and _missing_weights(folder):
             _fetch_weights(model, folder, on_progress)
     if weights and (missing := _missing_weights(folder)):
@@ -228,65 +198,47 @@ def _fetch_config(model: str, revision: str | None, config: str = CONFIG) -> Pat
     import huggingface_hub as hub
 
     with _hub_errors(model):
-        _check_reachable(model, revision)
+        _list_files(model, revision)  # fails at once without a network, where a download would retry for half a minute
         path = hub.hf_hub_download(model, config, revision=revision, tqdm_class=_progress_bar(lambda _: None))
     return Path(path).parent
 
 
-def _check_reachable(model: str, revision: str | None) -> None:
-    """Fails at once without a network, where a download would retry for half a minute."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    with suppress(RemoteEntryNotFoundError):  # the hub has answered
-        hub.get_hf_file_metadata(hub.hf_hub_url(model, CONFIG, revision=revision))
-
-
-def _fetch_small_files(model: str, folder: Path) -> None:
-    """The cache also remembers which files the hub lacks, so a model that was fetched once needs no network."""
-    unknown = [name for name in SMALL_FILES if _only_hub_knows(model, folder, name)]
-    if not unknown:
-        return
+def _fetch_text_files(model: str, folder: Path) -> None:
     try:
-        with _hub_errors(model):
-            _check_reachable(model, folder.name)
-            _fetch(model, folder, [*unknown, *_list_files(model, folder, CUSTOM_TOKENIZER_FILES)])
+        fetch_files(model, folder, [*TEXT_PATTERNS, *TOKENIZER_CODE])
     except ModelUnavailable as error:
-        if not any((folder / name).exists() for name in VOCABULARIES) and not any(folder.glob("*.tiktoken")):
+        if not present_files(folder, VOCABULARIES):
             raise
-        if "generation_config.json" in unknown:
+        if not (folder / "generation_config.json").exists():
             log.warning("%s Going on without generation_config.json, and its defaults and EOS ids.", error)
 
 
 def _fetch_weights(model: str, folder: Path, on_progress: ProgressCallback | None) -> None:
-    with _hub_errors(model):
-        _check_reachable(model, folder.name)
-        _fetch(model, folder, [WEIGHTS_INDEX])
-        _fetch(model, folder, [path.name for path in weight_files(folder)] or [WEIGHTS], on_progress)
-        if not weight_files(folder):
-            listed = _list_files(model, folder, ("*.safetensors",))
-            _fetch(model, folder, [name for name in listed if not name.startswith(OTHER_WEIGHT_FORMATS)], on_progress)
+    fetch_files(model, folder, [WEIGHTS_INDEX])
+    fetch_files(model, folder, [path.name for path in weight_files(folder)] or [WEIGHTS], on_progress)
+    if not weight_files(folder):
+        fetch_files(model, folder, ["*.safetensors"], on_progress)
 
 
-def _list_files(model: str, folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    """The files that match, with no * across folders. Empty if the hub, or its mirror, gives no listing."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import HfHubHTTPError
+def _list_files(model: str, revision: str | None) -> list[str]:
+    """Empty if the hub, or its mirror, answers but gives no listing."""
+    from huggingface_hub import errors, model_info
 
     try:
-        names = hub.list_repo_files(model, revision=folder.name)
-    except HfHubHTTPError:
+        files = model_info(model, revision=revision, timeout=LISTING_SECONDS).siblings
+    except (errors.HfHubHTTPError, json.JSONDecodeError):
         return []
-    return [
-        name for name in names if any(fnmatch(name, each) and name.count("/") == each.count("/") for each in patterns)
-    ]
+    return [each.rfilename for each in files or ()]
 
 
-def _fetch(model: str, folder: Path, names: list[str], on_progress: ProgressCallback | None = None) -> None:
-    """Downloads those of the files that exist."""
+def fetch_files(model: str, folder: Path, patterns: list[str], on_progress: ProgressCallback | None = None) -> None:
+    """Downloads the matching files that `folder`, a snapshot in the cache, lacks. Raises ModelUnavailable."""
     import huggingface_hub as hub
 
-    bytes_done = dict.fromkeys(names, 0)
+    def is_wanted(name: str) -> bool:
+        matches = any(fnmatch(name, each) and name.count("/") == each.count("/") for each in patterns)
+        is_other_format = name.startswith(OTHER_WEIGHT_FORMATS) and name not in patterns
+        return matches and not is_other_format and not (folder / name).exists()
 
     def size_of(name: str) -> int:
         with _if_present():
@@ -303,9 +255,12 @@ def _fetch(model: str, folder: Path, names: list[str], on_progress: ProgressCall
             path = hub.hf_hub_download(model, name, revision=folder.name, tqdm_class=_progress_bar(advance))
             advance(Path(path).stat().st_size)
 
-    with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
-        total = sum(threads.map(size_of, names)) if on_progress else 0
-        list(threads.map(fetch, names))
+    with _hub_errors(model), ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
+        # A mirror that cannot list a repository is asked for each pattern that is a whole name.
+        names = _list_files(model, folder.name) or [each for each in patterns if "*" not in each]
+        bytes_done = dict.fromkeys(filter(is_wanted, names), 0)
+        total = sum(threads.map(size_of, bytes_done)) if on_progress else 0
+        list(threads.map(fetch, bytes_done))
 
 
 @contextmanager

@@ -67,6 +67,8 @@ def _native_engine_limits(config: DeploymentConfig, model: ModelInfo, device: De
     """What this config needs and the built-in engine lacks. Each text completes "the built-in engine ..."."""
     if model.unsupported:
         yield f"cannot run {config.model}: {model.unsupported}"
+    elif reason := model.tokenizer.unsupported:
+        yield f"cannot load the tokenizer of {config.model}, which {reason} (a folder with a tokenizer.json would do)"
     if model.spec and model.spec.max_stages < config.prefill.pp <= model.spec.num_layers:
         yield f"allows {config.model} at most --prefill-pp {model.spec.max_stages}, as its layers share their work"
     if config.kv_connector != "NixlConnector":

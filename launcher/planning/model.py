@@ -15,8 +15,9 @@ from disagg.models import ARCHITECTURES, parse_config
 from disagg.models.base import ConfigJson, Decoder, ModelConfig, UnsupportedModel
 from disagg.settings import EngineSettings
 from launcher.config.deployment import DeploymentConfig
-from launcher.planning.checkpoint import find_tokenizer, with_stored_expert_dtype, with_stored_floats
+from launcher.planning.checkpoint import with_stored_expert_dtype, with_stored_floats
 from launcher.planning.tensors import Headers, NoHeaders, meta_model, read_headers
+from launcher.planning.tokenizer import TokenizerInfo, inspect_tokenizer
 from launcher.text import first_sentence
 from topology.errors import Refused
 
@@ -50,7 +51,7 @@ class ModelInfo:
     headers: Headers = field(default_factory=dict)  # empty if they cannot be read
     no_headers: str | None = None  # why not
     mismatch: str | None = None  # between the headers and what the built-in engine would load
-    tokenizer: str | None = None  # see find_tokenizer
+    tokenizer: TokenizerInfo = field(default_factory=TokenizerInfo)
 
     @property
     def architecture(self) -> str:
@@ -144,7 +145,7 @@ def inspect_model(config: DeploymentConfig, *, optional: bool) -> tuple[ModelInf
         info = replace(info, headers=read_headers(model, folder, PLAN_HUB_SECONDS if optional else LAUNCH_HUB_SECONDS))
     except NoHeaders as reason:
         info = replace(info, no_headers=str(reason))
-    info = replace(info, tokenizer=find_tokenizer(model, folder))
+    info = replace(info, tokenizer=inspect_tokenizer(folder))
     try:
         info = _describe_for_native(info, model)
     except UnsupportedModel as reason:

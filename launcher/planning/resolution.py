@@ -11,7 +11,6 @@ from launcher.config.chat_template import read_chat_template
 from launcher.config.deployment import DeploymentConfig, RoleConfig
 from launcher.network import is_loopback
 from launcher.planning.candidates import NODE_GPUS, capacity_refusal
-from launcher.planning.checkpoint import check_tokenizer
 from launcher.planning.engines import (
     EngineName,
     check_installed,
@@ -28,6 +27,7 @@ from launcher.planning.memory import RankFootprint
 from launcher.planning.model import ModelInfo, inspect_model
 from launcher.planning.remedies import HARDWARE_OPTIONS, Change, Fixable, RemedySearch
 from launcher.planning.sizing import ModelSizer, section_settings
+from launcher.planning.tokenizer import check_tokenizer
 from launcher.planning.vllm_pairs import check_vllm_pair
 from launcher.text import DUMMY_WEIGHTS_NOTE
 from topology.errors import DoesNotFit, Refused
@@ -182,7 +182,7 @@ class Planner:
         else:
             check_parsers(config)
             model_notes += _check_weights(config, model)
-        model_notes += check_tokenizer(config, model.tokenizer)
+        model_notes += check_tokenizer(config, model.tokenizer, is_native=engine == "native")
         if must_be_installed:
             check_installed(config, engine, engine_reason, device)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from disagg.checkpoint.headers import TensorHeader
-from disagg.checkpoint.hub import WEIGHTS, WEIGHTS_INDEX, read_optional_json, weight_files
+from disagg.checkpoint.hub import WEIGHTS, WEIGHTS_INDEX, fetch_files, weight_files
 from disagg.models.base import ConfigJson
 from launcher.text import first_sentence
 
@@ -57,7 +57,8 @@ def _headers_on_hub(model: str, folder: Path) -> Headers:
     import huggingface_hub as hub
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    names = sorted(set(read_optional_json(model, folder, WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+    fetch_files(model, folder, [WEIGHTS_INDEX])
+    names = [str(path.relative_to(folder)) for path in weight_files(folder)] or [WEIGHTS]
     # From a mirror that ignores Range, huggingface_hub would read whole shards into memory.
     url = hub.hf_hub_url(model, names[0], revision=folder.name)
     with hub.get_session().stream("GET", url, headers=build_hf_headers() | {"Range": "bytes=0-7"}) as response:

@@ -48,18 +48,21 @@ def test_a_repository_may_hold_only_the_tokenizer_that_vllm_is_given(hub):
 
 
 @pytest.mark.parametrize("weights", [SHARDED, {"model.safetensors": b"w" * 1500}])
-def test_a_mirror_with_no_listing_serves_the_model_once(hub, weights):
+@pytest.mark.parametrize("can_list", [True, False])
+def test_the_hub_or_a_mirror_with_no_listing_serves_the_model_once(hub, weights, can_list):
+    hub.can_list = can_list
     hub.files |= weights
     progress = []
     folder = download("org/tiny", weights=True, on_progress=lambda *done_of: progress.append(done_of))
     assert contents(folder) == hub.files and max(progress) == (1500, 1500)
     hub.requests.clear()
-    assert download("org/tiny", weights=True) == folder and not hub.requests
+    assert download("org/tiny", weights=True) == folder
+    assert not any(path.rpartition("/")[2] in hub.files for path in hub.requests)
 
 
 @pytest.mark.parametrize("explains_404", [True, False])
 def test_a_cache_that_holds_only_the_tokenizer_gets_the_rest(hub, explains_404, caplog):
-    hub.explains_404 = explains_404
+    hub.can_list, hub.explains_404 = False, explains_404
     for name in ("config.json", "tokenizer.json"):
         hf_hub_download("org/tiny", name)
     assert contents(download("org/tiny", weights=False)) == SMALL
@@ -75,7 +78,6 @@ def test_without_the_hub_such_a_cache_serves_with_a_warning(hub, monkeypatch, ca
 
 
 def test_a_listing_finds_files_with_unusual_names(hub):
-    hub.can_list = True
     hub.files |= {"weights.safetensors": b"w", "tokenization_tiny.py": b"pass"}
     wanted = dict(hub.files)
     hub.files |= {"consolidated.safetensors": b"c", "pytorch_model.bin": b"b"}

@@ -95,3 +95,13 @@ def test_a_model_type_that_transformers_does_not_know(tiny, tmp_path):
     config = dict(model_type="kimi_k2", max_position_embeddings=131072, rope_theta=5e4, rope_scaling=rope)
     (folder / "config.json").write_text(json.dumps(config))
     assert load_tokenizer(folder, False).encode("a b") == load_tokenizer(tiny("llama"), False).encode("a b")
+
+
+@pytest.mark.parametrize("trust_remote_code", [False, True])
+def test_a_tokenizer_json_stands_in_for_a_tokenizer_in_python(tiny, tmp_path, trust_remote_code):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    own_class = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(own_class))
+    (folder / "tokenization_own.py").write_text("raise SystemExit")
+    expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a b").ids
+    assert load_tokenizer(folder, trust_remote_code).encode("a b") == expected

@@ -4,6 +4,7 @@
 
 import json
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -200,19 +201,56 @@ def test_a_long_ignore_list_takes_no_time(resolved):
     assert time.process_time() - began < 10
 
 
-@pytest.mark.parametrize("source", ["folder", "hub"])
-def test_the_plan_says_if_the_router_could_not_load_the_tokenizer(hub, tmp_path, source):
-    def notes(files, **options):
-        files = files | {"config.json": json.dumps(SMOL).encode()}
+@pytest.fixture(params=["folder", "hub"])
+def with_files(request, hub, tmp_path):
+    """Plans a model that has these files, as in a default install."""
+
+    def plan(files, **options):
+        files = {name: json.dumps(content).encode() for name, content in (files | {"config.json": SMOL}).items()}
+        if request.param == "hub":
+            return planned("org/model", revision=hub.push(files), **options)
         for name, data in files.items():
             (tmp_path / name).write_bytes(data)
-        where = {"model": tmp_path} if source == "folder" else {"model": "org/model", "revision": hub.push(files)}
-        return [note for note in planned(**where, **options).notes if "has no tokenizer" in note]
+        return planned(tmp_path, **options)
 
-    in_python = json.dumps({"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}).encode()
-    kimi = {"tiktoken.model": b"", "tokenizer_config.json": in_python}
-    assert notes({})
+    with patch("launcher.planning.tokenizer.find_spec", return_value=None):
+        yield plan
+
+
+def test_a_missing_tokenizer_gets_a_note(with_files):
+    assert any("has no tokenizer" in note for note in with_files({"vocab.json": {}}).notes)
+    assert not any("tokenizer" in note for note in with_files({"vocab.json": {}, "merges.txt": ""}).notes)
+
+
+def test_a_tokenizer_in_python_needs_vllm_and_trust(with_files):
+    classes = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    kimi = {"tiktoken.model": "", "tokenizer_config.json": {"auto_map": classes}}
     with pytest.raises(Refused, match=r"is Python code.*\n.*\n  --trust-remote-code$"):
-        notes(kimi)
-    assert not notes(kimi, trust_remote_code=True)
-    assert not notes(kimi | {"tokenizer.json": b"{}"})
+        with_files(kimi)
+    assert with_files(kimi, trust_remote_code=True).engine == "vllm"
+    with pytest.raises(Refused, match=r"is Python code.*tokenizer.json.*\n.*\n  --engine vllm --trust-remote-code$"):
+        with_files(kimi, engine="native")
+    assert with_files(kimi | {"tokenizer.json": {}}).engine == "native"
+
+
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [("tokenizer.model", "sentencepiece"), ("tiktoken.model", "tiktoken"), ("tekken.json", "mistral-common")],
+)
+def test_a_vocabulary_that_needs_another_library_goes_to_vllm(with_files, name, library):
+    files = {name: {"config": {"version": "v7"}}}
+    chosen = with_files(files)
+    assert chosen.engine == "vllm" and f"pip install {library}" in chosen.engine_reason
+    with patch("launcher.planning.tokenizer.find_spec"):
+        assert with_files(files).engine == "native"
+    assert with_files(files | {"tokenizer.json": {}}).engine == "native"
+
+
+def test_a_tekken_version_with_no_template_gets_a_note(with_files):
+    def is_noted(version, more_files, **options):
+        files = {"tekken.json": {"config": {"version": version}, "special_tokens": []}} | more_files
+        return any("--chat-template" in note for note in with_files(files, **options).notes)
+
+    assert is_noted("v15", {}) and not is_noted("v13", {})
+    assert not is_noted("v15", {}, chat_template="{{ messages }}") and not is_noted("v15", {}, engine="vllm")
+    assert not is_noted("v15", {"chat_template.jinja": "{{ messages }}"})

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from tokenizers import Regex, pre_tokenizers
 
+from disagg.checkpoint.hub import TOKENIZER_CONFIG, read_optional_json
 from disagg.grammar import TEKKEN, TOKENIZER, convert_tekken
 from disagg.router.apis.text.mistral import tekken_template
 
@@ -32,6 +33,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if has_tekken and not has_tokenizer:
         tokenizer = convert_tekken(folder)
         tokenizer.add_bos_token = True  # as Mistral's own tokenizer does
+    elif has_tokenizer and _has_only_python_class(folder):
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     else:
         # With mistral-common installed, tekken.json would get that library's tokenizer, which has no backend.
         tokenizer = AutoTokenizer.from_pretrained(
@@ -54,6 +57,14 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
         tokenizer.chat_template = tokenizer.chat_template or tekken_template(tekken.version)
     return tokenizer
+
+
+def _has_only_python_class(folder: Path) -> bool:
+    """As Kimi-K2 has. Such a class has no backend, so there is no reason to run it or to import its libraries."""
+    classes = read_optional_json(folder / TOKENIZER_CONFIG).get("auto_map")
+    if isinstance(classes, dict):
+        classes = classes.get("AutoTokenizer")
+    return isinstance(classes, list) and not any(classes[1:])  # [the class in Python, the class with a backend]
 
 
 def _stand_in_config(folder: Path) -> Any:
