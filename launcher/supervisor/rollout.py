@@ -45,7 +45,8 @@ def plan_rollout(
 def is_up_to_date(spec: InstanceSpec, target: Target) -> bool:
     section = spec.plan.section
     same_options = instance_options(spec.resolved, section) == instance_options(target.resolved, section)
-    return spec.version == target.version and same_options
+    same_step = spec.resolved.step_tokens[section] == target.resolved.step_tokens[section]  # the plan may shorten it
+    return spec.version == target.version and same_options and same_step
 
 
 def base_name(name: str) -> str:

@@ -154,7 +154,6 @@ def instance_options(resolved: ResolvedConfig, section: Section) -> dict[str, An
     config = resolved.config
     role = config.role(section)
     options = role.model_dump(exclude=COUNT_OPTIONS)
-    options["step_tokens"] = resolved.step_tokens[section]
     options["gpu_memory_utilization"] = config.gpu_memory_utilization
     options["expert_parallel"] = config.expert_parallel and (section == "decode" or role.dp > 1)
     if resolved.engine == "vllm":

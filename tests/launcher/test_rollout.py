@@ -1,5 +1,6 @@
 """What a change of options means, and the steps that carry it out. Nothing is started."""
 
+import json
 import shutil
 from itertools import count, pairwise
 
@@ -13,6 +14,7 @@ from launcher.supervisor import target as targets
 from launcher.supervisor.reconciler import InstanceSpec
 from launcher.supervisor.rollout import StepSummary, has_every_role, is_up_to_date, mapping_notes, plan_rollout
 from launcher.supervisor.target import Target
+from tests.launcher.test_plan import LLAMA_8B
 from topology.errors import Refused
 from topology.inventory import GIB, Gpu, Inventory, Node
 
@@ -148,6 +150,14 @@ def test_no_request_waits_if_there_is_room_for_one_instance_of_each_role(layout,
     assume(num_ranks(layout) < 20)
     running = Running(gpus(num_ranks(layout) + layout["prefill"]["tp"] + layout["decode"]["tp"], 32, 32), **layout)
     assert not any("wait" in step for step in running.steps(**change))
+
+
+def test_after_scaling_down_a_live_option_keeps_the_shortened_step(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    crowded = Running(gpus(1), model=str(tmp_path), share_gpus=True, decode={"instances": 3}).target
+    assert crowded.resolved.step_tokens["decode"] < 16384
+    changed = crowded.with_counts({"decode": 1}).with_options({"drain_timeout": 5}, gpus(1), 2)
+    assert (changed.version, changed.resolved.step_tokens) == (crowded.version, crowded.resolved.step_tokens)
 
 
 def test_a_size_that_does_not_fit_is_refused():
