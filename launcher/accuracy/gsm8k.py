@@ -103,6 +103,7 @@ def _download_dataset() -> Path:
 
 
 def _download_file(path: Path, digest: str) -> None:
+    """torch.hub has such a function, but it has no timeout, so a stalled server would hang the run."""
     if path.exists() and sha256(path.read_bytes()).hexdigest() == digest:
         return
     note(f"Downloading GSM8K's {path.name}")
