@@ -6,18 +6,22 @@ import math
 import re
 import sys
 import time
+from dataclasses import replace
 
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
+from disagg.router import limits
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
 from disagg.router.apis.structured.grammars import Constraint
 from disagg.router.apis.structured.options import Function, StructuredOutputs
 from disagg.router.apis.structured.output_parser import OutputFormat, OutputParser
 from disagg.router.apis.structured.schema.number_ranges import integer_regex, number_regex
 from disagg.router.apis.structured.stop_strings import StopStringMatcher
+from disagg.router.apis.structured.syntax import THINK
 from disagg.router.apis.text.tool_prompt import write_calls
 from disagg.router.errors import ApiError
 from tests.grammar_sampler import Vocabulary, syntax_named
@@ -73,6 +77,9 @@ ENFORCED = {
     "unknown format": (formatted("path"), ["a/b"], [1]),
     "date": (formatted("date"), ["2024-02-29"], ["2023-02-29", "0000-01-01"]),
     "uri": (formatted("uri"), ["https://a.org:80/b?c=d#e", "s3://b/k", "mailto:a@b.org", "file:///a"], ["a", "http:"]),
+    "uri without a host": (formatted("uri"), ["arn:aws:s3:::b", "spotify:track:1"], ["arn:", "http:a"]),
+    "whole doubles": ({"enum": [2.0, 2.5]}, [2, 2.0, 2.5], [3]),
+    "tiny range": (NUMBER | {"minimum": 1.5e-7, "maximum": 5e-5}, [2e-7, 2e-6, 2e-5], [1e-7, 6e-5]),
     "duration": (formatted("duration"), ["P1DT2.5S", "PT5M", "P2W"], ["P", "P1DT"]),
     "pattern against format": (text(r"^\d\d:\d\d$", format="time"), ["10:30"], ["10"]),
     "tags with defaults": ({"oneOf": [pet("cat", a=FLAG), pet("dog")]}, [{"kind": "dog"}], [{}, {"a": True}]),
@@ -151,6 +158,46 @@ def test_tags_hold_unions_and_records_at_the_root(vocabulary, syntax):
             jsonschema.validate(json.loads(sampler.sample(seed)), schema)
 
 
+def test_a_free_string_may_use_every_escape(vocabulary):
+    sampler = vocabulary.for_answer({"type": "object", "additionalProperties": STRING | {"maxLength": 4}})
+    assert sampler.allows(json.dumps({"é": "Caf😀"})) and sampler.allows(r'{"a": "\/\u001B"}')
+    assert not any(sampler.allows(f'{{"a": "{each}"}}') for each in (r"Caf\u00e9s", r"\ud83d", r"\ude00", r"\x41"))
+    declared = vocabulary.for_answer({"properties": {"a": FLAG}})
+    assert declared.allows('{"b": 1}') and not declared.allows(r'{"\u0061": 1}')
+
+
+def test_a_marker_cannot_be_spelled_in_ordinary_tokens(vocabulary):
+    """The parser would act on it while the grammar is still in free text, and return what nothing has constrained."""
+
+    def allows(constraint, output_format, *pieces):
+        matcher = LLMatcher(vocabulary.for_grammars, vocabulary.builder.build(constraint, output_format), log_level=0)
+        tokens = [token for piece in pieces for token in vocabulary.encode(piece)]
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    functions = [Function(name="f", parameters=record(x=STRING), strict=True)]
+    glm = syntax_named("glm47")
+    auto = Constraint(functions=functions), OutputFormat(tool_syntax=glm)
+    before, after = call(glm, {"x": "@"}).split("@")
+    assert allows(*auto, "a <", "tool") and allows(*auto, f"a <b>{before}</", f"arg>{after}")
+    assert not allows(*auto, "<", "tool_call>f</tool", "_call>")
+    assert not allows(*auto, f"{before}</", f"arg_value>{after}")
+
+    reasoning = OutputFormat(replace(THINK, end="</tool_call>"), starts_in_reasoning=True)  # a token here
+    answer = Constraint(StructuredOutputs(json=FLAG), "response_format")
+    assert allows(answer, reasoning, "Hm </", "tool> </tool_call>true")
+    assert not allows(answer, reasoning, "Hm </", "tool_call> </tool_call>true")
+
+
+@pytest.mark.parametrize(
+    ("branch", "count", "valid"), [(lambda n: {"const": n}, 5000, "7"), (pet, 1200, '{"kind": 7}')], ids=["enum", "tag"]
+)
+def test_a_large_union_compiles_within_the_limit(vocabulary, branch, count, valid):
+    started = time.process_time()
+    sampler = vocabulary.for_answer({"oneOf": list(map(branch, range(count)))})
+    assert time.process_time() - started < limits.MAX_GRAMMAR_SECONDS
+    assert sampler.allows(valid) and not sampler.allows("{}") and not sampler.check
+
+
 def test_a_power_of_ten_bounds_the_decimals(vocabulary):
     sampler = vocabulary.for_answer(NUMBER | {"multipleOf": 0.01, "minimum": 0})
     assert [sampler.allows(each) for each in ("0.07", "12.5", "3", "0.071", "-1")] == [True] * 3 + [False] * 2
@@ -160,6 +207,18 @@ def test_an_intersection_of_closed_objects_has_the_properties_of_both(vocabulary
     sampler = vocabulary.for_answer({"allOf": [record(a=FLAG), record(b=AGE)]})
     texts = ['{"a":true,"b":1}', '{"a":true}', '{"a":true,"b":1,"c":1}']
     assert [sampler.allows(each) for each in texts] == [True, False, False]
+
+
+def test_a_keyword_that_is_null_is_absent(vocabulary):
+    sampler = vocabulary.for_answer(STRING | dict.fromkeys(["format", "maxLength", "items", "enum"]))
+    assert sampler.allows('"a"') and not sampler.allows("null")
+    assert not vocabulary.for_answer({"const": None}).allows('"a"')
+
+
+def test_an_id_that_is_only_a_fragment_keeps_the_base_of_references(vocabulary):
+    named = {"$id": "#/properties/a", "items": {"$ref": "#/definitions/b"}}
+    sampler = vocabulary.for_answer(record(a=named) | {"$id": "http://127.0.0.1:9/a#", "definitions": {"b": FLAG}})
+    assert sampler.allows('{"a": [true]}') and not sampler.allows('{"a": [2]}')
 
 
 def test_the_forms_of_older_drafts(vocabulary):
@@ -263,7 +322,10 @@ def test_number_regexes_match_the_range(low, high, data):
     if abs(value) < 2**65 and value == int(value):
         assert bool(re.fullmatch(integer_regex(low, high) or "(?!)", str(int(value)))) == in_range(value)
     matches = bool(re.fullmatch(number_regex(low, high) or "(?!)", repr(value)))
-    assert matches == in_range(value) or (not matches and "e" in repr(value))
+    assert matches == in_range(value)
+    scientific = f"{value:.2e}"
+    if float(scientific):
+        assert bool(re.fullmatch(number_regex(low, high) or "(?!)", scientific)) == in_range(float(scientific))
 
 
 @given(DOUBLES | st.just(sys.float_info.max))

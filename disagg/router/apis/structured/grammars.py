@@ -63,6 +63,7 @@ class GrammarBuilder:
             openings = [self._lark.literal(trigger) for trigger in triggers]
             if not constraint.answer and not constraint.must_call:  # any text may come alone
                 text = TEXT_THAT_IS_NO_CALL if "" in triggers else ANY_TEXT
+                text = self._lark.without(filter(None, syntax.triggers), text)
                 options.append(f"{final_channel} {text}")
                 if not channels:  # or before the calls
                     openings = [self._lark.text_until(trigger, text) if trigger else "" for trigger in triggers]

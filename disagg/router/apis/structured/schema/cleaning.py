@@ -84,17 +84,16 @@ class _Cleaner:
         self._param = param
         self._is_strict = is_strict
         self._draft = specification_with(str(root.get("$schema")), default=DRAFT202012)
-        base = root.get("$id") if isinstance(root.get("$id"), str) else ""
-        registry: Registry[Any] = Registry().with_resource(str(base), self._draft.create_resource(root))
-        self.root_resolver = registry.resolver(str(base))
+        base = _base_uri(root)
+        registry: Registry[Any] = Registry().with_resource(base, self._draft.create_resource(root))
+        self.root_resolver = registry.resolver(base)
 
     def clean(self, schema: Any, resolver: "Resolver[Any]", path: str) -> Schema:
         if not isinstance(schema, dict):
             return schema if isinstance(schema, bool) else self._malformed(path, "a schema: an object, true or false")
 
         def inner(value: Any, step: str) -> Schema:
-            has_base = isinstance(value, dict) and isinstance(value.get("$id"), str)
-            scope = resolver.in_subresource(DRAFT202012.create_resource(value)) if has_base else resolver
+            scope = resolver.in_subresource(DRAFT202012.create_resource(value)) if _base_uri(value) else resolver
             return self.clean(value, scope, f"{path}/{step}")
 
         cleaned: Json = {}
@@ -140,6 +139,12 @@ class _Cleaner:
         return True
 
 
+def _base_uri(schema: Any) -> str:
+    """Empty if it sets none. An `$id` such as `#/properties/a`, which generators for draft 7 write, is only a name."""
+    given = schema.get("$id") if isinstance(schema, dict) else None
+    return given.partition("#")[0] if isinstance(given, str) else ""
+
+
 def _open_intersection(parts: list[Schema]) -> None:
     """zod 4.1 writes an intersection as an allOf of closed objects, each of which forbids the others' properties.
 
@@ -155,7 +160,8 @@ def _open_intersection(parts: list[Schema]) -> None:
 
 def _upgraded(schema: Json) -> Json:
     """With the forms of older drafts replaced, and one keyword for all dependencies."""
-    schema = dict(schema)
+    # Serializers write null for a keyword that is not set.
+    schema = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
         if "additionalItems" in schema:

@@ -53,7 +53,8 @@ HOST = rf"(?:(?:{LABEL}\.)*{LAST_LABEL}|{IPV4}|\[{IPV6}\])"
 AUTHORITY = rf"(?:[\w.~-]+(?::[\w.~!$&*+=-]*)?@)?{HOST}(?::{PORT})?"
 HTTP_URL = f"https?://{AUTHORITY}{PATH}"
 URI = rf"[a-z][a-z0-9+.-]{{0,31}}://{AUTHORITY}{PATH}|(?:file|sqlite|unix):///{URI_CHARACTER}*{PATH}"
-URI += rf"|(?:mailto|urn|tel|sms|data|geo|doi|about):{URI_CHARACTER}+{PATH}"
+# Without a host, as in mailto:, urn: and arn:. The first letter rules out http, ftp and ws, which need one.
+URI += rf"|[a-egi-vx-z][a-z0-9+.-]{{0,31}}:{URI_CHARACTER}+{PATH}"
 IPV4_INTERFACE = rf"{IPV4}(?:/(?:3[0-2]|[12]?\d))?"
 IPV6_INTERFACE = rf"{IPV6}(?:/(?:12[0-8]|1[01]\d|[1-9]?\d))?"
 

@@ -25,7 +25,6 @@ from disagg.router.errors import ApiError, Json
 JSON_WHITESPACE = r"[ \t\r\n]{1,32}"
 MAX_UNIQUE_VALUES = 64  # llguidance's parametric rules have this many bits to remember the items that were written
 MAX_OVERLAPPING_PATTERNS = 3  # with more patternProperties, a key may match only one of them
-QUOTE = quote('"')
 
 
 class Member(NamedTuple):
@@ -72,7 +71,7 @@ class JsonGrammar:
             rules: list[str] = []
             for shape in self.finder.shapes(list(distinct.values())):
                 if text := self.scalars.text(shape, self.scalars.in_json):
-                    terminals.append(f"{QUOTE} {text} {QUOTE}")
+                    terminals.append(self.scalars.in_json.quoted(text))
                 more_terminals, more_rules = self.other_than_text(shape, TYPE_NAMES)
                 terminals += more_terminals
                 rules += more_rules
@@ -151,7 +150,7 @@ class JsonGrammar:
         if most is not None and most < least:
             return None
         others = [
-            f"{self._lark.terminal(f'{QUOTE} {keys} {QUOTE}')} {self._colon} {value}"
+            f"{self.scalars.in_json.quoted(keys)} {self._colon} {value}"
             for keys, schemas in self.other_members(shape, [each.name for each in members], self.scalars.in_json)
             if (value := self.value(schemas))
         ]
@@ -241,6 +240,8 @@ class JsonGrammar:
                 (f"{self._constant(key)} {self._colon} {self._constant(each)}", True) for key, each in value.items()
             ]
             return self._enclosed("{}", items, False)
+        if isinstance(value, float) and value.is_integer():  # a validator takes either, and a model may write either
+            return f'({quote(write_json(value))} | "{int(value)}")'
         return quote(write_json(value))
 
     def _repeated(self, item: str, least: int, most: int | None) -> str:

@@ -96,7 +96,12 @@ class LarkWriter:
     def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
         if len(self._split(marker)) == 1:
             return self.rule(f"{text} {quote(marker)}", "[lazy]")
-        return self.between("", text, marker)  # a regex never matches a special token, so the text ends there
+        # A regex never matches a special token, so the text ends there.
+        return self.between("", self.without([marker]) if text == ANY_TEXT else text, marker)
+
+    def without(self, markers: Iterable[str], text: str = ANY_TEXT) -> str:
+        """A model can spell a marker in ordinary tokens, as when it quotes a file. The parser acts on that too."""
+        return self.terminal(f"{text} & ~({ANY_TEXT} ({' | '.join(map(quote, markers))}) {ANY_BYTES})")
 
     def begins_with_special_token(self, text: str) -> bool:
         return not self._split(text)[0]

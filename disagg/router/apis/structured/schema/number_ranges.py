@@ -11,9 +11,8 @@ from disagg.router.limits import MAX_FRACTION_DIGITS, MAX_INTEGER_DIGITS
 
 Bound = int | float | None  # inclusive
 FRACTION = rf"(?:\.[0-9]{{1,{MAX_FRACTION_DIGITS}}})?"
-SMALLEST_EXPONENT = -324  # of a double
-LARGEST_EXPONENT = 308
-LARGEST_MANTISSA = Fraction(repr(sys.float_info.max)) / 10**LARGEST_EXPONENT
+SMALLEST_DOUBLE, LARGEST_DOUBLE = Fraction(repr(math.ulp(0))), Fraction(repr(sys.float_info.max))
+LARGEST_MANTISSA = 10 - Fraction(1, 10**MAX_FRACTION_DIGITS)
 
 
 def integer_regex(low: Bound, high: Bound) -> str | None:
@@ -36,7 +35,7 @@ def number_regex(low: Bound, high: Bound) -> str | None:
         options += [sign + form for form in forms if form]
     if low is None and high is None:
         options.append(rf"-?(?:0|[1-9][0-9]{{0,{MAX_INTEGER_DIGITS - 1}}}){FRACTION}[eE][+-]?[0-9]{{1,2}}")
-    elif low is None or high is None or low <= high:  # the forms above may miss a bound that is tiny or huge
+    elif low is None or high is None or low <= high:  # the forms above may miss an integer bound that is huge
         options += [repr(bound).replace(".", r"\.").replace("+", r"\+") for bound in (low, high) if bound is not None]
     return "|".join(options) or None
 
@@ -58,21 +57,26 @@ def _default_limit(least: Fraction) -> int:
 
 
 def _scientific(least: Fraction, most: Fraction | None) -> list[str]:
-    """The powers of ten whose mantissas, from 1 to 10, are all in the range."""
-    if most == 0:
+    """With a mantissa from 1 to 10. At the first and the last power of ten, only a part of those is in the range."""
+    least, most = max(least, SMALLEST_DOUBLE), LARGEST_DOUBLE if most is None else min(most, LARGEST_DOUBLE)
+    if least > most:
         return []
-    first = SMALLEST_EXPONENT
-    if least:
-        first = _exponent(least) + (least != Fraction(10) ** _exponent(least))
-    last = LARGEST_EXPONENT - 1 if most is None else min(_exponent(most), LARGEST_EXPONENT) - 1
+    first, last = _exponent(least), _exponent(most)
     forms = []
-    if max(first, 0) <= last:
-        forms.append(rf"[1-9]{FRACTION}[eE]\+?0?{_integers(max(first, 0), last)}")
-    if first <= min(last, -1):
-        forms.append(f"[1-9]{FRACTION}[eE]-0?{_integers(max(-last, 1), -first)}")
-    if most is None and first <= LARGEST_EXPONENT:
-        forms.append(rf"{_decimals(Fraction(1), LARGEST_MANTISSA)}[eE]\+?{LARGEST_EXPONENT}")
+    for power in sorted({first, last}):
+        scale = Fraction(10) ** power
+        if mantissa := _decimals(max(least / scale, Fraction(1)), min(most / scale, LARGEST_MANTISSA)):
+            forms.append(mantissa + _powers(power, power))
+    if first + 1 < last:
+        forms.append(f"[1-9]{FRACTION}{_powers(first + 1, last - 1)}")
     return forms
+
+
+def _powers(first: int, last: int) -> str:
+    options = [rf"\+?0?{_integers(max(first, 0), last)}"] if last >= 0 else []
+    if first < 0:
+        options.append(f"-0?{_integers(max(-last, 1), -first)}")
+    return f"[eE](?:{'|'.join(options)})"
 
 
 def _exponent(value: Fraction) -> int:

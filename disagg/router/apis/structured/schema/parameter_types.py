@@ -1,7 +1,7 @@
 """Which JSON types each parameter of a tool allows, so that the text between two tags can be given the right one.
 
-This runs on the event loop, on schemas that nothing has checked. It visits each subschema once, runs no client's regex,
-and allows every type where it cannot tell.
+This runs in the router itself, on schemas that nothing has checked. It visits each subschema once, runs no client's
+regex, and allows every type where it cannot tell.
 """
 
 from dataclasses import dataclass, field

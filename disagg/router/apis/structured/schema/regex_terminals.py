@@ -1,7 +1,8 @@
 """Writes a parsed regex as a Lark terminal, for raw text or for the inside of a JSON string.
 
 In JSON, each character gets one spelling, the one of `json.dumps`. So intersection and negation mean the same on the
-escaped text as on the value, and a look-ahead becomes an intersection with the rest of the regex.
+escaped text as on the value, and a look-ahead becomes an intersection with the rest of the regex. Only a string that
+needs neither may use JSON's other escapes.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from functools import lru_cache
 
 import regex
 
+from disagg.router.apis.structured.schema.formats import HEX
 from disagg.router.apis.structured.schema.lark_writer import ANY_BYTES, LarkWriter, quote
 from disagg.router.apis.structured.schema.regex_syntax import (
     ANY_CHARACTER,
@@ -26,8 +28,12 @@ from disagg.router.apis.structured.syntax import write_json
 
 ESCAPED_IN_JSON = "".join(map(chr, range(0x20))) + '"\\'
 UNESCAPED_CLASS = r"[^\x00-\x1f\x22\x5c]"
+# Half of a surrogate pair is no character, and most JSON parsers refuse it.
+CODE_POINT = rf"[0-9a-cA-CefEF]{HEX}{{3}}|[dD][0-7]{HEX}{{2}}|[dD][89abAB]{HEX}{{2}}\x5cu[dD][c-fC-F]{HEX}{{2}}"
+JSON_CHARACTER = rf"(?:{UNESCAPED_CLASS}|\x5c(?:[\x22\x5c\x2fbfnrt]|u(?:{CODE_POINT})))"
 ANYTHING = Repeat(ANY_CHARACTER, 0, None)
 EMPTY = '""'
+QUOTE = quote('"')
 
 
 class RegexTerminals:
@@ -40,12 +46,25 @@ class RegexTerminals:
         self.in_json = in_json
         self._lark = lark
         self._on_inexact = on_inexact
+        self._lengths: dict[str, tuple[int, int | None]] = {}  # of the terminals that constrain nothing else
 
     def literal(self, text: str) -> str:
         return quote(write_json(text)[1:-1] if self.in_json else text)
 
     def of_length(self, least: int = 0, most: int | None = None) -> str:
-        return self._lark.terminal(f"/{self._plain(Repeat(ANY_CHARACTER, least, most), False)}/")
+        terminal = self._lark.terminal(f"/{self._plain(Repeat(ANY_CHARACTER, least, most), False)}/")
+        self._lengths[terminal] = (least, most)
+        return terminal
+
+    def quoted(self, text: str) -> str:
+        r"""A whole JSON string. If only its length is constrained, it may use every escape.
+
+        Otherwise a model that begins `\u00e9` is forced on to a control character, such as `\u000e`.
+        """
+        if text in self._lengths:
+            least, most = self._lengths[text]
+            text = f"/{JSON_CHARACTER}{{{least},{'' if most is None else most}}}/"
+        return self._lark.terminal(f"{QUOTE} {text} {QUOTE}")
 
     def whole(self, tree: Node) -> str | None:
         """Text that the regex matches from its start to its end."""

@@ -134,6 +134,13 @@ class ShapeFinder:
         listed = [self.constants(shape) for _, shape in shapes]
         values = [None if each is None else set(map(_identity, each)) for each in listed]
         shape_kinds = [shape.kinds & kinds for _, shape in shapes]
+        # The usual unions are recognized at once, as comparing every pair of a thousand branches takes seconds.
+        if len(shapes) < 2 or _are_disjoint(values):
+            return [shape for _, shape in shapes]
+        for name in tags[0] if len(options) > 1 and all(each == {"object"} for each in shape_kinds) else ():
+            if _are_disjoint([each.get(name) for each in tags]):
+                return [Shape((*shape.parts, {"required": [name]})) for _, shape in shapes]
+
         needed: list[set[str]] = [set() for _ in shapes]
         overlaps = False
         for a, b in combinations(range(len(shapes)), 2):
@@ -182,6 +189,12 @@ class ShapeFinder:
         if opposite is None or (isinstance(schema, dict) and len(schema) == 1 and _stays_negated(*schema)):
             return [Shape(({"not": schema},))]
         return self._expand(opposite)
+
+
+def _are_disjoint(sets: list[set[str] | None]) -> bool:
+    """None stands for values that are not listed, which may be any."""
+    members = [member for each in sets for member in each or ()]
+    return None not in sets and len(members) == len(set(members))
 
 
 def _stays_negated(keyword: str) -> bool:

@@ -44,7 +44,7 @@ class TagWriter:
     def closed(self, terminal: str) -> str:
         """A value that is one terminal, with its end tag."""
         if terminal != ANY_TEXT:
-            terminal = f"({terminal} & ~({ANY_TEXT} {quote(self.end_tag)} {ANY_BYTES})) {quote(self._lead)}"
+            terminal = f"{self._lark.without([self.end_tag], terminal)} {quote(self._lead)}"
         return f"{self._lark.text_until(self.end_tag, terminal)} {self._lark.literal(self._trail)}"
 
     def closed_rule(self, rule: str) -> str:
