@@ -1,5 +1,6 @@
 """Tools, reasoning and schemas through each API and its official client. The model's words are scripted."""
 
+import asyncio
 import json
 import logging
 import threading
@@ -17,6 +18,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from disagg.router.apis.structured.output_parser import HELD_CHARACTERS
+from disagg.router.apis.structured.schema.parameter_types import find_parameter_types
 from tests.deployments import eventually
 from tests.local_stack import events
 from tests.schemas import schema_format
@@ -244,6 +246,37 @@ def test_what_cannot_be_enforced_gets_a_400_that_names_it(stack, options, named)
     stack.writes("{}")
     reply = stack.post(CHAT, **dict(messages=QUESTION) | options)
     assert reply.status_code == 400 and named in reply.json()["error"]["message"]
+
+
+def test_descriptions_do_not_count_towards_a_grammars_size(stack):
+    stack.writes(call_text("Oslo"))
+    tool = {"type": "function", "function": WEATHER["function"] | {"description": "x" * 300_000}}
+    assert chat(stack, tools=[tool], tool_choice="required").choices[0].finish_reason == "tool_calls"
+
+
+def test_parameter_types_are_found_only_for_tags_and_not_on_the_event_loop(stack, tiny, tmp_path, monkeypatch):
+    def find(schema):
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        found.append(schema)
+        return find_parameter_types(schema)
+
+    found = []
+    monkeypatch.setattr("disagg.router.apis.structured.options.find_parameter_types", find)
+    stack.writes(call_text("Oslo"))
+    assert chat(stack, tools=[WEATHER]).choices[0].message.tool_calls and not found
+    with scripted_model(tiny("llama"), tmp_path, tool_call_parser="glm47") as glm:
+        glm.writes("<tool_call>weather<arg_key>city</arg_key><arg_value>94107</arg_value></tool_call>")
+        [call] = glm.post(CHAT, messages=QUESTION, tools=[WEATHER]).json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["arguments"] == '{"city": "94107"}' and found == [CITY]
+
+
+def test_the_final_check_leaves_out_a_stop_token_that_is_shown(stack):
+    options = schema_format({"uniqueItems": True}) | dict(include_stop_str_in_output=True, skip_special_tokens=False)
+    stack.writes("[1, 2]")
+    assert stack.post(CHAT, messages=QUESTION, **options).json()["choices"][0]["message"]["content"] == "[1, 2]<end>"
+    stack.writes("[1, 1]")
+    assert "uniqueItems" in stack.post(prompt="Hi", **options).json()["error"]["message"]
 
 
 def test_a_lenient_schema_may_have_what_cannot_be_enforced(stack):
@@ -501,6 +534,11 @@ def test_the_translations_and_the_log_work_with_vllm_and_either_header_carries_t
         responses = openai.OpenAI(base_url=f"{doubles.url}/v1", api_key=KEY).responses
         response = responses.create(model="m", input="Rain?", max_output_tokens=5)
         assert (response.output_text, response.status) == (message.content[0].text, "incomplete")
+        custom = {"type": "custom", "name": "f", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+        items = [*QUESTION, {"type": "additional_tools", "tools": [custom]}]
+        responses.create(model="m", input=items, max_output_tokens=5)
+        [tool] = doubles.ask("decode-0", "/seen")[-1]["body"]["tools"]
+        assert [*tool, *tool["function"]] == ["type", "function", "name", "description", "parameters", "strict"]
 
         doubles.router.drain()
         statuses = [

@@ -89,6 +89,7 @@ class VllmProxy:
         return read_updates(request, await self.generate(request))
 
     async def _protect(self, request: ApiRequest) -> None:
+        _drop_own_tool_fields(request.body)
         for guard in self.guards.values():
             await guard.protect(request)
 
@@ -170,6 +171,15 @@ def _check_options(body: Json) -> None:
         in_extra_args = isinstance(extra_args, dict) and name in extra_args
         if body.get(name) is not None or in_extra_args:
             raise ApiError(400, f"{name} is refused: the router directs transfers.", name)
+
+
+def _drop_own_tool_fields(body: Json) -> None:
+    """The translated APIs set these for the built-in engine. vLLM would print them in the prompt's list of tools."""
+    tools = body.get("tools")
+    for tool in tools if isinstance(tools, list) else ():
+        if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
+            tool.pop("in_messages", None)
+            tool["function"].pop("input_grammar", None)
 
 
 def _apply_tenant(body: Json, tenant: Tenant) -> None:

@@ -15,6 +15,7 @@ from disagg.router.apis.native.thinking_budget import ThinkingBudget
 from disagg.router.apis.request_body import NOT_SUPPORTED, Options, RequestBody, limit_parts
 from disagg.router.apis.structured.options import AnyToolChoice, Function, ToolChoice, Tools
 from disagg.router.apis.structured.output_parser import OutputFormat
+from disagg.router.apis.structured.schema.parameter_types import ParameterTypes
 from disagg.router.apis.structured.syntax import HERMES, ToolSyntax
 from disagg.router.apis.text.chat_template import ReasoningEffort, thinking_switches
 from disagg.router.apis.text.control_tokens import MarkedText
@@ -172,7 +173,8 @@ async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Genera
     functions = body.callable_functions()
     constraint.must_call = body.tool_choice.mode == "required"
     if constraint.must_call or constraint.answer or any(function.strict for function in functions):
-        constraint.functions = functions
+        # Descriptions are most of an agent's tools, and must not count towards the limit on a grammar's size.
+        constraint.functions = [function.model_copy(update={"description": ""}) for function in functions]
     show_tools = True
     if body.tools and not functions:
         # tool_choice is none. The tools stay in the prompt, and so in its cache, if every trigger can be forbidden.
@@ -182,7 +184,7 @@ async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Genera
 
     token_ids = await tokenize_chat(model, request, body, body.max_untruncated_tokens(model), show_tools)
     token_ids = body.truncate(model, token_ids)
-    output_format = _output_format(model, body, functions, token_ids, constrained=bool(constraint.functions))
+    output_format = await _output_format(model, body, functions, token_ids, constrained=bool(constraint.functions))
     await generation.constrain(constraint, output_format)
     generation.rules.include_reasoning = body.include_reasoning
     if body.thinking_token_budget >= 0 and output_format and output_format.reasoning:
@@ -236,7 +238,7 @@ def _tool_syntax(model: ServedModel) -> ToolSyntax:
     return model.tool_syntax or HERMES
 
 
-def _output_format(
+async def _output_format(
     model: ServedModel, body: ChatCompletionRequest, functions: list[Function], token_ids: list[int], constrained: bool
 ) -> OutputFormat | None:
     """None if the whole answer is content."""
@@ -251,7 +253,9 @@ def _output_format(
     if not functions:
         return OutputFormat(reasoning, starts_in_reasoning) if reasoning else None
     syntax = _tool_syntax(model)
-    tools = {function.name: function.parameter_types() for function in functions}
+    tools = dict.fromkeys((function.name for function in functions), ParameterTypes())
+    if syntax.parameter:  # JSON shows its own types, and large schemas take tenths of a second to walk
+        tools = await model.tokenizer.on_thread(lambda: {each.name: each.parameter_types() for each in functions})
     parallel = syntax.parallel and body.parallel_tool_calls and not body.tool_choice.single_call
     return OutputFormat(reasoning, starts_in_reasoning, syntax, tools, parallel, constrained)
 

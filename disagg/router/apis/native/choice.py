@@ -80,6 +80,7 @@ class Choice:
         self._content: list[str] = []  # kept only if it must be checked at the end
         if self._parser and None in rules.checks:
             self._parser.message.content = self._content
+        self._stop_token_text = ""  # if the content ends with it
         self._has_output = False
         self._is_plain = False  # until the last one, the next chunks differ only in their text
         self._text_offset = len(echo or "")
@@ -163,6 +164,7 @@ class Choice:
         may_stop = self.num_generated > self._body.min_tokens
         new_text = "" if self._is_hidden(token) else self._detokenizer.push(token.token)
         if is_last:
+            self._stop_token_text = new_text if token.finish_reason == "stop" else ""
             new_text += self._detokenizer.flush()
         if self._parser:
             text = new_text
@@ -197,7 +199,7 @@ class Choice:
         for name, arguments in message.take_whole_calls() if message else ():
             await self._check(name, arguments)
         if self.finish_reason == "stop" and not self.stop_string:
-            await self._check(None, "".join(self._content))
+            await self._check(None, "".join(self._content).removesuffix(self._stop_token_text))
 
     async def _check(self, tool: str | None, text: str) -> None:
         """Checks the arguments for a tool, or else the content, against what its grammar could not enforce."""
