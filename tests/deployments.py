@@ -83,13 +83,6 @@ class RunningDeployment:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
-    @contextmanager
-    def port_kept(self):
-        """While a connection lingers on a dead router's port, the kernel gives that port to no other program."""
-        with requests.Session() as session:
-            session.get(f"{self.url}/health", timeout=30)
-            yield
-
     def processes(self):
         """The launcher and all below it."""
         launcher = psutil.Process(self.launcher.pid)

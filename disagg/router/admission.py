@@ -5,10 +5,12 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import cycle
 
 from disagg.router import limits
 from disagg.router.errors import ApiError
 from disagg.router.memory import Account, MemoryBudget
+from disagg.router.shared import ROW_CELLS, Column, RouterTable
 from disagg.router.tenants import Tenant, Tenants
 
 TURN_SECONDS = 0.1  # long enough that new requests get their share while a thousand streams are flowing
@@ -69,13 +71,15 @@ class Turns:
 
 
 class AdmissionControl:
-    def __init__(self, num_places: int, tenants: Tenants) -> None:
-        self.places_taken = 0  # one for each unfinished choice
-        self.places_by_tenant: Counter[str] = Counter()
+    """The queue's limit and the tenants' shares of it count the requests of every router in the table."""
+
+    def __init__(self, num_places: int, tenants: Tenants, table: RouterTable) -> None:
+        self.table = table
+        self._places_by_tenant: Counter[str] = Counter()  # in this router; one for each unfinished choice
         self.num_delivering = 0  # requests whose choices have all finished, but whose response is not yet out
         self.draining = False
         self.tickets: set[Ticket] = set()
-        self.memory = MemoryBudget()
+        self.memory = MemoryBudget(table)
         self.turns = Turns()
         self.configure(num_places, tenants)
 
@@ -83,11 +87,20 @@ class AdmissionControl:
         self.num_places = num_places
         self.tenants = tenants
         self.memory.num_tenants = max(len(tenants.names), 1)
+        self._columns = dict(zip(tenants.names or [""], cycle(range(Column.FIRST_TENANT, ROW_CELLS))))
+        for name, column in self._columns.items():  # a rotation of the keys moves tenants to other columns
+            self.table.own[column] = self._places_by_tenant[name]
 
     @property
     def active(self) -> int:
         """What a shutdown must wait for."""
-        return self.places_taken + self.num_delivering
+        return self.table.own[Column.CHOICES] + self.num_delivering
+
+    def add_places(self, tenant: Tenant, count: int) -> None:
+        self._places_by_tenant[tenant.name] += count
+        self.table.own[Column.CHOICES] += count
+        if column := self._columns.get(tenant.name):  # its key may have been revoked meanwhile
+            self.table.own[column] = self._places_by_tenant[tenant.name]
 
     def check_room(self, tenant: Tenant, num_choices: int = 1) -> None:
         """A tenant may borrow the places that others leave free. It gets its own share even when the queue is full."""
@@ -95,12 +108,14 @@ class AdmissionControl:
             raise ApiError(400, f"Prompts times n is {num_choices}; the limit is {limits.MAX_CHOICES}.", "n")
         if self.draining:
             raise ApiError(503, "The server is shutting down.")
-        share = max(self.num_places // self.memory.num_tenants, 1)
-        is_within_share = self.places_by_tenant[tenant.name] + num_choices <= share
+        taken = self.table.total(Column.CHOICES)
         # An idle server admits even a request that is over the limit by itself, or it could never be served.
-        if self.places_taken and self.places_taken + num_choices > self.num_places and not is_within_share:
-            message = f"The queue is full: {self.places_taken} of {self.num_places} places are taken."
-            raise ApiError(429, f"{message} Try again shortly.")
+        if not taken or taken + num_choices <= self.num_places:
+            return
+        column = self._columns.get(tenant.name)
+        share = max(self.num_places // self.memory.num_tenants, 1)
+        if column is None or self.table.total(column) + num_choices > share:
+            raise ApiError(429, f"The queue is full: {taken} of {self.num_places} places are taken. Try again shortly.")
 
     @contextmanager
     def ticket(self, tenant: Tenant) -> Iterator["Ticket"]:
@@ -211,8 +226,7 @@ class Ticket:
 
     def _add_places(self, count: int) -> None:
         self._places += count
-        self._admission.places_taken += count
-        self._admission.places_by_tenant[self.tenant.name] += count
+        self._admission.add_places(self.tenant, count)
 
     def _leave_version(self) -> None:
         if self._in_progress is not None and self.version is not None:

@@ -25,9 +25,12 @@ from disagg.router import limits
 from disagg.router.admission import AdmissionControl
 from disagg.router.errors import ApiError
 from disagg.router.memory import Account
+from disagg.router.shared import Column
 
 SWEEP_SECONDS = 1.0
-LISTEN_BACKLOG = 8192  # the kernel lowers it to net.core.somaxconn
+CONNECTIONS_SLACK = 1.125  # a router stops accepting while it has this many times the connections of another
+STAND_BACK_SECONDS = 0.001
+STALLED_NANOSECONDS = 150_000_000  # no connection is left to a router whose heartbeat is older
 ACCEPTS_PER_PASS = 256
 # A pass starts this many new requests, and as many from the line. A health check takes about five passes.
 REQUESTS_PER_PASS = 16
@@ -69,6 +72,8 @@ class Connections:
         self._health_checks = tuple(f"{method} {path}".encode() for method in ("GET", "HEAD") for path in health_paths)
         self.http_server = http_server
         self.memory = admission.memory
+        self._table = admission.table
+        self._num_connecting = 0  # sockets that are being made a `Connection`
         self.open: set[Connection] = set()
         self.waiting: OrderedDict[Connection, None] = OrderedDict()  # for a request or its body; the longest first
         self.read_buffer = memoryview(bytearray(READ_BYTES))
@@ -84,23 +89,21 @@ class Connections:
         descriptors = raise_descriptor_limit()
         # With vLLM, each choice has a connection to its server too.
         available = max(descriptors - SPARE_DESCRIPTORS - admission.num_places, descriptors // 2)
-        self.limit = min(max(limits.MAX_CONNECTIONS, 2 * admission.num_places), available)
+        in_deployment = max(limits.MAX_CONNECTIONS, 2 * admission.num_places)
+        self.limit = min(in_deployment // self._table.num_routers, available)
 
-    def listen(self, host: str, port: int) -> int:
-        """Returns the port."""
-        addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        for family, *_, address in dict.fromkeys(addresses):
-            listener = socket.create_server(address, family=family, backlog=LISTEN_BACKLOG)
+    def listen(self, listeners: list[socket.socket]) -> None:
+        """Every router accepts from these same sockets."""
+        self._listeners = listeners
+        for listener in listeners:
             listener.setblocking(False)
-            self._listeners.append(listener)
-            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+            self._watch(listener)
         self._start(self._sweep())
-        return int(self._listeners[0].getsockname()[1])
 
     def stop_listening(self) -> None:
         for listener in self._listeners:
             asyncio.get_running_loop().remove_reader(listener)
-            listener.close()
+        self._listeners = []
         self._requests_in_line.clear()
         for client in self._sockets_in_line:
             client.close()
@@ -118,6 +121,7 @@ class Connections:
     def remove(self, connection: "Connection") -> None:
         self.open.discard(connection)
         self.waiting.pop(connection, None)
+        self._publish_count()
 
     @property
     def read_size(self) -> int:
@@ -161,7 +165,23 @@ class Connections:
                 client.resume_reading()
             else:
                 self._sockets_in_line.remove(client)
-                self._start(self._connect(client))
+                self._begin_connecting(client)
+
+    def _watch(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def _publish_count(self) -> None:
+        self._table.own[Column.CONNECTIONS] = len(self.open) + len(self._sockets_in_line) + self._num_connecting
+
+    def _is_another_router_emptier(self) -> bool:
+        """The kernel wakes every router for a new connection, and the quickest would take a whole burst."""
+        table = self._table
+        own = table.own[Column.CONNECTIONS]
+        return any(
+            own > CONNECTIONS_SLACK * count and time.monotonic_ns() - heartbeat < STALLED_NANOSECONDS
+            for count, heartbeat in zip(table.column(Column.CONNECTIONS), table.column(Column.HEARTBEAT), strict=True)
+        )
 
     def _accept(self, listener: socket.socket) -> None:
         """Empties the kernel's queue quickly, as /health cannot pass a crowd there. uvloop takes one in each pass.
@@ -173,6 +193,11 @@ class Connections:
             has_room = len(self.open) + len(self._sockets_in_line) < self.limit
             if self._sockets_in_line and not has_room:  # they hold descriptors too
                 return
+            if self._is_another_router_emptier():
+                loop = asyncio.get_running_loop()
+                loop.remove_reader(listener)
+                loop.call_later(STAND_BACK_SECONDS, self._watch, listener)
+                return
             try:
                 client, _ = listener.accept()
             except OSError:  # usually, nobody else is waiting
@@ -183,8 +208,9 @@ class Connections:
             elif self._requests_in_line and has_room and self._has_sent_ordinary_request(client):
                 self._sockets_in_line.add(client)
                 self._requests_in_line.append(client)
+                self._publish_count()
             else:
-                self._start(self._connect(client))
+                self._begin_connecting(client)
                 num_connected += 1
 
     def _has_sent_ordinary_request(self, client: socket.socket) -> bool:
@@ -196,13 +222,23 @@ class Connections:
 
     def _begin_handshake(self, client: socket.socket, tls: ssl.SSLContext) -> None:
         """A client has no `Connection` until its TLS handshake is over, so those that never finish need a limit too."""
-        task = self._start(self._connect(client, tls))
+        task = self._begin_connecting(client, tls)
         self._handshakes[task] = None
         task.add_done_callback(lambda _: self._handshakes.pop(task, None))
         if len(self._handshakes) > MAX_HANDSHAKES:
             self._handshakes.popitem(last=False)[0].cancel()
 
-    async def _connect(self, client: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+    def _begin_connecting(self, client: socket.socket, tls: ssl.SSLContext | None = None) -> asyncio.Task[None]:
+        def count(change: int) -> None:
+            self._num_connecting += change
+            self._publish_count()
+
+        count(1)
+        task = self._start(self._connect(client, tls))
+        task.add_done_callback(lambda _: count(-1))
+        return task
+
+    async def _connect(self, client: socket.socket, tls: ssl.SSLContext | None) -> None:
         with suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(lambda: Connection(self), client, ssl=tls)
 

@@ -141,7 +141,7 @@ class Dispatcher(Generic[EndpointT]):
                         silent_seconds = max(silent_seconds, 2 * watched.seconds_running)
                     self._check_may_retry(request, failure, num_failures, has_output)
                     cause = "crash" if failure.crashed else "transfer"
-                    self._metrics.retries.labels(cause).inc()
+                    self._metrics.totals.count("retries", cause)
                 else:
                     watched.prove()
                     return

@@ -121,7 +121,7 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics, tracing: Traci
             if request.writer.output_size:  # another response was under way, and cannot be finished
                 connection.abort()
         if request.method == "POST":
-            metrics.requests.labels(response.status).inc()
+            metrics.totals.count("requests", str(response.status))
         return response
 
     app = web.Application(middlewares=[middleware])

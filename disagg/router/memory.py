@@ -2,6 +2,9 @@
 
 So neither stalled uploads nor unread responses can keep a small request out. Two things are never evicted: the prompt
 of an answer that has begun, and the requests of a tenant that holds less than its guaranteed share.
+
+The budget is the whole deployment's. A router may borrow what the others leave free, and evicts only while it holds
+more than an equal part.
 """
 
 from collections import defaultdict
@@ -9,6 +12,7 @@ from collections.abc import Callable
 
 from disagg.router import limits
 from disagg.router.errors import ApiError
+from disagg.router.shared import Column, RouterTable
 
 EVICTABLE_SHARE = 1 / 8  # of the budget, however much is protected, so that small requests always get in
 SMALL_BYTES = 64 << 10
@@ -26,7 +30,8 @@ class _TenantMemory:
 
 
 class MemoryBudget:
-    def __init__(self) -> None:
+    def __init__(self, table: RouterTable) -> None:
+        self._table = table
         self.num_tenants = 1
         self.evictable = 0
         self.protected = 0
@@ -47,9 +52,16 @@ class MemoryBudget:
         self.evictable += size - account.size
         self.protected += protected - account.protected
         account.size, account.protected = size, protected
+        self._table.own[Column.HELD_BYTES] = self.evictable + self.protected
+        self._table.own[Column.PROTECTED_BYTES] = self.protected
 
     def make_room(self) -> None:
-        while self.used > limits.MAX_HELD_BYTES and self.evictable > EVICTABLE_SHARE * limits.MAX_HELD_BYTES:
+        own_part = limits.MAX_HELD_BYTES / self._table.num_routers
+        while (
+            self.evictable > EVICTABLE_SHARE * own_part
+            and self.used > own_part
+            and self._table.total(Column.HELD_BYTES) > limits.MAX_HELD_BYTES
+        ):
             over_share = [memory for name, memory in self._tenants.items() if self._is_over_share(name)]
             tenant = max(over_share, key=lambda memory: memory.largest_magnitude, default=None)
             if tenant is None or not tenant.largest_magnitude:
@@ -57,12 +69,14 @@ class MemoryBudget:
             next(reversed(tenant.by_magnitude[tenant.largest_magnitude])).evict()  # among equals, the first stay
 
     def can_protect(self, account: "Account") -> bool:
-        fits = self.protected + account.size <= limits.MAX_HELD_BYTES
-        return fits or account.size <= SMALL_BYTES or not self._is_over_share(account.tenant)
+        if account.size <= SMALL_BYTES or not self._is_over_share(account.tenant):
+            return True
+        return self._table.total(Column.PROTECTED_BYTES) + account.size <= limits.MAX_HELD_BYTES
 
     def _is_over_share(self, tenant: str) -> bool:
         """Half of the budget is divided among the tenants. Connections, and clients with no key, have no share."""
-        return not tenant or self._tenants[tenant].used > limits.MAX_HELD_BYTES / 2 / self.num_tenants
+        share = limits.MAX_HELD_BYTES / 2 / self.num_tenants / self._table.num_routers
+        return not tenant or self._tenants[tenant].used > share
 
 
 class Account:

@@ -3,15 +3,13 @@
 Those with a `model_name` label have vLLM's names, with `disagg_` for `vllm:`, wherever vLLM has such a metric.
 """
 
-import time
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, product
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -30,6 +28,15 @@ GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses",
 COMMON_STATUSES = ("200", "400", "401", "429", "499", "500", "503")
 FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
 RETRY_CAUSES = ("crash", "transfer")
+HISTOGRAMS = {
+    "first_token_seconds": "From a request to its first token.",
+    "token_gap_seconds": "Between a request's tokens.",
+    "request_seconds": "From a request to its last token.",
+    "transfer_seconds": "How long KV was still on its way after the first token.",
+    "queue_seconds": "From a request to the step that starts on its prompt.",
+    "prompt_tokens": "Prompt tokens of a request.",
+    "output_tokens": "Generated tokens of a request.",
+}
 # The keys are fields of an instance in /status.
 INSTANCE_GAUGES = {
     "total_blocks": "KV blocks.",
@@ -74,49 +81,73 @@ class RequestSummary:
     timelines: list[Timeline] = field(default_factory=list)  # one for each choice
 
 
+@dataclass(slots=True)
 class BucketCounts:
     """A histogram of plain counts, as prometheus_client's takes two locks and a linear search for every token."""
 
-    def __init__(self, description: str, bounds: Sequence[float] = SECONDS_BUCKETS) -> None:
-        self.counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-        self._description = description
-        self._bounds = bounds
-        self._created = time.time()
+    bounds: tuple[float, ...]
+    counts: list[int]
+    sum: float = 0.0
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self._bounds, value)] += 1
+        self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value
 
-    def family(self, name: str, labels: dict[str, str]) -> Metric:
-        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
-        family = HistogramMetricFamily(name, self._description, labels=list(labels))
-        family.add_metric(list(labels.values()), list(zip(bounds, accumulate(self.counts), strict=True)), self.sum)
-        family.add_sample(f"{name}_created", labels, self._created)
+
+def _empty_histograms() -> dict[str, BucketCounts]:
+    bounds = {name: SECONDS_BUCKETS if name.endswith("_seconds") else TOKEN_BUCKETS for name in HISTOGRAMS}
+    return {name: BucketCounts(each, [0] * (len(each) + 1)) for name, each in bounds.items()}
+
+
+@dataclass
+class Totals:
+    """All that a router counts itself. The deployment's metrics are the sum of its routers' totals."""
+
+    counters: dict[tuple[str, ...], int] = field(default_factory=dict)  # by a name, and then its labels' values
+    histograms: dict[str, BucketCounts] = field(default_factory=_empty_histograms)
+
+    def count(self, *key: str, amount: int = 1) -> None:
+        self.counters[key] = self.counters.get(key, 0) + amount
+
+    def add(self, other: "Totals") -> None:
+        for key, amount in other.counters.items():
+            self.count(*key, amount=amount)
+        for name, added in other.histograms.items():
+            own = self.histograms[name]
+            own.counts = [sum(pair) for pair in zip(own.counts, added.counts, strict=True)]
+            own.sum += added.sum
+
+    def series(self, name: str) -> dict[tuple[str, ...], int]:
+        """One counter, by its labels' values."""
+        return {key[1:]: amount for key, amount in sorted(self.counters.items()) if key[0] == name}
+
+    def family(self, histogram: str, name: str, labels: dict[str, str]) -> Metric:
+        buckets = self.histograms[histogram]
+        bounds = [*map(floatToGoString, buckets.bounds), "+Inf"]
+        cumulative = list(zip(bounds, accumulate(buckets.counts), strict=True))
+        family = HistogramMetricFamily(f"disagg_{name}", HISTOGRAMS[histogram], labels=list(labels))
+        family.add_metric(list(labels.values()), cumulative, buckets.sum)
         return family
 
 
-class RouterMetrics(Collector):
-    def __init__(self, get_status: Callable[[], dict[str, Any]]) -> None:
-        self._get_status = get_status
-        self.registry = CollectorRegistry(auto_describe=False)
-        self.registry.register(self)
-        self.requests = Counter("disagg_requests", "Requests, by HTTP status.", ["status"], registry=self.registry)
-        self.retries = Counter("disagg_retries", "Requests moved, by cause.", ["cause"], registry=self.registry)
-        for cause in RETRY_CAUSES:
-            self.retries.labels(cause)
-        self.request_seconds = BucketCounts("From a request to its last token.")
-        self.transfer_seconds = BucketCounts("How long KV was still on its way after the first token.")
-        self._first_token_seconds = BucketCounts("From a request to its first token.")
-        self._token_gap_seconds = BucketCounts("Between a request's tokens.")
-        self._queue_seconds = BucketCounts("From a request to the step that starts on its prompt.")
-        self._prompt_tokens = BucketCounts("Prompt tokens of a request.", TOKEN_BUCKETS)
-        self._output_tokens = BucketCounts("Generated tokens of a request.", TOKEN_BUCKETS)
-        self._cached_tokens = 0
-        self._responses = defaultdict(int, dict.fromkeys(product(GENERATION_ROUTES, COMMON_STATUSES), 0))
-        self._finish_reasons = defaultdict(int, dict.fromkeys(FINISH_REASONS, 0))
-        self._tenant_responses: defaultdict[tuple[str, str], int] = defaultdict(int)  # by tenant and status
-        self._tenant_tokens: defaultdict[tuple[str, str], int] = defaultdict(int)  # by tenant and kind
+class RouterMetrics:
+    """Records what one router measures."""
+
+    def __init__(self) -> None:
+        self.totals = Totals()
+        histograms = self.totals.histograms
+        self.request_seconds = histograms["request_seconds"]
+        self.transfer_seconds = histograms["transfer_seconds"]
+        self._first_token_seconds = histograms["first_token_seconds"]
+        self._token_gap_seconds = histograms["token_gap_seconds"]
+        for key in (
+            *product(["http_requests"], GENERATION_ROUTES, COMMON_STATUSES),
+            *product(["request_success"], FINISH_REASONS),
+            *product(["retries"], RETRY_CAUSES),
+            ("prefix_cache_hits",),
+            ("router_restarts",),
+        ):
+            self.totals.count(*key, amount=0)
 
     def observe_tokens(self, count: int, now: float, arrival_time: float, previous_token_time: float | None) -> None:
         """Takes tokens of one request that have come together."""
@@ -130,34 +161,39 @@ class RouterMetrics(Collector):
 
     def observe_request(self, summary: RequestSummary) -> None:
         """The times to the first and the last token are not taken from here: each choice reports its own."""
-        self._responses[summary.route, str(summary.status)] += 1
+        totals = self.totals
+        totals.count("http_requests", summary.route, str(summary.status))
         for reason in summary.finish_reasons:
-            self._finish_reasons[reason] += 1
-        self._cached_tokens += summary.cached_tokens or 0
-        if summary.prompt_tokens is not None:
-            self._prompt_tokens.observe(summary.prompt_tokens)
-        if summary.output_tokens is not None:
-            self._output_tokens.observe(summary.output_tokens)
-        if summary.queue_seconds is not None:
-            self._queue_seconds.observe(summary.queue_seconds)
+            totals.count("request_success", reason)
+        totals.count("prefix_cache_hits", amount=summary.cached_tokens or 0)
+        for name in ("prompt_tokens", "output_tokens", "queue_seconds"):
+            if (value := getattr(summary, name)) is not None:
+                totals.histograms[name].observe(value)
         if summary.tenant:
-            self._tenant_responses[summary.tenant, str(summary.status)] += 1
+            totals.count("tenant_requests", summary.tenant, str(summary.status))
             tokens = dict(prompt=summary.prompt_tokens, cached=summary.cached_tokens, generation=summary.output_tokens)
             for kind, count in tokens.items():
-                self._tenant_tokens[summary.tenant, kind] += count or 0
+                totals.count("tenant_tokens", summary.tenant, kind, amount=count or 0)
+
+
+class DeploymentCollector(Collector):
+    def __init__(self, observe: Callable[[], tuple[dict[str, Any], Totals]]) -> None:
+        """`observe` returns /status, and the sum of all routers' totals."""
+        self._observe = observe
 
     def collect(self) -> Iterator[Metric]:
-        status = self._get_status()
-        yield from self._collect_deployment(status)
-        yield from self._collect_model(status)
+        status, totals = self._observe()
+        yield from self._collect_deployment(status, totals)
+        yield from self._collect_model(status, totals)
         yield from _collect_load(status)
 
-    def _collect_deployment(self, status: dict[str, Any]) -> Iterator[Metric]:
-        yield GaugeMetricFamily("disagg_active_requests", "Requests in the router.", status["active_requests"])
-        yield self._first_token_seconds.family("disagg_first_token_seconds", {})
-        yield self._token_gap_seconds.family("disagg_token_gap_seconds", {})
-        yield self.request_seconds.family("disagg_request_seconds", {})
-        yield self.transfer_seconds.family("disagg_transfer_seconds", {})
+    def _collect_deployment(self, status: dict[str, Any], totals: Totals) -> Iterator[Metric]:
+        yield GaugeMetricFamily("disagg_active_requests", "Requests in the routers.", status["active_requests"])
+        for name in ("first_token_seconds", "token_gap_seconds", "request_seconds", "transfer_seconds"):
+            yield totals.family(name, name, {})
+        yield _counter("requests", "Requests, by HTTP status.", ["status"], totals.series("requests"))
+        yield _counter("retries", "Requests moved, by cause.", ["cause"], totals.series("retries"))
+        yield _counter("router_restarts", "Restarts of any router.", [], totals.series("router_restarts"))
 
         instances = [instance | {"ready": instance["state"] == "ready"} for instance in status["instances"]]
         yield from _per_instance(GaugeMetricFamily, INSTANCE_GAUGES, instances)
@@ -168,36 +204,38 @@ class RouterMetrics(Collector):
             links.add_metric([link["source"], link["target"]], link["bytes_per_second"] or 0)
         yield links
 
-    def _collect_model(self, status: dict[str, Any]) -> Iterator[Metric]:
+    def _collect_model(self, status: dict[str, Any], totals: Totals) -> Iterator[Metric]:
         model = status["model"]
         histograms = {
-            "time_to_first_token_seconds": self._first_token_seconds,
-            "inter_token_latency_seconds": self._token_gap_seconds,
-            "e2e_request_latency_seconds": self.request_seconds,
-            "request_queue_time_seconds": self._queue_seconds,
-            "request_prompt_tokens": self._prompt_tokens,
-            "request_generation_tokens": self._output_tokens,
+            "time_to_first_token_seconds": "first_token_seconds",
+            "inter_token_latency_seconds": "token_gap_seconds",
+            "e2e_request_latency_seconds": "request_seconds",
+            "request_queue_time_seconds": "queue_seconds",
+            "request_prompt_tokens": "prompt_tokens",
+            "request_generation_tokens": "output_tokens",
         }
         for name, histogram in histograms.items():
-            yield histogram.family(f"disagg_{name}", {MODEL_LABEL: model})
+            yield totals.family(histogram, name, {MODEL_LABEL: model})
 
-        def counter(name: str, description: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
-            family = CounterMetricFamily(f"disagg_{name}", description, labels=[MODEL_LABEL, *labels])
-            for label_values, value in list(values.items()):  # a copy, as Ray's exporter collects from another thread
-                family.add_metric([model, *label_values], value)
-            return family
+        def counter(
+            name: str, description: str, labels: list[str], values: Mapping[Any, float] | None = None
+        ) -> Metric:
+            series = totals.series(name) if values is None else values
+            return _counter(name, description, [MODEL_LABEL, *labels], {(model, *key): series[key] for key in series})
 
-        reasons = {(reason,): count for reason, count in list(self._finish_reasons.items())}
+        prompt_tokens, output_tokens = (
+            {(): totals.histograms[each].sum} for each in ("prompt_tokens", "output_tokens")
+        )
         preemptions = {(each["name"],): each.get("preemptions") or 0 for each in status["instances"]}
-        yield counter("prompt_tokens", "Prompt tokens of requests that have ended.", [], {(): self._prompt_tokens.sum})
-        yield counter("generation_tokens", "Tokens that they generated.", [], {(): self._output_tokens.sum})
-        yield counter("prefix_cache_queries", "Prompt tokens looked up in a cache.", [], {(): self._prompt_tokens.sum})
-        yield counter("prefix_cache_hits", "Those that were found there.", [], {(): self._cached_tokens})
-        yield counter("request_success", "Choices that have ended, by reason.", ["finished_reason"], reasons)
-        yield counter("http_requests", "Requests, by route and HTTP status.", ["route", "status"], self._responses)
+        yield counter("prompt_tokens", "Prompt tokens of requests that have ended.", [], prompt_tokens)
+        yield counter("generation_tokens", "Tokens that they generated.", [], output_tokens)
+        yield counter("prefix_cache_queries", "Prompt tokens looked up in a cache.", [], prompt_tokens)
+        yield counter("prefix_cache_hits", "Those that were found there.", [])
+        yield counter("request_success", "Choices that have ended, by reason.", ["finished_reason"])
+        yield counter("http_requests", "Requests, by route and HTTP status.", ["route", "status"])
         yield counter("num_preemptions", INSTANCE_COUNTERS["preemptions"], ["name"], preemptions)
-        yield counter("tenant_requests", "Requests, by API key.", [TENANT_LABEL, "status"], self._tenant_responses)
-        yield counter("tenant_tokens", "Tokens, by API key.", [TENANT_LABEL, "kind"], self._tenant_tokens)
+        yield counter("tenant_requests", "Requests, by API key.", [TENANT_LABEL, "status"])
+        yield counter("tenant_tokens", "Tokens, by API key.", [TENANT_LABEL, "kind"])
 
 
 class TenantView(Collector):
@@ -211,6 +249,13 @@ class TenantView(Collector):
         for family in self._registry.collect():
             family.samples = [each for each in family.samples if each.labels.get(TENANT_LABEL) in (None, self._tenant)]
             yield family
+
+
+def _counter(name: str, description: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    family = CounterMetricFamily(f"disagg_{name}", description, labels=labels)
+    for label_values, value in values.items():
+        family.add_metric(label_values, value)
+    return family
 
 
 def _collect_load(status: dict[str, Any]) -> Iterator[Metric]:

@@ -6,7 +6,8 @@ tokenized, and meets only instances of that one.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -47,6 +48,53 @@ class VersionInfo:
     vocab_size: int | None = None
 
 
+@dataclass
+class PoolLoad:
+    """The requests that one router, or all routers together, have on the instances."""
+
+    requests_by_version: dict[int, int] = field(default_factory=dict)
+    active_requests: dict[str, int] = field(default_factory=dict)  # by incarnation
+    queued_tokens: dict[str, int] = field(default_factory=dict)  # likewise
+
+    def add(self, other: "PoolLoad") -> None:
+        for name, counts in vars(self).items():
+            for key, count in getattr(other, name).items():
+                counts[key] = counts.get(key, 0) + count
+
+
+@dataclass
+class EngineTotals:
+    """The engines' counters, summed by instance name so that they survive an instance's restarts.
+
+    Every router hears of all of an engine's work. So the deployment's total is the routers' largest, not their sum.
+    """
+
+    by_name: dict[str, dict[str, int]] = field(default_factory=dict)
+    counted: dict[str, dict[str, int]] = field(default_factory=dict)  # by endpoint key: what `by_name` has of each
+
+    def of(self, name: str) -> Counter[str]:
+        return Counter(self.by_name.get(name))
+
+    def add(self, name: str, increase: Mapping[str, int]) -> None:
+        totals = self.by_name.setdefault(name, {})
+        for counter, count in increase.items():
+            totals[counter] = totals.get(counter, 0) + count
+
+    def count(self, endpoint: "Endpoint", counters: dict[str, int]) -> dict[str, int]:
+        """Takes an engine's counters since its start. Returns how much they have grown."""
+        earlier = self.counted.get(endpoint.key, {})
+        increase = {name: max(count - earlier.get(name, 0), 0) for name, count in counters.items()}
+        self.counted[endpoint.key] = counters
+        self.add(endpoint.instance.name, increase)
+        return increase
+
+    def catch_up(self, other: "EngineTotals") -> None:
+        """Takes over what another router has counted."""
+        for name, totals in other.by_name.items():
+            self.by_name[name] = dict(self.of(name) | Counter(totals))
+        self.counted |= other.counted
+
+
 class Endpoint:
     """A connection that requests can be sent to: one data-parallel rank of an instance, or all of its ranks."""
 
@@ -81,7 +129,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         self.settings = settings
         self.instances: list[InstanceInfo] = []  # one that is yet to be created may repeat an earlier one's name
         self.endpoints: dict[str, EndpointT] = {}  # by key
-        self.totals: dict[str, Counter[str]] = defaultdict(Counter)  # by instance name, so they survive restarts
+        self.engine_totals = EngineTotals()
         self.quarantine = Quarantine(self._wake_requests)
         self._requests_by_version: Counter[int] = Counter()
         self._live: dict[str, InstanceInfo] = {}  # the ready and draining instances, by incarnation
@@ -104,8 +152,12 @@ class InstancePool(ABC, Generic[EndpointT]):
         """Whether the router has finished connecting to an instance that its supervisor calls ready."""
 
     @abstractmethod
-    def instance_stats(self, instance: InstanceInfo) -> dict[str, Any]:
-        """The instance's gauges and counters, for /status."""
+    def load_on(self, endpoint: EndpointT) -> tuple[int, int]:
+        """This router's requests on the endpoint, and their prompt tokens that are yet to be computed."""
+
+    @abstractmethod
+    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> dict[str, Any]:
+        """The gauges and counters that the instance reports, for /status."""
 
     @abstractmethod
     def engine_status(self) -> dict[str, Any]:
@@ -131,6 +183,8 @@ class InstancePool(ABC, Generic[EndpointT]):
                 endpoint.instance = self.latest_info(endpoint.instance)
             else:
                 del self.endpoints[endpoint.key]
+        counted = self.engine_totals.counted
+        self.engine_totals.counted = {key: counted[key] for key in counted if key.rpartition("/")[0] in self._live}
         self.quarantine.keep_only(self._live)
         self.notify_changed()
 
@@ -215,17 +269,26 @@ class InstancePool(ABC, Generic[EndpointT]):
     def endpoints_of(self, instance: InstanceInfo) -> list[EndpointT]:
         return [endpoint for endpoint in self.endpoints.values() if endpoint.instance is instance]
 
-    def status(self) -> dict[str, Any]:
+    def load(self) -> PoolLoad:
+        requests: Counter[str] = Counter()
+        tokens: Counter[str] = Counter()
+        for endpoint in self.endpoints.values():
+            num_requests, num_tokens = self.load_on(endpoint)
+            requests[endpoint.instance.incarnation] += num_requests
+            tokens[endpoint.instance.incarnation] += num_tokens
+        return PoolLoad(+self._requests_by_version, requests, tokens)
+
+    def status(self, load: PoolLoad, totals: EngineTotals) -> dict[str, Any]:
         by_name: dict[str, InstanceInfo] = {}
         for instance in self.instances:
             by_name.setdefault(instance.name, instance)
         return self.engine_status() | {
-            "instances": [self._instance_status(instance) for instance in by_name.values()],
+            "instances": [self._instance_status(instance, load, totals) for instance in by_name.values()],
             "links": self.link_status(),
-            "requests_by_version": {str(version): count for version, count in (+self._requests_by_version).items()},
+            "requests_by_version": {str(version): count for version, count in sorted(load.requests_by_version.items())},
         }
 
-    def _instance_status(self, instance: InstanceInfo) -> dict[str, Any]:
+    def _instance_status(self, instance: InstanceInfo, load: PoolLoad, totals: EngineTotals) -> dict[str, Any]:
         state = instance.state
         if state == "ready" and not self.is_usable(instance):
             state = "starting"
@@ -238,5 +301,7 @@ class InstancePool(ABC, Generic[EndpointT]):
             "system_fingerprint": instance.fingerprint,
             "pids": list(instance.pids),
             "restarts": instance.restarts,
-            **self.instance_stats(instance),
+            "active_requests": load.active_requests.get(instance.incarnation, 0),
+            "queued_tokens": load.queued_tokens.get(instance.incarnation, 0),
+            **self.instance_stats(instance, totals.of(instance.name)),
         }

@@ -6,13 +6,16 @@ else until it has made progress. If it crashes one again, it is the culprit, and
 
 A request may also crash an instance late in its answer, and then resume without harm. Such a crash is noted against
 every answer that it broke off. If one of those is sent again, it is unproven until it has passed that point.
+
+Routers exchange their suspects and a summary of their attempts (peers.py). An isolated attempt starts only once every
+other router has confirmed its reservation, and has no unproven attempt left on those instances.
 """
 
 import asyncio
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 CRASHES_BEFORE_ISOLATION = 2  # the first may have had any cause, and isolation is slow
@@ -46,15 +49,40 @@ class Suspect:
         return len(self.crashes) >= CRASHES_BEFORE_ISOLATION
 
 
+@dataclass
+class SuspectList:
+    suspects: list[Suspect]
+    cleared: dict[bytes, float]  # by digest: when the request last proved harmless
+
+
+@dataclass
+class AttemptSummary:
+    """What one router runs, by incarnation. A reservation is known by the time at which it was made."""
+
+    running: set[str] = field(default_factory=set)
+    unproven: set[str] = field(default_factory=set)
+    reservations: dict[str, int] = field(default_factory=dict)
+    confirmed: set[int] = field(default_factory=set)  # the other routers' reservations that it has seen
+
+
 class Quarantine:
     """Instances are named by their incarnation, as a restart gives one a clean slate."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.on_change = on_change  # wakes the requests that wait
         self.suspects: OrderedDict[bytes, Suspect] = OrderedDict()  # by digest; the latest crash last
-        self.reserved: set[str] = set()  # for a suspect's isolated attempt
+        self.reservations: dict[str, int] = {}  # for this router's isolated attempts, with the time of each
+        self.other_routers: list[AttemptSummary] = []
+        self._reserved_by_others: set[str] = set()
+        self._cleared: OrderedDict[bytes, float] = OrderedDict()  # so that no other router brings a record back
+        self._have_suspects_changed = False
         self.has_served: set[str] = set()
         self.attempts: defaultdict[str, set[WatchedAttempt]] = defaultdict(set)
+
+    @property
+    def reserved(self) -> set[str]:
+        """The instances that start no new attempt."""
+        return self._reserved_by_others.union(self.reservations)
 
     def find(self, digest: Callable[[], bytes]) -> Suspect | None:
         """The digest is computed only if there are suspects."""
@@ -62,18 +90,15 @@ class Quarantine:
         return self.suspects.get(digest()) if self.suspects else None
 
     def remember(self, suspect: Suspect) -> None:
+        self._have_suspects_changed = True
         known = self.suspects.get(suspect.digest)
         if known and known.is_culprit:  # the same request, sent twice at once
             known.crashes += [crash for crash in suspect.crashes if crash not in known.crashes]
             return
         self.suspects[suspect.digest] = suspect
         self.suspects.move_to_end(suspect.digest)
-        if suspect.is_culprit:  # its crashes are explained, so the other suspects need not wait for isolation
-            for other in [each for each in self.suspects.values() if not each.is_culprit]:
-                other.crashes = [crash for crash in other.crashes if crash not in suspect.crashes]
-                if not other.crashes:
-                    self.clear(other)
-            self.on_change()
+        if suspect.is_culprit:
+            self._drop_explained_crashes()
 
     def clear(self, suspect: Suspect) -> None:
         if not suspect.is_culprit:
@@ -81,6 +106,48 @@ class Quarantine:
             suspect.num_isolated_crashes = 0
             if self.suspects.get(suspect.digest) is suspect:
                 del self.suspects[suspect.digest]
+                self._note_cleared(suspect.digest, time.monotonic())
+                self._have_suspects_changed = True
+
+    def take_changed_suspects(self) -> SuspectList | None:
+        """For the other routers. None if this router has learned nothing since the last call."""
+        if not self._have_suspects_changed:
+            return None
+        self._have_suspects_changed = False
+        self._forget_old_suspects()
+        return SuspectList(list(self.suspects.values()), self._cleared)
+
+    def merge(self, other: SuspectList) -> None:
+        """Takes another router's records. Ours change in place, as requests in progress refer to them."""
+        for digest, cleared_time in other.cleared.items():
+            known = self.suspects.get(digest)
+            if known and known.last_crash_time <= cleared_time and not known.is_culprit:
+                self.suspects.pop(digest).crashes = []
+                known.num_isolated_crashes = 0
+            if cleared_time > self._cleared.get(digest, 0):
+                self._note_cleared(digest, cleared_time)
+        for theirs in other.suspects:
+            if theirs.is_culprit or theirs.last_crash_time > self._cleared.get(theirs.digest, 0):
+                own = self.suspects.setdefault(theirs.digest, replace(theirs, crashes=[]))
+                own.crashes += [crash for crash in theirs.crashes if crash not in own.crashes]
+                own.outputs_to_prove = max(own.outputs_to_prove, theirs.outputs_to_prove)
+                own.num_isolated_crashes = max(own.num_isolated_crashes, theirs.num_isolated_crashes)
+                own.last_crash_time = max(own.last_crash_time, theirs.last_crash_time)
+                own.is_culprit |= theirs.is_culprit
+        self.suspects = OrderedDict(sorted(self.suspects.items(), key=lambda item: item[1].last_crash_time))
+        self._drop_explained_crashes()
+
+    def summary(self) -> AttemptSummary:
+        running = {incarnation for incarnation, attempts in self.attempts.items() if attempts}
+        confirmed = {made for other in self.other_routers for made in other.reservations.values()}
+        return AttemptSummary(running, set(filter(self.has_unproven_attempt, running)), self.reservations, confirmed)
+
+    def set_other_routers(self, summaries: list[AttemptSummary]) -> None:
+        may_unblock = bool(self.reserved) and summaries != self.other_routers
+        self.other_routers = summaries
+        self._reserved_by_others = {incarnation for other in summaries for incarnation in other.reservations}
+        if may_unblock:
+            self.on_change()
 
     def blamed_on_requests(self) -> set[str]:
         """The incarnations whose crash a request has caused, or may have. The supervisor does not count those."""
@@ -96,6 +163,21 @@ class Quarantine:
         self.has_served.intersection_update(live)
         for incarnation in [each for each, attempts in self.attempts.items() if not attempts]:
             del self.attempts[incarnation]
+
+    def _drop_explained_crashes(self) -> None:
+        """The crashes of a culprit are explained, so the other suspects need not wait for isolation."""
+        explained = {crash for each in self.suspects.values() if each.is_culprit for crash in each.crashes}
+        for other in [each for each in self.suspects.values() if not each.is_culprit]:
+            other.crashes = [crash for crash in other.crashes if crash not in explained]
+            if not other.crashes:
+                self.clear(other)
+        self.on_change()
+
+    def _note_cleared(self, digest: bytes, cleared_time: float) -> None:
+        self._cleared[digest] = cleared_time
+        self._cleared.move_to_end(digest)
+        if len(self._cleared) > MAX_REMEMBERED:
+            self._cleared.popitem(last=False)
 
     def _forget_old_suspects(self) -> None:
         while self.suspects:
@@ -121,7 +203,8 @@ class WatchedAttempt:
         self._shared: set[str] = set()  # the incarnations that were running other attempts at its start
         self._timer: asyncio.TimerHandle | None = None
         if self.is_isolated:
-            quarantine.reserved |= incarnations
+            self._reserved_at = time.monotonic_ns()
+            quarantine.reservations |= dict.fromkeys(incarnations, self._reserved_at)
 
     @property
     def seconds_running(self) -> float:
@@ -130,6 +213,13 @@ class WatchedAttempt:
     @property
     def must_wait(self) -> bool:
         """Whether another attempt on its instances could still be the cause of a crash."""
+        for other in self._quarantine.other_routers:
+            # Two routers may reserve an instance at once. The earlier reservation goes first.
+            rivals = [made for incarnation, made in other.reservations.items() if incarnation in self._incarnations]
+            if self._reserved_at not in other.confirmed or any(made < self._reserved_at for made in rivals):
+                return True
+            if other.unproven & self._incarnations:
+                return True
         return any(map(self._quarantine.has_unproven_attempt, self._incarnations))
 
     @property
@@ -141,7 +231,8 @@ class WatchedAttempt:
         """With `seconds_to_prove`, lasting that long counts as progress."""
         self._start_time = time.monotonic()
         for incarnation in self._incarnations:
-            if self._quarantine.attempts[incarnation]:
+            others = self._quarantine.other_routers
+            if self._quarantine.attempts[incarnation] or any(incarnation in other.running for other in others):
                 self._shared.add(incarnation)
             self._quarantine.attempts[incarnation].add(self)
         if seconds_to_prove is not None:
@@ -195,7 +286,8 @@ class WatchedAttempt:
         quarantine = self._quarantine
         if self._timer:
             self._timer.cancel()
-        if not quarantine.reserved.isdisjoint(self._incarnations):
+        if not self._incarnations.isdisjoint(quarantine.reservations):
             if self.is_isolated:
-                quarantine.reserved -= self._incarnations
+                for incarnation in self._incarnations:
+                    del quarantine.reservations[incarnation]
             quarantine.on_change()

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import ssl
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import uvloop
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from disagg.router.admission import AdmissionControl
 from disagg.router.apis.events import ChatHandler
@@ -39,9 +39,11 @@ from disagg.router.http import (
     json_route,
     make_app,
 )
-from disagg.router.metrics import RouterMetrics, TenantView
+from disagg.router.metrics import DeploymentCollector, RouterMetrics, TenantView, Totals
+from disagg.router.peers import Peers
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
 from disagg.router.request_log import private_logger
+from disagg.router.shared import SharedPort
 from disagg.router.tenants import Tenants
 from disagg.router.tracing import Tracing
 from disagg.settings import RouterSettings
@@ -51,6 +53,7 @@ T = TypeVar("T")
 
 # One step of the engines makes a few objects for each stream. At Python's 700, collecting takes a fifth of a busy core.
 GC_THRESHOLDS = (20_000, 5, 5)
+CONNECT_SECONDS = 5  # a new router waits this long at most for the instances, before it accepts clients
 LAST_WORD_SECONDS = 2  # for the errors of the requests that a shutdown ends to reach their sockets
 
 
@@ -100,16 +103,24 @@ class RouterServer:
         tokenizer_folder: Path | None,
         vocab_size: int | None,
         version: int = FIRST_VERSION,
+        port: SharedPort | None = None,
     ) -> None:
-        """With a `vocab_size`, it serves built-in engines. Without one, it serves vLLM, which tokenizes by itself."""
+        """With a `vocab_size`, it serves built-in engines. Without one, it serves vLLM, which tokenizes by itself.
+
+        Without a `port`, it opens the one in the settings, and is the only router there.
+        """
         self._settings = settings
-        self._metrics = RouterMetrics(self.status)
-        self._admission = AdmissionControl(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
+        self._port = port or SharedPort.open(settings.host, settings.port)
+        self._metrics = RouterMetrics()
+        tenants = Tenants(settings.api_keys, settings.secret)
+        self._admission = AdmissionControl(settings.max_queued_requests, tenants, self._port.table)
         self._tls: ssl.SSLContext | None = None
         self._tracing = Tracing()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
-        self.registry = self._metrics.registry
+        self._exchanging: asyncio.Task[None] | None = None
+        self.registry = CollectorRegistry(auto_describe=False)
+        self.registry.register(DeploymentCollector(self.observe))
 
         self._pool: InstancePool[Any]
         self._models: ModelVersions | None = None
@@ -121,18 +132,22 @@ class RouterServer:
             self._pool = VllmPool(settings)
             self._proxy = VllmProxy(self._pool, self._metrics)
             self._api_routes = vllm_routes(self._proxy)
+        self._peers = Peers(self._port.table, self._admission, self._pool, self._metrics.totals)
         self.configure({version: VersionInfo(settings, tokenizer_folder, vocab_size)})
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not (self._exchanging and self._exchanging.done())
 
-    def start(self) -> int:
-        """Returns the port."""
+    def start(self, instances: Sequence[InstanceInfo] = (), restarts: int = 0) -> int:
+        """Connects to the instances that are ready, and only then accepts clients. Returns the port."""
+        self._metrics.totals.counters["router_restarts",] = restarts
         gc.freeze()  # otherwise each full collection would pause every stream to walk transformers' objects
         gc.set_threshold(*GC_THRESHOLDS)
         self._thread.start()
-        return self._run_on_loop(self._listen())
+        self._run_on_loop(self._connect(list(instances)))
+        self._run_on_loop(self._listen())
+        return self._port.number
 
     def configure(self, versions: Mapping[int, VersionInfo]) -> None:
         """Takes every version that an instance may hold. The router's own options come from the last."""
@@ -150,13 +165,18 @@ class RouterServer:
         self._tls = tls
         self._tracing.configure(settings.otlp_traces_endpoint)
         self._pool.settings = settings
-        self._admission.configure(settings.max_queued_requests, Tenants(settings.api_keys, settings.secret))
+        tenants = Tenants(settings.api_keys, settings.secret)
+        self._call_on_loop(lambda: self._admission.configure(settings.max_queued_requests, tenants))
 
     def update(self, instances: list[InstanceInfo]) -> None:
         self._call_on_loop(lambda: self._pool.update(instances))
 
     def status(self) -> dict[str, Any]:
-        return self._call_on_loop(self._status)
+        return self.observe()[0]
+
+    def observe(self) -> tuple[dict[str, Any], Totals]:
+        """The whole deployment's /status, and the totals behind its /metrics."""
+        return self._call_on_loop(self._observe)
 
     def crashes_blamed_on_requests(self) -> set[str]:
         """Incarnations of instances."""
@@ -193,7 +213,14 @@ class RouterServer:
             tokenizer = ModelTokenizer(info.tokenizer_folder, info.vocab_size, *options)
         return ServedModel(version, info.settings, tokenizer, self._pool, self._metrics)
 
-    async def _listen(self) -> int:
+    async def _connect(self, instances: list[InstanceInfo]) -> None:
+        self._pool.update(instances)
+        ready = [instance for instance in instances if instance.state == "ready"]
+        deadline = self._loop.time() + CONNECT_SECONDS
+        while not all(map(self._pool.is_usable, ready)) and self._loop.time() < deadline:
+            await asyncio.sleep(0.02)
+
+    async def _listen(self) -> None:
         app = make_app(self._admission, self._metrics, self._tracing)
         app.add_routes(self._api_routes)
         for path in HEALTH_PATHS:
@@ -210,12 +237,9 @@ class RouterServer:
         await self._runner.setup()
         assert self._runner.server
         self._connections = Connections(self._runner.server, self._admission, OPEN_PATHS, lambda: self._tls)
-        host = self._settings.host
-        port = self._settings.port
-        try:
-            return self._connections.listen(host, port)
-        except OSError as error:
-            raise Refused(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
+        self._peers.exchange()
+        self._exchanging = asyncio.create_task(self._peers.keep_exchanging())
+        self._connections.listen(self._port.listeners)
 
     async def _end_requests(self) -> int:
         tickets = set(self._admission.tickets)
@@ -228,23 +252,32 @@ class RouterServer:
         return len(tickets)
 
     async def _stop_listening(self) -> None:
+        assert self._exchanging
+        self._exchanging.cancel()
         self._connections.stop_listening()
+        self._port.close()
         await self._runner.cleanup()
 
-    def _status(self) -> dict[str, Any]:
-        return {
+    @property
+    def _is_ready(self) -> bool:
+        return self._pool.ready and not self._admission.draining
+
+    def _observe(self) -> tuple[dict[str, Any], Totals]:
+        view = self._peers.view()
+        status = {
             "model": self._settings.served_model_name,
-            "ready": self._pool.ready and not self._admission.draining,
-            "active_requests": self._admission.active,
+            "ready": self._is_ready,
+            "routers": self._port.table.num_routers,
+            "active_requests": view.active_requests,
             "tenants": self._admission.tenants.names,
-            **self._pool.status(),
+            **self._pool.status(view.load, view.engines),
         }
+        return status, view.metrics
 
     async def _get_health(self, _: web.Request) -> web.Response:
-        status = self._status()
-        if not status["ready"]:
+        if not self._is_ready:
             raise ApiError(503, "No request can be served now; /status says why.")
-        roles = [instance["role"] for instance in status["instances"] if instance["state"] == "ready"]
+        roles = [each.role for each in self._pool.instances if each.state == "ready" and self._pool.is_usable(each)]
         return web.json_response(
             {"status": "ok", "prefill_instances": roles.count("prefill"), "decode_instances": roles.count("decode")}
         )
@@ -257,7 +290,7 @@ class RouterServer:
 
     async def _get_status(self, _: web.Request) -> web.Response:
         tenant = current_tenant()
-        return web.json_response(self._status() | ({} if tenant.is_operator else {"tenants": [tenant.name]}))
+        return web.json_response(self.status() | ({} if tenant.is_operator else {"tenants": [tenant.name]}))
 
     async def _get_metrics(self, _: web.Request) -> web.Response:
         tenant = current_tenant()
@@ -265,7 +298,7 @@ class RouterServer:
         return web.Response(body=generate_latest(visible), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _call_on_loop(self, function: Callable[[], T]) -> T:
-        if threading.current_thread() is self._thread:  # as when /metrics asks for the status
+        if threading.current_thread() is self._thread or self._thread.ident is None:  # or it has not started yet
             return function()
 
         async def call() -> T:

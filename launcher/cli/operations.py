@@ -96,10 +96,12 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
     if as_json:
         return json.dumps(report)
     router = report["router"]
+    states = [each["state"] for each in router["processes"]]
+    routers = f"Routers: {states.count('ready')} of {len(states)} ready" if states[1:] else f"Router: {states[0]}"
     readiness = "ready" if report["ready"] else "not ready"
     lines = [
         f"{report['model']} at {report['url']}: {readiness}, {report.get('active_requests', 0)} active requests",
-        f"Router: {router['state']}, {router['restarts']} restarts. Dashboard: {report['dashboard'] or 'none'}",
+        f"{routers}, {router['restarts']} restarts. Dashboard: {report['dashboard'] or 'none'}",
         "",
         *table([_instance_row(instance) for instance in report["instances"]]),
         "",
@@ -111,7 +113,7 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
     if report.get("dummy_weights"):
         lines.append(f"warning: {DUMMY_WEIGHTS_NOTE}")
     lines += [f"warning: {link['warning']}" for link in report["links"] if link["warning"]]
-    for service in [{"name": "router"} | router, *report["instances"]]:
+    for service in [*router["processes"], *report["instances"]]:
         if service["last_error"]:
             lines.append(f"{service['name']} last failed because {service['last_error']}")
     lines += _describe_changes(report)

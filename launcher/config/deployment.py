@@ -166,6 +166,7 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
 
     host: NonEmptyStr = option("127.0.0.1", "ADDRESS", "Where the API listens.")
     port: int = option(8192, "N", "The API's port.", ge=0, le=65535)
+    routers: Positive = option(1, "N", "Router processes that serve the port together.", le=64)
     api_key: ApiKeys = option(
         [], "KEY", "Clients must send this key. Repeat it for several tenants. Also DISAGG_API_KEY.", repr=False
     )

@@ -175,6 +175,11 @@ def check_vllm_options(config: DeploymentConfig, model: ModelInfo, chat_template
                 f"{flag} needs the built-in engine, as the router does not count vLLM's tokens. "
                 "Leave it out, or use --engine native."
             )
+    if config.routers > 1:
+        raise Refused(
+            f"--routers {config.routers} needs the built-in engine, as vLLM does not tell a router of the other "
+            "routers' requests and failed transfers. Leave it out, or use --engine native."
+        )
     if config.prefill.dp > 1:
         changes: list[Change] = [
             {"prefill": {"dp": 1, "tp": config.prefill.tp * config.prefill.dp}},

@@ -31,6 +31,7 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
         "engine": resolved.engine,
         "engine_reason": resolved.engine_reason,
         "device": resolved.device,
+        "routers": resolved.config.routers,
         "model": resolved.config.model,
         "dummy_weights": resolved.config.has_dummy_weights,
         "max_model_len": resolved.max_model_len or None,
@@ -64,6 +65,8 @@ def plan_table(resolved: ResolvedConfig) -> str:
     rows = [_placement_cells(instance) | _size_cells(resolved, instance) for instance in resolved.plan.instances]
     lines = table(rows)
     lines.append(f"Engine: {resolved.engine} on {resolved.device}, because {resolved.engine_reason}.")
+    if resolved.config.routers > 1:
+        lines.append(f"Routers: {resolved.config.routers} processes on one port, on the launcher's node.")
     if resolved.footprints and resolved.max_model_len:
         lines.append(f"Sizes are each rank's. A full-length sequence has {resolved.max_model_len:,} tokens.")
     return "\n".join(lines)

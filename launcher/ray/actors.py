@@ -5,6 +5,7 @@ The launcher imports this module too, so torch and the router's server are impor
 
 import logging
 import os
+import socket
 import sys
 import threading
 import time
@@ -12,19 +13,23 @@ from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry
 from ray.util.metrics import Gauge
 
 from disagg.checkpoint.digests import LoadedFiles
 from disagg.models.base import ModelConfig
 from disagg.router.pool import InstanceInfo, VersionInfo
+from disagg.router.shared import SharedPort
 from disagg.settings import EngineSettings, WorkerAddresses
 from launcher.network import NCCL_DEFAULTS, choose_network
 from launcher.processes import PRIVATE_UMASK, ProcessId, make_own_logs_private
 from topology.cgroup import cpu_quota
 from topology.errors import Refused
+
+if TYPE_CHECKING:
+    from disagg.router.server import RouterServer
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 HUNG_SECONDS = 120
@@ -56,7 +61,7 @@ class RouterReport(NamedTuple):
 
 
 class GapTotals(NamedTuple):
-    """Over all the gaps between a request's tokens, since the router started."""
+    """Over all the gaps between a request's tokens, since the launch."""
 
     num_gaps: float
     seconds: float
@@ -168,26 +173,40 @@ class RankActor(SupervisedActor):
 
 
 class RouterActor(SupervisedActor):
-    def start(self, versions: dict[int, VersionInfo], restarts: int) -> int:
-        """Returns the API's port."""
-        from disagg.router.server import RouterServer
+    """The supervisor calls `take_port`, `configure` and `start`, in that order."""
 
-        version, info = next(iter(versions.items()))
-        self._server = RouterServer(info.settings, info.tokenizer_folder, info.vocab_size, version)
-        self.configure(versions)
-        port = self._server.start()
-        registry = self._server.registry
-        Counter("disagg_router_restarts", "Restarts of the router.", registry=registry).inc(restarts)
-        threading.Thread(target=_export_to_ray, args=(registry, port), name="metrics", daemon=True).start()
-        return port
+    _server: "RouterServer"
+    _is_loaded = False
+    _has_started = False
+
+    def take_port(self, launcher_address: bytes, token: bytes) -> None:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(launcher_address)
+            connection.sendall(token)
+            self._port = SharedPort.receive(connection)
 
     def configure(self, versions: dict[int, VersionInfo]) -> None:
+        from disagg.router.server import RouterServer
+
+        if not self._is_loaded:
+            version, info = next(iter(versions.items()))
+            self._server = RouterServer(info.settings, info.tokenizer_folder, info.vocab_size, version, self._port)
+            self._is_loaded = True
         self._server.configure(versions)
 
+    def start(self, instances: list[InstanceInfo], restarts: int, is_draining: bool) -> None:
+        if is_draining:
+            self._server.drain()
+        port = self._server.start(instances, restarts)
+        self._has_started = True
+        if self._port.table.index == 0:  # the metrics are the whole deployment's, so one router exports them
+            arguments = (self._server.registry, port)
+            threading.Thread(target=_export_to_ray, args=arguments, name="metrics", daemon=True).start()
+
     def gap_totals(self) -> GapTotals:
-        samples = (sample for family in self._server.registry.collect() for sample in family.samples)
-        values = {sample.name: sample.value for sample in samples}
-        return GapTotals(values["disagg_token_gap_seconds_count"], values["disagg_token_gap_seconds_sum"])
+        _, totals = self._server.observe()
+        gaps = totals.histograms["token_gap_seconds"]
+        return GapTotals(sum(gaps.counts), gaps.sum)
 
     def sync(self, instances: list[InstanceInfo]) -> RouterReport:
         """Tells the router which instances exist."""
@@ -201,7 +220,7 @@ class RouterActor(SupervisedActor):
         return self._server.end_requests()
 
     def health(self) -> ActorHealth:
-        error = None if self._server.alive else "its server stopped"
+        error = "its server stopped" if self._has_started and not self._server.alive else None
         return ActorHealth("ready", error, (os.getpid(),))
 
 
@@ -214,8 +233,6 @@ def _export_to_ray(registry: CollectorRegistry, port: int) -> None:
     while True:
         for family in registry.collect():
             for sample in family.samples:
-                if sample.name.endswith("_created"):
-                    continue
                 tags = sample.labels | {"deployment": str(port)}
                 if sample.name not in gauges:
                     gauges[sample.name] = Gauge(sample.name, family.documentation, tuple(tags))

@@ -3,7 +3,8 @@
 deployment.py   the order of start-up and shutdown
 reconciler.py   desired and actual state, and the pure function that picks the next actions
 supervisor.py   the loop that carries those actions out
-services.py     what it acts on: the life cycle of any service, and the router
+services.py     what it acts on: the life cycle of any service
+routers.py      the routers, and the port that they share
 instances.py    the instances, of either engine
 links.py        the KV links, as the router reports them
 target.py       what a deployment should run, and what each option's change needs

@@ -67,18 +67,18 @@ class Autoscaler:
 
     async def _sample(self) -> LoadSample | None:
         """None while instances come and go, as their load then says little."""
-        router = self._supervisor.router
-        totals = await router.gap_totals()
+        routers = self._supervisor.routers
+        totals = await routers.gap_totals()
         now = time.monotonic()
         earlier = self._last_totals
         self._last_totals = (now, totals)
 
-        rows = [row for row in router.report.get("instances", ()) if row["state"] != "failed"]
-        is_steady = self._supervisor.launched and router.in_sync and all(row["state"] == "ready" for row in rows)
+        rows = [row for row in routers.report.get("instances", ()) if row["state"] != "failed"]
+        is_steady = self._supervisor.launched and routers.in_sync and all(row["state"] == "ready" for row in rows)
         if earlier is None or self._queue.busy or not is_steady or {row["role"] for row in rows} != set(SECTIONS):
             return None
         then, before = earlier
-        num_gaps = max(0, totals.num_gaps - before.num_gaps)  # a new router counts from 0
+        num_gaps = totals.num_gaps - before.num_gaps
         gap_ms = 1000 * (totals.seconds - before.seconds) / num_gaps if num_gaps else 0
         return LoadSample.of(now, rows, num_gaps / (now - then), gap_ms)
 

@@ -95,7 +95,7 @@ class ChangeQueue:
 
     def apply(self, options: Overrides, unset: Collection[str], dry_run: bool, keys_in_file: Sequence[str]) -> Change:
         def make_target(inventory: Inventory) -> Target:
-            return self.target.with_options(options, inventory, max(self._supervisor.router.versions) + 1, unset)
+            return self.target.with_options(options, inventory, max(self._supervisor.routers.versions) + 1, unset)
 
         return self._submit(Change(next(self._ids), "apply", dry_run=dry_run, keys_in_file=keys_in_file), make_target)
 
@@ -200,7 +200,7 @@ class ChangeQueue:
         return running
 
     async def _roll_out(self, change: Change, target: Target, steps: list[Specs]) -> None:
-        router = self._supervisor.router
+        routers = self._supervisor.routers
         change.state = "running"
         change.has_begun = bool(change.options or change.steps)
         options = ", ".join(map(str, change.options)) or "the same options"
@@ -219,9 +219,9 @@ class ChangeQueue:
 
         # The target comes last, so its API keys are in force even if a later version could not be rolled back.
         in_use = {spec.version for spec in self._supervisor.desired.instances.values()} - {self.target.version}
-        versions = {version: resolved for version, resolved in router.versions.items() if version in in_use}
+        versions = {version: resolved for version, resolved in routers.versions.items() if version in in_use}
         with suppress(Failed):  # the router has died, and its next start will merely load a version too many
-            await router.configure(versions | {self.target.version: self.target.resolved})
+            await routers.configure(versions | {self.target.version: self.target.resolved})
         if change.error:
             raise change.error
 
@@ -242,7 +242,7 @@ class ChangeQueue:
         supervisor.context.files[target.version] = target.files
         if trial_version is not None and target.resolved.engine == "native":
             await self._download(target, steps[-1])
-        await supervisor.router.configure(supervisor.router.versions | {target.version: target.resolved})
+        await supervisor.routers.configure(supervisor.routers.versions | {target.version: target.resolved})
 
         before = expected
         for step in steps:

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -129,10 +130,11 @@ class ControlServer:
         return change
 
     def _status(self) -> dict[str, Any]:
-        """The router's last status, plus what only the supervisor knows. So it works while the router is down."""
+        """The routers' last status, plus what only the supervisor knows. So it works while they are down."""
         supervisor = self._supervisor
-        router = supervisor.router
-        router_rows = {row["name"]: row for row in router.report.get("instances", ())}
+        report = supervisor.routers.report
+        router = _routers_json(supervisor.routers.services)
+        router_rows = {row["name"]: row for row in report.get("instances", ())}
         rows = []
         for instance in supervisor.instances:
             router_row = router_rows.get(instance.name, {})
@@ -143,19 +145,20 @@ class ControlServer:
 
         resolved = supervisor.context.resolved
         changes = [each for each in self._queue.changes.values() if each.has_begun]
-        return router.report | {
+        return report | {
             "model": resolved.served_model_name,
             "weights": resolved.model_location,
             "revision": resolved.config.revision,
             "dummy_weights": any(each.spec.resolved.config.has_dummy_weights for each in supervisor.instances),
             "settings": self._queue.target.settings,
             "engine": resolved.engine,
-            "ready": router.state == "ready" and router.report.get("ready", False),
+            "ready": router["state"] == "ready" and report.get("ready", False),
             "url": supervisor.url,
             "dashboard": self._dashboard_url,
             "logs": self._record.folder,
             "launcher_pid": self._record.launcher.pid,
-            "router": _service_json(router),
+            "routers": resolved.config.routers,
+            "router": router,
             "instances": rows,
             "links": supervisor.links(),
             "autoscale": self._autoscaler.status(),
@@ -170,4 +173,16 @@ def _service_json(service: SupervisedService) -> dict[str, Any]:
         "pids": list(service.actors.pids),
         "restarts": service.restarts,
         "last_error": str(service.last_error) if service.last_error else None,
+    }
+
+
+def _routers_json(routers: Sequence[SupervisedService]) -> dict[str, Any]:
+    """The fields of one service for all routers together, and each router's own under `processes`."""
+    processes = [{"name": router.name} | _service_json(router) for router in routers]
+    best = min(routers, key=lambda router: (router.state != "ready", router.state == "failed"))
+    return _service_json(best) | {
+        "pids": [pid for router in routers for pid in router.actors.pids],
+        "restarts": sum(router.restarts for router in routers),
+        "last_error": next((each["last_error"] for each in processes if each["last_error"]), None),
+        "processes": processes,
     }

@@ -107,7 +107,7 @@ def _hide_from_command_line(keys: Sequence[str]) -> None:
 
 
 def _check_port(config: DeploymentConfig) -> None:
-    """Only to refuse early: the router's own bind is what counts."""
+    """Only to refuse early: the supervisor's own bind is what counts."""
     port = config.port
     if port and find_running(port):
         raise Refused(f"Port {port} is in use by a deployment. End it with `disagg down --port {port}`, or use --port.")
@@ -190,7 +190,7 @@ def _supervised(
         loop.run(supervisor.wait_until_launched())
         log.info("Ready")
         stack.callback(stop_step, supervisor.end_requests)
-        stack.callback(lambda: stop_step(supervisor.drain, supervisor.context.resolved.config.drain_timeout))
+        stack.callback(lambda: stop_step(supervisor.routers.drain, supervisor.context.resolved.config.drain_timeout))
         yield supervisor
 
 

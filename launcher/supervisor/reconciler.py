@@ -8,7 +8,7 @@ A new uid in the desired state means new processes. A new plan under the same ui
 An instance that is moved off a lost node keeps its uid: its desired and its actual plan change together.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from launcher.planning import ResolvedConfig
 from topology.inventory import NodeGpu
 from topology.plan import InstancePlan
 
-ROUTER_UID = 0  # instances count from 1
+ROUTER_UID = 0  # the first router's; the other routers count down from it, and instances count up
 MAX_BACKOFF_SECONDS = 10
 UNLINKED_SECONDS = 60  # how long a ready instance may go without a working link
 
@@ -70,7 +70,7 @@ class ObservedInstance:
 
 @dataclass(frozen=True)
 class ActualState:
-    router: ServiceStatus
+    routers: Sequence[ServiceStatus]
     instances: Mapping[int, ObservedInstance]  # by uid
     lost_nodes: frozenset[str] = frozenset()
     busy_versions: frozenset[int] = frozenset()  # those that requests may still be bound to
@@ -118,7 +118,10 @@ def next_actions(desired: DesiredState, actual: ActualState) -> list[ReconcileAc
     """
     removing = any(uid not in desired.instances for uid in actual.instances)
     holders = {instance.plan.name: uid for uid, instance in actual.instances.items()}
-    kinds = {ROUTER_UID: _keep_running(actual.router, may_restart_router(actual.router, desired.max_restarts))}
+    kinds = {
+        ROUTER_UID - index: _keep_running(router, may_restart_router(router, desired.max_restarts))
+        for index, router in enumerate(actual.routers)
+    }
     # A request cannot move to another version. So one that ends keeps every instance until its last request has.
     finishing = actual.busy_versions - desired.versions
     for uid, instance in actual.instances.items():
@@ -262,7 +265,7 @@ def may_restart(status: ServiceStatus, max_restarts: int) -> bool:
 
 
 def may_restart_router(status: ServiceStatus, max_restarts: int) -> bool:
-    """Giving the router up ends the deployment. So only its failed starts count, which no client can cause."""
+    """Giving the last router up ends the deployment. So only failed starts count, which no client can cause."""
     return status.has_served and status.failed_starts <= max_restarts
 
 

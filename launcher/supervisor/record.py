@@ -31,7 +31,7 @@ class LaunchRecord(msgspec.Struct):
     """The contents of state.json."""
 
     folder: str
-    port: int  # the API's; 0 until the router has picked one
+    port: int  # the API's; 0 until the supervisor has picked one
     launcher: ProcessId
     drain_timeout: float
     token: str  # for the control endpoint
@@ -114,7 +114,7 @@ def find_running(port: int) -> LaunchRecord | None:
 def find_latest(port: int) -> LaunchRecord | None:
     """The launch that is running on the port, or else the last one that did.
 
-    Port 0 stands for any. A failed launch's error may name it just before the router takes a port.
+    Port 0 stands for any. A failed launch's error may name it just before it takes a port.
     """
     return find_running(port) or next((record for record in all_records() if port in (0, record.port)), None)
 

@@ -1,30 +1,21 @@
-"""The life cycle of a service under supervision, and the router's service. The instances' is in instances.py.
+"""The life cycle of a service under supervision: a router (routers.py) or an instance (instances.py).
 
 A service starts its actors when told to, watches them, and kills them all when one fails. It never restarts itself:
 the reconciler decides that.
 """
 
 import asyncio
-import json
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
-from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstanceState, VersionInfo
-from disagg.settings import RouterSettings
-from launcher.config.vllm_options import vllm_flag_values
+from disagg.router.pool import InstanceState
 from launcher.errors import Failed
-from launcher.planning import ResolvedConfig
-from launcher.ray.actors import GapTotals, RouterActor
-from launcher.supervisor.actor_group import FROZEN_SECONDS, ActorGroup, DeploymentContext, run_all
-from launcher.supervisor.links import links_of
+from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
 from launcher.supervisor.reconciler import ServicePhase, ServiceStatus
 from topology.errors import Refused
-from topology.plan import RankPlan
 
 STABLE_SECONDS = 60  # after serving for this long, a service's earlier failures no longer count
 log = logging.getLogger(__name__)
@@ -91,7 +82,7 @@ class SupervisedService(ABC):
     def start(self) -> None:
         """Starts new actors, in the background."""
         if self.phase is not ServicePhase.PENDING:
-            self.actors = ActorGroup(self.context, self.name)
+            self.actors = ActorGroup(self.context, self.actors.name)
             self.restarts += 1
             log.info("Restarting %s", self.name)
         self.set_phase(ServicePhase.STARTING)
@@ -125,6 +116,9 @@ class SupervisedService(ABC):
     async def _prepare_to_serve(self) -> None:  # noqa: B027
         """Runs once the actors are ready. Raises Failed if they must not serve."""
 
+    def _on_stopped(self) -> None:  # noqa: B027
+        """Runs after a failure, once its processes have ended."""
+
     async def _run(self) -> None:
         try:
             await run_all([self._serve(), self.actors.watch_processes(), self._await_stop(), self._keep_copying_logs()])
@@ -144,6 +138,7 @@ class SupervisedService(ABC):
                 log.warning("%s failed: %s", self.name, self.last_error)
         self.set_phase(ServicePhase.STOPPING)
         await self.actors.stop()
+        self._on_stopped()
         if isinstance(self.last_error, PermanentFailure):
             self.give_up()
         else:
@@ -172,169 +167,3 @@ class SupervisedService(ABC):
         while True:
             await asyncio.sleep(1)
             await self.actors.copy_logs()
-
-
-class RouterService(SupervisedService):
-    """Keeps the router's list of instances up to date, and fetches its status."""
-
-    def __init__(
-        self, context: DeploymentContext, get_infos: Callable[[], list[InstanceInfo]], on_change: Callable[[], None]
-    ) -> None:
-        super().__init__(context, "router", on_change)
-        self.port = context.resolved.config.port  # once a router has bound one, every restart takes the same
-        self.report: dict[str, Any] = {}  # the router's latest /status
-        self.blamed_on_requests: set[str] = set()  # see RouterReport
-        self.versions = {FIRST_VERSION: context.resolved}  # those that it has been told of
-        self._tokenizer_folders: dict[int, Path | None] = {}  # by version
-        self._get_infos = get_infos
-        self._synced_infos: list[InstanceInfo] = []
-        self._actor: Any = None
-
-    @property
-    def in_sync(self) -> bool:
-        """Whether `report` comes from a router that knew the instances as they are now."""
-        return self.phase is ServicePhase.READY and bool(self.report) and self._synced_infos == self._get_infos()
-
-    def cannot_use(self, name: str) -> bool:
-        """Whether the router lacks a connection or a working link to an instance that it knows to be ready."""
-        if not self.in_sync:
-            return False
-        links = links_of({name}, self.report["links"])
-        lists_every_link = self.context.resolved.engine == "native"  # of vLLM's, it lists only those that have failed
-        if lists_every_link and links and all(link["error"] for link in links):
-            return True
-        return any(row["state"] == "starting" for row in self.report["instances"] if row["name"] == name)
-
-    def has_drained(self, name: str) -> bool:
-        if not self.in_sync:
-            return False
-        return not any(row["active_requests"] for row in self.report["instances"] if row["name"] == name)
-
-    def has_requests_of(self, version: int) -> bool:
-        return not self.in_sync or str(version) in self.report.get("requests_by_version", ())
-
-    async def configure(self, versions: dict[int, ResolvedConfig]) -> None:
-        """Has the router load these versions' tokenizers and options, and forget any others. It keeps serving."""
-        infos = await self._describe(versions)
-        while self.phase is not ServicePhase.READY:
-            await asyncio.sleep(0.1)
-        await self._load(self._actor.configure.remote(infos), infos, versions)
-        self.versions = versions
-        self._remember_folders(infos)
-
-    async def gap_totals(self) -> GapTotals:
-        if self.phase is not ServicePhase.READY:
-            raise Failed("the router is not running")
-        return GapTotals(*await self._ask(self._actor.gap_totals.remote()))
-
-    async def drain(self) -> None:
-        """Turns new requests away, and returns when the others have finished."""
-        await self._ask(self._actor.drain.remote())
-        if active := await self._active_requests():
-            seconds = self.context.resolved.config.drain_timeout
-            log.info("Waiting up to %g s for %d requests. Ctrl-C stops at once.", seconds, active)
-        while await self._active_requests():
-            await asyncio.sleep(0.1)
-
-    async def end_requests(self) -> int:
-        """Ends those that are left, each with an error. Returns how many there were."""
-        return int(await self._ask(self._actor.end_requests.remote()))
-
-    async def _active_requests(self) -> int:
-        report = await self._ask(self._actor.sync.remote(self._get_infos()))
-        return int(report.status["active_requests"])
-
-    async def _ask(self, call: Awaitable[Any]) -> Any:
-        """Clients decide how busy the router is, so being slow to answer is no failure while it is at work."""
-        return await self.actors.get(call, FROZEN_SECONDS, patient=True)
-
-    async def _start_actors(self) -> None:
-        self.report = {}
-        self._synced_infos = []
-        spawn = self.actors.spawn(RouterActor, RankPlan(self._node, None), env={"CUDA_VISIBLE_DEVICES": ""})
-        self._actor, infos = await run_all([spawn, self._describe(self.versions)])
-        self.port = await self._load(self._actor.start.remote(infos, self.restarts), infos, self.versions)
-        self._remember_folders(infos)
-        if self.context.record.port != self.port:  # never at a restart, which must work even on a full disk
-            self.context.record.port = self.port
-            self.context.record.save()
-
-    async def _check_health(self) -> None:
-        await self.actors.check_health(patient=True)
-        infos = self._get_infos()
-        self.report, self.blamed_on_requests = await self._ask(self._actor.sync.remote(infos))
-        self._synced_infos = infos
-        self._on_change()
-        # Sync again after 0.5 s; after 0.1 s while an instance is in transition; at once if the instances change.
-        steady = all(row["state"] in ("ready", "failed") for row in self.report["instances"])
-        for _ in range(10 if steady else 2):
-            await asyncio.sleep(0.05)
-            if not self.in_sync:
-                return
-
-    async def _describe(self, versions: dict[int, ResolvedConfig]) -> dict[int, VersionInfo]:
-        infos = {}
-        for version, resolved in versions.items():
-            folder = self._tokenizer_folders.get(version)  # a restart loads the same copy
-            if folder is None:
-                source = _with_tokenizer_as_model(resolved)
-                fetcher = ActorGroup(self.context.with_resolved(source), self.name)
-                if source is resolved:
-                    folder = await fetcher.copy_tokenizer(self._node, version)
-                else:  # those files are no part of the version
-                    folder = await fetcher.download_model(self._node, weights=False)
-            vocab_size = resolved.spec.vocab_size if resolved.engine == "native" and resolved.spec else None
-            infos[version] = VersionInfo(self._settings(resolved), folder, vocab_size)
-        return infos
-
-    async def _load(
-        self, call: Awaitable[Any], infos: dict[int, VersionInfo], versions: dict[int, ResolvedConfig]
-    ) -> Any:
-        """Awaits a call that loads tokenizers. Its error names the user's model, and not our copy of the files."""
-        try:
-            return await self.actors.get(call)
-        except Refused as error:
-            message = str(error)
-            for version, info in infos.items():
-                if info.tokenizer_folder and version in versions:
-                    message = message.replace(str(info.tokenizer_folder), versions[version].model_location)
-            raise Refused(message) from None
-
-    def _remember_folders(self, infos: dict[int, VersionInfo]) -> None:
-        self._tokenizer_folders = {version: info.tokenizer_folder for version, info in infos.items()}
-
-    @property
-    def _node(self) -> str:
-        return next(iter(self.context.nodes))
-
-    def _settings(self, resolved: ResolvedConfig) -> RouterSettings:
-        config = resolved.config
-        return RouterSettings(
-            served_model_name=resolved.served_model_name,
-            max_model_len=resolved.max_model_len,
-            secret=self.context.secret,
-            host=config.host,
-            port=self.port,
-            api_keys=tuple(config.api_key),
-            ssl_certfile=config.ssl_certfile,
-            ssl_keyfile=config.ssl_keyfile,
-            trust_remote_code=config.trust_remote_code,
-            hf_overrides=json.dumps(resolved.hf_overrides),
-            chat_template=resolved.chat_template,
-            local_prefill_tokens=config.local_prefill_tokens,
-            local_prefill_backlog=config.local_prefill_backlog,
-            max_queued_requests=config.max_queued_requests,
-            tool_call_parser=config.tool_call_parser,
-            reasoning_parser=config.reasoning_parser,
-            otlp_traces_endpoint=config.otlp_traces_endpoint,
-            vllm_dtype=None if config.dtype == "auto" else config.dtype,
-        )
-
-
-def _with_tokenizer_as_model(resolved: ResolvedConfig) -> ResolvedConfig:
-    """vLLM may take its tokenizer from elsewhere, and the router must know that one's control tokens."""
-    flags = vllm_flag_values(resolved.role_config(resolved.plan.instances[0]).vllm_args)
-    if "--tokenizer" not in flags:
-        return resolved
-    source = {"model": flags["--tokenizer"], "revision": flags.get("--tokenizer-revision")}
-    return replace(resolved, config=resolved.config.model_copy(update=source))

@@ -34,7 +34,8 @@ from launcher.supervisor.reconciler import (
     next_actions,
 )
 from launcher.supervisor.replanning import plan_move
-from launcher.supervisor.services import PlannedStop, RouterService, SupervisedService
+from launcher.supervisor.routers import Routers
+from launcher.supervisor.services import PlannedStop, SupervisedService
 from topology.errors import Refused
 from topology.inventory import Inventory
 from topology.plan import InstancePlan
@@ -56,7 +57,7 @@ class Supervisor:
         self.desired = DesiredState(specs, config.max_restarts, config.drain_timeout)
 
         self._changed = asyncio.Event()  # wakes the loop
-        self.router = RouterService(context, self._instance_infos, self._changed.set)
+        self.routers = Routers(context, self._instance_infos, self._changed.set)
         self._instances: dict[int, InstanceService] = {}
         self._removals: set[asyncio.Task[None]] = set()
         self._is_changing = False  # a change has set a desired state, and may yet roll it back
@@ -81,7 +82,7 @@ class Supervisor:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
         if ":" in host:
             host = f"[{host}]"
-        return f"{'https' if config.ssl_certfile else 'http'}://{host}:{self.router.port}"
+        return f"{'https' if config.ssl_certfile else 'http'}://{host}:{self.routers.port.number}"
 
     def _instance_infos(self) -> list[InstanceInfo]:
         """The router refuses a request that no instance will serve. So it also learns of those that are to come."""
@@ -101,6 +102,8 @@ class Supervisor:
 
     async def start(self, *other_loops: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Each loop runs until `close`. If one ends before, so does the deployment."""
+        self.context.record.port = self.routers.port.number
+        self.context.record.save()
         loops = [self._reconcile_forever, *other_loops]
         if len(self.context.nodes) > 1:
             loops.append(self._watch_nodes)
@@ -128,7 +131,7 @@ class Supervisor:
                 await self._apply(actions[0])  # only one: the state may change while it is applied
                 continue
             # A drain or a back-off ends without a change of phase, so those must be polled.
-            phases = {service.phase for service in (self.router, *self._instances.values())}
+            phases = {service.phase for service in (*self.routers.services, *self._instances.values())}
             must_poll = ServicePhase.DRAINING in phases or ServicePhase.STOPPED in phases
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS if must_poll else None):
@@ -136,14 +139,14 @@ class Supervisor:
 
     def _observe(self) -> ActualState:
         # vLLM cannot continue another server's answer. And the router must know that a stop is planned.
-        router_knows = self.router.in_sync or self.router.phase is not ServicePhase.READY
+        router_knows = self.routers.in_sync or not self.routers.serving
         movable = self.context.resolved.engine == "native" and router_knows
         observed = {}
         for uid, instance in self._instances.items():
-            drained = instance.phase is ServicePhase.DRAINING and self.router.has_drained(instance.name)
-            instance.set_unlinked(instance.phase is ServicePhase.READY and self.router.cannot_use(instance.name))
+            drained = instance.phase is ServicePhase.DRAINING and self.routers.has_drained(instance.name)
+            instance.set_unlinked(instance.phase is ServicePhase.READY and self.routers.cannot_use(instance.name))
             pinned = instance.track_pinned_gpus()
-            instance.excused = self.router.blamed_on_requests
+            instance.excused = self.routers.blamed_on_requests
             status = instance.status
             if (
                 status.phase is ServicePhase.STOPPED
@@ -153,8 +156,9 @@ class Supervisor:
                 status = replace(status, phase=ServicePhase.STOPPING)  # the router may yet blame a request
             observed[uid] = ObservedInstance(instance.spec, status, drained, instance.unlinked_seconds, pinned, movable)
         versions = {instance.spec.version for instance in self._instances.values()}
-        busy_versions = frozenset(filter(self.router.has_requests_of, versions))
-        return ActualState(self.router.status, observed, self._lost_nodes, busy_versions)
+        busy_versions = frozenset(filter(self.routers.has_requests_of, versions))
+        routers = [router.status for router in self.routers.services]
+        return ActualState(routers, observed, self._lost_nodes, busy_versions)
 
     async def _apply(self, action: ReconcileAction) -> None:
         uid = action.uid
@@ -189,7 +193,7 @@ class Supervisor:
                 removal.add_done_callback(self._removals.discard)
 
     def _service(self, uid: int) -> SupervisedService:
-        return self.router if uid == ROUTER_UID else self._instances[uid]
+        return self.routers.services[ROUTER_UID - uid] if uid <= ROUTER_UID else self._instances[uid]
 
     async def _remove(self, uid: int) -> None:
         try:
@@ -271,7 +275,9 @@ class Supervisor:
 
     def adopt(self, resolved: ResolvedConfig) -> None:
         """Takes the options that a change has ended with."""
-        self.context = self.router.context = self.context.with_resolved(resolved)
+        self.context = self.routers.context = self.context.with_resolved(resolved)
+        for router in self.routers.services:
+            router.context = self.context
         record = self.context.record
         if record.drain_timeout != resolved.config.drain_timeout:  # `disagg down` reads it there
             record.drain_timeout = resolved.config.drain_timeout
@@ -294,11 +300,11 @@ class Supervisor:
             await self._wait_until_linked(lagging)
 
     def _is_usable(self, instance: InstanceService) -> bool:
-        return instance.phase is ServicePhase.READY and not self.router.cannot_use(instance.name)
+        return instance.phase is ServicePhase.READY and not self.routers.cannot_use(instance.name)
 
     async def _wait_until_linked(self, instances: Sequence[InstanceService]) -> None:
         """Waits until the router has connected to these and timed their links. Raises as soon as one cannot start."""
-        services = instances if self.launched else [self.router, *instances]
+        services = instances if self.launched else [*self.routers.services, *instances]
         names = {instance.name for instance in instances}
         progress = StartupProgress()
         broken_polls = 0
@@ -312,14 +318,15 @@ class Supervisor:
 
             links = links_of(names, self.links())
             working = [link for link in links if link["bytes_per_second"] and not link["error"]]
-            ready = {row["name"] for row in self.router.report.get("instances", ()) if row["state"] == "ready"}
-            if self.router.in_sync and names <= ready and working == links:
+            ready = {row["name"] for row in self.routers.report.get("instances", ()) if row["state"] == "ready"}
+            have_started = self.launched or self.routers.serving == self.routers.services
+            if self.routers.in_sync and have_started and names <= ready and working == links:
                 break
 
             # A link that has been timed has worked, and gets the time to pass the router's next probe.
             broken = any(link["error"] and not link["bytes_per_second"] for link in links)
-            broken_polls = broken_polls + 1 if broken and self.router.in_sync else 0
-            linking = self.router.in_sync and all(instance.serving for instance in instances)
+            broken_polls = broken_polls + 1 if broken and self.routers.in_sync else 0
+            linking = self.routers.in_sync and have_started and all(instance.serving for instance in instances)
             # Until only links are left to wait for, each service's own time limit applies.
             stalled = deadline.expired(len(working) if linking else time.monotonic())
             if broken_polls > BROKEN_LINK_POLLS or stalled:
@@ -336,47 +343,43 @@ class Supervisor:
         if isinstance(service.last_error, Refused):
             return Refused(f"{service.name}: {service.last_error}")
         reason = str(service.last_error).rstrip(".")
-        log_path = self.context.record.log_path(service.name)
+        log_path = self.context.record.log_path(service.actors.name)
         if reason == "its process died" and log_path.exists():
             tail = log_path.read_text(errors="replace").splitlines()[-10:]
             reason += ". Its log ends:\n" + "\n".join(tail)
-        return Failed(f"{service.name} failed to start: {reason}\nIts log: {self._logs_command(service.name)}")
+        return Failed(f"{service.name} failed to start: {reason}\nIts log: {self._logs_command(service.actors.name)}")
 
     def _logs_command(self, name: str) -> str:
         return f"disagg logs {name} --port {self.context.record.port}"
 
     def links(self) -> list[LinkStatus]:
-        return describe_links(self.router.report.get("links", ()), (instance.plan for instance in self.instances))
+        return describe_links(self.routers.report.get("links", ()), (instance.plan for instance in self.instances))
 
     def check(self) -> None:
         """Raises once the deployment can never serve again. It only reads, so any thread may call it."""
-        if self.launched and self.router.phase is ServicePhase.FAILED:
+        routers = self.routers.services
+        if self.launched and all(router.phase is ServicePhase.FAILED for router in routers):
             raise Failed(
-                f"The router cannot start again: {self.router.last_error}. See `{self._logs_command('router')}`."
+                f"The router cannot start again: {routers[0].last_error}. See `{self._logs_command('router')}`."
             )
         for task in self._loop_tasks:
             if task.done():
                 task.result()  # raises whatever ended the loop
 
-    async def drain(self) -> None:
-        if self.router.phase is ServicePhase.READY:
-            with suppress(Failed):
-                await self.router.drain()
-
     async def end_requests(self) -> None:
         """Gives an error to each request that has outlasted the drain. `disagg down` reads their number."""
         record = self.context.record
-        if self.router.phase is ServicePhase.READY:
-            with suppress(Failed, Refused):
-                record.requests_cut_off = await self.router.end_requests()
-                if record.requests_cut_off:
-                    log.warning(record.describe_cut_off())
-                    record.save()
+        record.requests_cut_off = await self.routers.end_requests()
+        if record.requests_cut_off:
+            log.warning(record.describe_cut_off())
+            with suppress(Refused):
+                record.save()
 
     async def close(self) -> None:
         for task in self._loop_tasks:
             task.cancel()
-        await run_all(service.close() for service in (self.router, *self.instances))
+        self.routers.port.close()
+        await run_all(service.close() for service in (*self.routers.services, *self.instances))
         await asyncio.gather(*self._removals)
 
 

@@ -26,7 +26,7 @@ from topology.plan import Section
 FIXED_OPTIONS = (
     *("host", "port", "served_model_name"),  # clients depend on these
     *("address", "dashboard", "inventory", "gpus", "num_gpus", "gpu_memory", "share_gpus"),  # and Ray on these
-    "colocated",
+    *("colocated", "routers"),
 )
 UNCHANGEABLE = (*FIXED_OPTIONS, "engine", "device")  # so no refusal of an `apply` names them
 LIVE_OPTIONS = {

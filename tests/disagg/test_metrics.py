@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-from disagg.router.metrics import RequestSummary, RouterMetrics
+from prometheus_client import CollectorRegistry
+
+from disagg.router.metrics import DeploymentCollector, RequestSummary, RouterMetrics
 
 MODEL = {"model_name": 'a "quoted" model'}
 DECODE = {"name": "decode-0", "role": "decode", "state": "ready", "preemptions": 3, "total_blocks": 8, "free_blocks": 6}
@@ -15,15 +17,21 @@ STATUS = {
 }
 
 
+def registry_of(metrics):
+    registry = CollectorRegistry()
+    registry.register(DeploymentCollector(lambda: (STATUS, metrics.totals)))
+    return registry
+
+
 def test_requests_add_up_under_the_models_name():
-    metrics = RouterMetrics(lambda: STATUS)
+    metrics = RouterMetrics()
     route = "/v1/completions"
     metrics.observe_request(RequestSummary(route, 200, ["stop", "length"], 100, 64, 30, queue_seconds=0.3))
     metrics.observe_request(RequestSummary(route, 200, ["stop"], 7, 0, 5, queue_seconds=0.001))
     metrics.observe_request(RequestSummary(route, 429))
 
     def value(name, /, **labels):
-        return metrics.registry.get_sample_value(f"disagg_{name}", MODEL | labels)
+        return registry_of(metrics).get_sample_value(f"disagg_{name}", MODEL | labels)
 
     assert value("prompt_tokens_total") == 107
     assert value("generation_tokens_total") == 35
@@ -39,20 +47,22 @@ def test_requests_add_up_under_the_models_name():
 
 
 def test_gaps_on_either_side_of_40_ms_are_told_apart_under_both_names():
-    metrics = RouterMetrics(lambda: STATUS)
+    metrics = RouterMetrics()
     metrics.observe_tokens(1, 1.0, 0.0, None)
     metrics.observe_tokens(1, 1.039, 0.0, 1.0)
     metrics.observe_tokens(1, 1.08, 0.0, 1.039)
 
     for name, labels in (("disagg_token_gap_seconds", {}), ("disagg_inter_token_latency_seconds", MODEL)):
-        counts = [metrics.registry.get_sample_value(f"{name}_bucket", labels | {"le": le}) for le in ("0.04", "0.05")]
+        counts = [
+            registry_of(metrics).get_sample_value(f"{name}_bucket", labels | {"le": le}) for le in ("0.04", "0.05")
+        ]
         assert counts == [1, 2]
 
 
 def test_the_manual_lists_every_metric_and_the_examples_use_no_other():
     root = Path(__file__).parents[2]
-    metrics = RouterMetrics(lambda: STATUS)
-    families = {family.name for family in metrics.registry.collect()} | {"disagg_router_restarts"}  # the actor adds it
+    metrics = RouterMetrics()
+    families = {family.name for family in registry_of(metrics).collect()}
 
     def family_names(names):
         return {re.sub(r"_(total|bucket|count)$", "", name) for name in names}

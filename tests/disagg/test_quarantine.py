@@ -1,15 +1,20 @@
 """A request that crashes whatever runs it, among others that do not. The engines are real."""
 
+import os
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from disagg.router.server import RouterServer
+from disagg.router.shared import RouterTable, SharedPort
 from disagg.runner.model_runner import ModelRunner
 from tests.deployments import eventually
-from tests.local_stack import events, local_stack, random_prompt
+from tests.local_stack import Client, events, local_stack, random_prompt
 from tests.token_gate import TokenGate
 
 POISON = [66] * 6
@@ -131,3 +136,31 @@ def test_an_instance_that_crashes_on_every_request_is_not_blamed_on_one(tiny, mo
         crash_on(monkeypatch, lambda tokens: len(tokens) > 1)  # all but the warm-up
         assert stack.post(prompt="Hello").status_code == 503
         assert not stack.router.crashes_blamed_on_requests()
+
+
+@pytest.mark.slow
+def test_a_culprit_on_one_router_gets_no_request_on_another_refused(tiny, monkeypatch):
+    """Each router has its own port here, so that the test can choose between them."""
+    crash_on(monkeypatch, lambda tokens: tokens == POISON)
+    monkeypatch.setattr(SharedPort, "open", partial(SharedPort.open, num_routers=2))
+    with local_stack(tiny("llama"), {"colocated-0": {}}) as stack:
+        first = stack.router
+        table = RouterTable(os.dup(first._port.table.descriptor), 2, index=1)
+        port = replace(SharedPort.open("127.0.0.1", 0), table=table)
+        second = RouterServer(first._settings, stack.folder, stack.config.vocab_size, port=port)
+        other = Client(f"http://127.0.0.1:{second.start(list(stack.members.values()))}")
+        with closing(second), monkeypatch.context() as patch:
+            patch.setattr(first, "update", lambda infos, real=first.update: (real(infos), second.update(infos)))
+            with restarting(stack) as crashed, ThreadPoolExecutor() as pool:
+                culprit = pool.submit(stack.post, prompt=POISON)
+
+                def keep_asking(seed):
+                    while not culprit.done():
+                        other.complete(random_prompt(20, seed), max_tokens=3)
+
+                list(pool.map(keep_asking, range(3)))
+                assert_refused(culprit.result())
+                assert_refused(other.post(prompt=POISON))
+                other.complete("It serves on")
+                assert len(crashed) in (3, 4)
+                eventually(lambda: set(crashed) == second.crashes_blamed_on_requests())

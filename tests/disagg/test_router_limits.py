@@ -20,6 +20,7 @@ from disagg.router.apis.text.tokenizer import ModelTokenizer
 from disagg.router.backends.native import NativeAttempt
 from disagg.router.http import OPEN_PATHS
 from disagg.router.memory import Account, MemoryBudget
+from disagg.router.shared import RouterTable
 from tests.deployments import eventually
 from tests.engine_double import double_stack
 from tests.local_stack import events, random_prompt
@@ -80,7 +81,7 @@ def held_bytes(stack):
 def test_choices_share_their_prompt_even_while_the_engines_read_nothing(tiny):
     with double_stack(tiny("llama")) as stack:
         for engine in stack.engines.values():
-            engine.reading = False
+            engine.reading = engine.stepping = False  # it still reads one batch, which must not finish
         body = dict(prompt=[random_prompt(32_000, seed) for seed in range(2)], n=128, max_tokens=2)
         tracemalloc.start()
         try:
@@ -89,7 +90,7 @@ def test_choices_share_their_prompt_even_while_the_engines_read_nothing(tiny):
                 assert tracemalloc.get_traced_memory()[0] < 15 << 20  # a copy for each choice would take 31 MiB
                 tracemalloc.stop()
                 for engine in stack.engines.values():
-                    engine.reading = True
+                    engine.reading = engine.stepping = True
                 assert status_of(client) == 200
         finally:
             tracemalloc.stop()
@@ -243,7 +244,7 @@ def test_newcomers_never_evict_an_answer_that_is_being_read(tiny, monkeypatch):
 
 def test_protected_memory_is_bounded_and_leaves_room_for_small_requests_and_other_tenants(monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 8 << 20)
-    budget, evicted = MemoryBudget(), []
+    budget, evicted = MemoryBudget(RouterTable.create()), []
     budget.num_tenants = 2
     for name, size in [*((f"a{number}", 1 << 20) for number in range(10)), ("a-small", 1000), ("b", 1 << 20)]:
         account = Account(budget, lambda error, name=name: evicted.append(name), tenant=name[0])
@@ -254,7 +255,7 @@ def test_protected_memory_is_bounded_and_leaves_room_for_small_requests_and_othe
 
 def test_the_largest_account_is_evicted_and_among_equals_the_last_to_come(monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1000)
-    budget, evicted = MemoryBudget(), []
+    budget, evicted = MemoryBudget(RouterTable.create()), []
     accounts = {name: Account(budget, lambda error, name=name: evicted.append(name)) for name in "abcde"}
     for name, size in [("a", 900), ("a", -800), ("b", 400), ("c", 400), ("d", 400), ("d", 900), ("e", 200)]:
         accounts[name].add(size)

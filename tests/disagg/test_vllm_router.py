@@ -131,7 +131,7 @@ def test_a_failed_transfer_is_tried_again(shared, decode, stream):
 
 
 def test_a_link_that_fails_is_avoided_and_shown(monkeypatch):
-    monkeypatch.setattr("disagg.router.pool.FIRST_RETRY_SECONDS", 30)
+    monkeypatch.setattr("disagg.protocol.FIRST_RETRY_SECONDS", 30)
     with closing(Doubles("prefill-0", "prefill-1", "decode-0")) as doubles:
         doubles.ask("prefill-0", "/lose-kv")
         assert all(doubles.post(prompt="a").ok for _ in range(6))

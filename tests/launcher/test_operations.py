@@ -209,9 +209,8 @@ def test_a_dead_router_comes_back_on_its_port(deployment):
         return now if now["router"]["restarts"] and now["ready"] else None
 
     before = deployment.view()
-    with deployment.port_kept():
-        os.kill(before["router"]["pids"][0], signal.SIGKILL)
-        after = eventually(recovered)
+    os.kill(before["router"]["pids"][0], signal.SIGKILL)
+    after = eventually(recovered)
     assert [each["pids"] for each in after["instances"]] == [each["pids"] for each in before["instances"]]
     assert deployment.complete(PROMPT)["choices"] == deployment.answer
 

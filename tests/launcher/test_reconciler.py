@@ -63,7 +63,7 @@ class SimulatedDeployment:
         instances = {
             uid: ObservedInstance(spec, self.statuses[uid], uid in self.drained) for uid, spec in self.specs.items()
         }
-        return next_actions(self.desired, ActualState(self.statuses[ROUTER_UID], instances))
+        return next_actions(self.desired, ActualState([self.statuses[ROUTER_UID]], instances))
 
     def enter(self, uid, phase, **changes):
         self.statuses[uid] = replace(self.statuses[uid], phase=phase, seconds_in_phase=0, **changes)
@@ -189,7 +189,7 @@ def test_every_action_is_safe_and_the_desired_state_is_reached(layout, events):
 def test_restarts_back_off(failures, seconds):
     def actions_after(waited):
         router = ServiceStatus(ServicePhase.STOPPED, waited, failures, has_served=True)
-        return next_actions(DesiredState({}, 9, DRAIN_TIMEOUT), ActualState(router, {}))
+        return next_actions(DesiredState({}, 9, DRAIN_TIMEOUT), ActualState([router], {}))
 
     assert actions_after(seconds - 0.1) == []
     assert actions_after(seconds) == [(ActionKind.START, ROUTER_UID)]
@@ -224,7 +224,7 @@ def test_a_change_of_role_waits_until_its_new_name_is_free():
 @pytest.mark.parametrize(("failed_starts", "kind"), [(MAX_RESTARTS, ActionKind.START), (3, ActionKind.GIVE_UP)])
 def test_the_router_is_given_up_only_if_it_cannot_start(failed_starts, kind):
     router = ServiceStatus(ServicePhase.STOPPED, 10, failures=1000, has_served=True, failed_starts=failed_starts)
-    assert next_actions(DesiredState({}, MAX_RESTARTS, 0), ActualState(router, {})) == [(kind, ROUTER_UID)]
+    assert next_actions(DesiredState({}, MAX_RESTARTS, 0), ActualState([router], {})) == [(kind, ROUTER_UID)]
 
 
 READY = ServiceStatus(ServicePhase.READY, 1000, has_served=True)
@@ -244,7 +244,7 @@ def actions_if(changes, lost_nodes=(), max_restarts=MAX_RESTARTS, wanted=None, b
     """`changes` says, by uid, how an instance differs from one that serves."""
     specs = as_specs(two_by_two())
     instances = {uid: replace(ObservedInstance(spec, READY), **changes.get(uid, {})) for uid, spec in specs.items()}
-    actual = ActualState(READY, instances, frozenset(lost_nodes), frozenset(busy_versions))
+    actual = ActualState([READY], instances, frozenset(lost_nodes), frozenset(busy_versions))
     desired = DesiredState(wanted or specs, max_restarts, DRAIN_TIMEOUT)
     return {uid: kind for kind, uid in next_actions(desired, actual)}
 

@@ -69,9 +69,8 @@ def test_the_router_restarts_beyond_the_limit_even_on_a_full_disk_and_with_its_t
     tokenizer.write_text("{}")
     for _ in range(2):
         router = deployment.view()["router"]
-        with deployment.port_kept():
-            os.kill(router["pids"][0], signal.SIGKILL)
-            eventually(lambda old=router: (now := deployment.view())["ready"] and now["router"]["pids"] != old["pids"])
+        os.kill(router["pids"][0], signal.SIGKILL)
+        eventually(lambda old=router: (now := deployment.view())["ready"] and now["router"]["pids"] != old["pids"])
     assert deployment.complete("Hello")["choices"] == deployment.answer
     assert deployment.complete("Hello", structured_outputs={"choice": ["yes"]})["choices"][0]["text"] == "yes"
     shutil.copy(tiny("llama") / tokenizer.name, tokenizer)

@@ -73,23 +73,34 @@ def test_a_router_that_never_answers_has_failed_even_if_it_computes(monkeypatch,
 
 @pytest.fixture
 def supervisor(monkeypatch):
-    """Its services have no processes. Its router reports `supervisor.link`, to the second rank of decode-0."""
+    """Its services have no processes. Its routers report `supervisor.link`, to the second rank of decode-0.
 
-    def sync():
+    The routers in `supervisor.busy` have a request on each instance.
+    """
+
+    def sync(router):
         state = "ready" if supervisor.link["bytes_per_second"] else "starting"
         infos = supervisor._instance_infos()
         rows = [{"name": info.name, "state": state if info.state == "ready" else info.state} for info in infos]
         both_ready = [info.state for info in infos] == ["ready", "ready"]
-        return RouterReport({"instances": rows, "links": [supervisor.link] if both_ready else []}, set())
+        is_busy = router in supervisor.busy
+        status = {
+            "instances": [row | {"active_requests": int(is_busy)} for row in rows],
+            "links": [supervisor.link] if both_ready else [],
+            "requests_by_version": {"1": 1} if is_busy else {},
+        }
+        return RouterReport(status, {"a crash"} if is_busy else set())
 
     async def start_nothing(service):
-        service._actor = fake_actor(sync=sync)
+        service.actor = fake_actor(sync=lambda: sync(service), configure=Mock(), start=Mock())
 
     for service_class in SupervisedService.__subclasses__():
         monkeypatch.setattr(service_class, "_start_actors", start_nothing)
-    supervisor = Supervisor(context(decode={"dp": 2}, max_restarts=1))
+    supervisor = Supervisor(context(decode={"dp": 2}, max_restarts=1, port=0, routers=2))
+    supervisor.busy = []
     supervisor.link = {"source": "prefill-0", "target": "decode-0/1", "bytes_per_second": None, "error": None}
-    return supervisor
+    yield supervisor
+    supervisor.routers.port.close()
 
 
 async def launch(supervisor):
@@ -119,3 +130,21 @@ def test_a_link_that_never_works_again_ends_in_a_failed_instance_with_the_cause(
     (failed,) = (each for each in supervisor.instances if each.phase is ServicePhase.FAILED)
     assert "prefill-0 cannot send KV to decode-0/1: no route" in str(failed.last_error)
     assert [each.restarts for each in supervisor.instances] == [1, 1]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_one_busy_router_keeps_a_version_and_its_instances_in_use(supervisor, index):
+    routers = supervisor.routers
+
+    async def finish_the_request():
+        await launch(supervisor)
+        assert routers.has_requests_of(1) and not routers.has_drained("decode-0")
+        assert routers.blamed_on_requests == {"a crash"}
+        supervisor.busy = []
+        while routers.has_requests_of(1):
+            await asyncio.sleep(0.05)
+        assert routers.has_drained("decode-0")
+
+    supervisor.link["bytes_per_second"] = 1e9
+    supervisor.busy = [routers.services[index]]
+    run(finish_the_request())

@@ -100,6 +100,7 @@ def test_colocated_instances_have_no_connector():
         ({"vllm_args": ["--kv-transfer-config.kv_port", "1"]}, "one JSON object"),
         ({"num_gpus": 3, "prefill": {"pp": 2}}, "  --kv-connector NixlPushConnector"),
         ({"kv_connector": "NixlPullConnector", "decode": {"kv_cache_dtype": "fp8"}}, "one KV dtype on both sides"),
+        ({"routers": 2}, "--routers 2 needs the built-in engine"),
         ({"local_prefill_tokens": 8}, "--local-prefill-tokens needs the built-in engine"),
         ({"kv_cache_dtype": "float32"}, "Add --dtype float32"),
         ({"inventory": ROOT / "examples/inventory.yaml", "decode": {"tp": 12}}, "decode-0 would span the nodes"),

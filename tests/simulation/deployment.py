@@ -15,6 +15,7 @@ from disagg.router.backends.native_pool import NativePool
 from disagg.router.dispatch import Dispatcher, parse_route_header
 from disagg.router.metrics import RouterMetrics
 from disagg.router.pool import InstanceInfo
+from disagg.router.shared import RouterTable
 from disagg.router.tenants import Tenants
 from disagg.settings import EngineSettings, RouterSettings
 from tests.simulation.clock import later
@@ -37,9 +38,12 @@ class Router:
 
         self.pool = NativePool(ROUTER_SETTINGS, dial)
         self.requests = {}  # their tasks, in a fixed order
-        self._metrics = RouterMetrics(self.pool.status)
+        self._metrics = RouterMetrics()
         self._dispatcher = Dispatcher(self.pool, self._metrics)
-        self._admission = AdmissionControl(1 << 20, Tenants((), "secret"))
+        self._admission = AdmissionControl(1 << 20, Tenants((), "secret"), RouterTable.create())
+
+    def status(self):
+        return self.pool.status(self.pool.load(), self.pool.engine_totals)
 
     def kill(self):
         self.pool.update([])
@@ -86,7 +90,7 @@ class Deployment:
     @property
     def is_ready(self):
         return all(
-            router.pool.ready and all(each["state"] == "ready" for each in router.pool.status()["instances"])
+            router.pool.ready and all(each["state"] == "ready" for each in router.status()["instances"])
             for router in self.routers
         )
 
@@ -128,7 +132,7 @@ class Deployment:
         await asyncio.sleep(1)  # until every router has heard of that
 
         def is_drained():
-            return not any(str(old_version) in each.pool.status()["requests_by_version"] for each in self.routers)
+            return not any(str(old_version) in each.status()["requests_by_version"] for each in self.routers)
 
         await self.wait_until(is_drained)
         for name in old:

@@ -32,7 +32,7 @@ def num_attempts(request):
 
 
 def link_errors(router):
-    return {link["source"]: link["error"] for link in router.pool.status()["links"] if link["error"]}
+    return {link["source"]: link["error"] for link in router.status()["links"] if link["error"]}
 
 
 @pytest.mark.parametrize(("requests", "faults"), [(1500, 60), pytest.param(100_000, 1000, marks=pytest.mark.slow)])
@@ -51,11 +51,11 @@ def test_a_run_replays_from_its_seed():
 async def test_a_large_deployment_opens_a_few_links_in_advance_and_the_others_on_demand():
     deployment, router = await ready(100, 100)
     await asyncio.sleep(0.2)
-    pairs = {(link["source"], link["target"]) for link in router.pool.status()["links"]}
+    pairs = {(link["source"], link["target"]) for link in router.status()["links"]}
     assert len(pairs) <= 200 * LINKS_IN_ADVANCE and {name for pair in pairs for name in pair} == set(deployment.engines)
     unlinked = next(f"decode-{n}" for n in range(100) if ("prefill-0", f"decode-{n}") not in pairs)
     assert num_attempts(await router.ask(PROMPT, route=f"prefill-0,{unlinked}")) == 1
-    assert len(router.pool.status()["links"]) == len(pairs) + 1
+    assert len(router.status()["links"]) == len(pairs) + 1
 
 
 @virtually
@@ -116,7 +116,7 @@ async def test_an_instance_that_changes_its_role_loses_its_links_and_gets_new_on
     deployment, router = await ready(num_prefills=LINKS_IN_ADVANCE, num_decodes=2)
     await deployment.convert("decode-0")
     await asyncio.sleep(5)
-    links = router.pool.status()["links"]
+    links = router.status()["links"]
     assert deployment.is_ready and [link["target"] for link in links] == ["decode-1"] * (LINKS_IN_ADVANCE + 1)
     assert len(deployment.engines["decode-0"].device.links) == 1
 

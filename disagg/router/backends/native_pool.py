@@ -85,19 +85,20 @@ class NativePool(InstancePool[EngineClient]):
         # One link is enough: an instance goes on serving while a new peer is being linked to it.
         return not peers or instance.role == "colocated" or any(link and link.has_opened for link in links)
 
-    def instance_stats(self, instance: InstanceInfo) -> dict[str, Any]:
+    def load_on(self, endpoint: EngineClient) -> tuple[int, int]:
+        return len(endpoint.attempts), endpoint.view.own_queued_tokens
+
+    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> dict[str, Any]:
         engines = self.endpoints_of(instance)
         return {
             "block_size": engines[0].info.block_size if engines else None,
             "kv_cache_dtype": engines[0].info.kv_cache_dtype if engines else None,
-            "active_requests": sum(len(engine.attempts) for engine in engines),
             "total_blocks": sum(engine.info.total_blocks for engine in engines),
             "free_blocks": sum(engine.view.stats.free_blocks for engine in engines),
             "running": sum(engine.view.stats.running for engine in engines),
             "waiting": sum(engine.view.stats.waiting for engine in engines),
-            "queued_tokens": sum(engine.view.own_queued_tokens for engine in engines),
             "staging_in_use": sum(engine.view.stats.staging_in_use for engine in engines),
-            **asdict(EngineCounters(**self.totals[instance.name])),  # fills in the counters that are still 0
+            **asdict(EngineCounters(**totals)),  # fills in the counters that are still 0
         }
 
     def engine_status(self) -> dict[str, Any]:
@@ -123,26 +124,16 @@ class NativePool(InstancePool[EngineClient]):
                     yield sender, by_key[link.receiver], link
 
     async def _keep_engine_connected(self, instance: InstanceInfo, dp_rank: int) -> None:
-        counted: Counter[str] = Counter()  # outlives a connection, as the engine's own totals do
-
-        def add_to_totals(engine: EngineClient) -> None:
-            nonlocal counted
-            latest = Counter(asdict(engine.view.stats.counters) if engine.view.stats.counters else {})
-            self.totals[engine.instance.name] += latest - counted
-            counted = latest
-
         while True:
             with suppress(OSError):  # the engine has died, and its supervisor will soon say so
-                await self._run_connection(instance, dp_rank, add_to_totals)
+                await self._run_connection(instance, dp_rank)
             await asyncio.sleep(RECONNECT_SECONDS)
 
-    async def _run_connection(
-        self, instance: InstanceInfo, dp_rank: int, on_counters: Callable[[EngineClient], None]
-    ) -> None:
+    async def _run_connection(self, instance: InstanceInfo, dp_rank: int) -> None:
         with closing(await self._dial(instance.addresses[dp_rank], self.settings.secret)) as channel:
             info, *outputs = await channel.receive()
             assert isinstance(info, EngineInfo)
-            engine = EngineClient(self.latest_info(instance), dp_rank, channel, info, on_counters, self._on_link)
+            engine = EngineClient(self.latest_info(instance), dp_rank, channel, info, self._on_counters, self._on_link)
             try:
                 self.add(engine)
                 await engine.read_outputs(outputs)
@@ -153,6 +144,10 @@ class NativePool(InstancePool[EngineClient]):
                 if instance.incarnation not in self._live:  # it may want its staging memory back at once
                     for sender in self.endpoints.values():
                         self._close_link(sender, info.key)
+
+    def _on_counters(self, engine: EngineClient) -> None:
+        if counters := engine.view.stats.counters:
+            self.engine_totals.count(engine, asdict(counters))
 
     def _on_link(self, sender: EngineClient, status: LinkStatus) -> None:
         self._links.update(sender.info.key, status)

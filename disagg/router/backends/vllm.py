@@ -258,9 +258,9 @@ class VllmPool(InstancePool[VllmClient]):
         self.add(server)
         try:
             while True:
-                earlier_totals = server.stats.totals
                 await server.refresh_stats()
-                self._add_to_totals(server, server.stats.totals - earlier_totals)
+                if server.stats.totals:
+                    self._add_to_totals(server)
                 if not server.healthy:
                     await server.check_health()
                     if server.healthy:
@@ -292,17 +292,17 @@ class VllmPool(InstancePool[VllmClient]):
     def is_usable(self, instance: InstanceInfo) -> bool:
         return any(server.healthy for server in self.endpoints_of(instance))
 
-    def instance_stats(self, instance: InstanceInfo) -> dict[str, Any]:
+    def load_on(self, endpoint: VllmClient) -> tuple[int, int]:
+        return len(endpoint.assigned | endpoint.holding_kv), endpoint.queued_tokens
+
+    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> dict[str, Any]:
         servers = self.endpoints_of(instance)  # one, or none
         stats = servers[0].stats if servers else VllmStats()
-        totals = self.totals[instance.name]
         return {
             "block_size": stats.block_size,
             "kv_cache_dtype": stats.kv_cache_dtype,
-            "active_requests": sum(len(server.assigned | server.holding_kv) for server in servers),
             "total_blocks": stats.total_blocks,
             "free_blocks": stats.free_blocks,
-            "queued_tokens": sum(server.queued_tokens for server in servers),
             "staging_in_use": 0,
             **dict.fromkeys(UNREPORTED_COUNTERS, 0),
             "tokens_recomputed": None if totals["preemptions"] else 0,  # vLLM counts preemptions, but not their tokens
@@ -323,14 +323,14 @@ class VllmPool(InstancePool[VllmClient]):
             if self.link_state(prefill, decode) is LinkState.SUSPECT
         ]
 
-    def _add_to_totals(self, server: VllmClient, increase: Counter[str]) -> None:
-        self.totals[server.instance.name] += increase
+    def _add_to_totals(self, server: VllmClient) -> None:
+        received = self.engine_totals.count(server, server.stats.totals).get("kv_bytes_received", 0)
         # Prefill never learns how much was read from it. Decode's bytes are split by the tokens that each handed off.
         senders = {instance.name: server.tokens_by_sender[instance.name] for instance in self.instances}
         all_tokens = sum(senders.values())
         for name, tokens in senders.items():
             if tokens:
-                self.totals[name]["kv_bytes_sent"] += increase["kv_bytes_received"] * tokens // all_tokens
+                self.engine_totals.add(name, {"kv_bytes_sent": received * tokens // all_tokens})
 
 
 class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
