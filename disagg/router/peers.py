@@ -18,7 +18,8 @@ from disagg.router.shared import Column, Mailbox, RouterTable, Topic
 
 T = TypeVar("T")
 
-EXCHANGE_SECONDS = 0.05
+EXCHANGE_SECONDS = 0.05  # an exchange takes about 0.5 ms of a busy router
+LONE_EXCHANGE_SECONDS = 1.0  # the only reader is then the router that replaces this one
 
 
 class Published(Struct):
@@ -75,7 +76,7 @@ class Peers:
 
     async def keep_exchanging(self) -> NoReturn:
         while True:
-            await asyncio.sleep(EXCHANGE_SECONDS)
+            await asyncio.sleep(EXCHANGE_SECONDS if self._table.num_routers > 1 else LONE_EXCHANGE_SECONDS)
             self.exchange()
 
     def exchange(self) -> None:
