@@ -92,7 +92,8 @@ class EngineTotals:
         """Takes over what another router has counted."""
         for name, totals in other.by_name.items():
             self.by_name[name] = dict(self.of(name) | Counter(totals))
-        self.counted |= other.counted
+        for key, counted in other.counted.items():
+            self.counted[key] = dict(Counter(self.counted.get(key, {})) | Counter(counted))
 
 
 class Endpoint:

@@ -75,16 +75,17 @@ class RequestRecord:
         }
         known = {name: value for name, value in fields.items() if value is not None}
         attributes = {SPAN_ATTRIBUTES.get(name, f"disagg.{name}"): value for name, value in known.items()}
+        traceparent = self.trace_headers.get("traceparent", "")
         trace_id = tracing.export(
             f"{method} {summary.route}",
             self.arrival_time,
-            self.trace_headers,
+            traceparent,
             attributes | {"gen_ai.request.id": self.request_id},
             summary.timelines[0] if summary.timelines else None,
             has_failed=summary.status >= 500 or "error" in summary.finish_reasons,
         )
-        if self.trace_headers:
-            trace_id = self.trace_headers["traceparent"].split("-")[1]
+        if traceparent and not trace_id:
+            trace_id = traceparent.split("-")[1]
         if trace_id:
             known["trace_id"] = trace_id
         line = " ".join(f"{name}={value}" for name, value in known.items())

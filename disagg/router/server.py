@@ -239,6 +239,7 @@ class RouterServer:
         self._connections = Connections(self._runner.server, self._admission, OPEN_PATHS, lambda: self._tls)
         self._peers.exchange()
         self._exchanging = asyncio.create_task(self._peers.keep_exchanging())
+        self._exchanging.add_done_callback(lambda task: task.cancelled() or task.result())  # the loop logs its error
         self._connections.listen(self._port.listeners)
 
     async def _end_requests(self) -> int:

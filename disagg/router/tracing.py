@@ -31,13 +31,15 @@ class Tracing:
     def flush(self) -> None:
         """Sends the traces that are waiting."""
         if self._provider:
-            self._provider.force_flush()
+            flushing = threading.Thread(target=self._provider.force_flush, daemon=True)  # it ignores its own timeout
+            flushing.start()
+            flushing.join(EXPORT_SECONDS)
 
     def export(
         self,
         name: str,
         arrival_time: float,
-        trace_headers: Mapping[str, str],
+        traceparent: str,
         attributes: Mapping[str, str | int | float],
         timeline: Timeline | None,
         has_failed: bool,
@@ -56,7 +58,8 @@ class Tracing:
             return epoch + int(moment * 1e9)
 
         tracer = provider.get_tracer("disagg")
-        parent = TraceContextTextMapPropagator().extract(trace_headers)
+        # Without `tracestate`, as OpenTelemetry would quote a malformed one in the log.
+        parent = TraceContextTextMapPropagator().extract({"traceparent": traceparent})
         span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=since_epoch(arrival_time))
         if not span.is_recording():
             return None

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, pairwise
 from typing import Any, Literal
@@ -220,8 +219,7 @@ class ChangeQueue:
         # The target comes last, so its API keys are in force even if a later version could not be rolled back.
         in_use = {spec.version for spec in self._supervisor.desired.instances.values()} - {self.target.version}
         versions = {version: resolved for version, resolved in routers.versions.items() if version in in_use}
-        with suppress(Failed):  # the router has died, and its next start will merely load a version too many
-            await routers.configure(versions | {self.target.version: self.target.resolved})
+        await routers.configure(versions | {self.target.version: self.target.resolved}, is_final=True)
         if change.error:
             raise change.error
 

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import json
 import logging
+import os
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
@@ -74,7 +75,12 @@ class RouterService(SupervisedService):
     async def _start_actors(self) -> None:
         routers = self._routers
         self.report = {}
-        spawn = self.actors.spawn(RouterActor, RankPlan(routers.node, None), self._title, {"CUDA_VISIBLE_DEVICES": ""})
+        if not routers.serving:
+            routers.latest_report = {}
+        # On a joined cluster, an actor inherits none of the user's variables.
+        tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        environment = tracing | {"CUDA_VISIBLE_DEVICES": ""}
+        spawn = self.actors.spawn(RouterActor, RankPlan(routers.node, None), self._title, environment)
         self.actor, _ = await run_all([spawn, routers.describe_versions()])
         await self._hand_over_port()
         await self.configure(routers.infos, routers.versions)
@@ -202,8 +208,11 @@ class Routers:
         async with self.configuring:
             self.infos = self.infos or await self._describe(self.versions)
 
-    async def configure(self, versions: dict[int, ResolvedConfig]) -> None:
-        """Has every router load these versions' tokenizers and options, and forget any others. They keep serving."""
+    async def configure(self, versions: dict[int, ResolvedConfig], is_final: bool = False) -> None:
+        """Has every router load these versions' tokenizers and options, and forget any others. They keep serving.
+
+        If every router fails, so does this. With `is_final`, they restart with these versions instead.
+        """
         infos = await self._describe(versions)
         while not self.serving:
             await asyncio.sleep(0.1)
@@ -213,7 +222,7 @@ class Routers:
             results = await asyncio.gather(*calls, return_exceptions=True)
             errors = {router: error for router, error in zip(routers, results, strict=True) if error}
             for error in errors.values():
-                if not isinstance(error, Failed) or len(errors) == len(routers):
+                if not isinstance(error, Failed) or (len(errors) == len(routers) and not is_final):
                     raise error
             self.versions, self.infos = versions, infos
             for router, error in errors.items():  # it has probably died; its next start loads the new versions

@@ -41,7 +41,7 @@ def test_a_request_that_was_moved_shows_where_its_time_went(tiny, collector, cap
     endpoint = {"otlp_traces_endpoint": f"http://127.0.0.1:{collector.server_port}"}
     with local_stack(tiny("llama"), {"prefill-0": {}, "decode-0": {}}, endpoint) as stack:
         stack.post(headers={"traceparent": f"00-{'c3' * 16}-{PARENT}-00"}, prompt="not sampled")
-        headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "X-Request-Id": "slow"}
+        headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "tracestate": "a secret", "X-Request-Id": "slow"}
         reply = stack.post(headers=headers, prompt=random_prompt(40), max_tokens=1500, ignore_eos=True, stream=True)
         eventually(lambda: stack.total("kv_tokens_received") >= 40 and stack.total("running", "decode"))
         stack.stop("decode-0")
@@ -49,6 +49,7 @@ def test_a_request_that_was_moved_shows_where_its_time_went(tiny, collector, cap
         assert list(events(reply))[-1]["choices"][0]["finish_reason"] == "length"
         eventually(lambda: any(span.name.startswith("POST") for span in spans_of(collector)))
 
+    assert "secret" not in caplog.text
     [line] = [text for text in caplog.messages if text.startswith("request slow: POST")]
     fields = dict(field.split("=") for field in line.split()[4:])
     assert (fields["instances"], fields["retries"]) == ("prefill-0>decode-0,prefill-0>decode-1", "1")
