@@ -12,7 +12,7 @@ import pytest
 from disagg.core import lockstep
 from disagg.scheduler.cost_model import CostModel
 from tests.answers import together
-from tests.disagg.test_sparse_attention import published_v4
+from tests.disagg.layers.test_sparse_attention import published_v4
 from tests.local_stack import events, local_stack, random_prompt
 from tests.quantized_models import Awq, Fp8Blocks, quantize_checkpoint
 

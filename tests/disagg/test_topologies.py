@@ -14,7 +14,7 @@ from disagg.worker.distributed import CommunicatorError, GlooCommunicator, join_
 from kv_transfer.codec import TorchCodec
 from tests.answers import assert_greedy_like_transformers, logprob_errors, together
 from tests.deployments import eventually
-from tests.disagg.test_expert_parallel import on_each_rank
+from tests.disagg.layers.test_expert_parallel import on_each_rank
 from tests.local_stack import SETTINGS, local_stack, overlapping, random_prompt, replace
 
 PROMPTS = [random_prompt(length) for length in (1, 15, 48, 49, 150)]

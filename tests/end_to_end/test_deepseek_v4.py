@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.deployments import ROOT, environment
-from tests.launcher.test_script import DEEPSEEK, variables
+from tests.launcher.accuracy.test_script import DEEPSEEK, variables
 
 
 @pytest.mark.slow

@@ -20,12 +20,12 @@ from launcher.config.deployment import load_config
 from launcher.planning import resolve
 from launcher.planning.model import wanted_tensors
 from tests.bare_engine import SETTINGS
-from tests.disagg.test_hub import hub  # noqa: F401
-from tests.disagg.test_quantization import CASES, CPU, SIZES, build, checkpoints, options_of
-from tests.disagg.test_sparse_attention import published_v4
-from tests.launcher.test_plan import LLAMA_8B, SMOL, host, resolved  # noqa: F401
-from tests.launcher.test_plan_memory import DEEPSEEK_V3, LLAMA_70B, ranks, safetensors_header
-from tests.launcher.test_plan_sparse import GLM5, V4_FLASH
+from tests.disagg.checkpoint.test_hub import hub  # noqa: F401
+from tests.disagg.layers.test_quantization import CASES, CPU, SIZES, build, checkpoints, options_of
+from tests.disagg.layers.test_sparse_attention import published_v4
+from tests.launcher.planning.test_plan import LLAMA_8B, SMOL, host, resolved  # noqa: F401
+from tests.launcher.planning.test_plan_memory import DEEPSEEK_V3, LLAMA_70B, ranks, safetensors_header
+from tests.launcher.planning.test_plan_sparse import GLM5, V4_FLASH
 from tests.quantized_models import ModelOptFp8, quantize_checkpoint
 from topology.errors import Refused
 

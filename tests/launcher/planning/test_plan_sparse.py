@@ -5,8 +5,8 @@
 import pytest
 
 from launcher.planning import plan_json
-from tests.launcher.test_plan import host, resolved, shape  # noqa: F401
-from tests.launcher.test_plan_memory import DEEPSEEK_V3, ranks
+from tests.launcher.planning.test_plan import host, resolved, shape  # noqa: F401
+from tests.launcher.planning.test_plan_memory import DEEPSEEK_V3, ranks
 from topology.errors import Refused
 
 DEEPSEEK_V32 = DEEPSEEK_V3 | dict(

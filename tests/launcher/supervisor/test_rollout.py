@@ -14,7 +14,7 @@ from launcher.supervisor import target as targets
 from launcher.supervisor.reconciler import InstanceSpec
 from launcher.supervisor.rollout import StepSummary, has_every_role, is_up_to_date, mapping_notes, plan_rollout
 from launcher.supervisor.target import Target
-from tests.launcher.test_plan import LLAMA_8B
+from tests.launcher.planning.test_plan import LLAMA_8B
 from topology.errors import Refused
 from topology.inventory import GIB, Gpu, Inventory, Node
 

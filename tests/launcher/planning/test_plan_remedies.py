@@ -12,9 +12,9 @@ import pytest
 from launcher.config.deployment import load_config
 from launcher.planning import plan_json, resolve
 from launcher.supervisor.target import UNCHANGEABLE
-from tests.launcher.test_plan import LLAMA_8B, MIXTRAL, SMOL, host, plan, resolved  # noqa: F401
-from tests.launcher.test_plan_memory import DEEPSEEK_V3, LLAMA_70B, QWEN35_9B, ranks
-from tests.launcher.test_plan_sparse import DEEPSEEK_V32, V4_FLASH
+from tests.launcher.planning.test_plan import LLAMA_8B, MIXTRAL, SMOL, host, plan, resolved  # noqa: F401
+from tests.launcher.planning.test_plan_memory import DEEPSEEK_V3, LLAMA_70B, QWEN35_9B, ranks
+from tests.launcher.planning.test_plan_sparse import DEEPSEEK_V32, V4_FLASH
 from topology.errors import Refused
 
 H100S, H200S = "--gpu-memory 80GiB --num-gpus", "--gpu-memory 140GiB --num-gpus"

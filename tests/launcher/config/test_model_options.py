@@ -12,9 +12,9 @@ from launcher.config.deployment import config_to_yaml, load_config
 from launcher.supervisor.target import Target
 from launcher.vllm.command import preview_commands
 from tests.deployments import deploy
-from tests.launcher.test_plan import LLAMA_8B, QWEN, SMOL, host, plan, resolved  # noqa: F401
-from tests.launcher.test_plan_checkpoint import load, planned
-from tests.launcher.test_plan_memory import GEMMA3_27B, QWEN35_9B, vllm_value
+from tests.launcher.planning.test_plan import LLAMA_8B, QWEN, SMOL, host, plan, resolved  # noqa: F401
+from tests.launcher.planning.test_plan_checkpoint import load, planned
+from tests.launcher.planning.test_plan_memory import GEMMA3_27B, QWEN35_9B, vllm_value
 from topology.errors import Refused
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

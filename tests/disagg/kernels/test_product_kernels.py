@@ -8,7 +8,7 @@ import torch
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import fp8
 from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, packed_shape
-from tests.disagg.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
+from tests.disagg.kernels.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
 
 FORMATS = {
     "fp8 by row": ("fp8", dict(group_size=0)),

@@ -18,7 +18,7 @@ from disagg.scheduler import scheduler
 from tests import kv_faults
 from tests.answers import assert_greedy_like_transformers, logprob_errors
 from tests.bare_engine import Engine
-from tests.disagg.test_speculation import Oracle
+from tests.disagg.scheduler.test_speculation import Oracle
 from tests.local_stack import SETTINGS, local_stack, overlapping, random_prompt, replace
 from tests.quantized_models import Fp8Blocks, PublishedV4, quantize_checkpoint
 from topology.errors import Refused

@@ -60,7 +60,7 @@ def test_gaps_on_either_side_of_40_ms_are_told_apart_under_both_names():
 
 
 def test_the_manual_lists_every_metric_and_the_examples_use_no_other():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     metrics = RouterMetrics()
     families = {family.name for family in registry_of(metrics).collect()}
 

@@ -12,7 +12,7 @@ from tests.fake_server import disagg  # noqa: F401
 from topology.errors import Refused
 from topology.inventory import GIB
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 seeded = settings(derandomize=True, deadline=None)
 
 

@@ -16,7 +16,7 @@ from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.worker.distributed import serve_store
 from disagg.worker.loading import InstanceRanks, check_tokenizer, load_weights
-from tests.disagg.test_quantization import checkpoints
+from tests.disagg.layers.test_quantization import checkpoints
 from tests.local_stack import SETTINGS, local_stack
 from tests.weight_edits import edit_tensor
 from topology.errors import Refused

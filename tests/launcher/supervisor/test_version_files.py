@@ -22,7 +22,7 @@ from launcher.supervisor.services import PermanentFailure
 from launcher.supervisor.target import Target, pin_revision
 from launcher.vllm.command import VllmInvocation
 from launcher.vllm.weights import LoadWatcher, VllmFiles
-from tests.disagg.test_loading import EMBEDDING, INF, NAN, flip_byte, load
+from tests.disagg.checkpoint.test_loading import EMBEDDING, INF, NAN, flip_byte, load
 from tests.weight_edits import edit_tensor
 from topology.errors import Refused
 

@@ -14,7 +14,7 @@ from launcher.planning import resolve
 from launcher.planning.engines import find_vllm
 from launcher.vllm.command import preview_commands
 from tests.deployments import deploy, disagg, eventually
-from tests.launcher.test_script import DEEPSEEK, variables
+from tests.launcher.accuracy.test_script import DEEPSEEK, variables
 from tests.local_stack import Client, events
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]

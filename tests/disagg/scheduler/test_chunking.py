@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from disagg.protocol import AddRequest, SamplingParams
 from disagg.scheduler.cost_model import CostModel, StepLoad
 from disagg.scheduler.plan import Chunk, StepPlan, StepResult
-from tests.disagg.test_scheduler import make_scheduler
+from tests.disagg.scheduler.test_scheduler import make_scheduler
 
 # Seconds: to read the weights, for each token once that is hidden, for each cached key, and for each query-key pair.
 DEVICES = {"fast": (0.005, 21e-6, 45e-9, 1.3e-9), "slow": (0.011, 90e-6, 60e-9, 8e-9)}

@@ -25,7 +25,7 @@ from launcher.errors import Failed
 from launcher.harness import ServerUnderTest, base_url
 from tests.deployments import disagg as disagg_process
 from tests.fake_server import disagg, fake_server  # noqa: F401
-from tests.launcher.test_plan import LLAMA_8B
+from tests.launcher.planning.test_plan import LLAMA_8B
 from tests.local_stack import local_stack
 from topology.errors import Refused
 

@@ -16,8 +16,8 @@ from launcher.supervisor.key_history import remember_keys
 from launcher.supervisor.record import LaunchRecord, all_records
 from tests.certificates import self_signed
 from tests.fake_server import disagg, fake_server  # noqa: F401
-from tests.launcher.test_bench import SMALL, stream
-from tests.launcher.test_from_vllm import parse  # noqa: F401
+from tests.launcher.bench.test_bench import SMALL, stream
+from tests.launcher.config.test_from_vllm import parse  # noqa: F401
 
 # ruff: noqa: F811
 BENCH = ("bench", "--requests", 1, "--warmup", 0, *SMALL, "--url")

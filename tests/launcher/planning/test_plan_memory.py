@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from launcher.config.deployment import load_config
 from launcher.planning import plan_json, resolve
 from launcher.vllm.command import preview_commands
-from tests.disagg.test_hub import hub  # noqa: F401
-from tests.launcher.test_plan import LLAMA_8B, MIXTRAL, QWEN, host, plan, resolved, shape  # noqa: F401
+from tests.disagg.checkpoint.test_hub import hub  # noqa: F401
+from tests.launcher.planning.test_plan import LLAMA_8B, MIXTRAL, QWEN, host, plan, resolved, shape  # noqa: F401
 from topology.errors import Refused
 from topology.inventory import GIB, MIB
 

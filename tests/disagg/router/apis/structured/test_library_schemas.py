@@ -17,6 +17,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from disagg.router.apis.structured.syntax import TOOL_SYNTAXES
+from tests.deployments import ROOT
 from tests.grammar_sampler import Vocabulary, syntax_named
 
 
@@ -141,7 +142,7 @@ def is_beyond_zods_schema(name, version, value):
 def test_zods_types_in_every_syntax(vocabulary, tmp_path, version):
     install = ["npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", "--prefix", tmp_path]
     subprocess.run([*install, f"zod@{version}"], check=True, capture_output=True)
-    script = shutil.copy(Path(__file__).parents[1] / "zod_types.mjs", tmp_path)
+    script = shutil.copy(ROOT / "tests/zod_types.mjs", tmp_path)
     failures = {}
     with subprocess.Popen(["node", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as zod:
         for name, schemas in json.loads(zod.stdout.readline()).items():

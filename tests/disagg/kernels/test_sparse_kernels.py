@@ -11,7 +11,7 @@ from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import indexer, sparse
 from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces, StreamMixing
 from kv_transfer.tensor import KVTensor
-from tests.disagg.test_kernels import DEVICE, DTYPE, FP8, READ_FP8, assert_close, noise, paged, seeded
+from tests.disagg.kernels.test_kernels import DEVICE, DTYPE, FP8, READ_FP8, assert_close, noise, paged, seeded
 
 SPANS = [(0, 1), (255, 1), (1, 3), (126, 3)]
 

@@ -27,7 +27,7 @@ from disagg.scheduler.halves import half_tokens, split_chunks
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.scheduler.scheduler import Scheduler
 from tests.answers import assert_greedy_like_transformers
-from tests.disagg.test_expert_parallel import on_each_rank
+from tests.disagg.layers.test_expert_parallel import on_each_rank
 from tests.local_stack import SETTINGS, local_stack, random_prompt, replace
 from tests.tiny_models import reference_logprobs
 

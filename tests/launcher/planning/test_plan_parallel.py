@@ -8,7 +8,7 @@ from disagg.checkpoint.hub import read_config
 from launcher.planning import plan_json
 from launcher.supervisor.replanning import can_change_role
 from launcher.supervisor.target import instance_options
-from tests.launcher.test_plan import LLAMA_8B, MIXTRAL, host, plan, resolved  # noqa: F401
+from tests.launcher.planning.test_plan import LLAMA_8B, MIXTRAL, host, plan, resolved  # noqa: F401
 from topology.errors import Refused
 
 
