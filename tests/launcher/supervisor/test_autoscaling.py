@@ -165,8 +165,8 @@ def test_no_load_is_sampled_while_the_launch_waits_for_a_link():
     """A change that followed from it would be refused, and that would end the launch."""
     idle = dict(state="ready", running=0, waiting=0, queued_tokens=0, free_blocks=1, total_blocks=1)
     report = {"instances": [idle | {"role": role} for role in TWO_AND_TWO]}
-    router = SimpleNamespace(in_sync=True, report=report, gap_totals=AsyncMock(return_value=GapTotals(0, 0)))
-    supervisor = SimpleNamespace(router=router, launched=False)
+    routers = SimpleNamespace(in_sync=True, report=report, gap_totals=AsyncMock(return_value=GapTotals(0, 0)))
+    supervisor = SimpleNamespace(routers=routers, launched=False)
     autoscaler = Autoscaler(supervisor, SimpleNamespace(busy=False))
     assert [asyncio.run(autoscaler._sample()) for _ in range(2)] == [None, None]
     supervisor.launched = True
