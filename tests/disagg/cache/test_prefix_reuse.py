@@ -96,13 +96,13 @@ def test_decode_takes_a_prompt_while_prefill_is_backlogged(tiny, monkeypatch):
         monkeypatch.setattr(ModelRunner, "prepare", held_up)
         (prefill,) = stack.router._pool.available("prefill", stack.members["prefill-0"].version)
         queued = [pool.submit(stack.complete, random_prompt(600))]
-        eventually(lambda: prefill.pending_tokens)
+        eventually(lambda: prefill.view.own_queued_tokens)
         answer = stack.complete(random_prompt(90))
         queued += [
             pool.submit(stack.complete, random_prompt(700)),
             pool.submit(stack.complete, random_prompt(80), "handoff"),
         ]
-        eventually(lambda: len(prefill.pending_tokens) == 3)
+        eventually(lambda: len(prefill.view.prompt_attempts) == 3)
         may_go_on.set()
         assert all(each.result()["token_ids"] for each in queued)
         assert stack.total("prompt_tokens_computed", "decode") == 90

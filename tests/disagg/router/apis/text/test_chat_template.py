@@ -165,6 +165,6 @@ def test_tekken_json_does_not_select_mistral_commons_tokenizer(tiny, tmp_path, m
     monkeypatch.setattr(tokenization_auto, "tokenizer_class_from_name", class_from_name)
     monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
     folder = shutil.copytree(tiny("mistral"), tmp_path / "model")
-    (folder / "tekken.json").write_text("{}")
+    (folder / "tekken.json").write_text('{"config": {"pattern": "."}}')
     with double_stack(folder, []) as stack:
         assert stack.post("/tokenize", prompt="Hi").json()["count"] == 2
