@@ -1,1 +1,1 @@
-"""`disagg bench`: how fast is a server, and which split of the GPUs is fastest?"""
+"""`disagg bench`: measures a server's latency and throughput, and finds the best prefill/decode split of the GPUs."""

@@ -16,7 +16,7 @@ def _split_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else str(value).replace(",", " ").split() or [""]
 
 
-# A list that is written 4,8,11. In a report, a list of one is a plain number.
+# A list option, written as 4,8,11. The JSON report shows a one-element list as a plain number.
 NumberList = (BeforeValidator(_split_list), PlainSerializer(lambda values: values[0] if len(values) == 1 else values))
 Rates = Annotated[tuple[PositiveNumber, ...], *NumberList]
 Concurrencies = Annotated[tuple[Positive, ...], *NumberList]
@@ -24,7 +24,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Load(NamedTuple):
-    """When requests are sent. One of the two is set."""
+    """A load level: a Poisson arrival rate, or a fixed number of concurrent clients. Exactly one is set."""
 
     rate: float | None = None
     concurrency: int | None = None
@@ -34,55 +34,54 @@ class Load(NamedTuple):
 
 
 class RequestSampling(Schema):
-    """Flags for all requests, and keys of a workload file's rows."""
+    """Sampling parameters. Flags set them for all requests, and a row of a workload file can override them."""
 
-    temperature: Finite | None = option(None, "T", "0, which is greedy; or 1 with --top-p, --top-k or --min-p.", ge=0)
+    temperature: Finite | None = option(None, "T", "Default: 0 (greedy), or 1 with --top-p, --top-k or --min-p.", ge=0)
     top_p: Finite | None = option(None, "P", "Sample from the likeliest tokens that add up to P.", gt=0, le=1)
     top_k: int | None = option(None, "K", "Sample from the K likeliest tokens.", ge=-1)
-    min_p: Finite | None = option(None, "P", "Leave out tokens under P times the likeliest.", ge=0, le=1)
+    min_p: Finite | None = option(None, "P", "Drop tokens below P times the top probability.", ge=0, le=1)
     presence_penalty: Finite | None = option(None, "X", "As in OpenAI's API.", ge=-2, le=2)
     frequency_penalty: Finite | None = option(None, "X", "As in OpenAI's API.", ge=-2, le=2)
     repetition_penalty: Finite | None = option(None, "X", "As in vLLM's API.", gt=0)
 
 
 class TrafficOptions(Schema):
-    url: NonEmptyStr | None = option(None, "URL", "Measure this OpenAI-compatible server, and launch none.")
+    url: NonEmptyStr | None = option(None, "URL", "Measure this OpenAI-compatible server instead of launching one.")
     workload: NonEmptyStr = option("random", "KIND|FILE", "random, shared-prefix, chat, or a JSONL file.")
     requests: Positive | None = option(None, "N", "Requests to measure: by default 100, or a file's rows.")
     duration: PositiveNumber | None = option(None, "SECONDS", "With --rate: as many requests as arrive in this time.")
     input_tokens: Lengths | None = option(
         None,
         "LENGTH",
-        "A request's new tokens: N, LOW-HIGH or lognormal:MEDIAN[:SIGMA[:MAX]]. 1024 for random, otherwise 128.",
+        "New prompt tokens per request: N, LOW-HIGH or lognormal:MEDIAN[:SIGMA[:MAX]]. 1024 for random, otherwise 128.",
     )
-    output_tokens: Lengths = option(128, "LENGTH", "Tokens in an answer, in the same forms.", validate_default=True)
-    prefix_tokens: Positive = option(2000, "N", "shared-prefix and chat: the tokens that all prompts start with.")
+    output_tokens: Lengths = option(128, "LENGTH", "Output tokens, in the same forms.", validate_default=True)
+    prefix_tokens: Positive = option(2000, "N", "shared-prefix and chat: length of the prefix that all prompts share.")
     turns: Positive = option(4, "N", "chat: requests in a conversation.")
     concurrency: Concurrencies = option(
-        8, "N,...", "Clients, each of which sends when its last request has ended.", validate_default=True
+        8, "N,...", "Requests in flight at once. Each number of a list is a separate run.", validate_default=True
     )
-    rate: Rates | None = option(None, "N,...", "Poisson arrivals a second. Each number of a list is measured in turn.")
-    seed: int = option(0, "N", "Of the arrival times and the lengths. Prompts are new in every run.")
-    warmup: Count = option(2, "N", "Requests to send first, and not measure.")
-    plain: bool = option(False, "", "For strict servers: prompts of text, and only OpenAI's own fields.")
-    timeout: PositiveNumber = option(600, "SECONDS", "The longest silence within a request.")
+    rate: Rates | None = option(
+        None, "N,...", "Requests per second (Poisson). Each number of a list is a separate run."
+    )
+    seed: int = option(0, "N", "Seed for arrival times and lengths. Prompt contents differ in every run.")
+    warmup: Count = option(2, "N", "Warm-up requests, which are not measured.")
+    plain: bool = option(False, "", "For strict servers: send text prompts, and only standard OpenAI fields.")
+    timeout: PositiveNumber = option(600, "SECONDS", "Fail a request that receives nothing for this long.")
 
 
 class BenchOptions(RequestSampling, TrafficOptions):
     max_first_token_ms: PositiveNumber | None = option(
-        None, "MS", "Goodput's limit on the time to the first token (TTFT).", also="--max-ttft-ms"
+        None, "MS", "SLO for goodput: time to first token (TTFT).", also="--max-ttft-ms"
     )
     max_gap_ms: PositiveNumber | None = option(
-        None,
-        "MS",
-        "Goodput's limit on a request's mean inter-token latency (TPOT), not on its worst.",
-        also="--max-tpot-ms",
+        None, "MS", "SLO for goodput: a request's mean inter-token latency (TPOT).", also="--max-tpot-ms"
     )
     max_worst_gap_ms: PositiveNumber | None = option(
-        None, "MS", "Goodput's limit on a request's worst inter-token latency.", also="--max-itl-ms"
+        None, "MS", "SLO for goodput: a request's worst inter-token latency (ITL).", also="--max-itl-ms"
     )
     max_end_to_end_ms: PositiveNumber | None = option(
-        None, "MS", "Goodput's limit on a whole request.", also="--max-e2el-ms"
+        None, "MS", "SLO for goodput: end-to-end latency.", also="--max-e2el-ms"
     )
 
     compare: bool = option(False, "", "Also measure the same instances colocated.")
@@ -90,9 +89,7 @@ class BenchOptions(RequestSampling, TrafficOptions):
     best: Path = option("disagg-best.yaml", "FILE", "Where --sweep writes the winner's config.", validate_default=True)
     dry_run: bool = option(False, "", "List what would be measured, and start nothing.")
     output: Path | None = option(None, "FILE", "Write the report, with every request, as JSON.")
-    plot: Path | None = option(
-        None, "FILE", "Draw the latencies, or goodput against several loads: .png, .svg or .pdf."
-    )
+    plot: Path | None = option(None, "FILE", "Plot latency CDFs, or goodput against load: .png, .svg or .pdf.")
 
     @property
     def workload_kind(self) -> str:
@@ -108,7 +105,7 @@ class BenchOptions(RequestSampling, TrafficOptions):
         return self.workload_kind in ("shared-prefix", "chat")
 
     @property
-    def has_limits(self) -> bool:
+    def has_slos(self) -> bool:
         return bool(self.max_first_token_ms or self.max_gap_ms or self.max_worst_gap_ms or self.max_end_to_end_ms)
 
     @property
@@ -119,16 +116,16 @@ class BenchOptions(RequestSampling, TrafficOptions):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """The sampling options that were given, as a request's fields."""
+        """The sampling flags that the user gave, as fields of a request body."""
         return self.model_dump(include=set(RequestSampling.model_fields), exclude_none=True)
 
     @model_validator(mode="after")
     def _refuse_options_with_no_effect(self) -> Self:
         given = self.model_fields_set
         if self.rate and "concurrency" in given:
-            raise ValueError("--rate and --concurrency both say when to send; give one")
+            raise ValueError("--rate and --concurrency both set the load; give one")
         if self.duration and (not self.rate or self.requests):
-            raise ValueError("--duration needs --rate, and takes the place of --requests")
+            raise ValueError("--duration needs --rate, and cannot be combined with --requests")
         if self.plain and (extensions := given.intersection(NON_OPENAI_FIELDS)):
             raise ValueError(f"{flag_name((min(extensions),))} is not one of OpenAI's fields; leave it or --plain out")
         if "turns" in given and self.workload_kind != "chat":
@@ -142,7 +139,7 @@ class BenchOptions(RequestSampling, TrafficOptions):
         if self.sweep and self.compare:
             raise ValueError("--sweep already measures colocated; leave out --compare")
         if self.url and (self.sweep or self.compare or self.dry_run):
-            raise ValueError("--sweep, --compare and --dry-run are about launches; leave out --url")
+            raise ValueError("--sweep, --compare and --dry-run launch their own deployments; leave out --url")
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError("--plot must end in .png, .svg or .pdf")
         return self

@@ -30,7 +30,7 @@ class UniformLengths:
 @dataclass(frozen=True)
 class LogNormalLengths:
     median: int
-    sigma: float  # of the logarithm
+    sigma: float  # standard deviation of log(length)
     high: int
 
     def draw(self, rng: random.Random) -> int:

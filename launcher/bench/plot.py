@@ -1,4 +1,4 @@
-"""The pictures of `disagg bench --plot`. matplotlib is slow to import, so each function imports it."""
+"""The plots of `disagg bench --plot`. matplotlib is slow to import, so it is imported inside the functions."""
 
 from collections.abc import Sequence
 from io import BytesIO
@@ -16,20 +16,20 @@ if TYPE_CHECKING:
 class Panel(NamedTuple):
     title: str
     unit: str
-    keys: tuple[str, ...]  # that lead to its figure in a run's summary
+    keys: tuple[str, ...]  # path to the plotted value in a run's summary
 
 
-LATENCY_PANELS = {"first_token": "First token", "gap": "Gap between tokens", "end_to_end": "End to end"}
+LATENCY_PANELS = {"first_token": "TTFT", "gap": "Inter-token latency", "end_to_end": "End-to-end latency"}
 GOODPUT = Panel("Goodput", "requests/s", ("goodput", "requests_per_s"))
-GOOD_SHARE = Panel("Within the limits", "", ("good_share",))
+SLO_ATTAINMENT = Panel("SLO attainment", "", ("good_share",))
 THROUGHPUT = Panel("Throughput", "output tokens/s", ("output_tokens_per_s",))
-FIRST_TOKEN = Panel("First token, p99", "ms", ("first_token_ms", "p99"))
-WORST_GAP = Panel("Worst gap, p99", "ms", ("worst_gap_ms", "p99"))
+TTFT = Panel("TTFT, p99", "ms", ("first_token_ms", "p99"))
+WORST_ITL = Panel("Worst ITL per request, p99", "ms", ("worst_gap_ms", "p99"))
 MAX_CURVES = 10
 
 
 def plot_distributions(results: Sequence[BenchResult], path: Path) -> None:
-    """Each latency's distribution, under one load. `results` is best first."""
+    """Plots the CDF of each latency, for runs at a single load level. `results` is sorted best first."""
     from matplotlib.ticker import PercentFormatter
 
     figure = _new_figure()
@@ -43,17 +43,17 @@ def plot_distributions(results: Sequence[BenchResult], path: Path) -> None:
     for name, panel in panels.items():
         panel.set(title=LATENCY_PANELS[name], xlabel="ms", xlim=(0, None))
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panels["first_token"].set_ylabel("at or below")
+    panels["first_token"].set_ylabel("percentile")
     _save(figure, path)
 
 
 def plot_curves(results: Sequence[BenchResult], summaries: Sequence[dict[str, Any]], path: Path) -> None:
-    """Goodput, or throughput if there are no limits, and the latencies' tails, against the load."""
+    """Plots goodput (or throughput, if no SLO is set) and p99 latencies against the load."""
     from matplotlib.ticker import PercentFormatter
 
     load = "rate" if results[0].load.rate else "concurrency"
-    scores = (GOODPUT, GOOD_SHARE) if summaries[0]["goodput"] else (THROUGHPUT,)
-    panels = (*scores, FIRST_TOKEN, WORST_GAP)
+    scores = (GOODPUT, SLO_ATTAINMENT) if summaries[0]["goodput"] else (THROUGHPUT,)
+    panels = (*scores, TTFT, WORST_ITL)
     figure = _new_figure()
     for panel, axes in zip(panels, figure.subplots(1, len(panels)), strict=True):
         for index, result in enumerate(_deployments_to_show(results)):
@@ -62,9 +62,9 @@ def plot_curves(results: Sequence[BenchResult], summaries: Sequence[dict[str, An
             label = _label(result.name, num_failed=sum(run["failed"] for run in runs)) if panel is panels[0] else None
             points = [run[load] for run in runs], [_look_up(run, panel.keys) for run in runs]
             axes.plot(*points, marker="o", clip_on=False, label=label, **_style(index, result))
-        axes.set(title=panel.title, ylabel=panel.unit, xlabel="arrivals a second" if load == "rate" else "clients")
-        axes.set(xlim=(0, None), ylim=(0, 1 if panel is GOOD_SHARE else None))
-        if panel is GOOD_SHARE:
+        axes.set(title=panel.title, ylabel=panel.unit, xlabel="requests/s" if load == "rate" else "concurrency")
+        axes.set(xlim=(0, None), ylim=(0, 1 if panel is SLO_ATTAINMENT else None))
+        if panel is SLO_ATTAINMENT:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     _save(figure, path)
 
@@ -78,7 +78,7 @@ def _look_up(summary: Any, keys: tuple[str, ...]) -> float:
 
 
 def _deployments_to_show(results: Sequence[BenchResult]) -> list[BenchResult]:
-    """One result for each deployment. A long sweep shows the best, and the best colocated."""
+    """One result per deployment. A long sweep is cut to its best deployments, plus the best colocated one."""
     best_runs: dict[str, BenchResult] = {}
     for result in results:
         best_runs.setdefault(result.name, result)

@@ -1,6 +1,6 @@
-"""From request traces to figures, and from those to JSON, tables and the winner of a comparison.
+"""Summarizes request traces as JSON and tables, and picks the winner of a comparison.
 
-A failed request is counted and takes up time, but adds to no latency and no throughput.
+A failed request counts toward the run's duration, but is left out of the latencies and the token counts.
 """
 
 import json
@@ -21,7 +21,7 @@ from topology.inventory import format_size
 Summary = dict[str, Any]  # one entry of the JSON report's "runs"
 
 STAGES = ("queue", "prefill", "transfer", "decode")
-LATENCIES = ("first_token", "second_token", "gap", "worst_gap", "end_to_end")
+LATENCIES = dict(first_token="TTFT", second_token="second token", gap="ITL", worst_gap="worst ITL", end_to_end="E2E")
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 MAX_ERRORS_SHOWN = 5
 
@@ -32,7 +32,7 @@ class RankedResult(NamedTuple):
 
     @property
     def score(self) -> float:
-        """Goodput if limits were given, or else throughput."""
+        """Goodput if any SLO is set, otherwise output throughput."""
         goodput = self.summary["goodput"]
         return float(goodput["requests_per_s"] if goodput else self.summary["output_tokens_per_s"])
 
@@ -47,7 +47,7 @@ def publish(
 ) -> None:
     """Prints the report, and writes the files that the options ask for."""
     summaries = [summarize(result, options) for result in results]
-    # Best first. A run with any failure does not compete.
+    # Best first. A run with any failed request is not ranked.
     ranking = [RankedResult(*pair) for pair in zip(results, summaries, strict=True) if pair[0].all_succeeded]
     ranking.sort(key=lambda each: (each.score, each.summary["output_tokens_per_s"]), reverse=True)
 
@@ -68,7 +68,7 @@ def publish(
         num_ranked = len({each.result.name for each in ranking})
         write_winner(ranking[0].result.server.config, num_ranked, keys_in_file, best_path(options))
     elif options.sweep:
-        why = "no request met the limits" if ranking else "every run had a failure"
+        why = "no request met the SLOs" if ranking else "every run had a failure"
         note(f"There is no winner, because {why}. No config was written.")
     plotted = [each.result for each in ranking]
     plotted += [result for result in results if result.succeeded and not result.all_succeeded]
@@ -83,7 +83,7 @@ def summarize(result: BenchResult, options: BenchOptions) -> Summary:
     succeeded = result.succeeded
     start = min((trace.sent for trace in traces), default=0.0)
     seconds = max((trace.sent + trace.seconds for trace in traces), default=0.0) - start
-    good = sum(_within_limits(trace, options) for trace in succeeded)
+    good = sum(_meets_slos(trace, options) for trace in succeeded)
     stages = {stage: [trace.stages_ms[stage] for trace in succeeded if stage in trace.stages_ms] for stage in STAGES}
 
     def per_second(count: int) -> float:
@@ -102,8 +102,8 @@ def summarize(result: BenchResult, options: BenchOptions) -> Summary:
         "requests_per_s": per_second(len(succeeded)),
         "prompt_tokens_per_s": per_second(sum(trace.prompt_tokens for trace in succeeded)),
         "output_tokens_per_s": per_second(sum(trace.output_tokens for trace in succeeded)),
-        "goodput": {"requests": good, "requests_per_s": per_second(good)} if options.has_limits else None,
-        "good_share": round(good / len(traces), 4) if options.has_limits and traces else None,
+        "goodput": {"requests": good, "requests_per_s": per_second(good)} if options.has_slos else None,
+        "good_share": round(good / len(traces), 4) if options.has_slos and traces else None,
         **{f"{name}_ms": _statistics(values) for name, values in latencies_ms(succeeded).items()},
         "stages_ms": {stage: _statistics(values) for stage, values in stages.items() if values},
         "counters": result.counters,
@@ -111,11 +111,11 @@ def summarize(result: BenchResult, options: BenchOptions) -> Summary:
     }
 
 
-def _within_limits(trace: RequestTrace, options: BenchOptions) -> bool:
+def _meets_slos(trace: RequestTrace, options: BenchOptions) -> bool:
     limits = (
         (trace.arrivals[0], options.max_first_token_ms),
-        (trace.mean_gap, options.max_gap_ms),
-        (trace.worst_gap, options.max_worst_gap_ms),
+        (trace.tpot, options.max_gap_ms),
+        (trace.worst_itl, options.max_worst_gap_ms),
         (trace.seconds, options.max_end_to_end_ms),
     )
     return all(limit_ms is None or 1e3 * seconds <= limit_ms for seconds, limit_ms in limits)
@@ -134,8 +134,8 @@ def _trace_json(trace: RequestTrace, start: float) -> dict[str, Any]:
         "prompt_tokens": trace.prompt_tokens,
         "output_tokens": trace.output_tokens,
         "first_token_ms": round(1e3 * trace.arrivals[0], 3) if trace.arrivals else None,
-        "mean_gap_ms": round(1e3 * trace.mean_gap, 3) if trace.arrivals else None,
-        "worst_gap_ms": round(1e3 * trace.worst_gap, 3) if trace.arrivals else None,
+        "mean_gap_ms": round(1e3 * trace.tpot, 3) if trace.arrivals else None,
+        "worst_gap_ms": round(1e3 * trace.worst_itl, 3) if trace.arrivals else None,
         "end_to_end_ms": round(1e3 * trace.seconds, 3),
         "stages_ms": trace.stages_ms,
         "error": trace.error,
@@ -156,18 +156,18 @@ def _compare_with_colocated(ranking: Sequence[RankedResult], several_loads: bool
         text = f"No {missing} run was free of failures, so there is no comparison."
         return {"best": best, "beats_colocated": None, "verdict": text}
     if best is None:
-        return {"best": None, "beats_colocated": None, "verdict": "No request met the limits, so there is no winner."}
+        return {"best": None, "beats_colocated": None, "verdict": "No request met the SLOs, so there is no winner."}
 
     wins = disaggregated.score > colocated.score
     by_goodput = disaggregated.summary["goodput"] is not None
-    unit = "requests/s within the limits" if by_goodput else "output tokens/s"
+    unit = "requests/s within the SLOs" if by_goodput else "output tokens/s"
     names = [each.result.label if several_loads else each.result.name for each in (disaggregated, colocated)]
     text = (
         f"Disaggregation {'beats' if wins else 'does not beat'} colocated here: {names[0]} gives "
         f"{disaggregated.score:g} {unit}, and {names[1]} gives {colocated.score:g}."
     )
     if not by_goodput:
-        text += " To weigh latency too, give limits such as --max-worst-gap-ms."
+        text += " To weigh latency too, set SLOs such as --max-ttft-ms and --max-itl-ms."
     return {"best": best, "beats_colocated": wins, "verdict": text}
 
 
@@ -179,7 +179,7 @@ def _single_run_text(summary: Summary) -> str:
     ]
     if not summary["succeeded"]:
         return "\n".join(lines)
-    statistics = {name.replace("_", " "): summary[f"{name}_ms"] for name in LATENCIES}
+    statistics = {title: summary[f"{name}_ms"] for name, title in LATENCIES.items()}
     statistics |= {f"  {stage}": figures for stage, figures in summary["stages_ms"].items()}
     rows = [
         {"ms": title} | {name: f"{ms:.1f}" for name, ms in figures.items()}
@@ -192,7 +192,7 @@ def _single_run_text(summary: Summary) -> str:
         f"{summary['output_tokens_per_s']:.1f} output tokens/s, {summary['prompt_tokens_per_s']:.0f} prompt tokens/s"
     )
     if goodput := summary["goodput"]:
-        met = f"{goodput['requests']} of {summary['requests']} met the limits"
+        met = f"{goodput['requests']} of {summary['requests']} met the SLOs"
         lines.append(f"Goodput: {goodput['requests_per_s']:.2f} requests/s ({met})")
     if counters := summary["counters"]:
         lines.append(
@@ -220,11 +220,11 @@ def _comparison_row(summary: Summary, several_loads: bool) -> dict[str, str]:
     row["output tokens/s"] = f"{summary['output_tokens_per_s']:.1f}"
     if summary["goodput"]:
         row["goodput/s"] = f"{summary['goodput']['requests_per_s']:.2f}"
-        row["good"] = f"{summary['good_share'] or 0:.0%}"
-    for title, figures in (("first", summary["first_token_ms"]), ("gap", summary["gap_ms"])):
+        row["in SLO"] = f"{summary['good_share'] or 0:.0%}"
+    for title, figures in (("TTFT", summary["first_token_ms"]), ("ITL", summary["gap_ms"])):
         for percentile in ("p50", "p99"):
             row[f"{title} {percentile}"] = f"{figures[percentile]:.1f} ms" if figures else "-"
-    row["worst gap"] = f"{summary['gap_ms']['max']:.1f} ms" if summary["gap_ms"] else "-"
+    row["ITL max"] = f"{summary['gap_ms']['max']:.1f} ms" if summary["gap_ms"] else "-"
     row["failed"] = "run" if summary["error"] else str(summary["failed"])
     return row
 

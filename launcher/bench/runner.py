@@ -1,4 +1,4 @@
-"""Puts each deployment under load in turn, and records when the tokens of each request arrived."""
+"""The load generator: benchmarks each deployment, and records when each request's tokens arrive."""
 
 import asyncio
 import random
@@ -36,7 +36,7 @@ class RequestTrace:
     """One streamed request, as the client saw it."""
 
     sent: float  # on time.perf_counter's clock
-    arrivals: list[float] = field(default_factory=list)  # of each chunk of tokens, in seconds after `sent`
+    arrivals: list[float] = field(default_factory=list)  # arrival time of each chunk, in seconds after `sent`
     seconds: float = 0.0
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -46,29 +46,29 @@ class RequestTrace:
     error: str | None = None
 
     @property
-    def gaps(self) -> list[float]:
-        """The inter-token latencies (ITL), between chunks."""
+    def itls(self) -> list[float]:
+        """The inter-token latencies (ITL) in seconds, measured between streamed chunks."""
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
     @property
-    def worst_gap(self) -> float:
-        return max(self.gaps, default=0.0)
+    def worst_itl(self) -> float:
+        return max(self.itls, default=0.0)
 
     @property
-    def mean_gap(self) -> float:
+    def tpot(self) -> float:
         """The time per output token (TPOT). It divides by tokens, since a chunk may hold several."""
         return (self.arrivals[-1] - self.arrivals[0]) / max(1, self.output_tokens - 1)
 
 
 @dataclass
 class BenchResult:
-    """One deployment under one load. Filled in as it goes, so that an interrupted run still has something to show."""
+    """One deployment at one load level. Filled in during the run, so that an interrupted run can still be reported."""
 
     name: str
     server: ServerUnderTest
     traces: list[RequestTrace] = field(default_factory=list)
     warm_up: list[RequestTrace] = field(default_factory=list)
-    counters: dict[str, int] | None = None  # only our own router has them
+    counters: dict[str, int] | None = None  # increase in REPORTED_COUNTERS; None for other servers
     error: str | None = None  # why the run did not start or finish
     load: Load = field(default_factory=Load)
     is_finished: bool = False
@@ -90,14 +90,14 @@ def latencies_ms(traces: Sequence[RequestTrace]) -> dict[str, list[float]]:
     return {
         "first_token": [1e3 * trace.arrivals[0] for trace in traces],
         "second_token": [1e3 * trace.arrivals[1] for trace in traces if len(trace.arrivals) > 1],
-        "gap": [1e3 * gap for trace in traces for gap in trace.gaps],
-        "worst_gap": [1e3 * trace.worst_gap for trace in traces if len(trace.arrivals) > 1],
+        "gap": [1e3 * itl for trace in traces for itl in trace.itls],
+        "worst_gap": [1e3 * trace.worst_itl for trace in traces if len(trace.arrivals) > 1],
         "end_to_end": [1e3 * trace.seconds for trace in traces],
     }
 
 
 class BenchRunner:
-    """Its constructor checks every deployment, so that a refusal comes before the first launch."""
+    """Benchmarks the deployments one by one. The constructor plans them all, so bad configs fail before any launch."""
 
     def __init__(self, servers: Sequence[ServerUnderTest], workload: Workload, options: BenchOptions) -> None:
         self._servers = servers
@@ -108,7 +108,7 @@ class BenchRunner:
         self._workload.check_fits(max((plan.max_model_len for plan in plans if plan), default=None))
 
     def run_all(self) -> None:
-        """A deployment that fails does not stop the next."""
+        """Runs every deployment, even if an earlier one fails."""
         for number, server in enumerate(self._servers, 1):
             name = server.url or deployment_name(server.config)
             runs = [BenchResult(name, server, load=load) for load in self._options.loads]
@@ -117,7 +117,7 @@ class BenchRunner:
                 measure(runs, self._workload, self._options)
             except (Refused, Failed) as error:
                 if len(self._servers) == 1 and not runs[0].traces:
-                    raise  # nothing was measured, so the error takes the place of a report
+                    raise  # nothing was measured, so show the error instead of an empty report
                 self._record_failure(runs, str(error))
             except BaseException:
                 self._record_failure(runs, "interrupted")
@@ -126,7 +126,7 @@ class BenchRunner:
                 self.results += runs
 
     def _record_failure(self, runs: list[BenchResult], error: str) -> None:
-        """The error belongs to the load that was being measured. Those after it are left out."""
+        """Attaches the error to the run that was in progress, and drops the runs that had not started."""
         last = next((index for index, run in enumerate(runs) if not run.is_finished), len(runs) - 1)
         runs[last].error = error
         self.results += runs[: last + 1]
@@ -183,7 +183,7 @@ async def _prompt_sampler(client: ApiClient, options: BenchOptions) -> PromptSam
 
 @dataclass(frozen=True)
 class LoadGenerator:
-    """Sends conversations: at Poisson arrival times with --rate, or else --concurrency of them at once."""
+    """Sends conversations, either at Poisson arrival times (--rate) or a fixed number at once (--concurrency)."""
 
     client: ApiClient
     options: BenchOptions
@@ -261,12 +261,12 @@ async def _send_request(client: ApiClient, body: Json) -> RequestTrace:
     trace.seconds = time.perf_counter() - trace.sent
     trace.output_tokens = trace.output_tokens or len(trace.arrivals)  # not every server reports usage
     if not trace.arrivals and not trace.error:
-        trace.arrivals.append(trace.seconds)  # its tokens had no text, so only the end was seen
+        trace.arrivals.append(trace.seconds)  # no chunk had text, so use the end of the stream as TTFT
     return trace
 
 
 def _record_chunk(trace: RequestTrace, chunk: Json) -> str | None:
-    """Returns the finish reason, if the chunk has it."""
+    """Adds a streamed chunk to `trace`. Returns its finish reason, if it has one."""
     if usage := chunk.get("usage"):
         trace.prompt_tokens = int(usage.get("prompt_tokens") or 0)
         trace.output_tokens = int(usage.get("completion_tokens") or 0)

@@ -10,11 +10,11 @@ from launcher.text import first_sentence, note
 from topology.errors import Refused
 from topology.inventory import unique
 
-COMMON_TPS = (1, 2, 4, 8)  # for a model whose heads are unknown
+COMMON_TPS = (1, 2, 4, 8)  # tried if the model's head counts are unknown
 
 
 def deployment_name(config: DeploymentConfig) -> str:
-    """Such as "2 prefill + 1 decode TP 2"."""
+    """A label such as "2 prefill + 1 decode TP 2"."""
     parts = []
     for section in SECTIONS:
         role = config.role(section)
@@ -30,9 +30,9 @@ def deployment_name(config: DeploymentConfig) -> str:
 def sweep_configs(
     config: DeploymentConfig, flags: Overrides, longest_request: int, *, trust_hardware: bool
 ) -> list[DeploymentConfig]:
-    """The splits that can run. TP sizes and instance counts vary, unless a flag (not a file) fixes them."""
+    """All runnable splits. A TP size or instance count is held fixed only if a flag, not the config file, sets it."""
     if config.prefill.gpus or config.decode.gpus:
-        raise Refused("--sweep deals out the GPUs itself. Replace the roles' own GPU lists with one --gpus.")
+        raise Refused("--sweep assigns the GPUs itself. Replace the roles' own GPU lists with one --gpus.")
     if config.autoscale:
         raise Refused("--sweep compares fixed splits, which --autoscale would change. Add --no-autoscale.")
     cluster = None
@@ -61,7 +61,8 @@ def sweep_configs(
         except Refused as reason:
             refusals.append(f"{deployment_name(split)}: {reason}")
 
-    # A split's context may have shrunk to its KV cache. If none holds the workload, the workload's own check says so.
+    # Skip splits whose KV cache limits the context to less than the longest request. If all are too short, keep the
+    # longest, and Workload.check_fits reports the error.
     needed_context = min(longest_request, max((plan.max_model_len for plan in plans), default=0))
     for plan in plans:
         if plan.max_model_len < needed_context:

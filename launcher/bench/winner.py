@@ -1,4 +1,4 @@
-"""The config file that --sweep writes for its winner. It is meant to be launched as it is."""
+"""Writes the best deployment of a --sweep as a config file, ready for `disagg launch`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from launcher.text import note
 
 
 def best_path(options: BenchOptions) -> Path:
-    """Only a file that the user named is overwritten."""
+    """The file named by --best, or else a default name that is not taken, so that nothing is overwritten."""
     return options.best if "best" in options.model_fields_set else unused_path(options.best)
 
 
@@ -23,7 +23,7 @@ def write_winner(config: DeploymentConfig, num_ranked: int, keys_in_file: Sequen
     if config.has_dummy_weights:
         remarks.append("It was measured with random weights, and this file loads the real ones.")
         config = _with_real_weights(config)
-    if config.api_key != list(keys_in_file):  # the user has kept these keys out of files, so we do too
+    if config.api_key != list(keys_in_file):  # the keys came from a flag or variable, so keep them off disk
         remarks.append(f"Its API keys are not in this file. To launch it, set {KEY_VARIABLE} or give --api-key.")
         config = amend(config, {"require_api_key": True}, unset=["api_key"])
     comments = [f"The best of {num_ranked} deployments in `disagg bench --sweep`: {name}.", *remarks]
@@ -37,7 +37,7 @@ def _with_real_weights(config: DeploymentConfig) -> DeploymentConfig:
     for section in SECTIONS:
         if own := _without_dummy_flag(getattr(config, section).vllm_args):
             options[section] = own
-    if options:  # the flag may have been the only reason for that engine
+    if options:  # the flag may be what made `engine: auto` choose vLLM, so pin that choice
         options["engine"] = "vllm"
     return amend(config, options, unset=["load_format"])
 

@@ -1,4 +1,4 @@
-"""What to send. Every run has new prompts or a new cache salt, so that it finds no earlier run in the prefix cache."""
+"""Generates the requests. Each run has new prompts or a new cache salt, to avoid prefix cache hits on earlier runs."""
 
 import random
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from topology.errors import Refused
 Prompt = list[int] | str
 PromptSampler = Callable[[int], Prompt]  # gives a random prompt of that many tokens
 
-# One token each, in the common tokenizers.
+# Each of these words is one token in the common tokenizers.
 WORDS = (  # noqa: SIM905
     "time year way day man thing life child world school state family group hand part place case week work night point "
     "home water room area money story fact month book eye job word side kind head house power hour game line end law "
@@ -42,7 +42,7 @@ class BenchRequest(RequestSampling, JsonlRecord):
 
 @dataclass(frozen=True)
 class Conversation:
-    """Requests that are sent one after another. Each resends the earlier ones and their answers before its prompt."""
+    """Requests that are sent in order. Each turn's prompt is appended to the earlier prompts and their answers."""
 
     turns: list[BenchRequest]
     cache_salt: str | None = None
@@ -57,7 +57,7 @@ def random_words(count: int) -> str:
 
 
 class Workload:
-    """Lengths follow --seed, so every deployment and every load gets the same ones, in the same order."""
+    """The requests of a benchmark. Lengths depend only on --seed, so all deployments and load levels get the same."""
 
     def __init__(self, options: BenchOptions) -> None:
         self._options = options
@@ -77,7 +77,7 @@ class Workload:
             )
         default_length = 1024 if options.workload_kind == "random" else 128
         input_lengths = options.input_tokens or UniformLengths(default_length, default_length)
-        rng = random.Random(f"lengths {options.seed}")  # apart from the arrival times' sequence
+        rng = random.Random(f"lengths {options.seed}")  # independent of the arrival times, which use the same seed
         self._lengths = [(input_lengths.draw(rng), options.output_tokens.draw(rng)) for _ in range(most_requests)]
 
     def num_requests(self, load: Load) -> int:
@@ -87,7 +87,7 @@ class Workload:
 
     @property
     def longest_request(self) -> int:
-        """With its answer. 0 for a file's rows, since only the server can count their tokens."""
+        """Prompt plus output tokens. 0 for a workload file, since only the server can tokenize its prompts."""
         if self._rows:
             return 0
         return self._prefix_tokens + max(sum(map(sum, turns)) for turns in self._by_conversation(len(self._lengths)))

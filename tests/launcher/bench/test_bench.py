@@ -56,7 +56,7 @@ def test_stages_kv_and_files_from_a_real_deployment(stack, disagg):
     flags = ("--requests", 6, *SMALL, "--max-gap-ms", 1e6, "--output", "out/report.json", "--plot", "plot.PNG")
     result = disagg("bench", "--url", stack.url, *flags)
     assert result.status == 0, result.err
-    assert all(word in result.out for word in ("first token", "transfer", "6 of 6 met the limits", "KV moved"))
+    assert all(word in result.out for word in ("TTFT", "transfer", "6 of 6 met the SLOs", "KV moved"))
     (run,) = json.loads(Path("out/report.json").read_text())["runs"]
     assert list(run["stages_ms"]) == ["queue", "prefill", "transfer", "decode"]
     assert [(row["prompt_tokens"], row["output_tokens"]) for row in run["traces"]] == [(40, 4)] * 6
