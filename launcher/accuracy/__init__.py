@@ -1,1 +1,1 @@
-"""`disagg accuracy`: does a deployment answer correctly, and from KV that was really transferred?"""
+"""`disagg accuracy`: checks that a deployment answers correctly, and that decode really used transferred KV."""

@@ -1,5 +1,5 @@
-"""The options of `disagg accuracy`, and two of vLLM's formats that it reads: eval files, and run_accuracy_test.sh's
-variables. Both may hold arguments of `vllm serve`, which are translated into our options where we have them.
+"""The options of `disagg accuracy`, and two vLLM formats that it reads: GSM8K eval files, and the environment variables
+of run_accuracy_test.sh. Both may hold `vllm serve` arguments, which are translated to our options.
 """
 
 import json
@@ -37,14 +37,14 @@ KvLayoutName = Annotated[Literal["HND", "NHD"], Uppercase]
 GSM8K_TEST_ROWS = 1319
 CROSS_LAYERS_CONFIG = json.dumps({"kv_connector_extra_config": {"enable_cross_layers_blocks": "True"}})
 
-# vLLM's switches, and our option for each.
+# vLLM's boolean flags, and our option for each.
 VLLM_SWITCHES = {
     "enforce-eager": "enforce_eager",
     "trust-remote-code": "trust_remote_code",
     "enable-prefix-caching": "prefix_caching",
     "enable-expert-parallel": "expert_parallel",
 }
-# vLLM's flags that we also have, and the values that we translate. Others, such as a length of 32K, are left to vLLM.
+# vLLM flags that we also have, with a regex of the values that we accept. Other values, such as 32K, go to vLLM as is.
 VLLM_VALUE_FLAGS = {
     "max-model-len": r"[0-9]+",
     "max-num-batched-tokens": r"[0-9]+",
@@ -62,20 +62,21 @@ class Gsm8kOptions(Schema):
         "lm-eval", "lm-eval|vllm", "lm-eval's strict match, or the scoring of vLLM's eval files."
     )
     expected: Score | None = option(None, "SCORE", "The expected score, from 0 to 1.")
-    tolerance: Score | None = option(None, "SCORE", "How far off it may be: 0.05 for lm-eval, 0.08 for vllm.")
+    tolerance: Score | None = option(None, "SCORE", "Allowed error in the score: 0.05 for lm-eval, 0.08 for vllm.")
     num_questions: Positive = option(GSM8K_TEST_ROWS, "N", "Ask the first N test questions.")
-    num_fewshot: Count = option(5, "N", "Worked examples before each question.")
-    max_tokens: int = option(256, "N", "The most tokens in an answer.", ge=2)  # the first needs no transfer
+    num_fewshot: Count = option(5, "N", "Few-shot examples before each question.")
+    # at least 2, since the first token is generated without any KV transfer
+    max_tokens: int = option(256, "N", "Maximum output tokens per answer.", ge=2)
 
 
 class AccuracyOptions(Schema):
     """The options that apply to all runs."""
 
-    parity: bool = option(False, "", "In place of GSM8K, compare each pair's logprobs with one instance's.")
+    parity: bool = option(False, "", "Instead of GSM8K, compare logprobs with and without the KV transfer.")
     parity_tolerance: PositiveNumber = option(1.0, "FACTOR", "Multiplies the tolerances of --parity.")
-    url: NonEmptyStr | None = option(None, "URL", "Check this running deployment, and launch none.")
+    url: NonEmptyStr | None = option(None, "URL", "Check this running deployment instead of launching one.")
     data: Path | None = option(None, "DIR", "A folder with GSM8K's train.jsonl and test.jsonl; otherwise downloaded.")
-    concurrency: Positive = option(100, "N", "GSM8K requests at once.")
+    concurrency: Positive = option(100, "N", "Concurrent GSM8K requests.")
     timeout: PositiveNumber = option(3600, "SECONDS", "How long a request may take.")
     output: Path | None = option(None, "FILE", "Write the report, with every answer, as JSON.")
     junit: Path | None = option(None, "FILE", "Write the checks as JUnit XML.")
@@ -91,7 +92,7 @@ class VllmParallelSizes(Schema):
     pipeline_parallel_size: Positive = 1
 
     def role_options(self) -> dict[str, Any]:
-        """Each role gets as many GPUs as the one server had. vLLM's prefill has no DP, nor decode PP, so TP grows."""
+        """Gives each role as many GPUs as the single server had. Prefill folds DP into TP, and decode folds PP."""
         return {
             "prefill": {"tp": self.tensor_parallel_size * self.data_parallel_size, "pp": self.pipeline_parallel_size},
             "decode": {"tp": self.tensor_parallel_size * self.pipeline_parallel_size, "dp": self.data_parallel_size},
@@ -99,7 +100,7 @@ class VllmParallelSizes(Schema):
 
 
 def translate_serve_args(arguments: Sequence[str], source: str) -> dict[str, Any]:
-    """Our options for some arguments of `vllm serve`. Those that we lack go to `vllm_args`, in order."""
+    """Translates `vllm serve` arguments to our options. Those with no equivalent go to `vllm_args`, in order."""
     options: dict[str, Any] = {}
     untranslated = []
     words = iter(arguments)
@@ -151,7 +152,7 @@ class EvalFile(Schema):
     max_model_len: Positive | None = None
     server_args: Annotated[ShellWords, BeforeValidator(_replace_no_break_spaces)] = Field(default_factory=list)
     env: EnvVars = Field(default_factory=dict)
-    startup_max_wait_seconds: float | None = None  # not used: a launch waits for as long as its workers live
+    startup_max_wait_seconds: float | None = None  # accepted but ignored: a launch has no timeout
 
     @staticmethod
     def recognizes(content: Mapping[str, Any]) -> bool:
@@ -168,7 +169,7 @@ class EvalFile(Schema):
 
 
 class ScriptVariables(Schema):
-    """The variables of vLLM's run_accuracy_test.sh, which have these names in capitals."""
+    """The environment variables of vLLM's run_accuracy_test.sh. Each field is read from its upper-case name."""
 
     model_names: str = "Qwen/Qwen3-0.6B"
     num_prefill_instances: Positive = 1
@@ -195,7 +196,7 @@ class ScriptVariables(Schema):
         return cls.validate_or_refuse(given, lambda path: str(path[0]).upper())
 
     def to_config(self, flags: Overrides, options: AccuracyOptions) -> tuple[DeploymentConfig, str]:
-        """The deployment with the flags applied, and the reason for its engine ("" if the plan will choose it)."""
+        """Returns the config with `flags` applied, and why its engine was chosen ("" if the planner will choose)."""
         words = [word.strip() for word in self.vllm_serve_extra_args.split(",") if word.strip()]
         extra_options = translate_serve_args(words, "VLLM_SERVE_EXTRA_ARGS")
         vllm_args = self._vllm_only_args(options, extra_options.pop("vllm_args", []))
@@ -204,7 +205,7 @@ class ScriptVariables(Schema):
         vllm_only = [*self._vllm_only_variables(), *vllm_args]
         engine, reason = _choose_script_engine(override(config, flags), vllm_only, options.dry_run)
         if engine == "vllm":
-            # The built-in engine always has hybrid cache groups.
+            # Only vLLM needs this flag: the built-in engine's hybrid KV cache manager is always on.
             hybrid = ["--no-disable-hybrid-kv-cache-manager"] if self.enable_hma_flag else []
             vllm_options = {
                 "prefill": {"kv_layout": self.prefiller_kv_layout},
@@ -226,7 +227,7 @@ class ScriptVariables(Schema):
         }
 
     def _vllm_only_args(self, options: AccuracyOptions, untranslated: list[str]) -> dict[str, list[str]]:
-        """Arguments for `vllm serve`, under the name of the flag or variable that asked for them."""
+        """Arguments for `vllm serve`, keyed by the flag or variable that asked for them, for use in messages."""
         arguments = {}
         if options.attention_backend:
             arguments["--attention-backend"] = ["--attention-backend", options.attention_backend]
@@ -238,14 +239,14 @@ class ScriptVariables(Schema):
         return arguments
 
     def _vllm_only_variables(self) -> list[str]:
-        """The built-in engine supports these only at their defaults. Its KV is laid out by head, as HND is."""
+        """The variables whose non-default values need vLLM. The built-in engine has only HND and its own connector."""
         names = {"prefiller_kv_layout", "decoder_kv_layout", "kv_connector"}
         changed = self.model_dump(include=names, exclude_defaults=True)
         return [f"{name.upper()}={value}" for name, value in changed.items()]
 
 
 def _choose_script_engine(config: DeploymentConfig, vllm_only: list[str], dry_run: bool) -> tuple[str, str]:
-    """Unlike other commands, the script prefers vLLM wherever it is installed. `vllm_only` names what needs it."""
+    """Returns the engine and the reason. Prefers vLLM if installed. `vllm_only` lists the settings that need it."""
     unsupported = ", ".join(vllm_only)
     installed = find_vllm(config.vllm_command)
     if config.engine == "native" and unsupported:

@@ -1,4 +1,4 @@
-"""GSM8K (Cobbe et al., 2021; MIT licence): the data, the two ways to score it, and a run through the hand-off."""
+"""The GSM8K eval (Cobbe et al., 2021; MIT licence): downloads the data, sends the questions and scores the answers."""
 
 import asyncio
 import os
@@ -32,7 +32,7 @@ SHA256 = {
 GSM8K_TRAIN_ROWS = 7473
 LM_EVAL_FEWSHOT_SEED = 1234
 
-# What vLLM's run_accuracy_test.sh expects: 5-shot, with lm-eval's scoring.
+# The scores that vLLM's run_accuracy_test.sh expects: 5-shot, with lm-eval's scoring.
 EXPECTED_SCORES = {
     "Qwen/Qwen3-0.6B": 0.41,
     "deepseek-ai/deepseek-vl2-tiny": 0.19,
@@ -76,7 +76,7 @@ class Gsm8kDataset:
 
 
 def load_dataset(folder: Path | None) -> Gsm8kDataset:
-    """With no folder, the files are downloaded once and kept in the user's cache."""
+    """Reads the data from `folder`. If that is None, downloads it once into the user's cache directory."""
     folder = folder or _download_dataset()
     train = Gsm8kProblem.read_file(folder / "train.jsonl")
     test = Gsm8kProblem.read_file(folder / "test.jsonl")
@@ -103,16 +103,16 @@ def _download_dataset() -> Path:
 
 
 def _download_file(path: Path, digest: str) -> None:
-    """torch.hub has such a function, but it has no timeout, so a stalled server would hang the run."""
+    """Downloads and verifies a file. torch.hub's downloader has no timeout, so a stalled server would hang it."""
     if path.exists() and sha256(path.read_bytes()).hexdigest() == digest:
         return
     note(f"Downloading GSM8K's {path.name}")
     reply = requests.get(f"{DATA_URL}/{path.name}", timeout=30)
     reply.raise_for_status()
     if sha256(reply.content).hexdigest() != digest:
-        raise ValueError("what arrived has the wrong SHA-256")
+        raise ValueError("the download has the wrong SHA-256")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}")  # written aside and renamed, as another run may be reading the file
+    partial = path.with_suffix(f".{os.getpid()}")  # renamed into place, as another run may be reading the file
     partial.write_bytes(reply.content)
     partial.replace(path)
 
@@ -123,7 +123,7 @@ class Gsm8kScoring:
 
     random_fewshot: bool  # draw new examples for each question; otherwise use the first training rows
     stop: tuple[str, ...]
-    extract_answer: Callable[[str], str | None]  # from a completion, and from the data's own answer
+    extract_answer: Callable[[str], str | None]  # applied to both the completion and the reference answer
     tolerance: float
     two_sided: bool  # a score far above the expected one fails too
 
@@ -184,7 +184,7 @@ def passing_range(options: Gsm8kOptions, model: str) -> tuple[float, float]:
 
 
 def confidence_interval(correct: int, total: int) -> tuple[float, float]:
-    """Wilson's, at 95%. Unlike the normal approximation, it holds near 0 and 1."""
+    """The 95% Wilson score interval. Unlike the normal approximation, it is valid near 0 and 1."""
     z = 1.96
     centre = correct + z * z / 2
     spread = z * sqrt(correct * (total - correct) / total + z * z / 4)
@@ -202,7 +202,7 @@ async def check_gsm8k(
     concurrency: int,
     handoff: bool,
 ) -> None:
-    """Adds three checks to `result`: the requests, the accuracy and the transfer."""
+    """Adds three checks to `result`: all requests succeeded, the score passes, and the KV was transferred."""
     passing = passing_range(options, model)
     answers: list[Json] = []
     result.details.update(options.model_dump(exclude={"expected", "tolerance"}), passing_range=passing, answers=answers)

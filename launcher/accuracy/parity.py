@@ -1,4 +1,4 @@
-"""`--parity`: compares the logprobs of each prefill-decode pair with those of its decode instance working alone."""
+"""`--parity`: for each prefill-decode pair, compares logprobs after a KV transfer with those of decode alone."""
 
 import asyncio
 import random
@@ -17,9 +17,9 @@ from topology.errors import Refused
 NEW_TOKENS = 32
 TOP_LOGPROBS = 10
 MIN_CONTEXT = 2 * NEW_TOKENS
-REPEATED_TOKENS = 12  # with fewer, a model is not yet sure that it is copying
+REPEATED_TOKENS = 12  # length of the cue that starts the copy; with fewer, the model is not confident
 LONG_PROMPT = 1100  # more than one prefill chunk or KV frame
-STABLE_MEDIAN_POSITIONS = 8  # the median of fewer positions is noisier, so it gets a wider limit
+STABLE_MEDIAN_POSITIONS = 8  # a median over fewer positions is noisier, so its tolerance is widened
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ Continuation = list[GreedyToken] | RequestFailed
 
 @dataclass(frozen=True)
 class ParityTolerance:
-    """In nats. Rounding moves a few positions a little. Wrong KV moves many positions (drift), or one a lot (jump)."""
+    """Logprob tolerances. Rounding errors are small; wrong KV shifts many positions (drift) or one by a lot (jump)."""
 
     drift: float  # the median, over positions, of the mean difference in the top logprobs
     jump: float  # the difference in a chosen token's logprob, at any one position
@@ -60,7 +60,7 @@ class LogprobComparison:
 
 
 async def check_parity(client: ApiClient, status: StatusSnapshot, tolerance_factor: float, result: EvalResult) -> None:
-    """Adds two checks to `result` for each pair: parity, and the transfer."""
+    """Adds two checks to `result` for each prefill-decode pair: the logprobs agree, and the KV was transferred."""
     prompts = await _prompts_for(client, status)
     kv_dtypes = [instance.kv_cache_dtype for instance in status.instances]
     tolerance = tolerance_for(status.dtype, kv_dtypes).scaled(tolerance_factor)
@@ -83,7 +83,7 @@ async def check_parity(client: ApiClient, status: StatusSnapshot, tolerance_fact
 
 
 def _route_names(status: StatusSnapshot, role: str) -> list[str]:
-    """Each data-parallel rank has its own KV and its own links, so it is tested like an instance."""
+    """The routing targets of a role. Each DP rank has its own KV cache and connections, so it is tested separately."""
     names = []
     for instance in status.with_role(role):
         names += [f"{instance.name}/{rank}" for rank in range(instance.dp)] if instance.dp > 1 else [instance.name]
@@ -100,21 +100,22 @@ async def _prompts_for(client: ApiClient, status: StatusSnapshot) -> list[list[i
 
 
 def copy_prompts(opening: list[int], vocabulary: range, block_size: int, max_model_len: int) -> list[list[int]]:
-    """Prompts of random tokens that end by starting to repeat an earlier passage.
+    """Builds prompts of random tokens, each of which ends with the start of a passage that it contains earlier.
 
-    A trained model goes on copying that passage, sure of each token, for as long as the passage's KV is right.
+    A trained model continues copying that passage with high confidence, but only if the passage's KV is correct.
     """
     block = max(block_size, 16)
     rng = random.Random(0)
-    # The last block is full, nearly full, half full or nearly empty.
+    # Cover prompts whose last KV block is full, nearly full, half full and nearly empty.
     lengths = [3 * block - 1, 3 * block, 3 * block + 1, 3 * block + block // 2, 4 * block - 3, 4 * block, LONG_PROMPT]
     prompts = []
     for length in lengths:
         length = min(length, max_model_len - NEW_TOKENS)
-        pool = list(vocabulary) * ceil(length / len(vocabulary))  # few repeats, as each one makes the copy ambiguous
+        # sampled without replacement, as repeated tokens make the copy ambiguous
+        pool = list(vocabulary) * ceil(length / len(vocabulary))
         text = opening + rng.sample(pool, length - len(opening) - REPEATED_TOKENS)
-        # The model reads the first and the last block anyway. So the tokens that it is to copy lie across the
-        # boundary between the two blocks before the last.
+        # The model attends to the first and last blocks in any case. To test others, place the passage to copy across
+        # the boundary between the two blocks before the last.
         boundary = max(1, (length - 1) // block - 1) * block
         first_copied = min(boundary - NEW_TOKENS // 2, len(text) - NEW_TOKENS)
         start = max(len(opening), first_copied - REPEATED_TOKENS)
@@ -127,7 +128,7 @@ async def _generate(client: ApiClient, prompt: list[int], route: str, advance: C
         "prompt": prompt,
         "max_tokens": NEW_TOKENS,
         "temperature": 0,
-        "repetition_penalty": 1,  # a model's default would work against copying
+        "repetition_penalty": 1,  # the model's default penalty could discourage copying
         "ignore_eos": True,
         "logprobs": TOP_LOGPROBS,
         "return_tokens_as_token_ids": True,
@@ -194,7 +195,7 @@ def _check_pair(
 
 
 def tolerance_for(dtype: str | None, kv_dtypes: Iterable[str | None]) -> ParityTolerance:
-    """That of the coarsest type involved. An unknown dtype counts as bfloat16, and an unknown KV dtype as fp8."""
+    """The tolerance of the least precise dtype. An unknown dtype counts as bfloat16, and an unknown KV dtype as fp8."""
     tolerances = [TOLERANCES.get(dtype or "", TOLERANCES["bfloat16"])]
     for kv_dtype in kv_dtypes:
         if kv_dtype is not None and kv_dtype != "auto":
@@ -205,7 +206,7 @@ def tolerance_for(dtype: str | None, kv_dtypes: Iterable[str | None]) -> ParityT
 def compare_logprobs(
     handoff: Sequence[GreedyToken], reference: Sequence[GreedyToken], tolerance: ParityTolerance
 ) -> LogprobComparison:
-    """Tells rounding noise from wrong KV, given two greedy continuations of one prompt."""
+    """Compares two greedy continuations of one prompt, to tell rounding noise from wrong KV."""
     jumps: list[float] = []
     drifts = []
     mismatch = ""
@@ -215,7 +216,7 @@ def compare_logprobs(
         drifts.append(fmean(_logprob_difference(ours, theirs, token) for token in listed))
         if ours.token != theirs.token:
             mismatch = f"; at position {len(jumps) - 1} the hand-off gave {ours.token} for {theirs.token}"
-            break  # from here on they continue different texts
+            break  # later positions have different contexts, so they cannot be compared
 
     later_drifts = drifts[1:]  # the first token needs no transferred KV
     drift = median(later_drifts) if later_drifts else 0.0
@@ -234,7 +235,7 @@ def compare_logprobs(
 
 
 def _logprob_difference(a: GreedyToken, b: GreedyToken, token: str) -> float:
-    """Where only one side lists the token, this is a lower bound: the other's is at most its lowest listed logprob."""
+    """If the token is in only one side's top logprobs, returns a lower bound, using the other side's lowest logprob."""
     if token in a.top_logprobs and token in b.top_logprobs:
         return abs(a.top_logprobs[token] - b.top_logprobs[token])
     listing, other = (a, b) if token in a.top_logprobs else (b, a)

@@ -1,4 +1,4 @@
-"""What an accuracy run found, including the proof that KV was transferred, as text, JSON and JUnit XML."""
+"""The results of an accuracy run, including the evidence that KV was transferred, as text, JSON and JUnit XML."""
 
 import json
 import tempfile
@@ -22,9 +22,9 @@ class TransferProof:
 
 
 def prove_transfer(delta: StatusDelta, requests: int, uncached_tokens: int = 0) -> TransferProof:
-    """Shows from decode's counters that it received the prompts' KV, and did not compute it.
+    """Checks from decode's counters that it received the prompts' KV, rather than computing it.
 
-    `uncached_tokens` of the prompts cannot have been in decode's prefix cache, so they must have arrived.
+    `uncached_tokens` is the number of prompt tokens that cannot be prefix cache hits, and so must be transferred.
     """
     received = delta.increase("kv_tokens_received", "decode")
     computed = delta.increase("prompt_tokens_computed", "decode", "colocated")
@@ -50,7 +50,7 @@ class AccuracyCheck:
 
 @dataclass
 class EvalResult:
-    """Filled in as the run goes, so that an interrupted run still has something to save."""
+    """The checks of one run. Filled in during the run, so that an interrupted run can still be reported."""
 
     name: str
     seconds: float = 0.0
@@ -88,7 +88,7 @@ def publish(results: Sequence[EvalResult], options: AccuracyOptions, as_json: bo
     output = options.output
     has_answers = any(result.details.get("answers") for result in results)
     if not passed and has_answers and not output and not as_json:
-        # The answers may have taken an hour, and they are needed to see what went wrong.
+        # Save a failed run's answers even without --output: they are slow to regenerate and needed for debugging.
         output = Path(tempfile.mkdtemp(prefix="disagg-accuracy-")) / "report.json"
     if output:
         write_json(output, report)

@@ -1,4 +1,4 @@
-"""Turns the command line into a list of runs, one for each file and each model, and carries them out in turn."""
+"""Turns the command line into a list of eval runs, one per file and model, and executes them in order."""
 
 import os
 import time
@@ -26,7 +26,7 @@ class EvalRun:
     name: str
     server: ServerUnderTest
     gsm8k: Gsm8kOptions
-    engine_reason: str = ""  # set if the script's variables chose the engine, and not the plan
+    engine_reason: str = ""  # set if --script-variables chose the engine, rather than the planner
 
     def with_engine_reason(self, resolved: ResolvedConfig) -> ResolvedConfig:
         return replace(resolved, engine_reason=self.engine_reason or resolved.engine_reason)
@@ -35,7 +35,7 @@ class EvalRun:
 def list_runs(
     files: Sequence[Path], overrides: Overrides, gsm8k_flags: Overrides, options: AccuracyOptions
 ) -> list[EvalRun]:
-    """Flags override every file and variable."""
+    """One run per file and model. Flags take precedence over files and environment variables."""
     _refuse_conflicts(files, overrides, gsm8k_flags, options)
     url = base_url(options.url) if options.url else None
     runs = []
@@ -63,11 +63,11 @@ def _split_models(names: str) -> list[str]:
     """Splits at commas and white space, unless the whole text names a folder."""
     if os.path.isdir(os.path.expanduser(names)):
         return [names]
-    return names.replace(",", " ").split() or [""]  # the config refuses the empty name
+    return names.replace(",", " ").split() or [""]  # an empty name makes config validation report the error
 
 
 def _load_run(path: Path | None, content: Overrides, overrides: Overrides) -> tuple[DeploymentConfig, Overrides]:
-    """The deployment that a config or an eval file describes, with the flags applied, and the file's GSM8K options."""
+    """Loads a deployment config or a vLLM eval file. Returns the config with flags applied, and any GSM8K options."""
     if path is None or not EvalFile.recognizes(content):
         return with_flags(DeploymentConfig.from_data(content, path), overrides), {}
     eval_file = EvalFile.from_data(content, path)
@@ -91,7 +91,7 @@ def _refuse_conflicts(
 
 
 class EvalRunner:
-    """Its constructor checks every run, so that whatever can be refused is refused before the first one starts."""
+    """Executes the runs. The constructor validates them all, so that bad input fails before the first launch."""
 
     def __init__(self, runs: Sequence[EvalRun], options: AccuracyOptions) -> None:
         self._runs = runs
@@ -110,13 +110,13 @@ class EvalRunner:
         if self._options.parity and config.colocated:
             raise Refused("--parity compares the hand-off with one instance, and --colocated has none. Leave it out.")
         if not self._options.parity and config.model and not run.server.url:
-            passing_range(run.gsm8k, config.model)  # refuses a model with no expected score
+            passing_range(run.gsm8k, config.model)  # raises if the model has no expected score
         if resolved := run.server.check_launch():
             engine = "vLLM" if resolved.engine == "vllm" else "the built-in engine"
             note(f"{run.name} will run on {engine}, because {run.with_engine_reason(resolved).engine_reason}.")
 
     def run_all(self) -> None:
-        """A run that fails does not stop the next."""
+        """Executes every run, even if an earlier one fails."""
         for number, run in enumerate(self._runs, 1):
             note(f"Run {number} of {len(self._runs)}: {run.name}")
             result = EvalResult(run.name)
@@ -127,7 +127,7 @@ class EvalRunner:
                     run_requests(self._evaluate(run, endpoint, result))
             except (Refused, Failed) as error:
                 if isinstance(error, Refused) and len(self._runs) == 1:
-                    self.results.clear()  # nothing ran, so the refusal takes the place of a report
+                    self.results.clear()  # nothing ran, so show the error instead of an empty report
                     raise
                 result.add_check("run", str(error), passed=False)
             except BaseException:
