@@ -6,7 +6,7 @@ from pathlib import Path
 
 MOUNT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
-# The files with the limit and the use, and the prefix of the totals in memory.stat: for v2, then v1.
+# For cgroup v2, then v1: the limit file, the usage file, and the prefix of the hierarchical totals in memory.stat.
 MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
@@ -14,16 +14,16 @@ def cpu_quota() -> float | None:
     """How many cores' worth of time this process may use. None if there is no limit."""
     quotas = []
     for folder in _folders("cpu"):
-        with suppress(OSError, ValueError):  # no limit is written as "max"
+        with suppress(OSError, ValueError):  # cgroup v2; "max" (no limit) raises ValueError
             quota, period = (folder / "cpu.max").read_text().split()
             quotas.append(int(quota) / int(period))
-        with suppress(OSError, ValueError):  # and here as -1
+        with suppress(OSError, ValueError):  # cgroup v1; -1 (no limit) is filtered out below
             quotas.append(_read_number(folder / "cpu.cfs_quota_us") / _read_number(folder / "cpu.cfs_period_us"))
     return min((quota for quota in quotas if quota > 0), default=None)
 
 
 def memory_headroom() -> int | None:
-    """The bytes that are left below the limit, counting cached files as free. None if there is no limit."""
+    """The bytes left below the memory limit, counting the page cache as free. None if there is no limit."""
     headrooms = []
     for folder in _folders("memory"):
         for limit_file, usage_file, prefix in MEMORY_FILES:

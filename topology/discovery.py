@@ -1,7 +1,4 @@
-"""What this host has, from NVML and the operating system, and what CUDA_VISIBLE_DEVICES leaves of it.
-
-Nothing here creates a CUDA context.
-"""
+"""Discovers this host's GPUs, cores and memory, and applies CUDA_VISIBLE_DEVICES. Never creates a CUDA context."""
 
 import os
 import socket
@@ -31,7 +28,7 @@ def local_node(*, with_gpus: bool = True) -> Node:
 
 
 def read_visible_devices(environ: Mapping[str, str]) -> tuple[GpuId, ...] | None:
-    """Reads the variable as CUDA does. None if it is not set; empty if it hides every GPU."""
+    """Parses CUDA_VISIBLE_DEVICES as CUDA does. None if it is unset; empty if it hides every GPU."""
     if VISIBLE_DEVICES not in environ:
         return None
     entries = [entry.strip(" \"'") for entry in environ[VISIBLE_DEVICES].split(",")]
@@ -48,7 +45,7 @@ def apply_visible_devices(node: Node, environ: Mapping[str, str]) -> Node:
     visible = read_visible_devices(environ)
     if visible is None:
         return node
-    # CUDA numbers GPUs fastest first, NVML by bus. The two agree only among GPUs of one kind.
+    # By default, CUDA numbers GPUs fastest first and NVML by PCI bus. The orders agree only for identical GPUs.
     orders_agree = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({gpu.product for gpu in node.gpus}) == 1
     if not orders_agree and any(isinstance(gpu_id, int) for gpu_id in visible):
         raise Refused(
@@ -94,7 +91,7 @@ def _describe_gpu(handle: Any, gpu_id: GpuId, island: int, capability: tuple[int
 
 
 def _nvlink_islands(handles: list[Any]) -> list[int]:
-    """Each GPU's island number. Asks about pairs, not links, so that an NVSwitch counts like a bridge."""
+    """Labels each GPU with its NVLink island (connected component). Queries GPU pairs, so NVSwitch counts too."""
     islands = list(range(len(handles)))
     nvlink = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
     for a, b in combinations(range(len(handles)), 2):
@@ -106,7 +103,7 @@ def _nvlink_islands(handles: list[Any]) -> list[int]:
 
 
 def _query_optional(query: Any, *arguments: Any) -> Any:
-    """None where the GPU lacks the feature, or a container is not allowed to ask."""
+    """Runs an NVML query. None if the GPU lacks the feature, or a container lacks the permission."""
     try:
         return query(*arguments)
     except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):

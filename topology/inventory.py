@@ -1,4 +1,4 @@
-"""The hardware that a plan may use, and lists of GPUs as people write them: 0,1,4-7, or UUIDs."""
+"""Describes the hardware that a plan may use, and parses and formats GPU lists such as 0,1,4-7 or UUIDs."""
 
 import re
 from collections import Counter
@@ -18,13 +18,13 @@ DRIVER_RESERVE = GIB  # an idle GPU already shows some memory as used
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU or a MIG slice. What is not known is None, and is not checked."""
+    """A GPU or a MIG slice. Unknown properties are None, and the checks that need them are skipped."""
 
     id: GpuId
     uuid: str | None = None
     memory_total: int | None = None
     memory_free: int | None = None
-    island: int = 0  # a node's GPUs with the same number reach each other by NVLink
+    island: int = 0  # GPUs of one node with the same island number are connected by NVLink
     product: str | None = None
     capability: tuple[int, ...] | None = None  # CUDA's compute capability, such as (8, 9)
 
@@ -33,13 +33,13 @@ class Gpu:
         return str(self.uuid or self.id).startswith("MIG-")
 
     def is_busy(self, utilization: float) -> bool:
-        """Whether other processes have left less memory than we would take."""
+        """Whether other processes leave less free memory than --gpu-memory-utilization asks for."""
         if self.memory_total is None or self.memory_free is None:
             return False
         return self.memory_free < min(utilization * self.memory_total, self.memory_total - DRIVER_RESERVE)
 
     def matches(self, gpu_id: GpuId) -> bool:
-        """As in CUDA_VISIBLE_DEVICES, the start of a UUID is enough."""
+        """Whether `gpu_id` names this GPU. As in CUDA_VISIBLE_DEVICES, a prefix of the UUID is enough."""
         if self.id == gpu_id:
             return True
         return isinstance(gpu_id, str) and self.uuid is not None and self.uuid.lower().startswith(gpu_id.lower())
@@ -57,7 +57,7 @@ class Node:
     name: str
     gpus: tuple[Gpu, ...] = ()
     cores: tuple[int, ...] = ()
-    memory: int | None = None  # host memory that is available
+    memory: int | None = None  # available RAM, in bytes
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Inventory:
         return [NodeGpu(node.name, gpu) for node in self.nodes for gpu in node.gpus]
 
     def select_gpus(self, ids: Sequence[GpuId], source: str) -> "Inventory":
-        """Keeps these GPUs, in this order. An index means that GPU on every node. Errors name `source`, a flag."""
+        """Keeps only these GPUs, in this order. An index applies to every node. `source` names the flag in errors."""
         available = self.all_gpus()
         chosen: dict[str, list[Gpu]] = {node.name: [] for node in self.nodes}
         for gpu_id in ids:

@@ -1,6 +1,6 @@
-"""Gives every rank a GPU of its own, and keeps each instance's GPUs as close together as any packing allows.
+"""Gives every rank its own GPU, and packs each instance onto the best-connected GPUs possible.
 
-Closest is one NVLink island, then one node. An instance spans nodes only if it is larger than every node.
+One NVLink island is best, then one node. An instance spans nodes only if it is larger than every node.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ class InstanceCounts(NamedTuple):
 def pack_instances(
     gpus: Sequence[NodeGpu], prefill: RoleRequirements, decode: RoleRequirements, largest_node: int
 ) -> GpuAssignment | None:
-    """None if they do not fit. `largest_node` counts the GPUs of the largest node, whether they are free or not."""
+    """Returns None if the instances do not fit. `largest_node` is the most GPUs on any node, free or not."""
     if prefill.total_ranks + decode.total_ranks > len(gpus):
         return None
     multi_node = [role for role in (prefill, decode) if role.instances and role.world_size > largest_node]
@@ -49,7 +49,7 @@ def _group_by(gpus: Sequence[NodeGpu], key: Callable[[NodeGpu], object]) -> list
 
 
 def _ways_to_span_nodes(gpus: Sequence[NodeGpu], roles: list[RoleRequirements]) -> Iterator[GpuAssignment]:
-    """The first way takes the largest nodes. Each later one leaves more of those for the other role's instances."""
+    """Yields placements of multi-node instances: on the largest nodes first, then sparing those for the other role."""
     node_sizes = {len(node) for node in group_by_node(gpus)}
     for preferred_size in sorted(node_sizes, reverse=True):
         nodes = sorted(group_by_node(gpus), key=lambda node: (len(node) > preferred_size, -len(node)))
@@ -96,7 +96,7 @@ def _pack_within_nodes(
 def _decodes_beside_prefills(
     group: Islands, prefill: RoleRequirements, decode: RoleRequirements, island_role: RoleRequirements | None
 ) -> list[int]:
-    """Entry n is the most decode instances that a group of GPUs holds beside n prefill instances."""
+    """Returns a list whose entry n is how many decode instances fit in the group alongside n prefill instances."""
     capacity = sum(len(island) for island in group)
 
     def most_instances(role: RoleRequirements) -> int:
@@ -117,8 +117,8 @@ def _solve_packing(choices: list[list[int]], wanted: InstanceCounts) -> list[Ins
     This is bin packing with two item sizes, which dynamic programming solves exactly. `choices` has an entry from
     _decodes_beside_prefills for each group.
     """
-    # room[k][n] is the most decode instances that groups k onwards hold beside n prefill instances.
-    # A row ends where no more prefill instances fit.
+    # room[k][n] is the number of decode instances that fit in groups k and later, alongside n prefill instances. A row
+    # ends at the largest n that fits.
     room = [[0]]
     for group in reversed(choices):
         later = room[-1]
@@ -135,7 +135,7 @@ def _solve_packing(choices: list[list[int]], wanted: InstanceCounts) -> list[Ins
     packing = []
     left = wanted
     for group, later in zip(choices, room[1:], strict=True):
-        # Take the most prefill instances with which the later groups still hold all that is left.
+        # Put as many prefill instances here as possible, provided that the remainder fits in the later groups.
         prefills = max(
             n
             for n, decodes in enumerate(group)

@@ -9,7 +9,7 @@ from topology.inventory import Gpu, GpuId, NodeGpu, format_size, unique
 
 Device = Literal["cuda", "cpu"]
 Role = Literal["prefill", "decode", "colocated"]
-# The part of the config, `prefill:` or `decode:`, that describes an instance. It is the role, except with --colocated.
+# The config section (`prefill:` or `decode:`) that describes an instance. Equal to its role, except with --colocated.
 Section = Literal["prefill", "decode"]
 
 
@@ -21,9 +21,9 @@ class RankMemory:
     kv: int
     overhead: int = 0  # an estimate, unlike the other two
     kv_grows: bool = False  # `kv` is only a minimum: the cache fills whatever memory the rank is given
-    kv_limit: int | None = None  # it grows no further if another cache on its GPU can use the memory
-    utilization: float | None = None  # a fraction of its GPU that it takes whatever the plan says
-    within_utilization: bool = True  # if not, only the GPU's free memory limits it
+    kv_limit: int | None = None  # `kv` grows no further than this if another KV cache on the GPU can use the memory
+    utilization: float | None = None  # if set, the rank takes this fraction of its GPU regardless of the plan
+    within_utilization: bool = True  # if False, only free memory limits the rank, not --gpu-memory-utilization
 
     @property
     def total(self) -> int:
@@ -36,7 +36,7 @@ class RankMemory:
 
 @dataclass(frozen=True)
 class RoleRequirements:
-    """The prefill instances, or the decode instances: how many, and of what shape."""
+    """The number of instances of one role, and their parallel sizes and memory needs."""
 
     section: Section
     instances: int = 1
@@ -86,7 +86,7 @@ class Requirements:
 
 
 def itemize_memory(ranks: Iterable[RoleRequirements]) -> str:
-    """Spells out, for an error message, what some ranks need. `ranks` has one entry for each rank."""
+    """Formats the ranks' memory needs for an error message. `ranks` has one entry per rank."""
     items = []
     for role, count in Counter(ranks).items():
         times = f", {count} times" if count > 1 else ""
@@ -100,7 +100,7 @@ class RankPlan:
     gpu: Gpu | None
     cores: tuple[int, ...] = ()  # empty: not pinned
     memory_fraction: float = 1.0  # of the GPU's whole memory
-    memory_bytes: int | None = None  # what it holds if its KV size is fixed; otherwise it fills its fraction
+    memory_bytes: int | None = None  # total use if its KV size is fixed; None if it fills memory_fraction
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class InstancePlan:
 
     @property
     def engine_ranks(self) -> int:
-        """The ranks of one data-parallel replica."""
+        """The number of ranks in one data-parallel replica."""
         return self.tp * self.pp
 
     @property
@@ -134,7 +134,7 @@ class InstancePlan:
         return len({(rank.node, rank.gpu.id) for rank in self.ranks if rank.gpu}) < len(self.gpus)
 
     def summary(self) -> dict[str, Any]:
-        """As `disagg plan --json` shows it."""
+        """The instance's entry in `disagg plan --json`."""
         where = {"node": self.node, "nodes": list(self.nodes), "gpus": list(self.gpus)}
         return {"name": self.name, "role": self.role, **where, "tp": self.tp, "dp": self.dp, "pp": self.pp}
 

@@ -15,9 +15,9 @@ MAX_RANKS = 16384
 def plan_deployment(
     inventory: Inventory, requirements: Requirements, running: Sequence[InstancePlan] = (), names: Sequence[str] = ()
 ) -> DeploymentPlan:
-    """Plans the required instances beside the `running` ones, which keep what they have and are not in the result.
+    """Places new instances around the `running` ones, which keep their resources and are not part of the result.
 
-    New instances take `names`, prefill first, and then the lowest numbers that are unused. This is a pure function.
+    New instances are named from `names`, prefill first, and then by the lowest unused numbers.
     """
     prefill, decode = requirements.roles
     total = prefill.total_ranks + decode.total_ranks
@@ -104,7 +104,7 @@ class _CpuLoad:
         self.memory_used = sum(rank.memory_bytes or 0 for rank in self.running)
 
     def cost_of(self, role: RoleRequirements) -> tuple[bool, float]:
-        """With one more instance: whether memory would run out, and how many ranks there would be to a core."""
+        """A sort key for adding an instance to this node: whether memory would run out, then ranks per core."""
         ranks = len(self.running) + len(self.new) + role.world_size
         overflows = self.node.memory is not None and self.memory_used + _instance_bytes(role) > self.node.memory
         return overflows, ranks / max(1, len(self.node.cores))

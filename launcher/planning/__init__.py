@@ -1,4 +1,4 @@
-"""From a DeploymentConfig to a ResolvedConfig: every choice made and every check passed, before anything starts."""
+"""Turns a DeploymentConfig into a ResolvedConfig: fills in defaults, validates and places it before anything starts."""
 
 from launcher.planning.output import plan_json, plan_table
 from launcher.planning.resolution import Planner, ResolvedConfig, resolve

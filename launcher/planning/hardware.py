@@ -20,7 +20,7 @@ from topology.planner import MAX_RANKS
 def find_hardware(
     config: DeploymentConfig, trust_hardware: bool, cluster: Inventory | None
 ) -> tuple[Inventory, list[str]]:
-    """The inventory, and notes for the user. It has no GPU if the deployment runs on the CPU."""
+    """Returns the inventory and notes for the user. `trust_hardware` (plans only) allows GPUs that are not present."""
     if config.inventory and not trust_hardware:
         raise Refused("--inventory is for `disagg plan` and --dry-run. To launch on several nodes, use --address.")
     host_caches = [("--host-cache-memory", config.role(section).host_cache_memory) for section in SECTIONS]
@@ -47,7 +47,7 @@ def find_hardware(
     if config.gpu_memory and trust_hardware:
         inventory = _with_gpu_memory(inventory, config.gpu_memory)
     elif config.gpu_memory:
-        notes.append("--gpu-memory is for plans. A launch goes by the memory that the GPUs have.")
+        notes.append("--gpu-memory is for plans. A launch uses the GPUs' actual memory.")
     if not inventory.gpu_count and (config.device == "cuda" or _named_gpus(config)):
         remark = "" if given else _visible_devices_remark()
         raise Refused(
@@ -78,9 +78,9 @@ def _local_inventory(config: DeploymentConfig, trust_hardware: bool) -> tuple[In
 
 
 def _described_inventory(config: DeploymentConfig, gpu_memory: int) -> tuple[Inventory, list[str]]:
-    """For --gpu-memory: the GPUs that the options name, or else as many as are needed, whatever this host has."""
+    """Hypothetical GPUs for --gpu-memory: those that the options name, or else as many as the deployment needs."""
     roles = (config.prefill, config.decode)
-    if config.share_gpus:  # the largest instance's, which the others share
+    if config.share_gpus:  # all instances share the largest instance's GPUs
         num_gpus = max(role.world_size for role in roles if role.instances)
     else:
         num_gpus = sum(role.instances * role.world_size for role in roles)
@@ -89,7 +89,7 @@ def _described_inventory(config: DeploymentConfig, gpu_memory: int) -> tuple[Inv
 
 
 def _host_with(gpu_ids: tuple[GpuId, ...]) -> Inventory:
-    """A stand-in for the host that has these GPUs. How much memory that one has is not known."""
+    """A hypothetical host with these GPUs. Its RAM is unknown, so it is not checked."""
     gpus = tuple(Gpu(gpu_id, _uuid_of(gpu_id)) for gpu_id in gpu_ids)
     return Inventory((replace(local_node(with_gpus=False), gpus=gpus, memory=None),))
 
@@ -150,7 +150,7 @@ def read_inventory(path: Path) -> Inventory:
 
 
 class GpuEntry(Schema):
-    """One GPU of an inventory file, or several that are alike."""
+    """An entry of an inventory file: one GPU, or several identical ones."""
 
     id: GpuIds
     memory: Size | None = None
@@ -158,7 +158,7 @@ class GpuEntry(Schema):
 
 
 def _to_gpu_entries(value: Any) -> Any:
-    """A lone number counts GPUs; anything else names them."""
+    """Parses a node's `gpus` key. A single integer is a GPU count; anything else lists GPU ids."""
     if str(value).strip().isdecimal():
         count = TypeAdapter(Annotated[int, Field(le=MAX_RANKS)]).validate_python(value)
         return [{"id": list(range(count))}] if count else []
@@ -202,7 +202,7 @@ class InventoryFile(Schema):
 
 
 def check_host_caches(config: DeploymentConfig, instances: Sequence[InstancePlan], inventory: Inventory) -> None:
-    """Each rank has one, beside what ranks on the CPU take of the same memory."""
+    """Checks that each node has RAM for its ranks' host KV caches (one per rank), and for any ranks that run on CPU."""
     ranks = [(rank, config.role(instance.section)) for instance in instances for rank in instance.ranks]
     if any(role.host_cache_memory and not role.prefix_caching for _, role in ranks):
         raise Refused("--host-cache-memory extends the prefix cache, so it cannot go with --no-prefix-caching.")

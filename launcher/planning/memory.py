@@ -1,4 +1,4 @@
-"""How much memory one rank of a model takes, and how long a context fits in what is left."""
+"""Estimates a rank's memory use, and the longest context that fits in the KV cache that remains."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,12 +21,12 @@ from topology.plan import DeploymentPlan, RankMemory, RankPlan, Section
 CUDA_CONTEXT_AND_GRAPHS = GIB
 STAGING = GIB
 CPU_PROCESS = GIB // 2
-MIN_DEFAULT_CONTEXT = 1024  # a GPU that holds fewer tokens is refused, unless --max-model-len asks for fewer
-ESTIMATE_MARGIN = 0.9  # the engine measures its own overhead, and may find less room than we did
+MIN_DEFAULT_CONTEXT = 1024  # the default max_model_len may shrink to fit the KV cache, but not below this
+ESTIMATE_MARGIN = 0.9  # count on this share of the estimated KV space, as the engine's profiling may find less
 
 
 class CacheSizes(Protocol):
-    """Converts between tokens and one rank's bytes."""
+    """Converts between a number of tokens and the KV cache bytes that they take on one rank."""
 
     def sequence_bytes(self, num_tokens: int) -> int: ...
 
@@ -35,21 +35,21 @@ class CacheSizes(Protocol):
 
 @dataclass(frozen=True)
 class RankFootprint:
-    """What one rank of a role keeps in memory, wherever it is placed."""
+    """The memory use of one rank of a role, in bytes, independent of which GPU it gets."""
 
     weights: int
-    working_memory: int  # an estimate
-    fixed_kv: int | None  # None if the cache fills what is left
+    working_memory: int  # an estimate of activations, CUDA context, graphs and staging buffers
+    fixed_kv: int | None  # --kv-cache-memory; None if the KV cache takes all remaining memory
     cache: CacheSizes | None  # None if the size of the model's KV is not known
     step_memory: int = 0  # the part of the working memory that grows with max_num_batched_tokens
 
     def requirement(self, max_model_len: int) -> RankMemory:
-        """A cache with no size set needs room for one sequence of max_model_len, and grows from there."""
+        """The rank's minimum memory. Without a fixed size, the KV cache must hold one sequence of max_model_len."""
         one_sequence = self.cache.sequence_bytes(max_model_len) if self.cache else 0
         return RankMemory(self.weights, self.fixed_kv or one_sequence, self.working_memory, kv_grows=not self.fixed_kv)
 
     def kv_bytes(self, rank: RankPlan) -> int | None:
-        """The size of the cache. None if that depends on a GPU whose memory is not known."""
+        """The size of the rank's KV cache. None if that depends on a GPU whose memory is unknown."""
         if self.fixed_kv or not rank.gpu or not rank.gpu.memory_total:
             return self.fixed_kv
         return max(int(rank.memory_fraction * rank.gpu.memory_total) - self.weights - self.working_memory, 0)
@@ -60,7 +60,7 @@ class RankFootprint:
 
 
 class _Shard(NamedTuple):
-    """What we need of a role's fullest rank, over all pipeline stages."""
+    """The sizes of a role's largest rank, as a maximum over its pipeline stages."""
 
     first_stage: Decoder
     weight_bytes: int
@@ -69,13 +69,13 @@ class _Shard(NamedTuple):
 
 
 def _fullest_shard(model: ModelConfig, settings: EngineSettings) -> _Shard:
-    """A refusal tries many settings. Those that the layers do not read are fixed here, so that one build serves."""
+    """Normalizes the settings that layers ignore, so that the search for remedies mostly hits `_build`'s cache."""
     return _build(model, replace(settings, max_num_batched_tokens=1, kv_cache_bytes=None, target_gap_ms=None))
 
 
 @lru_cache(maxsize=32)
 def _build(model: ModelConfig, settings: EngineSettings) -> _Shard:
-    """Builds each stage as its last rank does. Nothing is loaded, so the layers only have sizes."""
+    """Builds each pipeline stage as its last TP and EP rank would, without loading weights, and reads the sizes."""
     ep_size = settings.dp if settings.expert_parallel else 1
     tp, ep = Communicator(settings.tp - 1, settings.tp), Communicator(ep_size - 1, ep_size)
     decoders = [model.build(settings, tp, ep, stage) for stage in range(settings.pp)]
@@ -107,7 +107,7 @@ def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     step_bytes = (2 * model.hidden_size * num_tokens + mlp_numbers) * ITEM_BYTES[settings.dtype]
     process_bytes = CUDA_CONTEXT_AND_GRAPHS + STAGING if settings.device == "cuda" else CPU_PROCESS
     expanded_bytes = 0
-    if model.quantization or settings.quantization:  # a long prompt's product expands one dense matrix at a time
+    if model.quantization or settings.quantization:  # long prefills dequantize one dense matrix at a time for cuBLAS
         qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_dim // settings.tp
         expanded_bytes = max(2 * width, qkv_rows) * model.hidden_size * ITEM_BYTES[settings.dtype]
     return process_bytes + rope_bytes + expanded_bytes + step_bytes + model.extra_working_bytes(settings)
@@ -125,7 +125,7 @@ def native_footprint(model: ModelConfig, settings: EngineSettings) -> RankFootpr
 
 
 class SmallestCache(NamedTuple):
-    tokens: int  # that it can be counted on to hold
+    tokens: int  # a conservative estimate of its capacity
     section: Section
     footprint: RankFootprint
 
@@ -134,11 +134,12 @@ class SmallestCache(NamedTuple):
         return "--kv-cache-memory" if self.footprint.fixed_kv else "TP or --gpu-memory-utilization"
 
     def refusal(self, max_model_len: int) -> Fixable:
-        """For a cache of a fixed size."""
+        """The error for a fixed-size KV cache that cannot hold one sequence of `max_model_len`."""
         assert self.footprint.cache and self.footprint.fixed_kv
         needed = self.footprint.cache.sequence_bytes(max_model_len)
         enough = needed // MIB + 1
-        sizes = [write_size(size * MIB) for size in (enough, enough + enough // 8 + 1)]  # some blocks are held back
+        # two sizes to try, since some blocks are reserved
+        sizes = [write_size(size * MIB) for size in (enough, enough + enough // 8 + 1)]
         larger: list[Change] = [{self.section: {"kv_cache_memory": size}} for size in sizes]
         return Fixable(
             f"{self.section}'s KV cache of {format_size(self.footprint.fixed_kv)} holds {self.tokens} tokens, and one "
@@ -149,7 +150,7 @@ class SmallestCache(NamedTuple):
 
 
 def smallest_cache(footprints: Mapping[Section, RankFootprint], plan: DeploymentPlan) -> SmallestCache | None:
-    """None if no rank's capacity is known."""
+    """The KV cache that holds the fewest tokens, over all ranks. None if no rank's capacity is known."""
     caches = []
     for instance in plan.instances:
         if footprint := footprints.get(instance.section):
@@ -160,10 +161,11 @@ def smallest_cache(footprints: Mapping[Section, RankFootprint], plan: Deployment
 
 
 def fit_max_model_len(cache: SmallestCache, wanted: int, *, is_requested: bool) -> tuple[int, list[str]]:
-    """The built-in engine's context length, with a note if it is less than `wanted`. Only a default may shrink."""
+    """Shrinks a default max_model_len to fit the KV cache, with a note. Raises if a user-given one does not fit."""
     tokens = cache.tokens
     if not cache.footprint.fixed_kv:
-        tokens = max(tokens, wanted if is_requested else MIN_DEFAULT_CONTEXT)  # placement found room for these
+        # placement already checked that this many fit
+        tokens = max(tokens, wanted if is_requested else MIN_DEFAULT_CONTEXT)
     if tokens >= wanted:
         return wanted, []
     if is_requested or tokens == 0:

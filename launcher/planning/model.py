@@ -21,10 +21,10 @@ from launcher.planning.tokenizer import TokenizerInfo, inspect_tokenizer
 from launcher.text import first_sentence
 from topology.errors import Refused
 
-# How long the hub may take to send the headers. A plan must be quick, and a launch has far more to download.
+# Timeouts for fetching safetensors headers from the hub. `disagg plan` must be quick, while a launch can wait.
 PLAN_HUB_SECONDS, LAUNCH_HUB_SECONDS = 6, 60
 RECURRENT_LAYER = re.compile(r"linear_attention|linear_attn|mamba|ssm_|conv_L_cache|hybrid_override_pattern")
-# What a layer caches does not depend on these.
+# Placeholder settings for building a model only to inspect it. Cache specs do not depend on them.
 ANY_SETTINGS = EngineSettings(
     "cpu",
     "float32",
@@ -39,18 +39,18 @@ ANY_SETTINGS = EngineSettings(
 
 @dataclass(frozen=True, eq=False)
 class ModelInfo:
-    """Any model, including one that only vLLM runs."""
+    """What is known about a model, including one that only vLLM can run."""
 
-    hf_config: ConfigJson = field(default_factory=dict)  # config.json, overridden; empty if there is no model to read
+    hf_config: ConfigJson = field(default_factory=dict)  # config.json with overrides; empty if there is no model
     spec: ModelConfig | None = None  # if the built-in engine can run it
     unsupported: str | None = None  # why the built-in engine cannot
-    text_defaults: ConfigJson = field(default_factory=dict)  # what transformers assumes where config.json is silent
-    cache_specs: tuple[CacheSpec, ...] = ()  # of each layer, if the built-in engine knows the family, quantized or not
-    unquantized: ModelConfig | None = None  # its language model in 16 bits, if the built-in engine knows the family
-    overrides: ConfigJson = field(default_factory=dict)  # --hf-overrides and --rope-scaling as one
-    headers: Headers = field(default_factory=dict)  # empty if they cannot be read
-    no_headers: str | None = None  # why not
-    mismatch: str | None = None  # between the headers and what the built-in engine would load
+    text_defaults: ConfigJson = field(default_factory=dict)  # defaults for the keys that config.json omits
+    cache_specs: tuple[CacheSpec, ...] = ()  # per layer, if the built-in engine knows the model family
+    unquantized: ModelConfig | None = None  # the language model without quantization, if the family is known
+    overrides: ConfigJson = field(default_factory=dict)  # --hf-overrides merged with --rope-scaling
+    headers: Headers = field(default_factory=dict)  # safetensors headers; empty if they cannot be read
+    no_headers: str | None = None  # why the headers cannot be read
+    mismatch: str | None = None  # how the checkpoint's tensors differ from those that the built-in engine expects
     tokenizer: TokenizerInfo = field(default_factory=TokenizerInfo)
 
     @property
@@ -60,7 +60,7 @@ class ModelInfo:
 
     @property
     def text_config(self) -> ConfigJson:
-        """A multimodal config nests its language model's."""
+        """The language model's config, which a multimodal config.json nests under a key such as `text_config`."""
         key = text_config_key(self.hf_config)
         return self.text_defaults | self.hf_config | (self.hf_config[key] if key else {})
 
@@ -83,7 +83,7 @@ class ModelInfo:
         return bool(RECURRENT_LAYER.search(str([*text, text.get("layer_types"), text.get("layers_block_type")])))
 
     def find_size(self, *keys: str) -> int | None:
-        """The first of these keys that holds a positive integer."""
+        """The value of the first of these keys that holds a positive integer."""
         values = map(self.text_config.get, keys)
         return next((value for value in values if isinstance(value, int) and value > 0), None)
 
@@ -103,12 +103,12 @@ class ModelInfo:
         if self.spec:
             return self.spec.num_kv_heads
         if self.find_size("kv_lora_rank"):
-            return 1  # latent attention caches one vector for all heads
+            return 1  # MLA caches one latent vector for all heads
         return self.find_size("num_key_value_heads") or self.num_heads
 
     @property
     def head_dim(self) -> int:
-        """The widest, if layers differ. 0 if unknown."""
+        """The largest head size of any layer. 0 if unknown."""
         if self.spec:
             key_dims = [each.dim for each in self.cache_specs if isinstance(each, AttentionSpec) and each.parts == 2]
             return max([self.spec.head_dim, *key_dims])
@@ -117,7 +117,7 @@ class ModelInfo:
 
     @property
     def valid_tps(self) -> tuple[int, ...]:
-        """Query heads and recurrent heads must split evenly over the ranks. KV heads may also be replicated evenly."""
+        """The TP sizes that divide the query and recurrent heads, and that divide or evenly replicate the KV heads."""
         split = {self.num_heads, *(each.num_heads for each in self.cache_specs if isinstance(each, StateSpec))}
         kv = {each.num_heads for each in self.cache_specs if isinstance(each, AttentionSpec)} or {self.num_kv_heads}
         divisors = [tp for tp in range(1, self.num_heads + 1) if all(heads % tp == 0 for heads in split)]
@@ -125,7 +125,7 @@ class ModelInfo:
 
 
 def inspect_model(config: DeploymentConfig, *, optional: bool) -> tuple[ModelInfo, list[str]]:
-    """Reads no weights. If the model is `optional`, a missing one gives a note instead of an error."""
+    """Reads the config, tokenizer and tensor headers. If `optional`, a missing model gives a note, not an error."""
     model = config.model
     if model is None:
         if not optional:
@@ -154,7 +154,7 @@ def inspect_model(config: DeploymentConfig, *, optional: bool) -> tuple[ModelInf
 
 
 def _describe_for_native(info: ModelInfo, name: str) -> ModelInfo:
-    """Raises UnsupportedModel."""
+    """Adds the built-in engine's view of the model. Raises UnsupportedModel if that engine cannot run it."""
     stored = StoredTensors(info.headers)
     info = replace(info, hf_config=with_stored_expert_dtype(info.hf_config, stored))
     spec = parse_config(info.hf_config)
@@ -169,12 +169,12 @@ def _describe_for_native(info: ModelInfo, name: str) -> ModelInfo:
 
 
 def _describe_for_vllm(info: ModelInfo, name: str) -> ModelInfo:
-    """Adds what the built-in engine knows of the language model's family, or else what transformers does."""
+    """Adds what is needed to size the model for vLLM: from our own model code if possible, or else transformers."""
     if info.spec and not info.spec.quantization:
         return replace(info, unquantized=info.spec)
     config = info.hf_config
     if info.architecture not in ARCHITECTURES and (key := text_config_key(config)):
-        config = config[key]  # a wrapper that we lack may hold a family that we have
+        config = config[key]  # an unknown multimodal wrapper may hold a language model that we know
     family = ARCHITECTURES.get(ModelInfo(config).architecture)
     if family is None:
         built = meta_model(info.hf_config)
@@ -210,7 +210,7 @@ def _check_sizes(spec: ModelConfig, name: str) -> None:
 
 @lru_cache(maxsize=4)
 def _on_one_rank(spec: ModelConfig) -> Decoder:
-    """Raises UnsupportedModel if the layers cannot be built even so."""
+    """Builds the model at TP 1, without weights. Raises UnsupportedModel if even that fails."""
     one_rank = Communicator(0, 1)
     try:
         return spec.build(ANY_SETTINGS, one_rank, one_rank)
@@ -224,5 +224,5 @@ def wanted_tensors(spec: ModelConfig) -> list[WantedTensor]:
 
 
 def _cache_specs(spec: ModelConfig) -> tuple[CacheSpec, ...]:
-    # vLLM lays out sparse attention's caches in ways of its own, so ours say nothing of its sizes.
+    # Skip sparse attention's caches: vLLM lays them out differently, so our specs would not predict its sizes.
     return tuple(each for each in _on_one_rank(spec).cache_specs if not isinstance(each, CompositeSpec))

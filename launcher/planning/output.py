@@ -9,7 +9,7 @@ from launcher.text import table
 from topology.inventory import format_gpu_ids, format_size, unique
 from topology.plan import InstancePlan, RankPlan
 
-# The table's columns of sizes: the key in a rank's JSON, and how to show it.
+# The table's size columns: title -> (key in a rank's JSON, formatter).
 SIZE_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "WEIGHTS": ("weights_bytes", format_size),
     "KV CACHE": ("kv_cache_bytes", format_size),
@@ -41,7 +41,7 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
 
 
 def _step_tokens(resolved: ResolvedConfig, instance: InstancePlan) -> int | None:
-    """None if vLLM chooses."""
+    """The instance's max_num_batched_tokens. None if vLLM picks its own default."""
     if resolved.engine == "vllm":
         return resolved.role_config(instance).max_num_batched_tokens
     return resolved.step_tokens[instance.section]

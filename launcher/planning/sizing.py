@@ -1,4 +1,4 @@
-"""Sizes a config's ranks for its engine, places them, and chooses the step size and the context length."""
+"""Estimates each role's memory, places the ranks, and chooses max_num_batched_tokens and max_model_len to fit."""
 
 import json
 from dataclasses import replace
@@ -27,10 +27,10 @@ from topology.inventory import GIB, Inventory, unique
 from topology.plan import DeploymentPlan, Device, Requirements, RoleRequirements, Section
 from topology.planner import plan_deployment
 
-DEFAULT_TARGET_GAP_MS = 25.0  # on GPUs; a CPU's steps take longer than any gap worth keeping
+DEFAULT_TARGET_GAP_MS = 25.0  # inter-token latency target on GPUs; CPU steps are too slow to have one
 PREFILL_SPARE_TOKENS = 32768
-# A default step is halved while its activations take more memory than is left for KV, down to the first of these. It
-# goes on to the second only if the rank would not fit otherwise, as such short steps cost prefill throughput.
+# The default max_num_batched_tokens is halved while activations take more memory than the KV cache gets, down to the
+# first value. It drops to the second only if the rank would not fit otherwise, as that costs prefill throughput.
 SHORT_STEP_TOKENS, SHORTEST_STEP_TOKENS = 2048, 512
 
 
@@ -41,9 +41,9 @@ def section_settings(
     role = config.role(section)
     on_gpu = device == "cuda"
     expert_parallel = config.expert_parallel and role.dp > 1
-    # Ranks that share experts keep the gap in every step, as another rank may have streams. Prefill's never have.
-    keeps_gap = role.pp == 1 and (not expert_parallel or section == "decode" or config.colocated)
-    # Stages overlap only on different chunks, so a pipeline gets the shortest chunks that still keep a GPU busy.
+    # With EP, the ITL target limits every step, as another rank may be decoding. Prefill ranks never decode: skip it.
+    has_itl_target = role.pp == 1 and (not expert_parallel or section == "decode" or config.colocated)
+    # Pipeline stages overlap only across chunks, so PP uses the smallest chunk that still saturates a GPU.
     gpu_step_tokens = 16384 if role.pp == 1 else SATURATING_TOKENS
     return EngineSettings(
         device=device,
@@ -66,7 +66,7 @@ def section_settings(
         host_cache_bytes=role.host_cache_memory or 0,
         enforce_eager=role.enforce_eager,
         prefix_caching=role.prefix_caching,
-        target_gap_ms=_target_gap_ms(role, device) if keeps_gap else None,
+        target_gap_ms=_target_gap_ms(role, device) if has_itl_target else None,
     )
 
 
@@ -79,7 +79,7 @@ def _target_gap_ms(role: RoleConfig, device: Device) -> float | None:
 class FittedContext(NamedTuple):
     max_model_len: int
     notes: list[str]
-    left_to_vllm: bool = False  # vLLM is to shorten it, if its caches hold less
+    left_to_vllm: bool = False  # let vLLM shorten max_model_len if its KV cache is too small
 
 
 class ModelSizer:
@@ -109,7 +109,7 @@ class ModelSizer:
         self.footprints = {section: footprint for section, footprint in footprints.items() if footprint}
 
     def requirements(self, max_model_len: int) -> Requirements:
-        if self._engine == "vllm":  # it shortens a context that nobody asked for
+        if self._engine == "vllm":  # vLLM shrinks a default max_model_len itself, so only the minimum must fit
             max_model_len = self._shortest_context
 
         def of_role(section: Section) -> RoleRequirements:
@@ -130,24 +130,24 @@ class ModelSizer:
         )
 
     def place(self, hardware: Inventory) -> DeploymentPlan:
-        """Shortens default steps as needed. With sharded experts, a rank must have room for every rank's tokens."""
+        """Places the ranks, halving the default max_num_batched_tokens while activations leave too little for KV."""
         while True:
             try:
                 plan = plan_deployment(hardware, self.requirements(self._shortest_context))
             except DoesNotFit as error:
                 crowded = [section for section in self.footprints if section in error.sections]
-                if not self._halve_a_step(crowded, SHORTEST_STEP_TOKENS):
+                if not self._halve_token_budget(crowded, SHORTEST_STEP_TOKENS):
                     raise
             else:
-                no_room, little_room = self._crowded(plan, 0), self._crowded(plan, 1)
+                no_room, little_room = self._short_of_kv(plan, 0), self._short_of_kv(plan, 1)
                 if not (
-                    self._halve_a_step(little_room, SHORT_STEP_TOKENS)
-                    or self._halve_a_step(no_room, SHORTEST_STEP_TOKENS)
+                    self._halve_token_budget(little_room, SHORT_STEP_TOKENS)
+                    or self._halve_token_budget(no_room, SHORTEST_STEP_TOKENS)
                 ):
                     return plan
 
-    def _crowded(self, plan: DeploymentPlan, kv_per_step_byte: int) -> list[Section]:
-        """The roles whose growing KV cache is no larger than this multiple of their step's memory."""
+    def _short_of_kv(self, plan: DeploymentPlan, kv_per_step_byte: int) -> list[Section]:
+        """The roles whose KV cache is below its minimum, or below `kv_per_step_byte` times their activation memory."""
         crowded = []
         for instance in plan.instances:
             footprint = self.footprints.get(instance.section)
@@ -158,8 +158,8 @@ class ModelSizer:
                     crowded.append(instance.section)
         return crowded
 
-    def _halve_a_step(self, sections: list[Section], shortest: int) -> bool:
-        """Takes the role whose step needs the most memory. Returns False if none of theirs may get shorter."""
+    def _halve_token_budget(self, sections: list[Section], shortest: int) -> bool:
+        """Halves max_num_batched_tokens for the role with the largest activations. False if none can be halved."""
         if self._engine != "native":
             return False
         for section in sorted(sections, key=lambda each: -self.footprints[each].step_memory):
@@ -174,7 +174,7 @@ class ModelSizer:
     def fit_context(self, plan: DeploymentPlan) -> FittedContext:
         wanted = self._wanted_context
         cache = smallest_cache(self.footprints, plan)
-        if cache is None or self._requested_context == 0:  # 0 asks vLLM to fit it
+        if cache is None or self._requested_context == 0:  # 0 means that vLLM picks the length that fits
             return FittedContext(wanted, [])
         is_requested = bool(self._requested_context)
         if self._engine == "native":
@@ -183,7 +183,7 @@ class ModelSizer:
         return FittedContext(wanted, notes, left_to_vllm=bool(notes) and not is_requested)
 
     def notes(self, hardware: Inventory, plan: DeploymentPlan) -> tuple[str, ...]:
-        """What could not be checked."""
+        """Notes for the user: defaults that were lowered, and memory that could not be checked."""
         notes = list(self._size_notes)
         for section in SECTIONS:
             chosen, usual = (each[section].max_num_batched_tokens for each in (self.settings, self._usual_settings))
@@ -198,7 +198,7 @@ class ModelSizer:
         if is_memory_known(hardware, plan):
             return unique(notes)
         if self._device == "cuda":
-            notes.append("Memory is not checked, as the GPUs' is not known. Give it with --gpu-memory, such as 80GiB.")
+            notes.append("Memory is not checked, as GPU memory is unknown. Give it with --gpu-memory, such as 80GiB.")
         else:
             notes.append("Memory is not checked, as the inventory gives no `memory` for a node.")
         return unique(notes)
@@ -211,7 +211,7 @@ class ModelSizer:
             except Refused as refusal:
                 if model.spec is None or settings.tp == 1:
                     raise
-                native_footprint(model.spec, replace(settings, tp=1))  # raises, unless TP is the cause
+                native_footprint(model.spec, replace(settings, tp=1))  # if TP 1 fails too, raise that error instead
                 cause = first_sentence(str(refusal))
                 raise Fixable(f"{cause}.", other_tps(self._config, model, section), "Lower the TP size.") from None
         if not model.hf_config:
@@ -225,7 +225,7 @@ class ModelSizer:
         return footprint
 
     def _prefill_kv_limit(self, footprint: RankFootprint) -> int | None:
-        """Prefill holds only the prompts in flight: at worst a full-length one, and some that are being sent."""
+        """The most KV that prefill needs: one full-length prompt, plus some prompts that are still being sent."""
         if self._config.colocated or self._engine == "vllm" or not footprint.cache:
             return None
         num_tokens = int(self._wanted_context / ESTIMATE_MARGIN) + PREFILL_SPARE_TOKENS

@@ -1,6 +1,6 @@
-"""Lists the tensors of any model, and downloads no weights: from safetensors headers, or else from transformers.
+"""Lists a model's tensors without downloading weights: from safetensors headers, or else from transformers.
 
-An index's `total_size` is not used, as nothing checks it against the files.
+The index file's `total_size` is not used, since it can disagree with the files.
 """
 
 import json
@@ -25,17 +25,17 @@ Headers = dict[str, TensorHeader]
 
 
 class NoHeaders(Exception):
-    """The message says why they cannot be read."""
+    """The safetensors headers cannot be read. The message says why."""
 
 
 @dataclass(frozen=True)
 class MetaModel:
-    shapes: dict[str, list[int]]  # not quantized, whatever the config says
+    shapes: dict[str, list[int]]  # unquantized shapes, even if the config is quantized
     text_config: ConfigJson  # with transformers' defaults filled in
 
 
 def read_headers(model: str, folder: Path, hub_seconds: float) -> Headers:
-    """Raises NoHeaders. `folder` is the model's own, or its folder in the hub's cache."""
+    """Reads local headers, or else fetches them. `folder` is a model folder or a hub snapshot. Raises NoHeaders."""
     from huggingface_hub import parse_local_safetensors_file_metadata
 
     try:
@@ -44,7 +44,7 @@ def read_headers(model: str, folder: Path, hub_seconds: float) -> Headers:
         if paths and not missing:
             return _headers_of([parse_local_safetensors_file_metadata(path) for path in paths])
         if not Path(model).expanduser().is_dir():
-            # Unlike an executor's, this pool's threads do not keep the process alive while a hub stalls.
+            # ThreadPool has daemon threads, unlike ThreadPoolExecutor, so a stalled hub cannot block exit.
             with ThreadPool(1) as thread:
                 return thread.apply_async(_headers_on_hub, (model, folder)).get(hub_seconds)
     except Exception as error:  # huggingface_hub and its HTTP client raise many kinds
@@ -59,7 +59,7 @@ def _headers_on_hub(model: str, folder: Path) -> Headers:
 
     fetch_files(model, folder, [WEIGHTS_INDEX])
     names = [str(path.relative_to(folder)) for path in weight_files(folder)] or [WEIGHTS]
-    # From a mirror that ignores Range, huggingface_hub would read whole shards into memory.
+    # Check that the server supports Range requests. Otherwise huggingface_hub would read whole shards into memory.
     url = hub.hf_hub_url(model, names[0], revision=folder.name)
     with hub.get_session().stream("GET", url, headers=build_hf_headers() | {"Range": "bytes=0-7"}) as response:
         if response.status_code != 206:
@@ -74,7 +74,7 @@ def _headers_of(files: list[Any]) -> Headers:
 
 
 def meta_model(hf_config: ConfigJson) -> MetaModel | None:
-    """The model as transformers builds it, which takes seconds. None if transformers does not know it."""
+    """Builds the model on transformers' meta device, in a subprocess (slow). None if transformers cannot."""
     return _build_meta_model(json.dumps(hf_config)) if "model_type" in hf_config else None
 
 

@@ -1,6 +1,6 @@
-"""Tells from a checkpoint's files whether the built-in engine's router could load its tokenizer.
+"""Predicts from a checkpoint's files whether the router can load its tokenizer for the built-in engine.
 
-transformers takes seconds to import, so this follows the router's `load_tokenizer` and does not call it.
+This mirrors the router's `load_tokenizer` instead of calling it, because transformers takes seconds to import.
 """
 
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ CONVERTERS = {"tokenizer.model": "sentencepiece", "tiktoken.model": "tiktoken"}
 @dataclass(frozen=True)
 class TokenizerInfo:
     is_missing: bool = False
-    is_code: bool = False  # Python in the model's repository
+    is_code: bool = False  # the tokenizer is custom Python code, which needs --trust-remote-code
     unsupported: str | None = None  # why the router cannot load it; it completes "the tokenizer, which ..."
-    lacks_chat_template: bool = False  # it is Mistral's, in a version that the router has no template for
+    lacks_chat_template: bool = False  # a Mistral tokenizer whose version has no built-in chat template
 
 
 def inspect_tokenizer(folder: Path) -> TokenizerInfo:
@@ -47,7 +47,7 @@ def _inspect_tekken(path: Path, is_converted: bool, has_template: bool) -> Token
     tekken = read_optional_json(path)
     stated = tekken.get("config")
     version = str(stated.get("version")) if isinstance(stated, dict) else ""
-    # An old file leaves its special tokens to Mistral's library.
+    # An old tekken.json does not list its special tokens, so it needs mistral-common, which hard-codes them.
     is_complete = is_converted or "special_tokens" in tekken
     return TokenizerInfo(
         unsupported=None if is_complete else _unless_installed("mistral-common", "an old tekken.json"),
@@ -60,7 +60,7 @@ def _unless_installed(library: str, vocabulary: str) -> str | None:
 
 
 def check_tokenizer(config: DeploymentConfig, tokenizer: TokenizerInfo, *, is_native: bool) -> list[str]:
-    """Returns notes. A missing tokenizer gives only a note, so that a config.json alone can be planned."""
+    """Returns notes for the user. A missing tokenizer is not an error, so that a bare config.json can be planned."""
     if VLLM_TOKENIZER_FLAGS & vllm_flag_values(config.role("decode").vllm_args).keys():
         return []
     if tokenizer.is_code and not config.trust_remote_code:
