@@ -4,12 +4,13 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
 # Triton compiles a C launcher for each kernel at run time. UCX and NCCL load the verbs libraries for RDMA.
+# tini is PID 1: it forwards signals to disagg and reaps orphaned processes.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 tini \
     && rm -rf /var/lib/apt/lists/*
 
-# With no source yet, the first install brings only the dependencies, so a change of source keeps their layer.
+# Install the dependencies before copying the source, so that their layer stays cached when the source changes.
 WORKDIR /opt/disagg
 COPY pyproject.toml requirements.lock README.md ./
 RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock .
@@ -25,5 +26,5 @@ ENV PATH=/opt/venv/bin:$PATH \
     TRITON_CACHE_DIR=/home/disagg/.cache/triton
 
 EXPOSE 8192
-ENTRYPOINT ["disagg"]
+ENTRYPOINT ["tini", "--", "disagg"]
 CMD ["--help"]

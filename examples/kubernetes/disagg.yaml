@@ -23,7 +23,7 @@ spec:
   replicas: 1
   progressDeadlineSeconds: 3900
   strategy:
-    # The new pod serves before the old one drains, so an update needs two more GPUs. Without them, swap the numbers.
+    # The new pod serves before the old one drains, so an update needs two more GPUs. With no spare GPUs, swap the numbers.
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app: disagg}
@@ -45,7 +45,7 @@ spec:
       containers:
         - name: disagg
           image: disagg:0.3.0  # build the Dockerfile, push it, and put its name here
-          args: [launch, /etc/disagg/config.yaml]
+          args: [launch, /etc/disagg/config.yaml]  # leave `command` unset, so that the image's tini is PID 1
           env:
             - name: DISAGG_API_KEY
               valueFrom:

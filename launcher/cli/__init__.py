@@ -9,7 +9,6 @@ import typer
 
 from launcher.cli.changes import apply, restart
 from launcher.cli.command_line import VllmStyleCommand
-from launcher.cli.init import fork_if_init
 from launcher.cli.launch import launch, plan
 from launcher.cli.measure import accuracy, bench
 from launcher.cli.operations import doctor, down, logs, scale, status
@@ -39,7 +38,6 @@ def disagg(
 
 
 def main() -> None:
-    fork_if_init()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for ASCII locales
     try:
         app(prog_name="disagg")

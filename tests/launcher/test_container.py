@@ -1,6 +1,8 @@
-"""`disagg` as a container's first process, in namespaces that the tests make."""
+"""`disagg` under the image's init process, in namespaces that the tests make."""
 
 import json
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.deployments import command, deploy, environment, eventually, survivors
+from tests.deployments import ROOT, command, deploy, environment, eventually, survivors
 
 UNSHARE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # As in a container with these limits and Docker's 64 MiB of shared memory. Nothing enforces them.
@@ -18,10 +20,9 @@ mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs tmpfs /sys/fs/cgroup
 echo 100000 100000 > cpu.max && echo $1 > memory.max && echo 0 > memory.current && touch memory.stat &&
 cd / && shift && exec "$@"
 """
+*INIT, PROGRAM = json.loads(re.search(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1])
 ORPHAN = """
 import subprocess, sys
-from launcher.cli.init import fork_if_init
-fork_if_init()
 subprocess.run("sleep 0.2 &", shell=True)
 print("started", flush=True)
 sys.exit(int(input()))
@@ -30,6 +31,9 @@ sys.exit(int(input()))
 
 @pytest.fixture(autouse=True)
 def namespaces():
+    assert INIT and PROGRAM == "disagg"
+    if not shutil.which(INIT[0]):
+        pytest.skip(f"needs {INIT[0]}")
     with suppress(FileNotFoundError):
         if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0:
             return
@@ -37,13 +41,13 @@ def namespaces():
 
 
 def limited(memory):
-    return [*UNSHARE, "sh", "-c", LIMITED, "sh", str(memory)]
+    return [*UNSHARE, "sh", "-c", LIMITED, "sh", str(memory), *INIT]
 
 
 @pytest.mark.parametrize("status", [7, 128 + signal.SIGTERM])
 def test_pid_1_reaps_orphans_passes_signals_on_and_ends_as_the_command_did(status):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with psutil.Popen([*UNSHARE, sys.executable, "-c", ORPHAN], env=environment(), **pipes) as container:
+    with psutil.Popen([*UNSHARE, *INIT, sys.executable, "-c", ORPHAN], env=environment(), **pipes) as container:
         container.stdout.readline()
         [init] = container.children()
         eventually(lambda: len(init.children()) == 1, 30)

@@ -23,6 +23,7 @@ def test_the_manifest_fits_its_own_config():
     assert pod["terminationGracePeriodSeconds"] >= int(pre_stop_seconds) + config.drain_timeout + TEARDOWN_SECONDS
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert container["image"] == f"disagg:{version}" and config.require_api_key
+    assert "command" not in container  # it would replace the image's init process
     assert (config.host, config.port) == ("0.0.0.0", container["ports"][0]["containerPort"])
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert container[probe]["httpGet"]["path"] in OPEN_PATHS  # a probe has no API key
