@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from disagg.router.status import RouterStatus
 from disagg.router.timeline import Timeline
 
 MODEL_LABEL = "model_name"
@@ -177,12 +178,13 @@ class RouterMetrics:
 
 
 class DeploymentCollector(Collector):
-    def __init__(self, observe: Callable[[], tuple[dict[str, Any], Totals]]) -> None:
+    def __init__(self, observe: Callable[[], tuple[RouterStatus, Totals]]) -> None:
         """`observe` returns /status, and the sum of all routers' totals."""
         self._observe = observe
 
     def collect(self) -> Iterator[Metric]:
-        status, totals = self._observe()
+        report, totals = self._observe()
+        status = report.to_json()
         yield from self._collect_deployment(status, totals)
         yield from self._collect_model(status, totals)
         yield from _collect_load(status)

@@ -10,15 +10,15 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 from disagg.router.admission import Ticket
 from disagg.router.placement import LinkState
 from disagg.router.quarantine import Quarantine
+from disagg.router.status import InstanceState, InstanceStats, InstanceStatus, LinkReport, RouterStatus
 from disagg.settings import Address, RouterSettings
 from topology.plan import Role
 
-InstanceState = Literal["starting", "ready", "draining", "restarting", "failed"]
 FIRST_VERSION = 1
 
 
@@ -157,7 +157,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         """This router's requests on the endpoint, and their prompt tokens that are yet to be computed."""
 
     @abstractmethod
-    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> dict[str, Any]:
+    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> InstanceStats:
         """The gauges and counters that the instance reports, for /status."""
 
     @abstractmethod
@@ -165,7 +165,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         """`engine`, `dtype` and `local_prefill_tokens`, for /status."""
 
     @abstractmethod
-    def link_status(self) -> list[dict[str, Any]]:
+    def link_status(self) -> list[LinkReport]:
         """`links`, for /status."""
 
     def update(self, instances: list[InstanceInfo]) -> None:
@@ -279,30 +279,29 @@ class InstancePool(ABC, Generic[EndpointT]):
             tokens[endpoint.instance.incarnation] += num_tokens
         return PoolLoad(+self._requests_by_version, requests, tokens)
 
-    def status(self, load: PoolLoad, totals: EngineTotals) -> dict[str, Any]:
+    def status(self, load: PoolLoad, totals: EngineTotals) -> RouterStatus:
         by_name: dict[str, InstanceInfo] = {}
         for instance in self.instances:
             by_name.setdefault(instance.name, instance)
-        return self.engine_status() | {
-            "instances": [self._instance_status(instance, load, totals) for instance in by_name.values()],
-            "links": self.link_status(),
-            "requests_by_version": {str(version): count for version, count in sorted(load.requests_by_version.items())},
-        }
+        return RouterStatus(
+            engine=self.engine_status(),
+            instances=[self._instance_status(instance, load, totals) for instance in by_name.values()],
+            links=self.link_status(),
+            requests_by_version=load.requests_by_version,
+        )
 
-    def _instance_status(self, instance: InstanceInfo, load: PoolLoad, totals: EngineTotals) -> dict[str, Any]:
-        state = instance.state
-        if state == "ready" and not self.is_usable(instance):
-            state = "starting"
-        return {
-            **instance.plan,
-            "name": instance.name,
-            "role": instance.role,
-            "state": state,
-            "version": instance.version,
-            "system_fingerprint": instance.fingerprint,
-            "pids": list(instance.pids),
-            "restarts": instance.restarts,
-            "active_requests": load.active_requests.get(instance.incarnation, 0),
-            "queued_tokens": load.queued_tokens.get(instance.incarnation, 0),
-            **self.instance_stats(instance, totals.of(instance.name)),
-        }
+    def _instance_status(self, instance: InstanceInfo, load: PoolLoad, totals: EngineTotals) -> InstanceStatus:
+        is_connecting = instance.state == InstanceState.READY and not self.is_usable(instance)
+        return InstanceStatus(
+            name=instance.name,
+            role=instance.role,
+            state=InstanceState.STARTING if is_connecting else instance.state,
+            version=instance.version,
+            system_fingerprint=instance.fingerprint,
+            pids=instance.pids,
+            restarts=instance.restarts,
+            active_requests=load.active_requests.get(instance.incarnation, 0),
+            queued_tokens=load.queued_tokens.get(instance.incarnation, 0),
+            plan=instance.plan,
+            stats=self.instance_stats(instance, totals.of(instance.name)),
+        )

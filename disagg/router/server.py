@@ -5,6 +5,7 @@ import gc
 import ssl
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -44,6 +45,7 @@ from disagg.router.peers import Peers
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
 from disagg.router.request_log import private_logger
 from disagg.router.shared import SharedPort
+from disagg.router.status import RouterStatus
 from disagg.router.tenants import Tenants
 from disagg.router.tracing import Tracing
 from disagg.settings import RouterSettings
@@ -172,9 +174,9 @@ class RouterServer:
         self._call_on_loop(lambda: self._pool.update(instances))
 
     def status(self) -> dict[str, Any]:
-        return self.observe()[0]
+        return self.observe()[0].to_json()
 
-    def observe(self) -> tuple[dict[str, Any], Totals]:
+    def observe(self) -> tuple[RouterStatus, Totals]:
         """The whole deployment's /status, and the totals behind its /metrics."""
         return self._call_on_loop(self._observe)
 
@@ -263,16 +265,16 @@ class RouterServer:
     def _is_ready(self) -> bool:
         return self._pool.ready and not self._admission.draining
 
-    def _observe(self) -> tuple[dict[str, Any], Totals]:
+    def _observe(self) -> tuple[RouterStatus, Totals]:
         view = self._peers.view()
-        status = {
-            "model": self._settings.served_model_name,
-            "ready": self._is_ready,
-            "routers": self._port.table.num_routers,
-            "active_requests": view.active_requests,
-            "tenants": self._admission.tenants.names,
-            **self._pool.status(view.load, view.engines),
-        }
+        status = replace(
+            self._pool.status(view.load, view.engines),
+            model=self._settings.served_model_name,
+            ready=self._is_ready,
+            routers=self._port.table.num_routers,
+            active_requests=view.active_requests,
+            tenants=self._admission.tenants.names,
+        )
         return status, view.metrics
 
     async def _get_health(self, _: web.Request) -> web.Response:

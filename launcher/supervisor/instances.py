@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from disagg.router.pool import InstanceInfo
+from disagg.router.status import InstanceState
 from disagg.settings import Address, EngineSettings, WorkerAddresses
 from launcher.ray.actors import RankActor
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
@@ -161,7 +162,9 @@ class InstanceService(SupervisedService):
 
 def expected_instance(spec: InstanceSpec) -> InstanceInfo:
     """What the router is told of an instance that does not exist yet, so that requests wait for it."""
-    return InstanceInfo(spec.plan.name, spec.plan.role, "starting", plan=spec.plan.summary(), version=spec.version)
+    return InstanceInfo(
+        spec.plan.name, spec.plan.role, InstanceState.STARTING, plan=spec.plan.summary(), version=spec.version
+    )
 
 
 async def _start_native(actors: ActorGroup, plan: InstancePlan) -> tuple[Address, ...]:

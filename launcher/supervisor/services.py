@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NoReturn
 
-from disagg.router.pool import InstanceState
+from disagg.router.status import InstanceState
 from launcher.errors import Failed
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
 from launcher.supervisor.reconciler import ServicePhase, ServiceStatus
@@ -62,13 +62,13 @@ class SupervisedService(ABC):
         """The phase, as users and the router see it."""
         match self.phase:
             case ServicePhase.READY:
-                return "ready"
+                return InstanceState.READY
             case ServicePhase.DRAINING:
-                return "draining"
+                return InstanceState.DRAINING
             case ServicePhase.FAILED:
-                return "failed"
+                return InstanceState.FAILED
             case _:
-                return "restarting" if self._has_served else "starting"
+                return InstanceState.RESTARTING if self._has_served else InstanceState.STARTING
 
     def set_phase(self, phase: ServicePhase) -> None:
         if self.phase is ServicePhase.TERMINATING:  # a failure during removal changes nothing

@@ -12,6 +12,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from disagg.router.pool import FIRST_VERSION, InstanceInfo
+from disagg.router.status import InstanceState
 from launcher.config.deployment import DeploymentConfig
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig
@@ -91,7 +92,7 @@ class Supervisor:
         for uid, instance in present.items():
             info = instance.info()
             may_be_rolled_back = info.state == "failed" and self._is_changing and uid in self.desired.instances
-            infos.append(replace(info, state="restarting") if may_be_rolled_back else info)
+            infos.append(replace(info, state=InstanceState.RESTARTING) if may_be_rolled_back else info)
         for uid, spec in self.desired.instances.items():
             if uid not in present or (present[uid].name != spec.plan.name and present[uid].plan.role == spec.plan.role):
                 infos.append(expected_instance(spec))

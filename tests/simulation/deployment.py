@@ -43,7 +43,7 @@ class Router:
         self._admission = AdmissionControl(1 << 20, Tenants((), "secret"), RouterTable.create())
 
     def status(self):
-        return self.pool.status(self.pool.load(), self.pool.engine_totals)
+        return self.pool.status(self.pool.load(), self.pool.engine_totals).to_json()
 
     def kill(self):
         self.pool.update([])

@@ -13,6 +13,7 @@ from disagg.router.backends.engine_client import EngineClient
 from disagg.router.backends.link_table import LinkTable
 from disagg.router.placement import LinkState
 from disagg.router.pool import InstanceInfo, InstancePool
+from disagg.router.status import InstanceStats, LinkReport
 from disagg.settings import Address, RouterSettings
 from disagg.wire import Channel, connect
 from topology.plan import Role
@@ -88,18 +89,18 @@ class NativePool(InstancePool[EngineClient]):
     def load_on(self, endpoint: EngineClient) -> tuple[int, int]:
         return len(endpoint.attempts), endpoint.view.own_queued_tokens
 
-    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> dict[str, Any]:
+    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> InstanceStats:
         engines = self.endpoints_of(instance)
-        return {
-            "block_size": engines[0].info.block_size if engines else None,
-            "kv_cache_dtype": engines[0].info.kv_cache_dtype if engines else None,
-            "total_blocks": sum(engine.info.total_blocks for engine in engines),
-            "free_blocks": sum(engine.view.stats.free_blocks for engine in engines),
-            "running": sum(engine.view.stats.running for engine in engines),
-            "waiting": sum(engine.view.stats.waiting for engine in engines),
-            "staging_in_use": sum(engine.view.stats.staging_in_use for engine in engines),
-            **asdict(EngineCounters(**totals)),  # fills in the counters that are still 0
-        }
+        return InstanceStats(
+            block_size=engines[0].info.block_size if engines else None,
+            kv_cache_dtype=engines[0].info.kv_cache_dtype if engines else None,
+            total_blocks=sum(engine.info.total_blocks for engine in engines),
+            free_blocks=sum(engine.view.stats.free_blocks for engine in engines),
+            running=sum(engine.view.stats.running for engine in engines),
+            waiting=sum(engine.view.stats.waiting for engine in engines),
+            staging_in_use=sum(engine.view.stats.staging_in_use for engine in engines),
+            counters=asdict(EngineCounters(**totals)),  # fills in the counters that are still 0
+        )
 
     def engine_status(self) -> dict[str, Any]:
         engines = list(self.endpoints.values())
@@ -109,10 +110,9 @@ class NativePool(InstancePool[EngineClient]):
             "local_prefill_tokens": self.settings.local_prefill_tokens,
         }
 
-    def link_status(self) -> list[dict[str, Any]]:
+    def link_status(self) -> list[LinkReport]:
         return [
-            {"source": prefill.name, "target": decode.name}
-            | {name: getattr(link, name) for name in ("bytes_per_second", "path", "error")}
+            LinkReport(prefill.name, decode.name, link.bytes_per_second, link.path, link.error)
             for prefill, decode, link in self._live_links()
         ]
 

@@ -23,6 +23,7 @@ from disagg.router.errors import ApiError, Json
 from disagg.router.http import REQUEST_ID_HEADER, WRITE_BYTES, Payloads, whole_payload
 from disagg.router.placement import LinkState, Placement, RouteOverride, RoutingMode
 from disagg.router.pool import Endpoint, InstanceInfo, InstancePool
+from disagg.router.status import InstanceStats, LinkReport
 from disagg.settings import Address
 
 log = logging.getLogger(__name__)
@@ -295,29 +296,32 @@ class VllmPool(InstancePool[VllmClient]):
     def load_on(self, endpoint: VllmClient) -> tuple[int, int]:
         return len(endpoint.assigned | endpoint.holding_kv), endpoint.queued_tokens
 
-    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> dict[str, Any]:
+    def instance_stats(self, instance: InstanceInfo, totals: Counter[str]) -> InstanceStats:
         servers = self.endpoints_of(instance)  # one, or none
         stats = servers[0].stats if servers else VllmStats()
-        return {
-            "block_size": stats.block_size,
-            "kv_cache_dtype": stats.kv_cache_dtype,
-            "total_blocks": stats.total_blocks,
-            "free_blocks": stats.free_blocks,
-            "staging_in_use": 0,
+        counters: dict[str, int | None] = {
             **dict.fromkeys(UNREPORTED_COUNTERS, 0),
             "tokens_recomputed": None if totals["preemptions"] else 0,  # vLLM counts preemptions, but not their tokens
-            **{name: stats.gauges[name] for name in GAUGES.values()},
             **{name: totals[name] for name in COUNTERS.values()},
             "kv_bytes_sent": totals["kv_bytes_sent"],
         }
+        return InstanceStats(
+            block_size=stats.block_size,
+            kv_cache_dtype=stats.kv_cache_dtype,
+            total_blocks=stats.total_blocks,
+            free_blocks=stats.free_blocks,
+            running=stats.gauges["running"],
+            waiting=stats.gauges["waiting"],
+            counters=counters,
+        )
 
     def engine_status(self) -> dict[str, Any]:
         return {"engine": "vllm", "dtype": self.settings.vllm_dtype, "local_prefill_tokens": 0}
 
-    def link_status(self) -> list[dict[str, Any]]:
+    def link_status(self) -> list[LinkReport]:
         """Only the links that are being avoided, as vLLM tells nothing about the others."""
         return [
-            dict(source=prefill.name, target=decode.name, bytes_per_second=None, path=None, error=failed.error)
+            LinkReport(prefill.name, decode.name, error=failed.error)
             for decode in self.endpoints.values()
             for prefill, failed in decode.failed_links.items()
             if self.link_state(prefill, decode) is LinkState.SUSPECT
