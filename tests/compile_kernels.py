@@ -44,7 +44,7 @@ def uses():
         PackedWeight,
         PagedCache,
         Routing,
-        RowPlaces,
+        RowPositions,
         StreamMixing,
         packed_shape,
     )
@@ -87,14 +87,14 @@ def uses():
 
     def indexed_attention(dtype, kv_dtype):
         for num_rows in (1, 256):
-            rows = RowPlaces(*[ints.new_zeros(num_rows)] * 2)
+            rows = RowPositions(*[ints.new_zeros(num_rows)] * 2)
             q, weights = empty(num_rows, 64, 128, dtype=dtype), empty(num_rows, 64, dtype=dtype)
             picks = gpu.pick_entries(q, weights, paged(kv_dtype, 128), rows, 2048, 4096)
             q = empty(num_rows, 32, 576, dtype=dtype)
             gpu.sparse_attention(q, rows, None, paged(kv_dtype, 576), picks, AttentionOptions(0.1, 512))
 
     def compressed_attention(dtype, kv_dtype):
-        rows, q, cos_sin = RowPlaces(*[ints.repeat(16)] * 2), empty(256, 32, 512, dtype=dtype), torch.empty(16, 64)
+        rows, q, cos_sin = RowPositions(*[ints.repeat(16)] * 2), empty(256, 32, 512, dtype=dtype), torch.empty(16, 64)
         window, options = paged(kv_dtype, 512, window=128), AttentionOptions(0.1, 512)
         gpu.rotate(q[..., -64:], (ints, cos_sin), interleaved=True)
         gpu.store(q[:, 0], window)

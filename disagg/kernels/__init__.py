@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    # Imported late: the planner does without torch, and CPU installs have no Triton.
+    # Imported late: the planner runs without torch, and CPU installs have no Triton.
     if device.type == "cpu":
         from disagg.kernels import reference
 

@@ -1,4 +1,8 @@
-"""What every set of kernels provides. A layer's cache is [parts, kv_heads, slots, dim]."""
+"""The interface that the Triton and the torch kernels both implement.
+
+A layer's KV cache is [parts, kv_heads, slots, dim]. `parts` is 2 for K and V, or 1 for MLA's latent. A "row" is a
+token's index in the batch. "Dense" attention runs on contiguous K and V, rather than on the paged cache.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,23 +21,22 @@ from disagg.kernels.specs import (
     PackedWeight,
     PagedCache,
     Routing,
-    RowPlaces,
+    RowPositions,
     StreamMixing,
 )
 from kv_transfer.tensor import KVTensor
 
 AnyWeight = Tensor | PackedWeight
 QKNorms = tuple[Tensor, Tensor | None, float]  # the query's weight [dim], the key's weight [dim], and epsilon
-# All float32: the convolution [heads * channels, 1, kernel size], and for each value head, the logarithm of its rate
-# of decay and the bias of its step.
+# All float32: the conv1d weight [heads * channels, 1, kernel size], A_log [value heads] and dt_bias [value heads].
 DeltaNetWeights = tuple[Tensor, Tensor, Tensor]
 Rope = tuple[Tensor, Tensor]  # each token's position [tokens], and the cosines and sines [positions, n]
 
 
 class QuerySpan(NamedTuple):
-    """Consecutive tokens of one sequence. In a tensor, a span is these four numbers; one of length 0 is padding."""
+    """One sequence's consecutive query tokens. In a tensor, a span is these four integers; length 0 means padding."""
 
-    row: int  # of its first token, in the step's tensors
+    row: int  # the index of its first token in the batch
     length: int
     position: int  # of its first token, in the sequence
     table_offset: int  # where the sequence's blocks begin in `block_tables`
@@ -44,7 +47,7 @@ class QuerySpan(NamedTuple):
 
 
 class KeySplit(NamedTuple):
-    """A decode or a tile of a prompt, with one of the equal parts into which its keys are split."""
+    """One unit of split-KV attention: a decode or a prefill tile, and which of `num_parts` key ranges it covers."""
 
     row: int
     length: int
@@ -55,7 +58,7 @@ class KeySplit(NamedTuple):
 
 
 class SplitMerge(NamedTuple):
-    """A span that has several splits, whose results must be merged. One of length 0 is padding."""
+    """A span whose keys are split, so that its partial results must be merged. Length 0 means padding."""
 
     row: int
     length: int
@@ -65,16 +68,16 @@ class SplitMerge(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Which rows attend to which blocks. Each of `spans` also appears under the GPU kernel that suits it."""
+    """A batch's attention layout. `spans` lists all queries; the next fields divide them among the GPU kernels."""
 
     spans: list[QuerySpan]
-    decode_splits: Tensor  # [n, 6]: the spans of one token, the longest splits first
-    decode_merges: Tensor  # [n, 4]
-    prefill_splits: Tensor  # [n, 6]: longer spans, cut into tiles for the paged kernel
-    prefill_merges: Tensor  # [n, 4]; empty if there are tiles enough to fill the device
-    dense_prefills: list[QuerySpan]  # the longest spans, whose keys are first laid side by side
+    decode_splits: Tensor  # [n, 6] KeySplits of the one-token spans, longest first
+    decode_merges: Tensor  # [n, 4] SplitMerges
+    prefill_splits: Tensor  # [n, 6] KeySplits of longer spans, tiled for the paged kernel
+    prefill_merges: Tensor  # [n, 4] SplitMerges; empty if the tiles fill the GPU without splitting keys
+    dense_prefills: list[QuerySpan]  # the longest spans, which use dense attention
     sequences: Tensor  # [n, 4]: every sequence's whole span, for recurrent layers
-    block_tables: Tensor  # every sequence's, flattened
+    block_tables: Tensor  # all sequences' block tables, concatenated
     block_size: int
 
     @cached_property
@@ -91,10 +94,10 @@ class QueryShape(NamedTuple):
 
 
 class SamplingOptions(NamedTuple):
-    """How one row of logits is sampled. In a tensor, these are six float32 numbers."""
+    """The sampling parameters of one row of logits. In a tensor, these are six float32 values."""
 
     temperature: float = 0.0  # 0 is greedy
-    first_key: int = 0  # these two seed the noise; each has 24 bits, which a float32 holds exactly
+    first_key: int = 0  # the two keys seed the Gumbel noise; each has 24 bits, so that float32 holds it exactly
     second_key: int = 0
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
@@ -106,10 +109,10 @@ class SamplingOptions(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """Those of one row of logits. In a tensor, these are five float32 numbers."""
+    """The penalties of one row of logits. In a tensor, these are five float32 values."""
 
     row: int
-    request_index: int  # its row in the tables of tokens seen
+    request_index: int  # the request's row in `in_prompt` and `output_counts`
     repetition: float  # counts the prompt too; the other two count only the output
     frequency: float
     presence: float
@@ -123,16 +126,16 @@ class Kernels(Protocol):
         """[tokens, in] @ [out, in].T + [out]. The result is followed in memory by `spare_rows` rows of zeros."""
 
     def float32_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The same for a few outputs, such as a router's, whose weight, bias and result are float32."""
+        """`linear` with a float32 weight, bias and result, for narrow outputs such as an MoE router's logits."""
 
     def add_linear(self, residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
         """In place, on [tokens, out]: residual = keep_residual * residual + scale * linear(x, weight)."""
 
     def gated_linear(self, x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:
-        """activation(gate, up), [tokens, width]. gate_up is [2 * width, in]: the gate's rows, then the others."""
+        """activation(gate, up): [tokens, width]. gate_up is [2 * width, in], with the gate's rows first."""
 
     def expand(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-        """One quantized matrix as a plain one."""
+        """Dequantizes one matrix to [rows, columns]."""
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[tokens, 2 * width] -> [tokens, width]"""
@@ -140,9 +143,9 @@ class Kernels(Protocol):
     def rope_and_cache(
         self, qkv: QKV, norms: QKNorms | None, rope: Rope | None, cache: KVTensor, slots: Tensor
     ) -> None:
-        """Normalizes and rotates q and k in place, and writes k and v to the cache. slots is [tokens].
+        """Applies QK norm and RoPE to q and k in place, and writes k and v to the cache. slots is [tokens].
 
-        The first n numbers of each head are rotated, or the last n of a latent.
+        RoPE applies to the first n dimensions of each head, or to the last n with MLA.
         """
 
     def attention(
@@ -155,7 +158,7 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Causal attention of q over the cache: [tokens, heads, value_dim]. sinks is float32 [heads].
 
-        Only dense prefills read k and v. With a latent cache, their rows are left to `expanded_attention`.
+        Only dense prefills read k and v. With MLA, their rows are left for `expanded_attention` to compute.
         """
 
     def expanded_attention(
@@ -168,14 +171,14 @@ class Kernels(Protocol):
         span: QuerySpan,
         scale: float,
     ) -> Tensor:
-        """Latent attention for one dense prefill, with keys and values for each head: [span.length, heads, value_dim].
+        """Non-absorbed MLA for one dense prefill, with K and V built per head: [span.length, heads, value_dim].
 
-        q is the plain and the rotated part of the step's queries, each [tokens, heads, its dim]. latents is what the
-        step has cached, [tokens, 1, rank + rotated dim]. kv_up is [heads * (plain dim + value_dim), rank].
+        q is the batch's (q_nope, q_rope), each [tokens, heads, its dim]. latents is what this step wrote to the cache,
+        [tokens, 1, rank + rope dim]. kv_up is kv_b_proj's weight, [heads * (nope dim + value_dim), rank].
         """
 
     def rotate(self, heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) -> None:
-        """In place, on [tokens, heads, n], which may be a slice of wider heads. It pairs neighbours, or the halves."""
+        """In-place RoPE on [tokens, heads, n], which may be a view. `interleaved` is GPT-J style, otherwise NeoX."""
 
     def store(self, x: Tensor, cache: PagedCache) -> None:
         """Writes [tokens, parts * dim] to a cache that has an entry for each token."""
@@ -184,54 +187,54 @@ class Kernels(Protocol):
         self,
         tail: PagedCache,
         entries: PagedCache,
-        rows: RowPlaces,
+        rows: RowPositions,
         position_bias: Tensor,
         norm: tuple[Tensor, float],
         cos_sin: Tensor,
     ) -> None:
-        """Writes the entry of each row that ends a group: a softmax-weighted sum of the tail, normalized and rotated.
+        """For each row that completes a group of `ratio` tokens, writes a softmax-weighted sum of `tail` to `entries`.
 
-        The tail's parts are a value for each group that a token counts in, the later group first, and then a gate for
-        each. position_bias is float32 [ratio, groups * dim], and norm is a weight [dim] and epsilon. The entry's end is
-        rotated, in neighbouring pairs, to the position of its group's first token.
+        A token contributes to one or two groups. The tail's parts are its value for each, the later group first, then
+        its gate logits for each. position_bias is float32 [ratio, groups * dim], and norm is (weight [dim], epsilon).
+        The sum is normalized, and its last dimensions get interleaved RoPE at the position of the group's first token.
         """
 
     def pick_entries(
-        self, q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPlaces, top_k: int, max_entries: int
+        self, q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPositions, top_k: int, max_entries: int
     ) -> Tensor:
-        """Each row's entries with the highest sum over heads of weight * relu(q . key): int32 [rows, top_k].
+        """Selects each row's top_k entries by the sum over heads of weight * relu(q . key): int32 [rows, top_k].
 
-        q is [rows, heads, dim], and weights [rows, heads]. The picks are in no order. If a row sees fewer entries
-        than top_k, they come first, and the rest mean nothing. No row sees more than max_entries.
+        q is [rows, heads, dim], and weights [rows, heads]. The result is unordered. If a row can see fewer than top_k
+        entries, those come first and the rest is undefined. max_entries is an upper bound on what any row can see.
         """
 
     def sparse_attention(
         self,
         q: Tensor,
-        rows: RowPlaces,
+        rows: RowPositions,
         window: PagedCache | None,
         entries: PagedCache | None,
         picks: Tensor | None,
         options: AttentionOptions,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """One softmax of q [rows, heads, dim] over a window and the picked entries: [rows, heads, value_dim].
+        """Attention of q [rows, heads, dim] over a sliding window and selected entries: [rows, heads, value_dim].
 
-        Without picks, it takes every entry that a row sees. A value is the start of its key.
+        picks is [rows, top_k]; None selects all visible entries. A value is the first value_dim elements of its key.
         """
 
     def collapse_streams(
         self, streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, mixing: StreamMixing
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """From residual streams [tokens, n, hidden]: a block's input [tokens, hidden], and two sets of float32 gates.
+        """Reduces mHC's residual streams [tokens, n, hidden] to a block's input [tokens, hidden], and computes gates.
 
-        Those are [tokens, n] for the block's output, and a doubly stochastic [tokens, from n, to n] for the streams.
-        logits is float32 [tokens, n + n + n * n], projected from the streams before they were normalized. base has
-        a bias for each, and scale [3] a factor for each of those three parts.
+        The float32 gates are [tokens, n] for the block's output, and a doubly stochastic [tokens, from n, to n] that
+        mixes the streams. logits is float32 [tokens, n + n + n * n], projected from the unnormalized streams. base has
+        a bias for each logit, and scale [3] a factor for each of the three groups.
         """
 
     def expand_streams(self, streams: Tensor, output: Tensor, gates: Tensor, transfer: Tensor) -> Tensor:
-        """The streams after a block whose output is [tokens, hidden], given the gates of `collapse_streams`."""
+        """Mixes a block's output [tokens, hidden] into streams [tokens, n, hidden], by `collapse_streams`' gates."""
 
     def gated_delta_rule(
         self,
@@ -242,14 +245,14 @@ class Kernels(Protocol):
         state: Tensor,
         batch: AttentionMetadata,
     ) -> Tensor:
-        """Convolves qkv [tokens, heads, channels], and runs it through the state: [tokens, value heads, value_dim].
+        """Runs the conv1d and the delta rule on qkv [tokens, heads, channels]: [tokens, value heads, value_dim].
 
-        gates is [tokens, 2 * value heads]: each one's beta, then each one's step. state is [heads, slots, value_dim].
-        Afterwards, each block that the spans leave or end in holds the state after its last token.
+        gates is [tokens, 2 * value heads]: all betas, then all time steps. state is [heads, slots, value_dim].
+        Afterwards, each block that a span leaves or ends in holds the state after that block's last token.
         """
 
     def target_splits(self, shape: QueryShape, cache: KVTensor, decode: bool) -> int:
-        """How many `decode_splits` fill the device, or else how many `prefill_splits`."""
+        """The number of `decode_splits` (or of `prefill_splits`, if not `decode`) that it takes to fill the GPU."""
 
     def tile_tokens(self, shape: QueryShape, cache: KVTensor) -> int:
         """The most tokens that one of `prefill_splits` may have."""
@@ -258,7 +261,7 @@ class Kernels(Protocol):
         """Warms up dense attention, and returns the prompt lengths that should use it."""
 
     def spare_rows(self, metadata: AttentionMetadata) -> int:
-        """How many rows past the last token of q, k and v dense attention will read."""
+        """The rows of padding that q, k and v need, since dense attention reads past the last token."""
 
     def route(self, logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """float32 [tokens, experts] -> the chosen experts' ids and weights, both [tokens, top_k].
@@ -284,22 +287,20 @@ class Kernels(Protocol):
         """
 
     def start_on_side_stream(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-        """Starts compute(x) beside the kernels that follow, and returns a function that gives its result.
+        """Starts compute(x) on a side stream, and returns a function that waits for its result.
 
-        That must be called, and nothing may write to x before then.
+        The caller must call that function, and must not write to x before then.
         """
 
     def penalize(self, logits: Tensor, penalties: Tensor, in_prompt: Tensor, output_counts: Tensor) -> None:
-        """In place, on float32 [rows, vocab]. penalties is [n, 5], and the two tables are [requests, vocab]."""
+        """Applies Penalties [n, 5] in place to float32 logits [rows, vocab]. The two tables are [requests, vocab]."""
 
     def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        """In place, on [all rows, vocab]: -inf wherever a bit of masks, uint8 [rows, ceil(vocab / 8)], is clear."""
+        """Sets logits[rows] to -inf wherever the bitmask, uint8 [len(rows), ceil(vocab / 8)], has a 0 bit."""
 
     def sample(self, logits: Tensor, options: Tensor, truncates: bool) -> Tensor:
         """Gumbel-max sampling: logits [rows, vocab] and SamplingOptions [rows, 6] -> token ids [rows].
 
-        If any row `truncates`, min-p applies, then top-k, then top-p to what is left, as in vLLM. Each keeps the best
-        token, and every token whose logit equals that of one it keeps.
-
-        A row gives -1 if its greatest logit is not finite, or if any is NaN.
+        If any row `truncates`, min-p applies, then top-k, then top-p, as in vLLM. Each filter keeps the best token, and
+        keeps ties at its threshold. A row returns -1 if its largest logit is not finite, or if any is NaN.
         """

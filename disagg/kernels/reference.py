@@ -1,4 +1,4 @@
-"""The kernels in plain torch. They serve on the CPU, and the Triton ones are tested against them."""
+"""The kernels in plain torch: the CPU implementation, and the reference for testing the Triton kernels."""
 
 import math
 from collections.abc import Callable
@@ -116,7 +116,7 @@ def attention(
 ) -> Tensor:
     q = qkv[0]
     out = q.new_zeros(*q.shape[:2], options.value_dim)
-    # One sequence at a time: its KV then stays in the processor's cache, and no neighbour changes its result.
+    # One sequence at a time, so that its KV stays in the CPU's cache and its result is batch-invariant.
     for span, blocks in zip(metadata.spans, metadata.blocks, strict=True):
         first_key = max(0, span.position - options.window + 1) if options.window else 0
         first_block, skipped = divmod(first_key, metadata.block_size)
@@ -153,7 +153,7 @@ def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | No
     num_tokens, num_heads, dim = q.shape
     _, num_kv_heads, num_keys, _ = kv.shape
     if num_tokens == 1 and sinks is None:
-        # The query heads of one KV head pass for that head's tokens, so that it is read once.
+        # Treat a KV head's query heads as its tokens, so that the KV is read only once.
         queries = q.view(1, num_kv_heads, -1, dim)
         return F.scaled_dot_product_attention(queries, kv[:1], kv[-1:], scale=options.scale).reshape(1, num_heads, dim)
     mask = None
@@ -161,7 +161,7 @@ def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | No
         mask = q.new_ones(num_tokens, num_keys, dtype=torch.bool).tril(num_keys - num_tokens)
         if options.window:
             mask = mask.triu(num_keys - num_tokens - options.window + 1)
-        if sinks is not None:  # one more key and value, both zero, whose score comes from the mask
+        if sinks is not None:  # model the sink as an extra zero key and value, with its logit in the mask
             kv = F.pad(kv, (0, 0, 0, 1))
             scores = torch.where(mask, 0.0, -math.inf).expand(num_heads, -1, -1)
             mask = torch.cat([scores, sinks[:, None, None].expand(-1, num_tokens, 1)], 2).to(q.dtype)[None]
@@ -176,7 +176,7 @@ def target_splits(shape: QueryShape, cache: KVTensor, decode: bool) -> int:
 
 
 def tile_tokens(shape: QueryShape, cache: KVTensor) -> int:
-    return 1 << 30  # this attention reads whole spans
+    return 1 << 30  # no limit: the CPU does not tile spans
 
 
 def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
@@ -197,7 +197,7 @@ def collapse_streams(
     before, after, between = (part * factor + bias for part, factor, bias in parts)
     transfer = between.view(-1, n, n).softmax(2) + mixing.eps
     for iteration in range(mixing.sinkhorn_iterations):
-        if iteration:  # the softmax was the first
+        if iteration:  # in the first iteration, the softmax has normalized the rows
             transfer /= transfer.sum(2, keepdim=True) + mixing.eps
         transfer /= transfer.sum(1, keepdim=True) + mixing.eps
     collapsed = ((before.sigmoid() + mixing.eps)[..., None] * streams).sum(1)

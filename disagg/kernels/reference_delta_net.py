@@ -1,4 +1,4 @@
-"""Gated DeltaNet in plain torch. It takes a run of tokens at a time, in the parallel form of the delta rule."""
+"""Gated DeltaNet in plain torch, using the chunkwise parallel form of the delta rule."""
 
 from itertools import pairwise
 
@@ -25,7 +25,7 @@ def gated_delta_rule(
     blocks = state.unflatten(1, (-1, shape.state_rows))  # [heads, blocks, rows, value_dim]
 
     def views(block: int) -> tuple[Tensor, Tensor]:
-        """The matrices [heads, group_size * key_dim, value_dim], and the inputs [kernel_size - 1, heads, channels]."""
+        """A block's matrices [heads, group_size * key_dim, value_dim] and conv inputs [kernel - 1, heads, channels]."""
         history = blocks[:, block, shape.matrix_rows :].flatten(1)[:, : (shape.kernel_size - 1) * channels]
         return blocks[:, block, : shape.matrix_rows], history.unflatten(1, (-1, channels)).transpose(0, 1)
 
@@ -36,7 +36,7 @@ def gated_delta_rule(
         first_entry = max(span.position - 1, 0) // batch.block_size
         table = batch.block_tables[span.table_offset :][first_entry : (end - 1) // batch.block_size + 1].tolist()
         matrices, history = (each.clone() if span.position else torch.zeros_like(each) for each in views(table[0]))
-        # A run also ends where the table moves on to another block, as the one before may keep a snapshot.
+        # Also cut where the block table changes block, since the previous block may have to keep a state snapshot.
         moves = [entry for entry, pair in enumerate(pairwise(table), first_entry + 1) if pair[0] != pair[1]]
         cuts = {*range(span.position, end, RUN_TOKENS), *(entry * batch.block_size for entry in moves), end}
         for start, stop in pairwise(sorted(cuts)):

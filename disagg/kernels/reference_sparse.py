@@ -1,4 +1,4 @@
-"""The kernels of sparse attention in plain torch. They take a sequence at a time, and mask what a row must not see."""
+"""The sparse attention kernels in plain torch. They process one sequence at a time, with dense scores and a mask."""
 
 import math
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Rope
-from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces
+from disagg.kernels.specs import AttentionOptions, PagedCache, RowPositions
 from kv_transfer.tensor import KVTensor
 
-ROWS_AT_ONCE = 128  # bounds the memory of their scores
+ROWS_AT_ONCE = 128  # limits the size of the score matrix
 
 
 def rotate(heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) -> None:
@@ -31,7 +31,7 @@ def store(x: Tensor, cache: PagedCache) -> None:
 def compress(
     tail: PagedCache,
     entries: PagedCache,
-    rows: RowPlaces,
+    rows: RowPositions,
     position_bias: Tensor,
     norm: tuple[Tensor, float],
     cos_sin: Tensor,
@@ -55,7 +55,9 @@ def compress(
     entries.kv.write(entries.slot_mapping[ending] // entries.tokens_per_slot, KVTensor(pooled[None, None], None))
 
 
-def pick_entries(q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPlaces, top_k: int, max_entries: int) -> Tensor:
+def pick_entries(
+    q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPositions, top_k: int, max_entries: int
+) -> Tensor:
     picks = q.new_zeros(len(q), top_k, dtype=torch.int32)
     for own, table_offset in _sequences(rows):
         vectors, is_visible = _visible_entries(keys, table_offset, rows.positions[own])
@@ -67,7 +69,7 @@ def pick_entries(q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPlaces, 
 
 def sparse_attention(
     q: Tensor,
-    rows: RowPlaces,
+    rows: RowPositions,
     window: PagedCache | None,
     entries: PagedCache | None,
     picks: Tensor | None,
@@ -91,7 +93,7 @@ def sparse_attention(
     return out
 
 
-def _sequences(rows: RowPlaces) -> Iterator[tuple[slice, int]]:
+def _sequences(rows: RowPositions) -> Iterator[tuple[slice, int]]:
     """Runs of rows that belong to one sequence, each with its table offset."""
     end = 0
     for table_offset, run in groupby(rows.table_offsets.tolist()):
@@ -101,7 +103,7 @@ def _sequences(rows: RowPlaces) -> Iterator[tuple[slice, int]]:
 
 
 def _visible_entries(cache: PagedCache, table_offset: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries that any of one sequence's rows sees, float32 [n, dim], and which each row sees, [rows, n]."""
+    """For one sequence: the entries that any row can see, float32 [n, dim], and the visibility mask [rows, n]."""
     ends = (positions[:, None] + 1) // cache.ratio
     starts = (ends - cache.window).clamp(min=0) if cache.window else torch.zeros_like(ends)
     indices = torch.arange(int(starts.min()), int(ends.max()), device=positions.device)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from kv_transfer.tensor import KVTensor
 
-# Each is [tokens, heads, dim]. A latent has no v, and a layer that reads another's cache has neither k nor v.
+# Each is [tokens, heads, dim]. MLA has no v, and a layer that shares another's KV cache has neither k nor v.
 QKV = tuple["Tensor", "Tensor | None", "Tensor | None"]
 
 SWIGLU_OAI_ALPHA = 1.702
@@ -32,16 +32,16 @@ GELU = Activation("gelu")
 
 
 PackedKind = Literal["fp8", "int4", "mxfp4"]
-# A 4-bit matrix is padded to bricks of 16 rows and 128 columns, each of which is contiguous, as memory is read fastest
-# in long runs. Seen as [4 words, 4 shifts, 4 threads, 2 halves], a brick's columns are stored as [threads, words,
-# halves, shifts], low bits first. A GPU thread then finds what it gives the tensor cores in 16 consecutive bytes, and a
-# shift and a mask put neighbouring columns in the halves of a register.
+# The 4-bit layout. A matrix is padded to "bricks" of 16 rows x 128 columns, each contiguous for fast reads. A brick
+# row's columns, viewed as [4 words, 4 shifts, 4 threads, 2 halves], are stored as [threads, words, halves, shifts], low
+# bits first. So each GPU thread loads its tensor core operands as 16 consecutive bytes, and one shift and mask puts two
+# adjacent columns into the halves of a register.
 BRICK_ROWS = 16
 BRICK_COLUMNS = 128
 
 
 def packed_shape(kind: PackedKind, num_rows: int, num_columns: int) -> tuple[int, ...]:
-    """Of a matrix's values, in bytes."""
+    """The shape of the uint8 tensor that holds a matrix's quantized values."""
     if kind == "fp8":
         return num_rows, num_columns
     return ceil(num_rows / BRICK_ROWS), ceil(num_columns / BRICK_COLUMNS), BRICK_ROWS, BRICK_COLUMNS // 2
@@ -54,10 +54,10 @@ class PackedWeight:
     kind: PackedKind
     shape: tuple[int, ...]  # [..., rows, columns]
     block_rows: int  # the rows that share a scale
-    group_size: int  # the columns that do; 0 for all
+    group_size: int  # the columns that share a scale; 0 for all
     values: Tensor  # uint8 [..., *packed_shape]
-    scales: Tensor  # [..., blocks of rows, groups]; MXFP4's are float32's exponents, as uint8, for whole bricks
-    zeros: Tensor | None = None  # uint8, one for each scale. Without, an int4's zero is 8.
+    scales: Tensor  # [..., row blocks, groups]; for MXFP4, uint8 exponents (e8m0), padded to whole bricks
+    zeros: Tensor | None = None  # uint8 zero points, one per scale. If None, int4 uses 8.
     group_index: Tensor | None = None  # int32 [..., columns], if a group's columns are not consecutive
 
     @property
@@ -84,32 +84,32 @@ class Routing(NamedTuple):
     normalize: bool  # the chosen experts' weights sum to 1
     scale: float
     num_groups: int
-    top_groups: int  # a token's experts all come from this many groups
+    top_groups: int  # grouped top-k: a token's experts all come from this many groups
 
 
 class AttentionOptions(NamedTuple):
     scale: float
-    value_dim: int  # a latent's value is the start of its key
+    value_dim: int  # with MLA, the value is the first value_dim elements of the key
     window: int = 0  # how many tokens a query sees, its own included; 0 for all
 
 
-class RowPlaces(NamedTuple):
-    """Where each of a step's rows is in its sequence. Both are int32 [rows]."""
+class RowPositions(NamedTuple):
+    """Each batch row's position in its sequence, and its sequence's block table. Both are int32 [rows]."""
 
     positions: Tensor
     table_offsets: Tensor  # where its sequence's blocks begin in a cache's `block_tables`
 
 
 class PagedCache(NamedTuple):
-    """One of the caches of a sparse layer. It has an entry for every `ratio` tokens, and one head.
+    """One of a sparse attention layer's caches. It has a single head, and one entry for every `ratio` tokens.
 
-    A row sees the entries whose tokens all lie at or before it. An entry's slot is that of its last token, divided by
-    `tokens_per_slot`.
+    A row can see an entry once all of the entry's tokens are at or before its position. An entry's slot is its last
+    token's slot divided by `tokens_per_slot`.
     """
 
     kv: KVTensor  # [parts, 1, slots, dim]
     slot_mapping: Tensor  # [tokens]: each token's slot, before that division
-    block_tables: Tensor  # every sequence's, flattened
+    block_tables: Tensor  # all sequences' block tables, concatenated
     block_size: int
     ratio: int = 1
     window: int = 0  # how many of the latest entries a row sees; 0 for all
@@ -127,23 +127,23 @@ class StreamMixing(NamedTuple):
     sinkhorn_iterations: int
 
 
-MAX_INDEX_SCORES = 1 << 26  # the indexer takes a step's rows in parts, so that their float32 scores are no more
+MAX_INDEX_SCORES = 1 << 26  # the indexer processes rows in slices, to hold at most this many float32 scores
 
 
 class DeltaNetShape(NamedTuple):
-    """One key head of Gated DeltaNet.
+    """The sizes of one key head of Gated DeltaNet.
 
-    Its state has rows of `value_dim` numbers: a matrix for each value head, then the convolution's last inputs.
+    Its state is stored as rows of `value_dim` elements: one matrix per value head, then the conv1d's recent inputs.
     """
 
     key_dim: int
     value_dim: int
-    group_size: int  # value heads
+    group_size: int  # value heads per key head
     kernel_size: int  # of the convolution
 
     @property
     def channels(self) -> int:
-        """A query, a key and the values."""
+        """The conv1d channels of one key head: its query, its key and its values."""
         return 2 * self.key_dim + self.group_size * self.value_dim
 
     @property

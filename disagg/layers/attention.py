@@ -1,4 +1,4 @@
-"""What every kind of attention has, and grouped-query attention with its variations."""
+"""The attention base classes, and grouped-query attention (GQA) with its variants."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -27,16 +27,16 @@ class Attention(Module, ABC):
 
     @abstractmethod
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
-        """Caches every token, and returns this rank's heads for the batch's output rows: [rows, heads * dim]."""
+        """Writes all tokens to the cache. Returns this rank's heads for `batch.output_rows`: [rows, heads * dim]."""
 
 
 class PagedAttention(Attention, ABC):
-    """Softmax attention over a cache of tokens. The runner prepares its kernels from these attributes."""
+    """Softmax attention over a paged KV cache. The runner reads these attributes to set up the attention kernels."""
 
-    num_local_heads: int  # of queries
+    num_local_heads: int  # query heads on this TP rank
     query_dim: int
     softmax_scale: float
-    can_be_dense = False  # whether long chunks may take dense attention, which is plain and causal
+    can_be_dense = False  # whether long prefill chunks may use the non-paged kernels, which are only plain causal
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class GroupedQueryConfig:
     softmax_scale: float
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm_eps: float | None = None  # if set, each query head and key head is normalized
+    qk_norm_eps: float | None = None  # if set, RMSNorm is applied to each query head and key head
     zero_centered_norms: bool = False
-    window: int = 0  # 0 sees every earlier token
-    sinks: bool = False  # each head has a learned score that takes part in the softmax, and has no value
+    window: int = 0  # sliding window size; 0 for full attention
+    sinks: bool = False  # attention sinks: a learned logit per head that joins the softmax but has no value
 
 
 class GroupedQueryAttention(PagedAttention):
@@ -98,7 +98,7 @@ class GroupedQueryAttention(PagedAttention):
         return RMSNorm(context, name, config.head_dim, config.qk_norm_eps, config.zero_centered_norms)
 
     def _project(self, x: Tensor, batch: LayerBatch) -> QKV:
-        spare_rows = self.kernels.spare_rows(batch.attention)  # dense attention reads past the last token
+        spare_rows = self.kernels.spare_rows(batch.attention)  # padding, since cuDNN reads past the last token
         heads = self._qkv_proj(x, spare_rows).view(len(x), -1, self.query_dim)
         q, k, v = heads.split([len(self._heads), len(self._kv_heads), len(self._kv_heads)], 1)
         return q, k, v
@@ -117,7 +117,7 @@ class GroupedQueryAttention(PagedAttention):
 
 
 class ProjectionNormAttention(GroupedQueryAttention):
-    """It normalizes all of a token's queries as one vector, and its keys as another."""
+    """GQA whose QK norm spans the whole projection (all heads together), rather than each head."""
 
     def __init__(
         self, context: BuildContext, name: str, config: GroupedQueryConfig, rope: RotaryEmbedding | None, eps: float
@@ -138,7 +138,7 @@ class ProjectionNormAttention(GroupedQueryAttention):
 
 
 class GatedAttention(GroupedQueryAttention):
-    """A sigmoid gate scales each head's output. In q_proj, a head's gate follows its query."""
+    """GQA with a sigmoid gate on each head's output. The checkpoint's q_proj interleaves queries and gates by head."""
 
     def __init__(
         self, context: BuildContext, name: str, config: GroupedQueryConfig, rope: RotaryEmbedding | None

@@ -1,8 +1,8 @@
-"""DeepSeek-V4's attention: one head that is both key and value, over a window of tokens and over pooled entries.
+"""DeepSeek-V4's attention: one head that is both key and value, over a sliding window plus compressed KV entries.
 
-A layer has up to five caches: the window, its compressor's tail and entries, and the same two for its indexer. A tail
-holds what the compressor projected from the latest tokens. It is a short window rather than a running state, so a token
-can be computed again, as a draft needs, and it is handed off and prefix-cached as any window is.
+A layer has up to five caches: the window, its compressor's tail and entries, and the same two for its indexer. The tail
+holds the compressor's projections of the latest tokens. It is stored as a short sliding window, not a running state, so
+that rejected draft tokens can be recomputed, and KV transfer and prefix caching need no special case.
 """
 
 from dataclasses import dataclass, replace
@@ -30,12 +30,12 @@ class CompressedAttentionConfig:
     o_lora_rank: int
     window: int
     norm_eps: float
-    ratio: int = 0  # the tokens in each pooled entry; 0 if the layer has only its window
+    ratio: int = 0  # tokens per compressed entry; 0 if the layer has only the sliding window
     indexer: IndexerConfig | None = None  # without one, a token attends to every entry
 
 
 class Compressor(Module):
-    """Pools each group of tokens into an entry. In a layer with an indexer, the group before it counts too."""
+    """Compresses every `ratio` tokens into one entry. With an indexer, an entry also covers the previous group."""
 
     def __init__(
         self,
@@ -60,18 +60,19 @@ class Compressor(Module):
         """x is [tokens, hidden]."""
         self.kernels.store(self._proj(x), tail)
         norm = (self._norm.weight.data, self._norm.eps)
-        self.kernels.compress(tail, entries, batch.places, self._position_bias.data, norm, self._rope.cos_sin)
+        self.kernels.compress(tail, entries, batch.row_positions, self._position_bias.data, norm, self._rope.cos_sin)
 
 
 class PooledIndexer(Indexer):
-    """It has a key for every pooled entry, from a compressor of its own."""
+    """An indexer over compressed entries. It has its own compressor, which makes one key per entry."""
 
     def __init__(
         self, context: BuildContext, name: str, config: CompressedAttentionConfig, rope: RotaryEmbedding
     ) -> None:
         assert config.indexer
         super().__init__(context, name, config.indexer, rope)
-        key = AttentionSpec(parts=1, num_heads=1, dim=config.indexer.head_dim)  # DeepSeek quantizes all of it
+        # no `rotated_dim`: DeepSeek quantizes the RoPE part of these keys too
+        key = AttentionSpec(parts=1, num_heads=1, dim=config.indexer.head_dim)
         self._compressor = Compressor(context, f"{name}.compressor", config, key, rope)
         self.cache_specs = self._compressor.cache_specs
 
@@ -134,12 +135,12 @@ class CompressedAttention(Attention):
         if self._indexer:
             picks = self._indexer(x, q_latent, batch, *pooled[2:])
 
-        rows = batch.output_places
+        rows = batch.output_positions
         q = self._q_norm(self._q_proj(batch.outputs_of(q_latent)).view(-1, dim)).view(len(rows.positions), -1, dim)
         self._rotate(q, rows.positions)
         options = AttentionOptions(dim**-0.5, value_dim=dim)
         heads = self.kernels.sparse_attention(q, rows, window, entries, picks, options, self._sinks.data)
-        self._rotate(heads, rows.positions, inverse=True)  # the values were rotated too, as they are the keys
+        self._rotate(heads, rows.positions, inverse=True)  # undo RoPE, since the keys double as values
 
         by_group = heads.view(len(heads), self._num_groups, -1).transpose(0, 1)
         o_a = self._o_a_proj.data.view(self._num_groups, self._config.o_lora_rank, -1)

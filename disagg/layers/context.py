@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from disagg.kernels.specs import PagedCache, RowPlaces
+from disagg.kernels.specs import PagedCache, RowPositions
 from disagg.layers.module import Tensor
 from disagg.layers.quant.interface import WeightFormat
 from disagg.layers.quant.unquantized import UnquantizedFormat
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from kv_transfer.tensor import KVTensor
 
 T = TypeVar("T")
-# A computation that pauses whenever it has started a collective, so that another may run meanwhile.
+# A generator that yields after starting each collective, so that dual-batch overlap can run the other microbatch.
 Pausing = Generator[None, None, T]
 
 
 def run_through(computation: Pausing[T]) -> T:
-    """Runs it to its end without pausing, and returns its result."""
+    """Runs a `Pausing` generator to completion, and returns its result."""
     try:
         while True:
             next(computation)
@@ -33,10 +33,10 @@ def run_through(computation: Pausing[T]) -> T:
 
 
 class InFlight(NamedTuple):
-    """A collective that has been started."""
+    """A handle on an asynchronous collective."""
 
     is_done: Callable[[], bool]
-    wait: Callable[[], Tensor]  # returns its result; under NCCL, only the GPU waits
+    wait: Callable[[], Tensor]  # returns the result; with NCCL, this blocks the CUDA stream but not the host
 
     def then(self, function: Callable[[Tensor], Tensor]) -> InFlight:
         return InFlight(self.is_done, lambda: function(self.wait()))
@@ -47,20 +47,20 @@ def _done(x: Tensor) -> InFlight:
 
 
 class Communicator:
-    """A rank's place among those that share a model, and the collectives between them (see worker/distributed.py).
+    """A process group: this rank's index, the group's size, and its collectives (see worker/distributed.py).
 
-    This base class is connected to nobody. It serves a lone rank, and the planner, which needs only shard sizes.
+    This base class does no communication. It serves a group of one, and the planner, which needs only shard sizes.
     """
 
     supports_cuda_graphs = True
-    min_dispatch_tokens: int | None = None  # a step this long may send each token only to its experts' ranks
+    min_dispatch_tokens: int | None = None  # steps with this many tokens may use all-to-all dispatch for EP
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
 
     def shard(self, total: int) -> range:
-        """This rank's part of `total` things. No part is larger than the last rank's."""
+        """This rank's share of range(total). If the split is uneven, the last rank's share is a largest one."""
         return range(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Communicator:
         return _done(x[0])
 
     def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> InFlight:
-        """[sum(sent), ...] -> [sum(received), ...]. Both lists have a number of rows for each rank."""
+        """[sum(sent), ...] -> [sum(received), ...]. The lists give the rows sent to and received from each rank."""
         return _done(x)
 
     def start_broadcast(self, x: Tensor) -> InFlight:
@@ -93,15 +93,15 @@ class BuildContext:
     weight_format: WeightFormat
     tp: Communicator  # divides heads, MLP widths and the vocabulary
     ep: Communicator  # divides experts
-    stage: int = 0  # of the pipeline, which divides layers
+    stage: int = 0  # this rank's pipeline stage
     num_stages: int = 1
 
     def unquantized(self) -> BuildContext:
-        """For the matrices that no checkpoint of a family quantizes."""
+        """A context for the matrices that a model family's checkpoints never quantize."""
         return replace(self, weight_format=UnquantizedFormat(self.dtype))
 
     def shard_width(self, width: int) -> range:
-        """This rank's part of an MLP's width. It has whole quantization groups, so the parts may be uneven."""
+        """This rank's share of an MLP's intermediate size. Quantization groups stay whole, so shares may be uneven."""
         multiple = self.weight_format.column_multiple
         num_groups = ceil(width / multiple)
         if num_groups < self.tp.size:
@@ -115,7 +115,7 @@ class BuildContext:
 
 @dataclass(slots=True)
 class LayerBatch:
-    """A step, as one layer sees it."""
+    """The inputs and attention metadata of one step, for one layer."""
 
     token_ids: Tensor  # [tokens]
     embeddings: Tensor  # [tokens, hidden]: the first layer's input, unless that layer has overwritten it
@@ -123,23 +123,23 @@ class LayerBatch:
     cache: KVTensor  # this layer's: [parts, kv_heads, slots, dim]
     slot_mapping: Tensor  # [tokens]: where each token's KV goes
     attention: AttentionMetadata
-    # The last layer must cache every token, but its output is needed only for the rows that are sampled. If this
-    # is set, attention returns just these rows, and `attention` describes just them.
+    # Set in the last layer, which must cache every token but needs outputs only for the rows that are sampled.
+    # Attention then returns only these rows, and `attention` describes only them.
     output_rows: Tensor | None
-    dp_max_tokens: int  # with sharded experts, every data-parallel rank pads its tokens to this many; else 0
+    dp_max_tokens: int  # with EP, the token count that every DP rank pads its batch to; otherwise 0
     # For sparse attention:
-    table_offsets: Tensor  # [tokens]
+    table_offsets: Tensor  # [tokens]: where each token's sequence starts in the flattened block tables
     caches: list[PagedCache]  # those of the layer's CompositeSpec, in its order
-    picks: Tensor | None  # [tokens, top_k]: the latest indexer's. A layer may set them, for the layers after it.
+    picks: Tensor | None  # [tokens, top_k]: the entries that the latest indexer selected, for later layers to reuse
 
     @property
-    def places(self) -> RowPlaces:
-        return RowPlaces(self.positions, self.table_offsets)
+    def row_positions(self) -> RowPositions:
+        return RowPositions(self.positions, self.table_offsets)
 
     @property
-    def output_places(self) -> RowPlaces:
-        return RowPlaces(self.outputs_of(self.positions), self.outputs_of(self.table_offsets))
+    def output_positions(self) -> RowPositions:
+        return RowPositions(self.outputs_of(self.positions), self.outputs_of(self.table_offsets))
 
     def outputs_of(self, x: Tensor) -> Tensor:
-        """[tokens, ...] -> the rows that attention returns."""
+        """Selects `output_rows`, if set: [tokens, ...] -> [rows, ...]"""
         return x if self.output_rows is None else x[self.output_rows]

@@ -1,6 +1,6 @@
-"""Gated DeltaNet: linear attention, which keeps a state of a fixed size for each sequence in place of KV.
+"""Gated DeltaNet: linear attention, which keeps a fixed-size recurrent state per sequence instead of a KV cache.
 
-Tensor parallelism divides the key heads. Each goes with its query head and with a group of value heads.
+TP shards the key heads. Each key head comes with one query head and a group of value heads.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class DeltaNetConfig:
         return self.num_key_heads * self.shape.channels
 
     def channels_of(self, head: int) -> list[slice]:
-        """Where a key head's q, k and v are, in a vector of all queries, then all keys, then all values."""
+        """The slices of one key head's q, k and v, in a vector laid out as [all queries, all keys, all values]."""
         shape = self.shape
         key_size = self.num_key_heads * shape.key_dim
         only = range(head, head + 1)
@@ -38,12 +38,12 @@ class DeltaNetConfig:
 
 
 class HeadProjections(NamedTuple):
-    """Where a checkpoint keeps what is computed from the input for one key head."""
+    """The rows of the checkpoint's input projections that belong to one key head."""
 
     qkv: list[Projection]
     output_gate: Projection
-    beta: Projection  # how much a token writes
-    step: Projection  # how much it makes the state forget
+    beta: Projection  # `b` in transformers: how strongly a token updates the state
+    step: Projection  # `a` in transformers: the time step, which sets how much the state decays
 
 
 class GatedDeltaNet(Attention):

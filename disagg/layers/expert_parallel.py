@@ -1,9 +1,8 @@
-"""How tokens reach the experts of other data-parallel ranks, and how the results come back.
+"""Expert parallelism: sends tokens to the experts on other DP ranks (dispatch), and sums the results back (combine).
 
-A CUDA graph needs fixed shapes, and any rank may need every token. So there, each rank gets them all, padded to the
-longest step. Dispatch sends a token only to the ranks that hold its experts, but the host must wait for the counts.
-
-Both pause twice in a layer, each time with a collective under way.
+PaddedExchange all-gathers every token, padded to the largest batch. Its shapes are fixed, so it works in CUDA graphs.
+TokenDispatch sends each token only to its experts' ranks by all-to-all, but needs a host sync for the counts. Both
+yield while a collective is in flight (see `Pausing`).
 """
 
 from disagg.layers.context import Communicator, Pausing
@@ -37,7 +36,7 @@ class PaddedExchange:
 
 
 class TokenDispatch:
-    """One layer's exchange. Making it is a collective, after which every rank knows what every other sends."""
+    """One layer's all-to-all exchange. The constructor is a collective: it all-gathers the ranks' token counts."""
 
     def __init__(self, ep: Communicator, expert_ids: Tensor, num_experts: int) -> None:
         """expert_ids is [tokens, top_k]."""
@@ -45,16 +44,17 @@ class TokenDispatch:
         is_sent = owners.new_zeros(len(owners), ep.size).scatter_(1, owners, 1)
         self._ep = ep
         self._num_tokens, self._top_k = expert_ids.shape
-        self._counts: list[list[int]] = ep.start_all_gather(is_sent.sum(0)).wait().tolist()  # by source, then target
-        self._rows = is_sent.T.nonzero()[:, 1]  # of the tokens to send, in the order of their targets
+        # [source rank][target rank]
+        self._counts: list[list[int]] = ep.start_all_gather(is_sent.sum(0)).wait().tolist()
+        self._rows = is_sent.T.nonzero()[:, 1]  # the tokens to send, sorted by target rank
         self._sent = self._counts[ep.rank]
         self._received = [by_target[ep.rank] for by_target in self._counts]
 
     def beats_all_gather(self, padded_tokens: int, token_bytes: int) -> bool:
-        """Whether it moves fewer bytes, there and back. Every rank gets the same answer."""
+        """Whether dispatch and combine move fewer bytes than PaddedExchange would. Every rank gets the same answer."""
         num_travelling = sum(sum(by_target) - by_target[source] for source, by_target in enumerate(self._counts))
         num_gathered = self._ep.size * (self._ep.size - 1) * padded_tokens
-        choice_bytes = 8 * self._top_k  # an id and a weight for each
+        choice_bytes = 8 * self._top_k  # an int32 id and a float32 weight per expert
         return num_travelling * (2 * token_bytes + choice_bytes) < num_gathered * 2 * token_bytes
 
     def dispatch(self, *tensors: Tensor) -> Pausing[list[Tensor]]:
@@ -69,5 +69,5 @@ class TokenDispatch:
         yield
         total = results.new_zeros(self._num_tokens, results.shape[1])
         for rows, part in zip(self._rows.split(self._sent), returning.wait().split(self._sent), strict=True):
-            total.index_add_(0, rows, part)  # a rank at a time, so that the order of the sum is fixed
+            total.index_add_(0, rows, part)  # one rank at a time, so that the sum is deterministic
         return total

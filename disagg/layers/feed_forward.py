@@ -17,9 +17,9 @@ from disagg.layers.module import WEIGHT_BYTES, Module, Tensor, TensorSlice, Want
 from disagg.layers.quant.interface import ExpertBiases, ExpertMatrices, Matrix
 from topology.errors import Refused
 
-# This block's activations are a step's largest, so a long step goes through it in parts. More rows run no faster.
+# The MLP has a step's largest activations, so it runs in slices of at most this many tokens. Larger is no faster.
 MAX_ROWS = 4096
-MAX_SIDE_STREAM_TOKENS = 256  # for shared experts; with more, the routed ones fill the GPU
+MAX_SIDE_STREAM_TOKENS = 256  # shared experts overlap with routed ones up to here; larger batches fill the GPU anyway
 SERIAL_VARIABLE = "VLLM_DISABLE_SHARED_EXPERTS_STREAM"
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -27,8 +27,8 @@ USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 class FeedForward(Module, ABC):
     """An MLP or a mixture of experts."""
 
-    local_width: int  # of the activations that one token makes on this rank
-    exchange_width = 0  # with sharded experts: the numbers that this rank may hold for each token of the longest step
+    local_width: int  # intermediate activations per token on this rank, for memory estimates
+    exchange_width = 0  # with EP: worst-case buffer elements on this rank, per token of the largest batch
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -37,7 +37,7 @@ class FeedForward(Module, ABC):
     def pausing(
         self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0
     ) -> Pausing[Tensor]:
-        """The same, with a pause whenever tokens are on their way between ranks."""
+        """Like `__call__`, but yields while EP collectives are in flight."""
         yield from ()
         return self(x, batch, residual, scale)
 
@@ -74,14 +74,14 @@ class MLP(FeedForward):
 @dataclass(frozen=True)
 class MoEConfig:
     hidden_size: int
-    width: int  # of each routed expert
+    width: int  # the intermediate size of each routed expert
     num_experts: int
     top_k: int
-    scoring: Scoring = "softmax"  # the others come with a bias, which affects only the choice
+    scoring: Scoring = "softmax"  # other scorings have a bias, which affects expert selection but not the weights
     normalize: bool = True  # the chosen experts' weights sum to 1
     routed_scale: float = 1.0
     num_groups: int = 1
-    top_groups: int = 1  # a token's experts all come from this many groups
+    top_groups: int = 1  # grouped top-k: a token's experts all come from this many groups
     activation: Activation = SILU
 
 
@@ -116,7 +116,7 @@ class TopKRouter(Router):
 
 
 class HashRouter(Router):
-    """A table gives each token id its experts. Only their weights are computed, as sqrt(softplus(logit))."""
+    """Looks up each token id's experts in a fixed table. Only their weights are computed, as sqrt(softplus(logit))."""
 
     needs_token_ids = True
 
@@ -145,14 +145,14 @@ class HashRouter(Router):
         return expert_ids, scores * (self._config.routed_scale / (scores.sum(1, keepdim=True) + 1e-20))
 
 
-# Where a checkpoint keeps an expert. Given the expert, and this rank's part of its width, it returns the matrices.
+# Maps an expert's id and this rank's share of its intermediate size to the expert's matrices in the checkpoint.
 ExpertLocator = Callable[[int, range], ExpertMatrices]
 
 
 def separate_experts(
     name: str, config: MoEConfig, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> ExpertLocator:
-    """The usual form: each expert is a module with three matrices."""
+    """The usual checkpoint layout: each expert is a module with three matrices."""
 
     def locate(expert: int, local: range) -> ExpertMatrices:
         return ExpertMatrices(
@@ -178,7 +178,7 @@ class Experts(Module):
         self.local_width = config.top_k * len(local_width)
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """This rank's part of each token's weighted sum of experts: [tokens, hidden]."""
+        """x [tokens, hidden], ids and weights [tokens, top_k] -> this rank's partial sum, [tokens, hidden]."""
         local_ids = expert_ids - self._first_expert if self._first_expert else expert_ids
         return self._method.apply(x, local_ids, weights, self.config.activation, self.biases)
 
@@ -205,7 +205,7 @@ class SharedExperts(Module):
         self._max_side_stream_tokens = 0 if os.environ.get(SERIAL_VARIABLE) == "1" else MAX_SIDE_STREAM_TOKENS
 
     def start(self, x: Tensor) -> Callable[[Tensor], object]:
-        """Returns a function that adds this rank's result to a partial sum. A few tokens run on a side stream."""
+        """Returns a function that adds the output to a partial sum. Small batches start now, on a side stream."""
         down_proj = self._mlp.down_proj
         if len(x) > self._max_side_stream_tokens:
             return lambda partial_sum: down_proj.add_to_partial_sum(self._activations(x), partial_sum)
@@ -230,7 +230,7 @@ class MoE(FeedForward):
         self._shared = shared
         self.local_width = experts.local_width + (shared.local_width if shared else 0)
         if context.ep.size > 1:
-            # At worst every rank's token is here, with a result from each of its experts, and their sum.
+            # Worst case: every rank's tokens come here, each with its input, top_k expert outputs and their sum.
             config = experts.config
             self.exchange_width = context.ep.size * ((2 + config.top_k) * config.hidden_size + experts.local_width)
 
@@ -251,7 +251,7 @@ class MoE(FeedForward):
         if residual is None:
             return self._tp.all_reduce(partial_sum if scale == 1 else partial_sum.mul_(scale))
         if self._tp.rank:
-            residual.zero_()  # the all-reduce must count it once
+            residual.zero_()  # only TP rank 0 keeps the residual, so that the all-reduce adds it once
         return self._tp.all_reduce(residual.add_(partial_sum, alpha=scale))
 
     def _route(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -259,7 +259,7 @@ class MoE(FeedForward):
         return x, *self._router(x, token_ids)
 
     def _routed_across_ranks(self, x: Tensor, token_ids: Tensor | None, padded_tokens: int) -> Pausing[Tensor]:
-        """Every rank's tokens visit their experts, and the results are summed on the ranks they came from."""
+        """Runs the routed experts with EP: dispatches the tokens, computes, and combines the results."""
         ep = self._ep
         if ep.min_dispatch_tokens and padded_tokens >= ep.min_dispatch_tokens:
             inputs, expert_ids, weights = self._route(x, token_ids)

@@ -28,7 +28,7 @@ class _StreamGates(Module):
 
 
 class HyperConnection(_StreamGates):
-    """It takes the place of the residual sum around one block."""
+    """Replaces the residual connection around one attention or MLP block."""
 
     def __init__(self, name: str, config: HyperConnectionConfig) -> None:
         super().__init__(name, config, num_gates=(2 + config.num_streams) * config.num_streams, num_scales=3)
@@ -39,12 +39,12 @@ class HyperConnection(_StreamGates):
         return self.kernels.collapse_streams(streams, logits, self._scale.data, self._base.data, self._mixing)
 
     def expand(self, output: Tensor, streams: Tensor, gates: Tensor, transfer: Tensor) -> Tensor:
-        """The block's output [tokens, hidden] -> the new streams."""
+        """Mixes the block's output [tokens, hidden] back into the streams: [tokens, streams, hidden]."""
         return self.kernels.expand_streams(streams, output, gates, transfer)
 
 
 class HyperHead(_StreamGates):
-    """It joins the streams after the last layer."""
+    """Merges the residual streams into one after the last layer."""
 
     def __init__(self, name: str, config: HyperConnectionConfig) -> None:
         super().__init__(name, config, num_gates=config.num_streams, num_scales=1)

@@ -1,6 +1,6 @@
-"""DeepSeek's lightning indexer: a few small heads that pick the cache entries to which a token attends.
+"""DeepSeek's lightning indexer: a few small heads that select the top-k cache entries ("picks") for each token.
 
-Every TP rank runs all of it, so that all pick the same entries without a collective.
+It is replicated on every TP rank, so all ranks select the same entries without a collective.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ from disagg.layers.rope import RotaryEmbedding
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES
 
-KEY_NORM_EPS = 1e-6  # whatever rms_norm_eps is, as in DeepSeek's code and vLLM
+KEY_NORM_EPS = 1e-6  # fixed regardless of rms_norm_eps, as in DeepSeek's code and vLLM
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class IndexerConfig:
     rope_interleave: bool
 
     def working_bytes(self, settings: EngineSettings) -> int:
-        """The queries, scores and picks of the largest step."""
+        """The memory that the largest batch needs for the indexer's queries, scores and picks."""
         num_tokens = settings.max_num_batched_tokens
         token_bytes = self.num_heads * self.head_dim * ITEM_BYTES[settings.dtype] + 4 * self.top_k
         return num_tokens * token_bytes + 4 * min(MAX_INDEX_SCORES, num_tokens * settings.max_model_len)
@@ -47,7 +47,7 @@ class Indexer(Module, ABC):
 
     @abstractmethod
     def _rotated_part(self, heads: Tensor) -> Tensor:
-        """[..., head_dim] -> a view of the numbers that RoPE turns."""
+        """[..., head_dim] -> a view of the dimensions that RoPE applies to."""
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> None:
         self.kernels.rotate(self._rotated_part(heads), (positions, self._rope.cos_sin), self._config.rope_interleave)
@@ -55,10 +55,10 @@ class Indexer(Module, ABC):
     def _pick(self, x: Tensor, q_latent: Tensor, batch: LayerBatch, keys: PagedCache) -> Tensor:
         """x [tokens, hidden] and q_latent [tokens, q_lora_rank] -> the output rows' picks, [rows, top_k].
 
-        The published scores have two constant factors more, which change no pick.
+        DeepSeek's scores have two more constant factors. They are omitted, as they do not change the ranking.
         """
         config = self._config
-        rows = batch.output_places
+        rows = batch.output_positions
         q = self._q_proj(batch.outputs_of(q_latent)).unflatten(1, (config.num_heads, config.head_dim))
         self._rotate(q, rows.positions)
         weights = self._weights_proj(batch.outputs_of(x))
@@ -67,7 +67,7 @@ class Indexer(Module, ABC):
 
 
 class TokenIndexer(Indexer):
-    """It has a key for every token."""
+    """An indexer that caches one key per token (DeepSeek-V3.2)."""
 
     def __init__(self, context: BuildContext, name: str, config: IndexerConfig, rope: RotaryEmbedding) -> None:
         super().__init__(context, name, config, rope)

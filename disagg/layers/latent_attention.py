@@ -24,15 +24,15 @@ class LatentAttentionConfig:
     qk_rope_head_dim: int
     v_head_dim: int
     softmax_scale: float
-    rope_interleave: bool  # the checkpoint rotates neighbouring pairs, and not the two halves
+    rope_interleave: bool  # RoPE pairs adjacent dimensions (GPT-J style), not the two halves (NeoX style)
     norm_eps: float
 
 
 class LatentAttention(PagedAttention):
-    """A token caches one vector for all heads: a compressed latent, then a rotated key.
+    """MLA. Each token caches one vector for all heads: the compressed KV latent, followed by the key's RoPE part.
 
-    In the absorbed form, queries are projected into the latent's space, and results back out of it. Long chunks take
-    the expanded form, which makes keys and values for each head, and then needs a third of the arithmetic.
+    Decodes and short chunks use the absorbed form: queries are projected into the latent space, and outputs back out.
+    Long prefill chunks use the expanded form, which builds K and V per head and needs about a third of the FLOPs.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class LatentAttention(PagedAttention):
         self.num_local_heads = len(heads)
         self.softmax_scale = config.softmax_scale
         head_dims = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
-        self.can_be_dense = all(dim % 8 == 0 for dim in head_dims)  # its kernel needs them aligned
+        self.can_be_dense = all(dim % 8 == 0 for dim in head_dims)  # the dense kernel needs 16-byte alignment
         self._config = config
         self._rope = rope
 
@@ -80,13 +80,13 @@ class LatentAttention(PagedAttention):
         config = self._config
         rank = config.kv_lora_rank
         latent, k_rope = self._kv_a_proj(x).split([rank, config.qk_rope_head_dim], 1)
-        k = self._ending_in(k_rope[:, None])
+        k = self._with_rope_part(k_rope[:, None])
         k[:, 0, :rank] = self._kv_a_norm(latent)
 
         q_input = self._q_a_norm(self._q_a_proj(x)) if config.q_lora_rank else x
         heads = self._q_proj(q_input).view(len(x), self.num_local_heads, -1)
         q_nope, q_rope = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
-        q = self._ending_in(q_rope)
+        q = self._with_rope_part(q_rope)
         rope = (batch.positions, self._rope.cos_sin)
         self.kernels.rope_and_cache((q, k, None), None, rope, batch.cache, batch.slot_mapping)
         q_nope, q = batch.outputs_of(q_nope), batch.outputs_of(q)
@@ -94,12 +94,12 @@ class LatentAttention(PagedAttention):
         expanded_spans = batch.attention.dense_prefills
         absorbed_rows = _rows_outside([span.rows for span in expanded_spans], len(q))
         for rows in absorbed_rows:
-            q[rows, :, :rank] = _per_head_product(q_nope[rows], self._key_up)
+            q[rows, :, :rank] = _per_head_matmul(q_nope[rows], self._key_up)
         latents = self._read_cache(x, q_input, q, batch, AttentionOptions(self.softmax_scale, value_dim=rank))
 
         out = q.new_empty(len(q), self.num_local_heads, config.v_head_dim)
         for rows in absorbed_rows:
-            out[rows] = _per_head_product(latents[rows], self._value_up.mT)
+            out[rows] = _per_head_matmul(latents[rows], self._value_up.mT)
         for span in expanded_spans:
             out[span.rows] = self.kernels.expanded_attention(
                 (q_nope, q[..., rank:]), k, self._kv_b_proj.data, batch.cache, batch.attention, span, self.softmax_scale
@@ -112,8 +112,8 @@ class LatentAttention(PagedAttention):
         """q [rows, heads, query_dim] -> [rows, heads, kv_lora_rank]. `x` and `q_input` are for an indexer."""
         return self.kernels.attention((q, None, None), batch.cache, batch.attention, options)
 
-    def _ending_in(self, rope: Tensor) -> Tensor:
-        """[tokens, heads, query_dim]: room for a latent, then `rope`, laid out in two halves as the kernel turns it."""
+    def _with_rope_part(self, rope: Tensor) -> Tensor:
+        """Allocates [tokens, heads, query_dim] that ends with `rope` in NeoX layout. The caller fills in the latent."""
         rank = self._config.kv_lora_rank
         vectors = rope.new_empty(*rope.shape[:2], self.query_dim)
         if self._config.rope_interleave:
@@ -123,20 +123,20 @@ class LatentAttention(PagedAttention):
         return vectors
 
 
-def _per_head_product(x: Tensor, matrices: Tensor) -> Tensor:
+def _per_head_matmul(x: Tensor, matrices: Tensor) -> Tensor:
     """[rows, heads, n] and [heads, n, m] -> [rows, heads, m]"""
     return (x.transpose(0, 1) @ matrices).transpose(0, 1)
 
 
 def _rows_outside(spans: list[slice], num_rows: int) -> list[slice]:
-    """The runs of rows before, between and after some spans, which are in order."""
+    """The row ranges that the sorted `spans` do not cover."""
     starts = [0, *(span.stop for span in spans)]
     stops = [*(span.start for span in spans), num_rows]
     return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
 
 class SparseLatentAttention(LatentAttention):
-    """DeepSeek sparse attention (DSA). A layer with no indexer takes the picks of the last layer that has one."""
+    """DeepSeek sparse attention (DSA). A layer with no indexer reuses the top-k picks of the previous indexer."""
 
     def __init__(
         self,
@@ -160,4 +160,4 @@ class SparseLatentAttention(LatentAttention):
         else:
             assert batch.picks is not None
             batch.picks = batch.outputs_of(batch.picks)
-        return self.kernels.sparse_attention(q, batch.output_places, None, batch.caches[0], batch.picks, options)
+        return self.kernels.sparse_attention(q, batch.output_positions, None, batch.caches[0], batch.picks, options)

@@ -1,4 +1,4 @@
-"""Linear layers and the embedding, divided among TP ranks. A matrix's weight format loads, sizes and applies it."""
+"""Tensor-parallel linear layers and embedding. The weight format (see quant/) loads and multiplies each matrix."""
 
 from collections.abc import Sequence
 from math import ceil, inf
@@ -15,11 +15,11 @@ ALL = slice(None)
 class Projection(NamedTuple):
     name: str
     out_features: int
-    local_features: slice = ALL  # those that this rank computes
+    local_features: slice = ALL  # the output features that this rank computes
 
 
 class ColumnParallelLinear(Module):
-    """Each rank computes some of the outputs. Several projections of one input are fused into one product."""
+    """Each rank computes a shard of the outputs. Several projections of one input are fused into one GEMM."""
 
     def __init__(
         self, context: BuildContext, in_features: int, projections: Sequence[Projection], bias: bool = False
@@ -39,7 +39,7 @@ class ColumnParallelLinear(Module):
 
 
 class RowParallelLinear(Module):
-    """Each rank has some of the inputs, so its product is a partial sum. An all-reduce completes it."""
+    """Each rank has a shard of the inputs, so its output is a partial sum. The caller does the all-reduce."""
 
     def __init__(
         self,
@@ -56,9 +56,9 @@ class RowParallelLinear(Module):
         self._bias = Weight([TensorSlice(f"{name}.bias", (out_features,))], context.dtype) if bias else None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """[tokens, out_features], whose sum over the ranks is residual + scale * linear(x). It overwrites the residual.
+        """x [tokens, local features] -> this rank's term of residual + scale * linear(x), written over `residual`.
 
-        The residual and the bias must be counted once, so only the first rank keeps them.
+        Only rank 0 includes the residual and the bias, so that the all-reduce adds them once.
         """
         out = x.new_empty(len(x), self._out_features) if residual is None else residual
         self._method.apply_and_add(x, out, scale, keep_residual=residual is not None and self._is_first_rank)
@@ -67,7 +67,7 @@ class RowParallelLinear(Module):
         return out
 
     def add_to_partial_sum(self, x: Tensor, partial_sum: Tensor) -> None:
-        """Adds this rank's product, with no bias, to its partial sum [tokens, out_features]."""
+        """Adds this rank's GEMM output, without the bias, to `partial_sum` [tokens, out_features]."""
         self._method.apply_and_add(x, partial_sum, 1.0, keep_residual=True)
 
 
@@ -93,28 +93,28 @@ class VocabParallelEmbedding(Module):
         return self._tp.all_reduce(self._weight.data.index_select(0, clamped) * is_local[:, None])
 
     def embed_scaled(self, token_ids: Tensor) -> Tensor:
-        """Times the square root of its width. Gemma was trained with that factor rounded to the model's dtype."""
+        """`embed` times sqrt(width). The factor is rounded to the model's dtype, as it was when Gemma was trained."""
         embeddings = self.embed(token_ids)
         return embeddings * embeddings.new_full((), embeddings.shape[1] ** 0.5)
 
     def local_logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, this rank's rows]"""
+        """[tokens, hidden] -> [tokens, vocab shard]"""
         return self.kernels.linear(hidden, self._weight.data)
 
     def gather(self, local_logits: Tensor) -> Tensor:
-        """[tokens, this rank's rows] -> [tokens, vocab]"""
+        """[tokens, vocab shard] -> [tokens, vocab]"""
         if self._tp.size == 1:
             return local_logits
         return self._tp.all_gather(local_logits).transpose(0, 1).flatten(1)[:, : self._vocab_size]
 
     def argmax(self, local_logits: Tensor) -> Tensor:
-        """[tokens, this rank's rows] -> int32 [tokens]. Of equal logits, the first token's wins, as in `gather`'s.
+        """[tokens, vocab shard] -> the int32 argmax over all ranks, [tokens]. Ties go to the lowest token id.
 
-        Like `Kernels.sample`, it gives -1 if the greatest logit is not finite, or if any is NaN.
+        Like `Kernels.sample`, it returns -1 if the largest logit is not finite, or if any is NaN.
         """
         local_logits[:, max(0, self._vocab_size - self._first_token) :] = -inf  # padding
         best, rows = local_logits.max(1)
-        candidates = best.new_empty(2, len(best)).double()  # which holds both exactly
+        candidates = best.new_empty(2, len(best)).double()  # float64 holds both a logit and a token id exactly
         candidates[0], candidates[1] = best, rows + self._first_token
         logits, token_ids = self._tp.all_gather(candidates).unbind(1)  # each [ranks, tokens]
         greatest, rank = logits.max(0, keepdim=True)

@@ -1,6 +1,6 @@
-"""The base of every layer. A layer declares its weights when it is built, and reads them in `load`.
+"""The base class of all layers. A layer declares its weights in its constructor, and reads them only in `load`.
 
-So a model that was only built knows its exact size, which is what the planner asks it.
+So the planner can build a model to get its exact size, without loading anything.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
     from disagg.kernels.interface import Kernels
 else:
-    Tensor = Any  # layers take the name from here, for their annotations
+    Tensor = Any  # lets layers import `Tensor` for annotations without importing torch
 
 
 WEIGHT_BYTES = ITEM_BYTES | {"uint8": 1, "int32": 4}
-# "float" has 16 bits or more, and "index" 32 or 64. "e8m0" is a power of two in one byte.
+# A tensor's expected dtype class. "float" has 16 bits or more, "index" is int32 or int64, "e8m0" is a 1-byte exponent.
 StoredKind = Literal["float", "fp8", "e8m0", "int32", "uint8", "index"]
 
 
@@ -31,7 +31,7 @@ class TensorSlice(NamedTuple):
     name: str
     stored_shape: tuple[int, ...]
     indices: tuple[int | slice, ...] = ()
-    transposed: bool = False  # the checkpoint has the last two dimensions the other way round
+    transposed: bool = False  # the checkpoint stores the last two dimensions swapped
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,13 +41,13 @@ class TensorSlice(NamedTuple):
 
     @property
     def checkpoint_shape(self) -> tuple[int, ...]:
-        """As the checkpoint's header has it."""
+        """The whole tensor's shape in the safetensors header."""
         shape = self.stored_shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
 
 class WantedTensor(NamedTuple):
-    """The arguments of one read from the checkpoint."""
+    """A tensor that a layer will load: the arguments of one `WeightLoader.read` call."""
 
     source: TensorSlice
     kind: StoredKind = "float"
@@ -61,7 +61,7 @@ class WeightLoader(Protocol):
     def read_into(self, target: Tensor, source: TensorSlice) -> None: ...
 
     def read(self, source: TensorSlice, kind: StoredKind, dtype: str | None = None) -> Tensor:
-        """On the device, and as it is stored unless a `dtype` is given. fp8 and e8m0 come as uint8."""
+        """Reads a slice to the device, in its stored dtype unless `dtype` is given. fp8 and e8m0 come as uint8."""
 
     def finish(self) -> None:
         """Raises Refused if any number that was read is not finite."""
@@ -91,7 +91,7 @@ class Module:
         return ()
 
     def load_own_weights(self, loader: WeightLoader) -> None:
-        """For a module that holds tensors itself. Its submodules have been loaded by now."""
+        """Loads the tensors that this module holds directly. Called after its submodules have been loaded."""
 
     def own_weight_bytes(self) -> int:
         return 0
@@ -117,7 +117,7 @@ class Weight(Module):
     data: Tensor
 
     def __init__(self, slices: Sequence[TensorSlice], dtype: str, padded_rows: int | None = None) -> None:
-        """With `padded_rows`, zeros fill it up to that length."""
+        """If `padded_rows` is given, the first dimension is zero-padded to that size."""
         self._slices = slices
         self._dtype = dtype
         num_rows = padded_rows or sum(each.shape[0] for each in slices)
@@ -140,5 +140,5 @@ class Weight(Module):
 
 
 def as_slice(part: range, width: int = 1, offset: int = 0) -> slice:
-    """The rows of some consecutive things, such as heads, that each take `width` rows."""
+    """Converts a range of items, such as heads, to a slice of matrix rows, at `width` rows per item."""
     return slice(offset + part.start * width, offset + part.stop * width)

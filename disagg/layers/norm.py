@@ -34,7 +34,7 @@ class LayerNorm(Module):
 
 
 class UnscaledRMSNorm(Module):
-    """It has no weight."""
+    """RMSNorm without a learned weight."""
 
     def __init__(self, context: BuildContext, size: int, eps: float) -> None:
         self._size = size
@@ -53,7 +53,7 @@ class UnscaledRMSNorm(Module):
 
 
 class ShardedRMSNorm(Module):
-    """For a vector of which each TP rank has an equal part, such as its own heads."""
+    """RMSNorm of a vector that is sharded evenly across TP ranks. The mean square is all-reduced."""
 
     def __init__(self, context: BuildContext, name: str, size: int, local: slice, eps: float) -> None:
         self._weight = Weight([TensorSlice(f"{name}.weight", (size,), (local,))], context.dtype)

@@ -8,14 +8,14 @@ from disagg.layers.module import Module, Tensor, WeightLoader
 
 @dataclass(frozen=True)
 class RopeConfig:
-    """The fields after the first have their names in config.json."""
+    """All fields but `dim` are named as in config.json."""
 
-    dim: int  # how many of a head's numbers are rotated
+    dim: int  # the rotary dimension: how much of each head is rotated
     rope_type: str
     rope_theta: float
     original_max_position_embeddings: int
     factor: float = 1.0
-    # proportional: the share of the pairs that turn, the fastest first
+    # proportional: the fraction of dimension pairs that rotate, highest frequencies first
     partial_rotary_factor: float = 1.0
     # llama3
     low_freq_factor: float = 1.0
@@ -30,12 +30,12 @@ class RopeConfig:
 
 
 def yarn_mscale(factor: float, mscale: float = 1.0) -> float:
-    """How much YaRN sharpens attention, to make up for stretched positions."""
+    """YaRN's attention scaling, which compensates for the interpolated positions."""
     return 1.0 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
 
 
 class RotaryEmbedding(Module):
-    """The table of angles. Attention applies it in the kernel that writes the cache."""
+    """The cos/sin table. RoPE itself is applied by the kernel that writes the KV cache."""
 
     cos_sin: Tensor  # [positions, dim]: the cosines, then the sines
 
@@ -49,7 +49,7 @@ class RotaryEmbedding(Module):
         return self._max_positions * self.dim * 4  # float32
 
     def load_own_weights(self, loader: WeightLoader) -> None:
-        import torch  # only loading needs it
+        import torch  # imported late, since the planner builds this layer without torch
 
         config = self._config
         pairs = torch.arange(self.dim // 2, dtype=torch.float32)
@@ -64,7 +64,7 @@ class RotaryEmbedding(Module):
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1) * self._attention_factor()
 
     def _interpolation(self, pairs: Tensor, frequencies: Tensor) -> Tensor:
-        """For each frequency: 0 or less if it stays as trained, 1 or more if it is slowed by the whole factor."""
+        """The interpolation ramp for each frequency: <= 0 leaves it as trained, >= 1 divides it by `factor`."""
         config = self._config
         trained_length = config.original_max_position_embeddings
         if config.rope_type == "llama3":

@@ -1,4 +1,4 @@
-"""The kernels for CUDA. None waits for the device or keeps a scratch buffer, so all can run inside graphs."""
+"""The CUDA kernels. None syncs with the host or keeps a scratch buffer, so all can be captured in CUDA graphs."""
 
 from disagg.kernels.gpu.activation import activate
 from disagg.kernels.gpu.attention import attention, target_splits, tile_tokens

@@ -1,8 +1,8 @@
-"""Attention on the GPU. One paged Triton kernel takes all but long prompt chunks (see dense_attention.py).
+"""Paged attention in Triton, for everything but long prefill chunks (see dense_attention.py).
 
-It serves decode and prefill, grouped and latent heads, and every cache dtype. A program takes a tile of tokens times
-the query heads that share one KV head, so it reads that head once. A long sequence's keys may be split among
-several programs (see runner/key_splits.py), and a second kernel merges their results.
+One kernel handles decode and prefill, GQA and MLA, and every KV dtype. Each program takes a tile of tokens x the query
+heads that share a KV head, so it reads that head once. A long sequence's keys may be split among several programs, as
+in FlashDecoding (see runner/key_splits.py). A second kernel then merges the partial results.
 """
 
 import math
@@ -27,12 +27,12 @@ from disagg.kernels.interface import AttentionMetadata, QueryShape
 from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
-DECODE_PROGRAMS = 768  # a few for each SM of a large GPU, so that uneven ones even out
-PROMPT_PROGRAMS = 128  # one for each
-MERGE_PROGRAMS = 128  # for each span; more would slow the steps that merge nothing
-PROMPT_ROWS = 128  # in a tile, unless its heads are wide
+DECODE_PROGRAMS = 768  # a few per SM on a large GPU, to balance uneven sequence lengths
+PROMPT_PROGRAMS = 128  # about one per SM
+MERGE_PROGRAMS = 128  # per span; more would slow down the steps that have nothing to merge
+PROMPT_ROWS = 128  # rows per prefill tile, for head sizes up to 128
 MERGED_AT_ONCE = 32
-# Moves the bits of four numbers, as a conversion is several times slower. prmt widens each byte with its sign.
+# Converts four fp8 values to bfloat16 with bit operations, several times faster than cvt. prmt sign-extends bytes.
 _FP8_TO_BF16 = tl.constexpr("""{
     .reg .b32 low, high;
     prmt.b32 low, $2, 0, 0x9180; shl.b32 low, low, 4;
@@ -46,7 +46,7 @@ def attention(
     qkv: QKV, cache: KVTensor, metadata: AttentionMetadata, options: AttentionOptions, sinks: Tensor | None = None
 ) -> Tensor:
     q = qkv[0]
-    dense_prefills = metadata.dense_prefills if len(cache.values) == 2 else []  # latents take expanded_attention
+    dense_prefills = metadata.dense_prefills if len(cache.values) == 2 else []  # MLA uses expanded_attention instead
     if dense_prefills and len(metadata.spans) == 1:
         return dense_attention(qkv, cache, metadata, dense_prefills[0], options.scale)  # saves a copy
     out = q.new_empty(*q.shape[:2], options.value_dim)
@@ -63,19 +63,19 @@ def attention(
 
 
 def _tiling(shape: QueryShape, cache: KVTensor, decode: bool, fills_device: bool = True) -> Tiling:
-    """A row is one query head of one token. The wider a head, the fewer rows and keys fit on the chip."""
+    """A row is one query head of one token. Larger heads need smaller tiles to fit registers and shared memory."""
     is_latent = len(cache.values) == 1
-    stages = 5 if LARGE_SHARED_MEMORY else 3  # reading the block table takes some of them
+    stages = 5 if LARGE_SHARED_MEMORY else 3  # the block table lookup uses up some pipeline stages
     if shape.dtype == torch.float32:
         return Tiling(rows=16, keys=16, warps=4, stages=1)
     if shape.dim > 128 or is_latent:
-        keys = 32 if is_latent or shape.dim <= 256 else 16  # a latent is both key and value
+        keys = 32 if is_latent or shape.dim <= 256 else 16  # MLA loads one tile for both K and V
         tiling = Tiling(rows=16 if decode else 32, keys=keys, warps=4 if decode else 8, stages=2)
     elif not decode:
         tiling = Tiling(rows=PROMPT_ROWS, keys=64, warps=8, stages=stages)
-    elif cache.scales is not None and fills_device:  # one warp, as fp8's keys arrive too fast for barriers
+    elif cache.scales is not None and fills_device:  # one warp: with fp8 KV, barriers between warps would dominate
         tiling = Tiling(rows=16, keys=32, warps=1, stages=stages)
-    else:  # with more stages, it would not fit in an SM beside a prompt's program, or the kernel that is ending
+    else:  # with more stages, it could not share an SM with a prefill program or with the previous kernel
         tiling = Tiling(rows=16, keys=128, warps=4, stages=3)
     if cache.values.dtype == torch.float32:  # each key takes twice the shared memory
         return tiling._replace(keys=max(16, tiling.keys // 2))
@@ -102,13 +102,13 @@ def _paged_attention(
     sinks: Tensor | None,
     decode: bool,
 ) -> Tensor | None:
-    """Writes the spans that have one part to `out`. If others may have more, it returns what `_merge_splits` takes."""
+    """Writes unsplit spans to `out`. Returns the partial results for `_merge_splits`, or None if there can be none."""
     splits = metadata.decode_splits if decode else metadata.prefill_splits
     _, num_heads, dim = q.shape
     value_dim = out.shape[2]
     parts, num_kv_heads, num_slots, _ = cache.values.shape
     assert cache.scales is None or cache.rotated_dim == dim - value_dim, "fp8 must hold just a latent's value"
-    # Decodes are bound by memory, and prompts by arithmetic, so the two run side by side.
+    # Decode is memory-bound and prefill is compute-bound, so their kernels run concurrently (through PDL).
     beside_prompts = decode and bool(len(metadata.prefill_splits))
     fills_device = beside_prompts or len(splits) * num_kv_heads >= DECODE_PROGRAMS
     tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode, fills_device)
@@ -119,12 +119,12 @@ def _paged_attention(
     padded_rope_dim = max(16, next_power_of_2(dim - value_dim))
     partial = None
     if decode or len(metadata.prefill_merges):
-        # Each split leaves its unnormalized output, its highest score and its sum of weights, padded to 16 bytes.
+        # Each split stores its unnormalized output, max score and softmax denominator, padded to 16 bytes.
         num_tokens = 1 if decode else tiling.rows // tile_heads
         partial = q.new_empty(len(splits), num_tokens * num_heads, value_dim + 4, dtype=torch.float32)
     num_programs = num_tiles + beside_prompts
     if tiling.rows == PROMPT_ROWS and len(metadata.decode_splits):
-        # The decodes start only when every program of this kernel has, and an SM holds just one that is so large.
+        # At most one program per SM: the decode kernel cannot start until every prefill program has started.
         num_programs = min(num_tiles, num_processors(q.device))
     _paged_attention_kernel[(num_programs,)](
         q, out, partial, cache.values, cache.scales, cache.rotated, sinks, splits, metadata.block_tables, num_tiles,
@@ -147,9 +147,9 @@ def _merge_splits(partial: Tensor | None, out: Tensor, merges: Tensor) -> None:
 
 @triton.constexpr_function
 def fp8_weight_gain(dtype: tl.dtype) -> float:
-    """A softmax weight times an fp8 value's scale would underflow float16, so it is held this many times larger.
+    """A factor on (softmax weight * fp8 V scale) that keeps it from underflowing float16. The caller divides it out.
 
-    A scale is the vector's largest number over 448, so the product cannot overflow.
+    A scale is the vector's absmax / 448, so the result cannot overflow.
     """
     return 256.0 if dtype.is_fp16() else 1.0
 
@@ -163,19 +163,19 @@ def _paged_attention_kernel(
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr,
     LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of a decode, or prompts' tiles in turn."""
+    """A decode program handles one tile. A prefill program loops over tiles, as a persistent kernel."""
     if BESIDE_PROMPTS:
         if run_beside_previous_kernel():
             return
     else:
         wait_for_previous_kernel()
     TILES_PER_SPLIT: tl.constexpr = KV_HEADS * ((HEADS // KV_HEADS + TILE_HEADS - 1) // TILE_HEADS)
-    num_turns = 1 if DECODE else tl.cdiv(num_tiles - tl.program_id(0), tl.num_programs(0))
-    for turn in tl.range(num_turns, disable_licm=True):  # hoisted values would take the decodes' registers
-        tile = turn * tl.num_programs(0) + tl.program_id(0)
+    num_steps = 1 if DECODE else tl.cdiv(num_tiles - tl.program_id(0), tl.num_programs(0))
+    for step in tl.range(num_steps, disable_licm=True):  # hoisting would use registers that decodes need
+        tile = step * tl.num_programs(0) + tl.program_id(0)
         split_index = tile // TILES_PER_SPLIT
         split = splits + split_index * 6
-        if tl.load(split + 1) > 0:  # or it is padding
+        if tl.load(split + 1) > 0:  # length 0 is padding
             _attend_tile(
                 q, out, partial, cache, scales, rotated, sinks, split, split_index, tile % TILES_PER_SPLIT,
                 block_tables, q_stride, num_slots, log2_scale, WINDOW, DECODE, HEADS, KV_HEADS, TILE_HEADS, DIM,
@@ -207,7 +207,7 @@ def _attend_tile(
     head = kv_head * GROUP_SIZE + head_in_group
     row_mask = (token < length) & (head_in_group < GROUP_SIZE)
     column = tl.arange(0, PADDED_VALUE_DIM)[None, :]
-    rope_column = VALUE_DIM + tl.arange(0, PADDED_ROPE_DIM)[None, :]  # a latent's key goes on past its value
+    rope_column = VALUE_DIM + tl.arange(0, PADDED_ROPE_DIM)[None, :]  # MLA's RoPE part follows the value
     query_ptrs = (q + row * q_stride + head * DIM)[:, None]
     query = tl.load(query_ptrs + column, row_mask[:, None] & (column < VALUE_DIM), 0.0)
     if LATENT:
@@ -229,22 +229,22 @@ def _attend_tile(
     max_score = tl.full([ROWS], -1e30, tl.float32)
     weight_sum = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, PADDED_VALUE_DIM], tl.float32)
-    if sinks is not None:  # the first part counts the sink
+    if sinks is not None:  # only the first split includes the sink
         has_sink = row_mask & (part == 0)
         max_score = tl.where(has_sink, tl.load(sinks + head, row_mask, 0.0) * _LOG2_E, max_score)
         weight_sum = has_sink.to(tl.float32)
-    # fp8's scales go on whichever is smaller: the scores, or the keys and values.
+    # Apply the fp8 scales to whichever is smaller: the scores, or the K and V tiles.
     SCALES_SCORES: tl.constexpr = scales is not None and ROWS < PADDED_VALUE_DIM
     DTYPE: tl.constexpr = query.dtype
     STRIDE: tl.constexpr = DIM if rotated is None else VALUE_DIM
     ROPE_DIM: tl.constexpr = DIM - VALUE_DIM
-    # A prompt's keys take two passes. The first has those that all of the tile's rows see, and so needs no mask.
+    # Prefill loops over the keys in two ranges. All rows can see the first range, so it needs no causal mask.
     TWO_PASSES: tl.constexpr = not DECODE and not WINDOW
     for MASKED in tl.static_range(0 if TWO_PASSES else 1, 2):
         stop = end if MASKED else tl.maximum(begin, tl.minimum(first_position, end) // KEYS * KEYS)
         for first_key in range(begin, stop, KEYS):
             position = first_key + tl.arange(0, KEYS)
-            # Past the end it reads the last key again, which costs less than masking every load.
+            # Clamping to the last key is cheaper than masking every load.
             read = (tl.minimum(position, end - 1) if MASKED else position).to(tl.uint32)
             slot = tl.load(block_table + read // BLOCK_SIZE) * BLOCK_SIZE + (read % BLOCK_SIZE).to(tl.int32)
             keys = _load_vectors(
@@ -298,7 +298,7 @@ def _load_vectors(
     cache: tl.tensor, scales: tl.tensor, base: tl.tensor, slot: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr,
     COLUMNS: tl.constexpr, DIM: tl.constexpr, DTYPE: tl.constexpr, UNSCALED: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """[n, COLUMNS]: the columns from FIRST to END of a head's slots [n]. If UNSCALED, the caller scales them."""
+    """Loads columns FIRST to END of one head's slots [n], as [n, COLUMNS]. UNSCALED leaves fp8 scales to the caller."""
     column = FIRST + tl.arange(0, COLUMNS)[None, :]
     pointers = (cache + base * DIM + slot.to(tl.int64) * DIM)[:, None] + column
     tile = tl.load(pointers) if FIRST + COLUMNS == END else tl.load(pointers, column < END, 0.0)
@@ -314,7 +314,7 @@ def _load_vectors(
 
 @triton.jit
 def _load_scales(scales: tl.tensor, slot: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """In bfloat16's fields, fp8's bits mean 2 ** -120 times as much."""
+    """For bfloat16, includes a factor of 2 ** 120: `_FP8_TO_BF16` does not correct the exponent bias."""
     return tl.load(scales + slot) * (2.0**120 if DTYPE.is_bf16() else 1.0)
 
 
@@ -323,7 +323,7 @@ def _merge_splits_kernel(
     partial: tl.tensor, out: tl.tensor, merges: tl.tensor, VECTORS: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program merges some of one span's vectors. A vector is one head of one token."""
+    """Merges the partial results of one span. Each program takes some of its (token, head) vectors."""
     merge = merges + tl.program_id(0) * 4
     wait_for_previous_kernel()
     span_out = out + tl.load(merge).to(tl.int64) * HEADS * DIM

@@ -1,4 +1,4 @@
-"""Pools each finished group of tokens into one cache entry. There is a program for every row, and most do nothing."""
+"""DeepSeek-V4's KV compression. One program runs per row, and exits unless its token completes a group."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from triton import next_power_of_2
 
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.sparse import entry_slots
-from disagg.kernels.specs import PagedCache, RowPlaces
+from disagg.kernels.specs import PagedCache, RowPositions
 from kv_transfer.triton_codec import store_vectors
 
 TOKENS_AT_ONCE = 16
@@ -16,7 +16,7 @@ TOKENS_AT_ONCE = 16
 def compress(
     tail: PagedCache,
     entries: PagedCache,
-    rows: RowPlaces,
+    rows: RowPositions,
     position_bias: Tensor,
     norm: tuple[Tensor, float],
     cos_sin: Tensor,

@@ -1,7 +1,7 @@
-"""The delta rule for long spans, a chunk of tokens at a time, on the tensor cores.
+"""The chunkwise parallel delta rule, for long spans. It runs on the tensor cores.
 
-Within a chunk, each token's update depends on the earlier ones', which makes a triangular system. One kernel inverts
-those of all chunks at once, as they do not depend on the state. A second carries the state from chunk to chunk.
+Within a chunk, each token's update depends on the earlier ones, which gives a triangular system. The first kernel
+inverts all chunks' systems in parallel, as they do not depend on the state. The second scans the state across chunks.
 """
 
 import torch
@@ -16,8 +16,8 @@ from disagg.kernels.interface import AttentionMetadata, DeltaNetWeights
 from disagg.kernels.specs import DeltaNetShape
 
 CHUNK_TOKENS = 64
-FLOAT32_CHUNK_TOKENS = 16  # exact products do without the tensor cores
-VALUE_COLUMNS = 32  # of the state, in one program
+FLOAT32_CHUNK_TOKENS = 16  # smaller, since IEEE float32 matmuls cannot use the tensor cores
+VALUE_COLUMNS = 32  # state columns per program
 _ENTRIES_AT_ONCE = tl.constexpr(256)
 
 
@@ -30,15 +30,15 @@ def chunked_delta_rule(
     batch: AttentionMetadata,
     out: Tensor,
 ) -> None:
-    """Writes the long spans' rows of `out`. qkv has been convolved."""
+    """Writes the long spans' rows of `out`. qkv [tokens, heads, channels] is the output of the conv1d."""
     num_tokens, num_heads, channels = qkv.shape
     num_value_heads = out.shape[1]
     is_exact = qkv.dtype == torch.float32
     chunk = FLOAT32_CHUNK_TOKENS if is_exact else CHUNK_TOKENS
     max_spans = min(len(batch.sequences), num_tokens // SHORT_SPAN)
-    # For each token: its row of the system's inverse, and its weights for the chunk's updates.
+    # Per token and value head: its row of the inverse, and its attention weights over the chunk's updates.
     matrices = qkv.new_empty(num_tokens, num_value_heads, 2, chunk)
-    # Its log decay since the chunk began, and the factors that normalize its query and its key.
+    # Per value head and token: the cumulative log decay within the chunk, and the L2 norm factors of q and k.
     factors = qkv.new_empty(num_value_heads, 3, num_tokens, dtype=torch.float32)
     common = (qkv, matrices, factors, batch.sequences, len(batch.sequences), num_tokens, num_heads, shape.group_size)
     sizes = (channels, shape.key_dim, max(16, next_power_of_2(shape.key_dim)), chunk)
@@ -88,7 +88,7 @@ def _solve_chunks_kernel(
     attention = tl.dot(query, tl.trans(key), input_precision="ieee") * query_factor[:, None] * between
     tl.store(own_matrices + CHUNK, attention, mask[:, None])
 
-    # Inverts 1 + overlaps below the diagonal. Each round joins the inverses of two blocks into one of twice the size.
+    # Invert I + (the strictly lower triangle of overlaps) blockwise. Each level doubles the inverted blocks' size.
     overlaps = tl.dot(key, tl.trans(key), input_precision="ieee") * (beta * key_factor)[:, None] * between
     inverse = tl.where(later == earlier, 1.0, tl.where(later ^ earlier == 1, -overlaps, 0.0))
     for level in tl.static_range(1, CHUNK.bit_length() - 1):
@@ -105,10 +105,10 @@ def _scan_chunks_kernel(
     state: tl.tensor, head_stride: tl.tensor, BLOCK_SIZE: tl.constexpr, STATE_ROWS: tl.constexpr,
     VALUE_DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes some columns of one value head's matrix, through one span.
+    """Each program scans some columns of one value head's state through one span.
 
-    It goes from one stored state to the next. That may cut a chunk in two, and each part's inverse is then a block on
-    the diagonal of the whole chunk's.
+    It stops wherever the state must be stored. That may split a chunk, in which case each part's inverse is a diagonal
+    block of the whole chunk's inverse.
     """
     wait_for_previous_kernel()
     span, _ = find_long_span(spans, num_spans, tl.program_id(2), 1 << 30)

@@ -1,7 +1,7 @@
-"""Gated DeltaNet on the GPU: a short convolution, then the delta rule. Short spans take it a token at a time.
+"""Gated DeltaNet in Triton: a causal conv1d, then the delta rule, which is computed token by token for short spans.
 
-Every kernel starts from the state in the block of the token before a span. It stores it after the span's last token,
-and wherever the block table moves on from a block that keeps a snapshot.
+Each kernel reads its initial state from the block of the token before the span. It writes the state after the span's
+last token, and also on leaving any block that keeps a snapshot for the prefix cache.
 """
 
 import triton
@@ -15,10 +15,10 @@ from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.interface import AttentionMetadata, DeltaNetWeights
 from disagg.kernels.specs import DeltaNetShape
 
-# The tokens and the channels that the convolution takes at once.
+# The conv1d's tile, as (tokens, channels), for short and for long spans.
 SHORT_TILE = (1, 512)
 LONG_TILE = (64, 32)
-VALUE_COLUMNS = 64  # of the state, in one program
+VALUE_COLUMNS = 64  # state columns per program
 
 
 def gated_delta_rule(
@@ -31,7 +31,7 @@ def gated_delta_rule(
     max_short = SHORT_SPAN - 1 if has_chunks else num_tokens
     table = (max_short, batch.sequences, batch.block_tables, state, state.stride(0), batch.block_size, shape.state_rows)
     convolved = qkv.new_empty(qkv.shape)
-    # Zeros, as a graph's padded rows go on into dense attention, where a NaN would spoil real rows even at weight 0.
+    # Zeroed, since a CUDA graph's padding rows later reach dense attention, where 0 * NaN would corrupt real rows.
     out = qkv.new_zeros(num_tokens, num_heads * shape.group_size, shape.value_dim)
 
     def convolve(max_spans: int, tokens: int, columns: int) -> None:
@@ -67,7 +67,7 @@ def _convolution_kernel(
     VALUE_DIM: tl.constexpr, MATRIX_ROWS: tl.constexpr, KERNEL: tl.constexpr, TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes some channels of one head of one span: a short one if TOKENS is 1, and else a long one."""
+    """Each program takes some channels of one head of one span: a short span if TOKENS == 1, otherwise a long one."""
     wait_for_previous_kernel()
     span = tl.program_id(0)
     if TOKENS > 1:
@@ -90,7 +90,7 @@ def _convolution_kernel(
         history + source * STATE_ROWS * VALUE_DIM, CHANNELS, channel_mask & (first_position > 0), KERNEL - 1
     )
     taps = _load_each(weights + column * KERNEL + KERNEL - 1, -1, channel_mask, KERNEL)
-    tl.debug_barrier()  # other threads overwrite what was just read
+    tl.debug_barrier()  # finish reading the history before other threads overwrite it
 
     last = first_position + length - 1
     for first_token in tl.range(0, length, TOKENS, num_stages=1 if TOKENS == 1 else 3):
@@ -117,7 +117,7 @@ def _delta_rule_kernel(
     STATE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, CHANNELS: tl.constexpr,
     KEY_DIM: tl.constexpr, PADDED_KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes some columns of one value head's matrix, and keeps them in registers."""
+    """The recurrent form. Each program keeps some columns of one value head's state in registers."""
     wait_for_previous_kernel()
     first_row, length, first_position, table_offset = load_span(spans, tl.program_id(2))
     if (length == 0) | (length > max_short):

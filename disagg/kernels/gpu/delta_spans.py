@@ -1,16 +1,16 @@
-"""What Gated DeltaNet's kernels share: finding a span, its gates, and the tokens after which its state is stored."""
+"""Helpers for the Gated DeltaNet kernels: finding spans, loading gates, and deciding when to store the state."""
 
 import triton
 import triton.language as tl
 
-SHORT_SPAN = 16  # a span with fewer tokens takes them one at a time
+SHORT_SPAN = 16  # shorter spans use the recurrent kernel, and others the chunked one
 _SHORT_SPAN = tl.constexpr(SHORT_SPAN)
 _SPANS_AT_ONCE = tl.constexpr(256)
 
 
 @triton.jit
 def load_span(spans: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A QuerySpan's four numbers."""
+    """Loads a QuerySpan: (row, length, position, table_offset)."""
     span = spans + index * 4
     return tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
 
@@ -19,9 +19,9 @@ def load_span(spans: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor,
 def find_long_span(
     spans: tl.tensor, num_spans: tl.tensor, piece: tl.tensor, PIECE_TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """With the long spans cut into pieces: the span that has this one, and which of its own pieces it is.
+    """Numbers the PIECE_TOKENS-sized pieces of all long spans, and maps `piece` to (span, index within that span).
 
-    Past the last piece, the span is num_spans or more. So a grid needs no programs for a step's many decodes.
+    Past the last piece, span >= num_spans. Short spans are skipped, so the grid needs no programs for decodes.
     """
     span = 0
     pieces_before = 0
@@ -50,7 +50,7 @@ def load_gates(
     gates: tl.tensor, log_rate: tl.tensor, step_bias: tl.tensor, row: tl.tensor, value_head: tl.tensor,
     VALUE_HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """How much a token writes, and the logarithm of how much of the state it keeps."""
+    """Returns beta (the update strength) and the log of the state's decay factor."""
     beta = tl.sigmoid(tl.load(gates + row * 2 * VALUE_HEADS + value_head).to(tl.float32))
     step = tl.load(gates + (row * 2 + 1) * VALUE_HEADS + value_head).to(tl.float32) + tl.load(step_bias + value_head)
     softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))

@@ -1,10 +1,10 @@
-"""Attention for long prompt chunks, over keys that lie side by side. That is faster than reading them page by page.
+"""Attention for long prefill chunks over contiguous K and V, which is faster than paged attention.
 
-A prompt's first chunk goes to cuDNN, which takes tens of milliseconds to plan each new length. So lengths are rounded
-up to buckets that are planned at start. Attention is causal, so real tokens never see the rows that follow them.
+A prompt's first chunk uses cuDNN, which takes tens of milliseconds to plan each new length. So lengths are rounded up
+to buckets that are planned at startup. Attention is causal, so the padding rows do not affect real tokens.
 
-Later chunks and latents go to a Triton kernel, which takes any length. Their keys are copied out of the cache, and
-latents are expanded into heads, a piece at a time so that the copy stays small.
+Later chunks and MLA use a Triton kernel, which takes any length. Earlier KV is gathered from the paged cache (and for
+MLA, expanded into heads) in pieces of PIECE_BYTES, to limit the temporary memory.
 """
 
 import math
@@ -31,7 +31,7 @@ GATHERED_AT_ONCE = 16
 def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
     parts, num_kv_heads = cache.values.shape[:2]
     lengths = range(MIN_DENSE_TOKENS, max_tokens + 1)
-    if not lengths or parts == 1:  # latents need no cuDNN
+    if not lengths or parts == 1:  # MLA does not use cuDNN
         return lengths
     qkv = cache.values.new_zeros(_bucket(max_tokens), shape.heads + 2 * num_kv_heads, shape.dim, dtype=shape.dtype)
     q, k, v = qkv.split([shape.heads, num_kv_heads, num_kv_heads], 1)
@@ -81,7 +81,7 @@ def expanded_attention(
 
 def _cudnn_attention(qkv: QKV, span: QuerySpan, scale: float) -> Tensor:
     views = [_bucket_view(x, span) for x in qkv if x is not None]
-    # The public function, under sdpa_kernel, takes 45 us to launch on an H100's host. This operator takes 24.
+    # Called directly: on an H100 host this launches in 24 us, against 45 us for the public function under sdpa_kernel.
     cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
     out: Tensor = cudnn_attention(*views, None, False, is_causal=True, scale=scale)[0]
     return out[0].transpose(0, 1)[: span.length]
@@ -96,7 +96,7 @@ def _bucket(length: int) -> int:
 
 
 def _bucket_view(x: Tensor, span: QuerySpan) -> Tensor:
-    """[tokens, heads, dim] -> [1, heads, bucket, dim]. It may run on into the next sequence's rows, or spare ones."""
+    """[tokens, heads, dim] -> [1, heads, bucket, dim]. The view may extend into the next sequence or `spare_rows`."""
     _, num_heads, dim = x.shape
     length = _bucket(span.length)
     row_stride = x.stride(0)
@@ -107,9 +107,9 @@ def _bucket_view(x: Tensor, span: QuerySpan) -> Tensor:
 def _pieces(
     own: list[Tensor], cache: KVTensor, metadata: AttentionMetadata, span: QuerySpan, token_bytes: int
 ) -> Iterator[tuple[int, list[Tensor]]]:
-    """The keys that a span sees: each piece's first position, and its parts, each [keys, kv_heads, dim].
+    """Yields a span's context in pieces: (first position, [K, V] or [latent]), each tensor [keys, kv_heads, dim].
 
-    The earlier ones come from the cache. `own` has the span's, so a first chunk's graph needs no block table.
+    Earlier tokens are gathered from the cache. The span's own come from `own`, so a first chunk needs no block table.
     """
     parts, num_kv_heads, num_slots, _ = cache.values.shape
     dim = cache.dim
@@ -127,9 +127,9 @@ def _pieces(
 
 
 class _RunningSoftmax:
-    """The attention of q [rows, heads, dim] over the keys that have been added so far, the first of the sequence first.
+    """Accumulates the attention of q [rows, heads, dim] over pieces of KV, which must be added in order.
 
-    A latent's queries and keys have a second, rotated part, in which all heads share one key.
+    With MLA, queries and keys have a separate RoPE part, and all heads share the key's.
     """
 
     def __init__(self, q: Tensor, q_rope: Tensor | None, position: int, value_dim: int, scale: float) -> None:
@@ -142,7 +142,7 @@ class _RunningSoftmax:
         self._by_row = [_descriptor(x, self._tiling.rows) for x in (q, q_rope, self.out)]
 
     def add(self, first_key: int, k: Tensor, k_rope: Tensor | None, v: Tensor) -> None:
-        """Each is [keys, its heads, its dim]."""
+        """Adds the keys from position `first_key` on. Each tensor is [keys, heads, dim], with its own heads and dim."""
         num_rows, num_heads, _ = self.out.shape
         rows, keys, warps, stages = self._tiling
         by_key = [_descriptor(x, keys) for x in (k, k_rope, v)]
@@ -163,7 +163,7 @@ def _tiling(dim: int, dtype: torch.dtype, is_latent: bool) -> Tiling:
 
 
 def _descriptor(x: Tensor | None, tile_tokens: int) -> TensorDescriptor | None:
-    """For tiles of one head of [tokens, heads, dim]. What lies outside the tensor reads as zero."""
+    """A tensor descriptor for one-head tiles of [tokens, heads, dim]. Out-of-bounds elements read as zero."""
     if x is None:
         return None
     return TensorDescriptor.from_tensor(x, [tile_tokens, 1, max(16, next_power_of_2(x.shape[2]))])
@@ -197,7 +197,7 @@ def _flash_attention_kernel(
     log2_sums: tl.tensor, num_rows: tl.tensor, num_keys: tl.tensor, diagonal: tl.tensor, log2_scale: tl.tensor,
     HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Row i sees the keys up to i + diagonal. The last rows see the most, so their programs come first."""
+    """Row i sees keys 0 to i + diagonal. The last rows have the most work, so they are scheduled first."""
     first_row = (tl.cdiv(num_rows, ROWS) - 1 - tl.program_id(0) // HEADS) * ROWS
     head = tl.program_id(0) % HEADS
     row = first_row + tl.arange(0, ROWS)
@@ -205,7 +205,7 @@ def _flash_attention_kernel(
     if q_rope is not None:
         query_rope = _load_tile(q_rope, first_row, head)
 
-    # The earlier pieces count as one key, whose value is their result.
+    # Resume the softmax: earlier pieces act as one key, with their log-sum-exp as score and their output as value.
     sum_ptrs = log2_sums + head * num_rows + row
     max_score = tl.load(sum_ptrs, row < num_rows, 0.0)
     weight_sum = tl.full([ROWS], 1.0, tl.float32)
@@ -242,7 +242,7 @@ def _load_tile(descriptor: tl.tensor, first_token: tl.tensor, head: tl.tensor) -
 def softmax_step(
     scores: tl.tensor, log2_scale: tl.tensor, max_score: tl.tensor, weight_sum: tl.tensor, acc: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """FlashAttention's online softmax: the weights of a tile of scores [rows, keys], and the state rescaled to them."""
+    """One step of the online softmax. Returns the weights of scores [rows, keys], and the rescaled running state."""
     new_max = tl.maximum(max_score, tl.max(scores, 1) * log2_scale)
     weights = tl.exp2(scores * log2_scale - new_max[:, None])
     rescale = tl.exp2(max_score - new_max)

@@ -1,7 +1,7 @@
-"""What the kernels need to know of the GPU, and programmatic dependent launch (PDL).
+"""GPU capabilities, and helpers for programmatic dependent launch (PDL).
 
-From Hopper on, PDL lets a kernel start while the one before it is ending. A kernel that is launched with **PDL must
-call `wait_for_previous_kernel` before it touches anything but constants.
+From Hopper on, PDL lets a kernel start before the previous one has finished. A kernel that is launched with **PDL must
+call `wait_for_previous_kernel` before it touches any memory other than constants, such as weights.
 """
 
 from functools import cache
@@ -21,7 +21,7 @@ PDL = {"launch_pdl": True} if _HAS_PDL.value else {}
 
 
 class Tiling(NamedTuple):
-    """How an attention kernel cuts up its work."""
+    """An attention kernel's tile size (query rows x keys) and launch parameters."""
 
     rows: int
     keys: int
@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
 @cache
 def num_processors(device: torch.device) -> int:
-    """Its streaming multiprocessors. The interpreter gets an H100's."""
+    """The number of SMs. Under Triton's interpreter, returns an H100's."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
@@ -44,10 +44,10 @@ def wait_for_previous_kernel() -> None:
 
 @triton.jit
 def run_beside_previous_kernel() -> tl.tensor:
-    """For a kernel that needs nothing from the previous one, which must call `wait_for_previous_kernel`.
+    """Overlaps this kernel with the previous, independent one, which must itself call `wait_for_previous_kernel`.
 
-    It takes one spare program, the last, for which this returns True. That one waits, so that the kernel does not end
-    before the previous one, and those that follow can rely on both.
+    Launch one extra program: this returns True for the last one, which only waits for the previous kernel. So this
+    kernel cannot finish first, and later kernels that wait for it see the results of both.
     """
     is_spare = tl.program_id(0) == tl.num_programs(0) - 1
     if _HAS_PDL:
@@ -59,6 +59,6 @@ def run_beside_previous_kernel() -> tl.tensor:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    """Starts to bring constants into the L2 cache, while the previous kernel is still running."""
+    """Prefetches constants, such as weights, into L2 while the previous kernel is still running."""
     if _HAS_PDL:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

@@ -1,6 +1,6 @@
-"""A mixture of experts, as grouped matrix products. Grids depend only on the token count, for graphs.
+"""Fused MoE as two grouped GEMMs. Grid sizes depend only on the token count, so it works in CUDA graphs.
 
-A "pair" is a token with one of its experts. The pairs are sorted by expert and cut into tiles, which both products use.
+A "pair" is a (token, expert) assignment. Pairs are sorted by expert and cut into tiles, which both GEMMs use.
 """
 
 from math import inf
@@ -20,7 +20,7 @@ from disagg.kernels.specs import Activation
 
 SORT_BLOCKS = (1024, 4096)
 COMBINE_COLUMNS = 1024
-# Each serves up to so many pairs for an expert, on average. They were the fastest on an H100 (benchmarks/products.py).
+# (maximum mean pairs per expert, tile shape). Tuned on an H100 with benchmarks/products.py.
 TILE_SHAPES = [
     (12, TileShape(16, 64, 128, 4, 4)),
     (32, TileShape(32, 128, 128, 4, 3)),
@@ -45,7 +45,7 @@ def experts(
     tile = _choose_tile(num_pairs / num_experts, down, x.dtype)
     tile_pairs = tile.tokens
     num_tiles = min(num_pairs, num_pairs // tile_pairs + num_experts)  # each expert may end in a partial tile
-    sorted_pairs = tiles = None  # one token's pairs are a tile each
+    sorted_pairs = tiles = None  # a single token needs no sort: each pair is its own tile
     if num_tokens > 1:
         sorted_pairs, tiles = x.new_empty(num_pairs, dtype=torch.int32), x.new_empty(num_tiles, 4, dtype=torch.int32)
         block = SORT_BLOCKS[num_pairs > 2 * SORT_BLOCKS[0]]
@@ -83,8 +83,8 @@ def _choose_tile(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype)
     tile = next(tile for most, tile in TILE_SHAPES if pairs_per_expert <= most)
     if isinstance(weight, Tensor):
         needs_registers = False
-        tile = tile._replace(depth=64) if tile.tokens > 16 else tile  # so that two programs fit a processor
-    else:  # fp8's blocks take a second accumulator, and small or scattered groups many scales
+        tile = tile._replace(depth=64) if tile.tokens > 16 else tile  # so that two programs fit on an SM
+    else:  # block-wise fp8 needs a second accumulator, and small or act-order groups need many scales
         max_groups = 1 if weight.kind == "fp8" else cdiv(weight.shape[-1], tile.depth)
         needs_registers = weight.num_groups > max_groups or weight.group_index is not None
     if tile.tokens > 64 and (needs_registers or not IS_HOPPER):
@@ -97,7 +97,7 @@ def _sort_pairs_kernel(
     expert_ids: tl.tensor, sorted_pairs: tl.tensor, tiles: tl.tensor, num_pairs: tl.tensor, num_tiles: tl.tensor,
     tile_pairs: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A counting sort. A program lists one expert's pairs, and its tiles: the expert, and a range of sorted pairs."""
+    """A counting sort, with one program per expert. It writes the expert's pairs, and tiles as (expert, start, end)."""
     expert = tl.program_id(0)
     index = tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
@@ -109,13 +109,13 @@ def _sort_pairs_kernel(
         own += (ids == expert).to(tl.int32)
     start = tl.sum(earlier)
     end = start + tl.sum(own)
-    place = start + tl.cumsum(own) - own  # each index lists the pairs that it meets
+    cursor = start + tl.cumsum(own) - own  # each lane's first output position
     for first in range(0, num_pairs, BLOCK):
         is_own = tl.load(expert_ids + first + index, first + index < num_pairs, -1) == expert
-        tl.store(sorted_pairs + place, first + index, is_own)
-        place += is_own.to(tl.int32)
+        tl.store(sorted_pairs + cursor, first + index, is_own)
+        cursor += is_own.to(tl.int32)
 
-    # Its tiles come after the most that the earlier experts could need. Any that it does not need are left empty.
+    # Start after an upper bound on the earlier experts' tiles. Unused tiles end up empty (start >= end).
     first_tile = tl.minimum(start, start // tile_pairs + expert)
     end_tile = tl.where(expert == tl.num_programs(0) - 1, num_tiles, tl.minimum(end, end // tile_pairs + expert + 1))
     for first in range(first_tile, end_tile, 128):
@@ -134,7 +134,7 @@ def _grouped_matmul_kernel(
     TOP_K: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """If GATED, it reads tokens and applies the activation. If not, it reads pairs."""
+    """GATED is the gate/up GEMM, with one input row per token. Otherwise it is the down GEMM, with one per pair."""
     N: tl.constexpr = ROWS // 2 if GATED else ROWS
     ROW_TILES: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     tile = tl.program_id(0) // ROW_TILES
@@ -153,9 +153,9 @@ def _grouped_matmul_kernel(
     row = weight_rows(row_tile, N, GATED, BLOCK_N)
     if KIND != "dense":
         prefetch_tile(values, scales, KIND, BLOCK_ROWS, GROUP_SIZE, GROUPS, expert, row, 0, K, ROWS, K, 0)
-    place = start + tl.arange(0, BLOCK_M)
-    is_pair = place < end
-    pair = place if tiles is None else tl.load(sorted_pairs + place, is_pair, 0)
+    cursor = start + tl.arange(0, BLOCK_M)
+    is_pair = cursor < end
+    pair = cursor if tiles is None else tl.load(sorted_pairs + cursor, is_pair, 0)
 
     acc = multiply_tile(
         source, source_scales, pair // TOP_K if GATED else pair, is_pair, values, scales, zeros,
@@ -173,7 +173,7 @@ def _combine_kernel(
     results: tl.tensor, expert_ids: tl.tensor, weights: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weighted sum of a token's pairs. Those of other ranks' experts were never written, and are not read."""
+    """Sums each token's expert outputs by weight, skipping other ranks' experts, whose rows were never written."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)

@@ -1,4 +1,4 @@
-"""Activations in fp8, for the tensor cores that take it. Each token is scaled by its own largest number."""
+"""Dynamic fp8 quantization of activations for W8A8 GEMMs, with absmax scales per token or per token group."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from disagg.kernels.interface import AnyWeight
 from disagg.kernels.specs import PackedWeight
 from kv_transfer.triton_codec import fp8_scale
 
-BLOCK = 128  # the one size of group that fp8 products take
+BLOCK = 128  # the only scale group size that the fp8 GEMMs support
 GROUPS_AT_ONCE = 16
 
 
@@ -23,20 +23,20 @@ class Fp8Tokens(NamedTuple):
 
 
 def takes_fp8(weight: AnyWeight, dtype: torch.dtype) -> bool:
-    """Whether activations of this dtype can be quantized for this weight."""
+    """Whether this weight's GEMM can use fp8 activations, quantized from `dtype`."""
     is_fp8 = isinstance(weight, PackedWeight) and weight.kind == "fp8" and weight.group_size in (0, BLOCK)
     return HAS_FP8 and is_fp8 and dtype != torch.float32 and weight.shape[-1] % 16 == 0
 
 
 def suits_scaled_mm(weight: PackedWeight, dtype: torch.dtype) -> bool:
-    """cuBLAS is faster than Triton only with scales for blocks, which it reads four at a time."""
+    """Whether to use cuBLAS. It beats Triton only for 128 x 128 block scales, which it reads four at a time."""
     num_rows, num_columns = weight.shape
     has_blocks = weight.block_rows == weight.group_size == BLOCK and num_rows % BLOCK == num_columns % (4 * BLOCK) == 0
     return IS_HOPPER and weight.kind == "fp8" and has_blocks and dtype == torch.bfloat16
 
 
 def quantize(x: Tensor, group_size: int = 0, row_multiple: int = 1) -> Fp8Tokens:
-    """x is [tokens, size], and a group size of 0 takes whole rows. Rows of zeros pad it to the multiple."""
+    """Quantizes x [tokens, size]. group_size 0 means per token. The rows are zero-padded to `row_multiple`."""
     num_tokens, size = x.shape
     num_rows = cdiv(num_tokens, row_multiple) * row_multiple
     groups_at_once, padded_group = (GROUPS_AT_ONCE, group_size) if group_size else (1, next_power_of_2(size))

@@ -1,4 +1,4 @@
-"""The two halves of a hyper-connection. In torch, Sinkhorn's iterations alone would be over a hundred launches."""
+"""Fused kernels for hyper-connections (mHC). In torch, the Sinkhorn iterations alone would take over 100 launches."""
 
 import triton
 import triton.language as tl

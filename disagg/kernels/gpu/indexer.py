@@ -1,6 +1,6 @@
-"""The indexer of sparse attention: one kernel scores each row's entries, and a second picks the best.
+"""The sparse attention indexer: one kernel scores each row's entries, and a second selects the top k.
 
-The scores' buffer is as wide as the longest context, for graphs, but both kernels stop at the row's own length.
+For CUDA graphs, the score buffer is sized for the longest context, but both kernels stop at each row's own length.
 """
 
 import torch
@@ -11,14 +11,16 @@ from triton import cdiv, next_power_of_2
 
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.gpu.sparse import entry_slots
-from disagg.kernels.specs import MAX_INDEX_SCORES, PagedCache, RowPlaces
+from disagg.kernels.specs import MAX_INDEX_SCORES, PagedCache, RowPositions
 
 TARGET_PROGRAMS = 1024
 SCORES_AT_ONCE = 2048
-ROW_MULTIPLE = 16  # keeps every part's tensors aligned, or Triton would compile the kernels again
+ROW_MULTIPLE = 16  # keeps each slice of rows aligned, so that Triton does not recompile
 
 
-def pick_entries(q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPlaces, top_k: int, max_entries: int) -> Tensor:
+def pick_entries(
+    q: Tensor, weights: Tensor, keys: PagedCache, rows: RowPositions, top_k: int, max_entries: int
+) -> Tensor:
     num_rows, num_heads, dim = q.shape
     picks = q.new_empty(num_rows, top_k, dtype=torch.int32)
     rows_at_once = max(1, MAX_INDEX_SCORES // max_entries // ROW_MULTIPLE) * ROW_MULTIPLE
@@ -49,7 +51,7 @@ def _score_kernel(
     wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     num_entries = (tl.load(positions + row) + 1) // RATIO
-    if num_entries <= TOP_K:  # all are picked
+    if num_entries <= TOP_K:  # every entry will be selected, so no scores are needed
         return
     block_table = block_tables + tl.load(table_offsets + row)
     head = tl.arange(0, PADDED_HEADS)[:, None]
@@ -70,7 +72,7 @@ def _score_kernel(
 
 @triton.jit
 def _ordered_bits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """float32 scores as integers from 0 to 2 ** 32, in the same order."""
+    """Maps float32 scores to non-negative 32-bit integers with the same ordering."""
     bits = tl.load(pointers, mask, 0.0).to(tl.int32, bitcast=True)
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + (1 << 31)
 
@@ -80,7 +82,7 @@ def _top_k_kernel(
     scores: tl.tensor, positions: tl.tensor, picks: tl.tensor, max_entries: tl.tensor, TOP_K: tl.constexpr,
     RATIO: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A radix select: it finds the lowest picked score a byte at a time. Of equal scores, the earliest are picked."""
+    """Radix select: finds the k-th largest score one byte at a time. Ties go to the earliest entries."""
     wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     num_entries = (tl.load(positions + row) + 1) // RATIO
@@ -93,14 +95,14 @@ def _top_k_kernel(
         return
 
     digit = tl.arange(0, 256)
-    threshold = tl.zeros([], tl.int64)  # its leading bytes, as far as they are known
-    num_ties = tl.full([], TOP_K, tl.int32)  # how many of the scores with those bytes are picked
+    threshold = tl.zeros([], tl.int64)  # the leading bytes of the k-th score found so far
+    num_ties = tl.full([], TOP_K, tl.int32)  # how many scores with that prefix are still to be selected
     for shift in tl.static_range(24, -8, -8):
         counts = tl.zeros([256], tl.int32)
         for first in range(0, num_entries, TILE):
             mask = first + offset < num_entries
             leading = _ordered_bits(own_scores + first + offset, mask) >> shift
-            # The others count as digit 0, whose count decides nothing.
+            # Scores with another prefix go to bin 0, whose count never affects the choice.
             counts += tl.histogram(tl.where(mask & (leading >> 8 == threshold), leading & 255, 0).to(tl.int32), 256)
         num_above = tl.sum(counts) - tl.cumsum(counts, 0)
         chosen = tl.min(tl.where(num_above < num_ties, digit, 255))

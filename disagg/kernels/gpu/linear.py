@@ -1,8 +1,8 @@
-"""Matrix products, with the residual sum or the gate fused in.
+"""Chooses the GEMM for a linear layer, and fuses the residual add or gated activation into it where possible.
 
-A product of few rows is bound by reading the weights, which one Triton kernel does in a single pass. More rows go to
-cuBLAS. Quantized weights have a Triton kernel of their own. For very many rows they go to cuBLAS too: as they are if
-they have fp8 blocks, and else expanded into a copy that lasts for one product.
+Small batches are bound by reading the weights, and use a skinny Triton GEMM. Larger ones use cuBLAS. Quantized weights
+have their own Triton kernel (packed_linear.py), but the largest batches use cuBLAS too: directly for block-wise fp8,
+and through a temporary dequantized copy for formats that take 16-bit activations.
 """
 
 import torch
@@ -91,7 +91,7 @@ def _fused_matmul(
         return out
     m, n = out.shape
     gated = activation is not None
-    # It takes 64 programs to fill the memory bus, so a narrow matrix gets narrow tiles.
+    # It takes about 64 programs to saturate memory bandwidth, so matrices with few outputs get smaller tiles.
     if n >= 4096:
         block_n, stages, warps = 64, 4, 4
     else:
@@ -110,7 +110,7 @@ def _skinny_matmul_kernel(
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes the transposed product, [BLOCK_N, BLOCK_M], as the tensor cores want their first operand tall."""
+    """Computes the output transposed, [BLOCK_N, BLOCK_M], as tensor cores need the larger M on the first operand."""
     row = tl.arange(0, BLOCK_M)[None, :]
     column = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     inner = tl.arange(0, BLOCK_K)

@@ -1,4 +1,4 @@
-"""RMS normalization, RoPE and writing the cache: all three in one kernel, and each alone."""
+"""RMSNorm, RoPE and KV cache writes, both fused in one kernel and as separate kernels."""
 
 import triton
 import triton.language as tl
@@ -106,7 +106,7 @@ def _rotate_kernel(
     second_ptrs = first_ptrs + (1 if INTERLEAVED else HALF)
     first = tl.load(first_ptrs, mask).to(tl.float32)
     second = tl.load(second_ptrs, mask).to(tl.float32)
-    tl.debug_barrier()  # a small tile is read by more threads than write it
+    tl.debug_barrier()  # a small tile is replicated across threads, so all must read before any writes
     tl.store(first_ptrs, first * cos - second * sin, mask)
     tl.store(second_ptrs, second * cos + first * sin, mask)
 
@@ -137,7 +137,7 @@ def _transform(
     PADDED_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, FIRST: tl.constexpr, HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Normalizes each head in place, and rotates 2 * HALF of its numbers. With a norm, FIRST must be 0."""
+    """In-place RMSNorm of each head, then RoPE on 2 * HALF dimensions from FIRST. With a norm, FIRST must be 0."""
     head = tl.arange(0, PADDED_HEADS)[:, None]
     column = tl.arange(0, PADDED_HALF)[None, :]
     mask = (head < HEADS) & (column < HALF)
@@ -176,4 +176,4 @@ def _write_cache(
     values = tl.load(ptrs, mask, 0.0).to(tl.float32)
     stored = store_vectors(values, cache, scales, rotated, cache_rows, head < HEADS, DIM, ROTATED)
     if scales is not None:
-        tl.store(ptrs, stored, mask)  # so dense attention sees what the cache holds
+        tl.store(ptrs, stored, mask)  # write back the fp8-rounded values, so that dense attention matches the cache

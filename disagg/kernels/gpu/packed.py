@@ -1,4 +1,4 @@
-"""Reads tiles of a weight matrix, quantized or not, for every kernel that multiplies by one."""
+"""Loads and dequantizes tiles of a weight matrix. Shared by the GEMM kernels of linear layers and experts."""
 
 import math
 from typing import Any
@@ -15,17 +15,17 @@ _HAS_FP8 = tl.constexpr(HAS_FP8)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _BRICK_ROWS = tl.constexpr(BRICK_ROWS)
 _BRICK_COLUMNS = tl.constexpr(BRICK_COLUMNS)
-_BRICK_WORDS = tl.constexpr(BRICK_COLUMNS // 8)  # in one row
-WHOLE_ROW = 1 << 30  # as a group's size
+_BRICK_WORDS = tl.constexpr(BRICK_COLUMNS // 8)  # int32 words per brick row (see specs.py for the layout)
+WHOLE_ROW = 1 << 30  # the GROUP_SIZE of per-channel scales
 EXPAND_ROWS = 32
 EXPAND_COLUMNS = 256
 
 
 def weight_arguments(weight: Tensor | PackedWeight, block_k: int) -> tuple[Any, ...]:
-    """Four tensors, then the weight's format, which is known at compile time.
+    """The kernel arguments that describe a weight: values, scales, zeros, group_index, then five constexprs.
 
-    That is its kind, the rows and the columns that share a scale, the scales in a row, and the consecutive columns of a
-    tile that share one.
+    Those are KIND, BLOCK_ROWS and GROUP_SIZE (the rows and columns that share a scale), GROUPS (scales per row), and
+    RUN (how many consecutive columns of a tile share a scale).
     """
     if isinstance(weight, Tensor):
         return weight, None, None, None, "dense", 1, WHOLE_ROW, 1, block_k
@@ -60,7 +60,7 @@ def locate_rows(
 
 @triton.jit
 def column_offsets(column: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """From the pointers of `locate_rows`: to a column, or for 4 bits, to the start of its row in its brick."""
+    """A column's offset from the pointers of `locate_rows`. For 4-bit weights, the offset of the column's brick."""
     return column if KIND == "dense" or KIND == "fp8" else column // _BRICK_COLUMNS * _BRICK_ROWS * _BRICK_WORDS
 
 
@@ -68,7 +68,7 @@ def column_offsets(column: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 def load_values(
     rows: tl.tensor, KIND: tl.constexpr, offset: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[n, BLOCK_K] from column `offset` on, before scaling. An int4 comes with `_int4_bias` added."""
+    """Loads unscaled values [n, BLOCK_K], starting at column `offset`. int4 values include `_int4_bias`."""
     if KIND == "dense" or KIND == "fp8":
         column = offset + tl.arange(0, BLOCK_K)[None, :]
         pointers = (rows.to(tl.pointer_type(DTYPE)) if DTYPE.is_fp8() else rows) + column
@@ -90,24 +90,24 @@ def load_scales(
     RUN: tl.constexpr, matrix: tl.tensor, scale_row: tl.tensor, offset: tl.tensor, K: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The scales and zeros of a tile's runs of columns: [n, BLOCK_K // RUN]. Past K, the last one's."""
+    """Loads a tile's scales and zero points, [n, BLOCK_K // RUN]. Columns past K repeat the last group."""
     run_start = tl.minimum(offset + tl.arange(0, BLOCK_K // RUN) * RUN, K - 1)
     group = run_start // GROUP_SIZE if group_index is None else tl.load(group_index + matrix * K + run_start)
     first = scale_row.to(tl.int64)[:, None] * GROUPS
-    place = first + group[None, :]
-    if scales.dtype.element_ty.is_uint8():  # MXFP4's exponents are read a brick's at a time
+    scale_index = first + group[None, :]
+    if scales.dtype.element_ty.is_uint8():  # MXFP4: load a brick's four exponents as one int32
         brick = offset // _BRICK_COLUMNS + tl.arange(0, BLOCK_K // _BRICK_COLUMNS)[None, :]
         words = tl.load(scales.to(tl.pointer_type(tl.int32)) + first // 4 + tl.minimum(brick, GROUPS // 4 - 1))
         exponents = tl.join(tl.join(words << 23, words << 7), tl.join(words << 15, words >> 1)) & 0x7F800000
-        scale = tl.reshape(exponents, place.shape).to(tl.float32, bitcast=True)
+        scale = tl.reshape(exponents, scale_index.shape).to(tl.float32, bitcast=True)
     else:
-        scale = tl.load(scales + place)
-    return scale, tl.full([], 8, tl.uint8) if zeros is None else tl.load(zeros + place)
+        scale = tl.load(scales + scale_index)
+    return scale, tl.full([], 8, tl.uint8) if zeros is None else tl.load(zeros + scale_index)
 
 
 @triton.jit
 def center_values(tile: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Takes the bias and the zeros from an int4's values. `zero` must broadcast to the tile."""
+    """For int4, subtracts `_int4_bias` and the zero points. `zero` must broadcast to the tile."""
     if KIND == "int4":
         offset = (-_int4_bias(tile.dtype) - zero.to(tl.float32)).to(tile.dtype)
         tile = fma_pairs(tile, tl.full([], 1, tile.dtype), offset)
@@ -116,7 +116,7 @@ def center_values(tile: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.te
 
 @triton.jit
 def scale_values(tile: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """The weights divided by `shortfall`, from the results of `load_values` and `load_scales`."""
+    """Dequantizes the results of `load_values` and `load_scales`. The caller must multiply by `deferred_scale`."""
     runs = tl.reshape(tile, (tile.shape[0], scale.shape[1], tile.shape[1] // scale.shape[1]))
     runs = center_values(runs, zero[:, :, None] if len(zero.shape) else zero, KIND)
     scale = scale.to(tl.float32)[:, :, None]
@@ -124,14 +124,14 @@ def scale_values(tile: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.co
         runs = (runs.to(tl.float32) * scale).to(tile.dtype)
     else:
         if KIND == "mxfp4" and tile.dtype.is_bf16():
-            scale *= 2.0**126 / shortfall(KIND, tile.dtype)
+            scale *= 2.0**126 / deferred_scale(KIND, tile.dtype)
         runs = fma_pairs(runs, scale.to(tile.dtype), tl.zeros([], tile.dtype))
     return tl.reshape(runs, tile.shape)
 
 
 @triton.jit
 def fma_pairs(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
-    """x * factor + addend, two 16-bit numbers at a time. Left to pair them, the compiler swaps them back and forth."""
+    """x * factor + addend with packed 16-bit FMAs. Inline PTX, as the compiler's own packing adds needless swaps."""
     if _IS_INTERPRETED or x.dtype.is_fp32():
         result = x * factor + addend
     else:
@@ -141,20 +141,20 @@ def fma_pairs(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def shortfall(kind: str, dtype: tl.dtype) -> float:
-    """In bfloat16's fields, MXFP4's bits mean 2 ** -126 times as much. A scale can take only part of that factor."""
+def deferred_scale(kind: str, dtype: tl.dtype) -> float:
+    """Placed in bfloat16, MXFP4's bits are 2 ** 126 too small. Scales absorb part of that; this is the remainder."""
     return 2.0**62 if kind == "mxfp4" and dtype.is_bf16() else 1.0
 
 
 @triton.constexpr_function
 def _int4_bias(dtype: tl.dtype) -> float:
-    """The power of two whose last bit counts 1."""
+    """The power of two at which the last mantissa bit is worth 1, so that ORing in a nibble adds its value."""
     return 128.0 if dtype.is_bf16() else 1024.0
 
 
 @triton.jit
 def _nibbles_to(words: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """int32 [n, w] -> [n, 8 * w] in a 16-bit float, by moving bits: a conversion would be several times slower."""
+    """Unpacks int32 [n, w] to 16-bit floats [n, 8 * w] with bit operations, several times faster than converting."""
     words = tl.reshape(words, (words.shape[0], words.shape[1] // _BRICK_WORDS, 4, 4))
     even = tl.join(_float_pairs(words, 0, KIND, DTYPE), _float_pairs(words, 8, KIND, DTYPE))
     odd = tl.join(_float_pairs(words, 4, KIND, DTYPE), _float_pairs(words, 12, KIND, DTYPE))
@@ -173,7 +173,7 @@ def _float_pairs(words: tl.tensor, SHIFT: tl.constexpr, KIND: tl.constexpr, DTYP
         bias = tl.full(words.shape, 0x43004300 if DTYPE.is_bf16() else 0x64006400, tl.int32)
         pairs = _mask_and_merge(words >> SHIFT, 0x000F000F, bias)
     else:
-        PLACE: tl.constexpr = 6 if DTYPE.is_bf16() else 9  # of the mantissa's first bit
+        PLACE: tl.constexpr = 6 if DTYPE.is_bf16() else 9  # where the nibble's mantissa bit goes
         moved = words << (PLACE - SHIFT) if PLACE >= SHIFT else words >> (SHIFT - PLACE)
         pairs = _mask_and_merge(moved, 0x00070007 << PLACE, (words << (12 - SHIFT)) & -0x7FFF8000)
     return pairs
@@ -181,7 +181,7 @@ def _float_pairs(words: tl.tensor, SHIFT: tl.constexpr, KIND: tl.constexpr, DTYP
 
 @triton.jit
 def _mask_and_merge(bits: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
-    """bits & MASK | others, in the one instruction that the compiler does not find."""
+    """bits & MASK | others as a single lop3 instruction, which the compiler does not generate itself."""
     if _IS_INTERPRETED:
         result = bits & MASK | others
     else:
@@ -194,7 +194,7 @@ def _mask_and_merge(bits: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> t
 def _fp8_to(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if _HAS_FP8:
         result = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32).to(DTYPE)
-    else:  # in float16's fields, the same bits mean 2 ** -8 times as much
+    else:  # no fp8 hardware: move the bits into a float16, and correct the exponent bias by 2 ** 8
         wide = bits.to(tl.uint16)
         result = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
         result = result.to(DTYPE)
@@ -214,5 +214,5 @@ def _expand_kernel(
         scales, zeros, group_index, GROUP_SIZE, GROUPS, RUN, 0, row // BLOCK_ROWS, offset, K, BLOCK_K
     )
     column = offset + tl.arange(0, BLOCK_K)[None, :]
-    weights = scale_values(tile, scale, zero, KIND) * shortfall(KIND, tile.dtype)
+    weights = scale_values(tile, scale, zero, KIND) * deferred_scale(KIND, tile.dtype)
     tl.store(out + row.to(tl.int64)[:, None] * K + column, weights, column < K)

@@ -1,7 +1,7 @@
-"""A product with quantized weights, which are expanded in registers.
+"""The GEMM for quantized weights, which are dequantized in registers.
 
-With few tokens, a matrix has too few tiles to keep the memory bus full. Its columns are then split among several
-programs, and a second kernel adds up their parts, always in the same order.
+Small batches have too few tiles to saturate memory bandwidth, so they use split-K: several programs share a tile's
+input columns, and a second kernel sums the partial results in a deterministic order.
 """
 
 from typing import Any
@@ -19,12 +19,12 @@ from disagg.kernels.gpu.packed import weight_arguments
 from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, prefetch_tile, weight_rows
 from disagg.kernels.specs import SILU, Activation, PackedWeight
 
-MAX_UNQUANTIZED_TOKENS = 16  # for so few, a kernel that quantizes them would cost more than fp8 saves
+MAX_UNQUANTIZED_TOKENS = 16  # up to here, quantizing the activations costs more than an fp8 GEMM saves
 MIN_PART_COLUMNS = 1024
 SUM_COLUMNS = 512
-DOUBLE_TILE_COST = 1.65  # the time of a tile of 256 tokens, over that of one of 128
+DOUBLE_TILE_COST = 1.65  # the time of a 256-token tile relative to a 128-token tile
 _PREFETCHED_STEPS = tl.constexpr(4)
-_TOKEN_TILES_AT_ONCE = tl.constexpr(16)  # these stay in the L2 cache while all of the weight passes
+_TOKEN_TILES_AT_ONCE = tl.constexpr(16)  # swizzle group: these activations stay in L2 while the weight streams by
 
 
 def packed_matmul(
@@ -56,7 +56,7 @@ def packed_matmul(
 def sum_parts(
     parts: Tensor, out: Tensor, addend: Tensor | None, scale: float = 1.0, activation: Activation | None = None
 ) -> None:
-    """Finishes a product from float32 [parts, m, rows of the weight]."""
+    """Sums split-K results, float32 [parts, m, weight rows], and applies the scale or activation and the addend."""
     m, n = out.shape
     _sum_parts_kernel[(m, cdiv(n, SUM_COLUMNS))](
         parts, out, *_epilogue(out, addend, scale, activation), len(parts), next_power_of_2(len(parts)), n,
@@ -69,7 +69,7 @@ def _epilogue(out: Tensor, addend: Tensor | None, scale: float, activation: Acti
 
 
 def _choose_tile(num_tokens: int, weight: PackedWeight, processors: int) -> tuple[TileShape, int]:
-    """Also returns how many programs fill a processor. These were the fastest on an H100 (benchmarks/products.py)."""
+    """Returns the tile shape, and the programs needed to fill an SM. Tuned on an H100 with benchmarks/products.py."""
     is_fp8 = weight.kind == "fp8"
     stages = 4 if LARGE_SHARED_MEMORY else 2
     if num_tokens <= 16:

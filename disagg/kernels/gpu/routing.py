@@ -1,4 +1,4 @@
-"""Choosing each token's experts: the router's logits in float32, and the best of them with no sort."""
+"""MoE routing: the router's GEMM in float32, and top-k expert selection without a sort."""
 
 import torch
 import triton
@@ -19,7 +19,7 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         return reference.float32_linear(x, weight, bias)
     (m, k), n = x.shape, len(weight)
     out = weight.new_empty(m, n)
-    block_m, block_n, block_k, part_columns = 16, 16, 256, 256  # the weight has few rows, so its columns are split
+    block_m, block_n, block_k, part_columns = 16, 16, 256, 256  # few outputs, so use split-K
     if m > FEW_TOKENS:
         block_m, block_n, block_k, part_columns = 64, min(64, max(16, next_power_of_2(n))), 64, 2048
     num_parts = cdiv(k, part_columns)
@@ -52,7 +52,7 @@ def _float32_linear_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, m: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The tensor cores take each weight as the sum of two 16-bit numbers."""
+    """Splits each float32 weight into a high and a low 16-bit part, so that the tensor cores can be used."""
     column = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
     inner = tl.arange(0, BLOCK_K)
@@ -76,7 +76,7 @@ def _route_kernel(
     GROUP_SIZE: tl.constexpr, PADDED_GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
     PADDED_TOP_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one token's scores, as [groups, experts in a group], and picks the best one at a time."""
+    """One program per token. It views the scores as [groups, experts per group], and takes the argmax TOP_K times."""
     token = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, PADDED_GROUPS)
     in_group = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
@@ -87,7 +87,7 @@ def _route_kernel(
     if SCORING == "sigmoid":
         scores = tl.sigmoid(scores)
     elif SCORING == "sqrtsoftplus":
-        small = tl.exp(-tl.abs(scores))  # adding 1 would round a tiny one away, so that takes the series
+        small = tl.exp(-tl.abs(scores))  # log(1 + x) loses a tiny x to rounding, so use its Taylor series there
         scores = tl.sqrt(tl.maximum(scores, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small)))
     else:
         scores = tl.exp(scores - tl.max(scores))
@@ -105,16 +105,16 @@ def _route_kernel(
         )
         choice = tl.where(tl.sum(is_ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, choice, float("-inf"))
 
-    place = tl.arange(0, PADDED_TOP_K)
+    lane = tl.arange(0, PADDED_TOP_K)
     chosen_ids = tl.zeros([PADDED_TOP_K], tl.int32)
     chosen_weights = tl.zeros([PADDED_TOP_K], tl.float32)
     for index in tl.static_range(TOP_K):
-        # A padded row's scores may be no numbers. It then gets the last expert, as any will do.
+        # A padding row's scores may be NaN. It then gets the last expert, which is at least a valid id.
         best = tl.min(tl.where(choice == tl.max(choice), expert, GROUPS * GROUP_SIZE - 1))
-        chosen_ids = tl.where(place == index, best, chosen_ids)
-        chosen_weights = tl.where(place == index, tl.sum(tl.where(expert == best, scores, 0.0)), chosen_weights)
+        chosen_ids = tl.where(lane == index, best, chosen_ids)
+        chosen_weights = tl.where(lane == index, tl.sum(tl.where(expert == best, scores, 0.0)), chosen_weights)
         choice = tl.where(expert == best, float("-inf"), choice)
     if NORMALIZE:
         chosen_weights /= tl.sum(chosen_weights) + 1e-20
-    tl.store(expert_ids + token * TOP_K + place, chosen_ids, place < TOP_K)
-    tl.store(weights + token * TOP_K + place, chosen_weights * scale, place < TOP_K)
+    tl.store(expert_ids + token * TOP_K + lane, chosen_ids, lane < TOP_K)
+    tl.store(weights + token * TOP_K + lane, chosen_weights * scale, lane < TOP_K)

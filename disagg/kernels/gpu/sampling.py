@@ -1,8 +1,8 @@
-"""Sampling with no sort.
+"""Sampling without a sort.
 
-Top-k, top-p and min-p each keep the logits from some value up. One program for each row finds that value by bisection,
-reading the row once for each try. Gumbel-max then takes two kernels: the best token of each block of the vocabulary,
-and the best of those. No sum uses atomics, so every rank draws the same token.
+Top-k, top-p and min-p each keep the logits above a threshold. One program per row finds that threshold by bisection,
+reading the row once per iteration. Gumbel-max then takes two kernels: an argmax within each block of the vocabulary,
+and an argmax over the blocks. No reduction uses atomics, so every TP rank samples the same token.
 """
 
 import torch
@@ -76,7 +76,7 @@ def _mask_kernel(
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     byte = tl.load(masks + tl.program_id(0) * ((VOCAB + 7) // 8) + token // 8, token < VOCAB, 0).to(tl.int32)
     pointers = logits + tl.load(rows + tl.program_id(0)) * VOCAB + token
-    logit = tl.load(pointers, token < VOCAB)  # whole vectors move faster than the masked tokens alone would
+    logit = tl.load(pointers, token < VOCAB)  # a full vectorized load and store beats a masked store
     tl.store(pointers, tl.where((byte >> token % 8) & 1 == 1, logit, float("-inf")), token < VOCAB)
 
 
@@ -109,9 +109,9 @@ def _bisect(
     row: tl.tensor, low: tl.tensor, best: tl.tensor, limit: tl.tensor, temperature: tl.tensor,
     BY_MASS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The lowest logit, from `low` up, such that those above it have a count, or a mass, below `limit`.
+    """The smallest logit >= `low` such that the count (or probability mass) of larger logits is below `limit`.
 
-    Both bounds move to logits that exist, so this ends after a few tries, and exactly.
+    Both bounds snap to actual logits, so the search is exact and ends after a few iterations.
     """
     high = best
     while low < high:
@@ -128,7 +128,7 @@ def _scan(
     row: tl.tensor, pivot: tl.tensor, best: tl.tensor, temperature: tl.tensor,
     BY_MASS: tl.constexpr, FIND_BEST: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The count or mass of the logits above `pivot`, the lowest of them, and the highest of the rest (or of all)."""
+    """Returns the count or mass of logits above `pivot`, their minimum, and the maximum of the rest (or of all)."""
     amount = tl.zeros([BLOCK], tl.float32)
     lowest = tl.full([BLOCK], float("inf"), tl.float32)
     highest = tl.full([BLOCK], float("-inf"), tl.float32)
@@ -146,7 +146,7 @@ def _kept_mass(
     row: tl.tensor, low: tl.tensor, best: tl.tensor, top_k: tl.tensor, temperature: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of the logits from `low` up. If ties at `low` make them more than `top_k`, only that many count."""
+    """The probability mass of the logits >= `low`. If ties at `low` exceed `top_k`, the excess is not counted."""
     mass = tl.zeros([BLOCK], tl.float32)
     count = tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCAB, BLOCK):
@@ -159,7 +159,7 @@ def _kept_mass(
 
 @triton.jit
 def _load_logits(row: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """With NaN and infinity taken out, as a bisection could not end on those."""
+    """Loads a block of logits, with NaN and +inf replaced by -inf so that the bisection terminates."""
     token = start + tl.arange(0, BLOCK)
     logit = tl.load(row + token, token < VOCAB, float("-inf")).to(tl.float32)
     return tl.where(logit < LARGEST_LOGIT, logit, float("-inf"))
@@ -167,7 +167,7 @@ def _load_logits(row: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, BLOCK: t
 
 @triton.jit
 def _weight(logit: tl.tensor, best: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    """A token's probability over the best one's."""
+    """A token's probability relative to the most likely token's."""
     return tl.exp((logit - best) * (1 / temperature))
 
 
@@ -180,7 +180,7 @@ def _best_of_block_kernel(
     block = tl.program_id(1)
     token = block * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(logits + row.to(tl.int64) * stride + token, token < VOCAB, float("-inf")).to(tl.float32)
-    score = tl.where(score == score, score, float("inf"))  # a reduction would pass over NaN
+    score = tl.where(score == score, score, float("inf"))  # map NaN to inf, since max would ignore it
     if lowest_kept is not None:
         score = tl.where(score < tl.load(lowest_kept + row), float("-inf"), score)
     temperature = tl.load(table + row * NUM_OPTIONS)

@@ -1,7 +1,7 @@
-"""Attention that reads only a window of tokens and the entries that were picked.
+"""Sparse attention, which reads only a sliding window and the entries that the indexer selected.
 
-Every row has its own keys, so a program takes some heads of one row, in a prompt as in a decode. If the rows are too
-few to fill the device, each one's keys are split among several programs, and a second kernel merges their results.
+Every row has its own keys, so each program takes some heads of one row, in prefill as in decode. If there are too few
+rows to fill the GPU, each row's keys are split among several programs, and a second kernel merges the results.
 """
 
 import math
@@ -15,7 +15,7 @@ from triton import cdiv, next_power_of_2
 from disagg.kernels.gpu.attention import fp8_weight_gain, merge_splits
 from disagg.kernels.gpu.dense_attention import softmax_step
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
-from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces
+from disagg.kernels.specs import AttentionOptions, PagedCache, RowPositions
 
 TARGET_PROGRAMS = 256
 MAX_PARTS = 16
@@ -24,7 +24,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 def sparse_attention(
     q: Tensor,
-    rows: RowPlaces,
+    rows: RowPositions,
     window: PagedCache | None,
     entries: PagedCache | None,
     picks: Tensor | None,
@@ -39,8 +39,8 @@ def sparse_attention(
     tile_heads = 32 if is_16_bit and num_heads > 16 and num_rows >= TARGET_PROGRAMS else 16
     num_tiles = cdiv(num_heads, tile_heads)
     num_parts = min(cdiv(TARGET_PROGRAMS, num_rows * num_tiles), MAX_PARTS)
-    # A key is read in two parts: a main one that is all value, and a rest. In fp8 the rest is the rotated part, which
-    # is stored apart, and which in DeepSeek-V4 belongs to the value too.
+    # A key is loaded in two parts: "main", which is also the value, and "rest". With fp8 KV, the rest is the RoPE part,
+    # which is stored separately. In DeepSeek-V4, the value includes the rest too.
     rest_dim = any_cache.kv.rotated_dim or dim - value_dim
     assert value_dim in (dim, dim - rest_dim) and (any_cache.kv.scales is None or any_cache.kv.rotated_dim == rest_dim)
     padded_rest_dim = max(16, next_power_of_2(rest_dim))
@@ -71,7 +71,7 @@ def _arguments(cache: PagedCache | None) -> tuple[Tensor | int | None, ...]:
 def entry_slots(
     block_table: tl.tensor, entry: tl.tensor, mask: tl.tensor, RATIO: tl.constexpr, BLOCK_SIZE: tl.constexpr
 ) -> tl.tensor:
-    """Where some of a sequence's entries are in a PagedCache."""
+    """Maps a sequence's entry indices to their slots in a PagedCache."""
     last_token = (entry + 1) * RATIO - 1
     token_slot = tl.load(block_table + last_token // BLOCK_SIZE, mask, 0) * BLOCK_SIZE + last_token % BLOCK_SIZE
     return (token_slot // (RATIO if RATIO < BLOCK_SIZE else BLOCK_SIZE)).to(tl.int64)
@@ -99,8 +99,8 @@ def _sparse_attention_kernel(
     max_score = tl.full([TILE_HEADS], -1e30, tl.float32)
     weight_sum = tl.zeros([TILE_HEADS], tl.float32)
     acc = tl.zeros([TILE_HEADS, PADDED_MAIN_DIM], tl.float32)
-    rest_acc = tl.zeros([TILE_HEADS, PADDED_REST_DIM], tl.float32)  # used only if the value goes on into the rest
-    if sinks is not None:  # the first part counts the sink
+    rest_acc = tl.zeros([TILE_HEADS, PADDED_REST_DIM], tl.float32)  # used only if the value includes the rest
+    if sinks is not None:  # only the first split includes the sink
         has_sink = head_mask & (part == 0)
         max_score = tl.where(has_sink, tl.load(sinks + head, head_mask, 0.0) * _LOG2_E, max_score)
         weight_sum = has_sink.to(tl.float32)
@@ -145,7 +145,7 @@ def _attend(
     BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, MAIN_DIM: tl.constexpr,
     PADDED_MAIN_DIM: tl.constexpr, PADDED_REST_DIM: tl.constexpr, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds this program's part of the entries from `begin` to `end`, or of those picks, to an online softmax."""
+    """Adds this program's share of entries `begin` to `end` (indices into `picks`, if given) to the online softmax."""
     REST_DIM: tl.constexpr = DIM - MAIN_DIM
     column = tl.arange(0, PADDED_MAIN_DIM)[None, :]
     query = tl.load(queries + column, head_mask[:, None] & (column < MAIN_DIM), 0.0)

@@ -1,4 +1,4 @@
-"""Runs kernels on a second stream, beside those that follow on the current one."""
+"""Runs kernels on a side CUDA stream, concurrently with those that follow on the current stream."""
 
 import threading
 from collections.abc import Callable
@@ -10,10 +10,10 @@ _thread = threading.local()
 
 
 def start_on_side_stream(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-    """torch reuses freed memory on the stream that allocated it, with no regard for the other. Both ways are safe here.
+    """This needs no `record_stream`, although torch's allocator reuses freed memory without regard for other streams.
 
-    x lives until the current stream has waited for `compute`. The result's memory is reused only by a later `compute`,
-    which first waits for the current stream. That needs a side stream for each thread.
+    x stays alive until the current stream has waited for `compute`. The result's memory can be reused only by a later
+    `compute`, which first waits for the current stream. For that to hold, each thread needs its own side stream.
     """
     side_streams = vars(_thread)
     if str(x.device) not in side_streams:

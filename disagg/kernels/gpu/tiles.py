@@ -1,7 +1,7 @@
-"""One tile of a matrix product, in any weight format. Linear layers and experts both compute theirs with it.
+"""Computes one GEMM tile for any weight format. Shared by linear layers and experts.
 
-A tile is transposed, [weight rows, tokens]. Tensor cores want their first operand tall, and only that one may come
-from registers, where quantized weights are expanded.
+The output tile is transposed, [weight rows, tokens]. Tensor cores need a large M on their first operand, and only that
+operand can come from registers, which is where quantized weights are dequantized.
 """
 
 from typing import NamedTuple
@@ -14,17 +14,17 @@ from disagg.kernels.gpu.device import prefetch
 from disagg.kernels.gpu.packed import (
     center_values,
     column_offsets,
+    deferred_scale,
     load_scales,
     load_values,
     locate_rows,
     scale_values,
-    shortfall,
 )
 
 
 class TileShape(NamedTuple):
     tokens: int
-    rows: int  # of the weight; in a gated product, half are the gate's
+    rows: int  # weight rows; in a gated GEMM, half are gate and half are up
     depth: int
     warps: int
     stages: int
@@ -32,7 +32,7 @@ class TileShape(NamedTuple):
 
 @triton.jit
 def weight_rows(tile: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """Which rows make a tile, for N outputs. Gate and up alternate by 8, so that one thread gets both for an output."""
+    """The weight rows of a tile, for N outputs. Gate and up rows alternate in 8s, so one thread holds both."""
     index = tl.arange(0, BLOCK_N)
     if GATED:
         row = tl.minimum(tile * (BLOCK_N // 2) + index // 16 * 8 + index % 8, N - 1) + index // 8 % 2 * N
@@ -42,11 +42,11 @@ def weight_rows(tile: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: 
 
 
 @triton.jit
-def activate_rows(product: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    """A gated tile [n, m] -> [n / 2, m]"""
-    N: tl.constexpr = product.shape[0]
-    M: tl.constexpr = product.shape[1]
-    gate, up = tl.split(tl.permute(tl.reshape(product, (N // 16, 2, 8, M)), (0, 2, 3, 1)))
+def activate_rows(tile: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """Applies the gated activation to a tile in the row order of `weight_rows`: [n, m] -> [n / 2, m]"""
+    N: tl.constexpr = tile.shape[0]
+    M: tl.constexpr = tile.shape[1]
+    gate, up = tl.split(tl.permute(tl.reshape(tile, (N // 16, 2, 8, M)), (0, 2, 3, 1)))
     return tl.reshape(activate_tile(gate, up, ACTIVATION, LIMIT), (N // 2, M))
 
 
@@ -56,7 +56,7 @@ def prefetch_tile(
     GROUPS: tl.constexpr, matrix: tl.tensor, row: tl.tensor, begin: tl.tensor, end: tl.tensor, ROWS: tl.constexpr,
     K: tl.constexpr, NUM_STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Brings a packed tile's scales into the L2 cache, and its values for the first steps of 128 columns."""
+    """Prefetches a quantized tile's scales into L2, and its first NUM_STEPS * 128 columns of values."""
     scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
     group = tl.minimum(begin + tl.arange(0, 4) * (end - begin) // 3, end - 1) // GROUP_SIZE
     prefetch(scales + scale_row.to(tl.int64)[:, None] * GROUPS + tl.minimum(group, GROUPS - 1)[None, :])
@@ -72,13 +72,13 @@ def multiply_tile(
     GROUPS: tl.constexpr, RUN: tl.constexpr, matrix: tl.tensor, row: tl.tensor, begin: tl.tensor, end: tl.tensor,
     ROWS: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """float32 [n, m]: some rows [n] of a matrix [ROWS, K] times some tokens [m], over the columns from begin to end.
+    """Multiplies rows [n] of a matrix [ROWS, K] by tokens [m] of x, over columns `begin` to `end`: float32 [n, m].
 
-    If x is in fp8, x_scales has a scale for each token.
+    If x is in fp8, x_scales has one scale per token.
     """
-    # If a step's columns share a scale, it can go on their product, which for few tokens is smaller than the weights.
-    SCALES_PRODUCT: tl.constexpr = RUN == BLOCK_K and (KIND == "fp8" or token.shape[0] <= 16)
-    SCALES_ONCE: tl.constexpr = SCALES_PRODUCT and KIND == "fp8" and GROUPS == 1
+    # If a K-step's columns share one scale, apply it to the dot's output, which for few tokens is the smaller tile.
+    SCALES_OUTPUT: tl.constexpr = RUN == BLOCK_K and (KIND == "fp8" or token.shape[0] <= 16)
+    SCALES_ONCE: tl.constexpr = SCALES_OUTPUT and KIND == "fp8" and GROUPS == 1
     rows = locate_rows(values, KIND, matrix, row, ROWS, K)
     scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
     inner = tl.arange(0, BLOCK_K)[:, None]
@@ -95,7 +95,7 @@ def multiply_tile(
                 scales, zeros, group_index, GROUP_SIZE, GROUPS, RUN, matrix, scale_row, offset, K, BLOCK_K
             )
             tile = load_values(rows, KIND, offset, K, BLOCK_K, inputs.dtype)
-            if SCALES_PRODUCT:
+            if SCALES_OUTPUT:
                 acc += tl.dot(center_values(tile, zero, KIND), inputs, input_precision="ieee") * scale.to(tl.float32)
             else:
                 acc = tl.dot(scale_values(tile, scale, zero, KIND), inputs, acc, input_precision="ieee")
@@ -103,4 +103,4 @@ def multiply_tile(
         acc *= tl.load(scales + scale_row)[:, None]
     if x_scales is not None:
         acc *= tl.load(x_scales + token, token_mask, 0.0)[None, :]
-    return acc * shortfall(KIND, x.dtype.element_ty)
+    return acc * deferred_scale(KIND, x.dtype.element_ty)

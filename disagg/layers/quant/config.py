@@ -23,12 +23,12 @@ MIN_GROUP_SIZE = 16
 
 
 class UnknownScheme(Refused):
-    """Its text completes "its weights are quantized ..."."""
+    """An unsupported quantization. The message completes the sentence "its weights are quantized ..."."""
 
 
 @dataclass(frozen=True)
 class Quantization(ModuleRules[QuantizationScheme]):
-    has_stacked_experts: bool = False  # whether they are quantized too; most tools quantize only nn.Linear
+    has_stacked_experts: bool = False  # whether experts in one 3D tensor are quantized; most tools do only nn.Linear
 
     def scheme_of(self, name: str) -> QuantizationScheme | None:
         return self.lookup(name)
@@ -118,7 +118,7 @@ def _parse_awq(config: Json) -> Quantization:
 def _parse_gptq(config: Json) -> Quantization:
     zero_offsets = {"gptq": 1, "gptq_v2": 0}
     layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
-    # An entry that starts with -: leaves modules out. Any other changes their settings, unless it is empty.
+    # In `dynamic`, a key that starts with "-:" excludes modules. Any other non-empty entry changes their settings.
     overrides = [key for key, changes in (config.get("dynamic") or {}).items() if changes or key.startswith("-:")]
     if layout not in zero_offsets:
         raise UnknownScheme(f"by gptq, in the format {layout}")
@@ -167,7 +167,7 @@ def _parse_compressed_tensors(config: Json, checkpoint_dtype: str) -> Quantizati
 
 
 def compressed_tensors_groups(config: Json) -> ModuleRules[Json]:
-    """Each quantized module's entry in config_groups. A target by name wins over the class Linear."""
+    """Maps each quantized module to its entry in config_groups. Targets by name take precedence over "Linear"."""
 
     def patterns(entries: Sequence[str]) -> tuple[str, ...]:
         expressions = (entry.removeprefix("re:") for entry in entries if entry.startswith("re:"))
@@ -203,7 +203,7 @@ def _compressed_tensors_scheme(weights: Json, layout: str | None, checkpoint_dty
 def _int4_group_size(config: Json) -> int:
     if int(config.get("bits", 4)) != 4:
         raise UnknownScheme(f"by {config['quant_method']} to {config['bits']} bits, not 4")
-    return max(0, int(config.get("group_size", 128)))  # -1 stands for whole rows
+    return max(0, int(config.get("group_size", 128)))  # -1 in the config, and 0 here, mean per-channel scales
 
 
 def _not_converted(config: Json) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""8-bit floats (e4m3), with a scale for the whole matrix, for each row, or for each block."""
+"""FP8 (e4m3) weights, with per-tensor, per-channel or per-block scales."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -11,7 +11,7 @@ from disagg.layers.quant.packed import QuantizationScheme, QuantizedRows, Region
 class Fp8Scheme(QuantizationScheme):
     kind = "fp8"
     scale_suffix: str = ".weight_scale"
-    has_one_scale: bool = False  # it is copied to each row, as the matrices of a stack have different ones
+    has_one_scale: bool = False  # per-tensor; expanded to per-row at load, as fused matrices have different scales
 
     def tensors(self, region: Region) -> dict[str, WantedTensor]:
         values = region.tensor(".weight", (region.num_rows, region.num_columns), region.rows, region.columns)
@@ -35,17 +35,17 @@ class Fp8Scheme(QuantizationScheme):
 
 @dataclass(frozen=True)
 class LoadTimeFp8Scheme(QuantizationScheme):
-    """For --quantization fp8: it quantizes a 16-bit checkpoint, with a scale for each row."""
+    """For --quantization fp8: quantizes a 16-bit checkpoint while loading it, with per-channel scales."""
 
     kind = "fp8"
 
     def tensors(self, region: Region) -> dict[str, WantedTensor]:
-        # Whole rows are read, so that the scales, and with them the model, are the same at every TP size.
+        # Read whole rows even if TP shards the columns, so that the scales are the same at every TP size.
         rows = region.tensor(".weight", (region.num_rows, region.num_columns), region.rows)
         return {"values": WantedTensor(rows._replace(transposed=region.is_transposed))}
 
     def read(self, loader: WeightLoader, region: Region) -> QuantizedRows:
-        import torch  # only loading needs these
+        import torch  # imported late, since the planner runs without torch
 
         from kv_transfer.tensor import KVTensor
 

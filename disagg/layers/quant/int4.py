@@ -1,4 +1,4 @@
-"""4-bit integers in groups: a weight is (value - zero) * scale. Three kinds of checkpoint pack eight in an int32."""
+"""Group-wise int4 (compressed-tensors, GPTQ, AWQ): weight = (value - zero) * scale, with eight values per int32."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -7,7 +7,7 @@ from disagg.layers.module import Tensor, TensorSlice, WantedTensor, WeightLoader
 from disagg.layers.quant.packed import QuantizationScheme, QuantizedRows, Region, covering
 
 IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
-AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of the eight is, counted in nibbles from the lowest
+AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of the eight values, from the lowest bits
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class CompressedTensorsInt4Scheme(QuantizationScheme):
 
 @dataclass(frozen=True)
 class GptqScheme(QuantizationScheme):
-    """Its tensors are transposed. The weights are packed along the inputs, and the zeros along the outputs."""
+    """GPTQ stores matrices transposed. Values are packed along the input dimension, and zeros along the output."""
 
     kind = "int4"
-    zero_offset: int = 1  # the first version of the format stores each zero less one
+    zero_offset: int = 1  # GPTQ v1 stores each zero point minus one
 
     def tensors(self, region: Region) -> dict[str, WantedTensor]:
         shape = (ceil(region.num_columns / 8), region.num_rows)
@@ -51,7 +51,7 @@ class GptqScheme(QuantizationScheme):
 
 @dataclass(frozen=True)
 class AwqScheme(QuantizationScheme):
-    """Its tensors are transposed, and packed along the outputs."""
+    """AWQ stores matrices transposed, and packed along the output dimension."""
 
     kind = "int4"
 
@@ -66,7 +66,7 @@ class AwqScheme(QuantizationScheme):
 
 
 def _transposed(scheme: QuantizationScheme, region: Region, values: TensorSlice) -> dict[str, WantedTensor]:
-    """GPTQ and AWQ have the same tensors, apart from their values."""
+    """The tensors of GPTQ and AWQ, which lay out their scales and zeros alike and differ only in `values`."""
     groups, num_groups = scheme.groups(region), scheme.num_groups(region)
     scales = region.tensor(".scales", (num_groups, region.num_rows), groups, region.rows)
     zeros = region.tensor(".qzeros", (num_groups, ceil(region.num_rows / 8)), groups, covering(region.rows, 8))

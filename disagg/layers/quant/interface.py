@@ -1,7 +1,7 @@
-"""What a weight format provides: for a Linear and for Experts, an object that loads, sizes and applies the weights.
+"""The interface of a weight format: it creates the methods that load, size and apply linear and expert weights.
 
-Layers say which matrices they need, and which part of each belongs to this rank. How those are stored, in the
-checkpoint and in memory, is the format's business.
+A layer names the matrices that it needs, and this rank's shard of each. The format decides how they are stored, in the
+checkpoint and in memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 from disagg.kernels.specs import Activation, PackedWeight
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight
 
-# A matrix is given as the slice that a 16-bit checkpoint would hold: [out_features, in_features]. Its name is the
-# module's, without ".weight".
+# A matrix is described as a slice of the unquantized [out_features, in_features] weight, whatever the checkpoint's
+# format. Its name is the module's, without ".weight".
 Matrix = TensorSlice
 ExpertBiases = tuple[Tensor, Tensor]  # [experts, 2 * width] for the gate and up, and [experts, hidden]
 
@@ -23,19 +23,19 @@ class ExpertMatrices(NamedTuple):
 
 
 class LinearMethod(Module):
-    """A format's subclass loads `weight`, and says its size. x is always [tokens, in_features]."""
+    """A linear layer's weight and GEMMs. Each format's subclass loads `weight`. x is always [tokens, in_features]."""
 
     weight: Tensor | PackedWeight
 
     def apply(self, x: Tensor, bias: Tensor | None, spare_rows: int) -> Tensor:
         """x @ weight.T + bias, followed in memory by `spare_rows` rows of zeros.
 
-        Dense attention rounds a prompt's length up, and reads that far past the end of q, k and v.
+        cuDNN attention rounds a prompt's length up to a bucket, and so reads past the end of q, k and v.
         """
         return self.kernels.linear(x, self.weight, bias, spare_rows)
 
     def apply_gated(self, x: Tensor, activation: Activation) -> Tensor:
-        """activation(gate, up), where those are the two halves of the product."""
+        """activation(gate, up), where gate and up are the two halves of the GEMM's output."""
         return self.kernels.gated_linear(x, self.weight, activation)
 
     def apply_and_add(self, x: Tensor, residual: Tensor, scale: float, keep_residual: bool) -> None:
@@ -44,7 +44,7 @@ class LinearMethod(Module):
 
 
 class ExpertsMethod(Module):
-    """A format's subclass loads these two, and says their size."""
+    """The weights of this rank's routed experts. Each format's subclass loads the two tensors below."""
 
     gate_up: Tensor | PackedWeight  # [experts, 2 * width, hidden]
     down: Tensor | PackedWeight  # [experts, hidden, width]
@@ -59,12 +59,12 @@ class ExpertsMethod(Module):
 class WeightFormat(Protocol):
     @property
     def column_multiple(self) -> int:
-        """A rank's part of a matrix's inputs should start at a multiple of this."""
+        """The alignment that a TP shard of the input dimension needs, so that no quantization group is split."""
 
     def linear(self, matrices: Sequence[Matrix]) -> LinearMethod:
-        """Several matrices are stacked by rows, so that one product serves them all."""
+        """Concatenates the matrices along the output dimension, so that one GEMM computes them all."""
 
     def experts(self, local_experts: range, matrices_of: Callable[[int], ExpertMatrices]) -> ExpertsMethod: ...
 
     def expanded(self, matrix: Matrix) -> Weight:
-        """In the model's dtype, for a layer that uses a matrix in some other way than a product."""
+        """The matrix dequantized to the model's dtype, for a layer that uses it other than in a plain GEMM."""

@@ -10,7 +10,7 @@ from disagg.layers.quant.fp8 import Fp8Scheme
 from disagg.layers.quant.patterns import ANY_MODULE, ModuleRules, containing
 
 MIXED = "MIXED_PRECISION"
-# The algorithms that the built-in engine reads. It ignores their scales for activations and KV, and computes its own.
+# The algorithms that the built-in engine supports. It ignores their activation and KV scales, and uses dynamic ones.
 SCHEMES = {
     "FP8": Fp8Scheme(has_one_scale=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Fp8Scheme(),
@@ -19,7 +19,7 @@ SCHEMES = {
 
 
 def is_modelopt(config: dict[str, Any]) -> bool:
-    """A repack of an fp8 checkpoint keeps "fp8" as its quant_method, and adds ModelOpt's keys."""
+    """Checks for ModelOpt's keys too, since a requantized fp8 checkpoint keeps "fp8" as its quant_method."""
     stated = _flat(config)
     is_named = str(stated.get("quant_method")).lower().startswith("modelopt")
     return is_named or bool(stated.get("quant_algo") or stated.get("moe_quant_algo"))
@@ -37,7 +37,7 @@ def modelopt_algorithms(config: dict[str, Any]) -> ModuleRules[str]:
 
     overall = str(stated.get("quant_algo") or "").upper()
     if stated.get("quant_method") == "fp8" and stated.get("weight_block_size"):
-        # The modules that ModelOpt left out are still in the original's fp8 blocks.
+        # The modules that ModelOpt did not requantize keep the original checkpoint's block-wise fp8.
         return ModuleRules(
             (*targets, (ANY_MODULE, "FP8_PB_WO")), containing(stated.get("modules_to_not_convert") or ())
         )
@@ -47,7 +47,7 @@ def modelopt_algorithms(config: dict[str, Any]) -> ModuleRules[str]:
 
 
 def asks_for_fp8_kv(config: dict[str, Any]) -> bool:
-    """vLLM then takes fp8 for --kv-cache-dtype auto."""
+    """Whether the config declares an fp8 KV cache, in which case vLLM resolves --kv-cache-dtype auto to fp8."""
     stated = _flat(config)
     scheme = stated.get("kv_cache_scheme")
     is_float8 = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)

@@ -26,7 +26,7 @@ class Mxfp4Scheme(QuantizationScheme):
 
 @dataclass(frozen=True)
 class RowMxfp4Scheme(Mxfp4Scheme):
-    """DeepSeek-V4's form of it, in which a row's groups follow one another."""
+    """DeepSeek-V4's MXFP4 layout: a 2D `.weight` and `.scale`, rather than gpt-oss's `_blocks` and `_scales`."""
 
     def tensors(self, region: Region) -> dict[str, WantedTensor]:
         pairs = covering(region.columns, 2)
@@ -36,7 +36,7 @@ class RowMxfp4Scheme(Mxfp4Scheme):
 
 
 def _unpack(pairs: Tensor) -> Tensor:
-    """uint8 [rows, ...], with the even column in the low half -> [rows, columns]"""
+    """uint8 [rows, ...] with two values per byte, low nibble first -> uint8 [rows, columns]"""
     values = pairs.new_empty(*pairs.shape, 2)
     values[..., 0], values[..., 1] = pairs & 15, pairs >> 4
     return values.flatten(1)

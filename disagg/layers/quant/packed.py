@@ -1,4 +1,4 @@
-"""What all quantized formats share. Each reads its checkpoints into one form in memory, which the kernels know."""
+"""Shared by all quantized formats: converts each checkpoint layout into PackedWeight, the one that the kernels read."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,16 +14,16 @@ from topology.errors import Refused
 
 
 class Region(NamedTuple):
-    """This rank's rows and columns of a Matrix, from which a scheme works out what to read."""
+    """This rank's shard of a Matrix, as row and column ranges. A scheme uses it to work out which slices to read."""
 
     name: str
-    num_stacked: tuple[int, ...]  # empty, or the number of experts if the checkpoint stacks them
-    expert: tuple[int | slice, ...]  # likewise, its index
+    num_stacked: tuple[int, ...]  # (num_experts,) if the checkpoint stacks all experts in one tensor, otherwise ()
+    expert: tuple[int | slice, ...]  # (expert index,) in that case, otherwise ()
     num_rows: int  # of the whole matrix
     num_columns: int
     rows: range  # this rank's
     columns: range
-    is_transposed: bool  # in a 16-bit checkpoint
+    is_transposed: bool  # whether an unquantized checkpoint stores the matrix transposed
 
     @staticmethod
     def of(matrix: Matrix) -> "Region":
@@ -35,13 +35,13 @@ class Region(NamedTuple):
         return Region(matrix.name, tuple(num_stacked), expert, num_rows, num_columns, *own, matrix.transposed)
 
     def tensor(self, suffix: str, shape: tuple[int, ...], *parts: range) -> TensorSlice:
-        """Some of one of the checkpoint's tensors for this matrix."""
+        """A slice of one of this matrix's checkpoint tensors, such as its scales. `suffix` names the tensor."""
         slices = (slice(part.start, part.stop, part.step) for part in parts)
         return TensorSlice(self.name + suffix, (*self.num_stacked, *shape), (*self.expert, *slices))
 
 
 class QuantizedRows(NamedTuple):
-    """A region as PackedWeight holds it, except that each row has scales of its own, and each value a byte."""
+    """A shard in the intermediate form that every scheme returns: one value per byte, and scales for every row."""
 
     values: Tensor
     scales: Tensor
@@ -58,11 +58,11 @@ class QuantizationScheme(ABC):
     block_rows: int = 1  # the rows that share a scale
     scale_dtype: str = "float32"
     has_zeros: bool = False
-    has_group_index: bool = False  # a group's columns are scattered, so each column names its group
+    has_group_index: bool = False  # act-order (g_idx): groups are not contiguous, so each column names its group
 
     @abstractmethod
     def tensors(self, region: Region) -> dict[str, WantedTensor]:
-        """What `read` takes from the checkpoint, by the field of QuantizedRows that each is for."""
+        """The checkpoint slices that `read` loads, keyed by the field of QuantizedRows that each fills."""
 
     @abstractmethod
     def read(self, loader: WeightLoader, region: Region) -> QuantizedRows: ...
@@ -72,7 +72,7 @@ class QuantizationScheme(ABC):
         return 1 if self.has_group_index else self.group_size or 1
 
     def num_groups(self, region: Region) -> int:
-        """The groups in a row of the whole matrix."""
+        """The number of quantization groups per row of the unsharded matrix."""
         return ceil(region.num_columns / self.group_size) if self.group_size else 1
 
     def groups(self, region: Region) -> range:
@@ -83,12 +83,12 @@ class QuantizationScheme(ABC):
 
 
 def covering(items: range, size: int) -> range:
-    """The groups of `size` consecutive things in which these lie."""
+    """The indices of the groups of `size` items that overlap `items`."""
     return range(items.start // size, ceil(items.stop / size))
 
 
 def _write_nibbles(bricks: Tensor, first_row: int, values: Tensor) -> None:
-    """Puts uint8 [rows, columns] into a 4-bit matrix, in the order that kernels/specs.py describes."""
+    """Packs uint8 [rows, columns] into a 4-bit matrix, in the brick layout that kernels/specs.py describes."""
     num_rows, num_columns = values.shape
     padded = values.new_zeros(num_rows, bricks.shape[1] * BRICK_COLUMNS)
     padded[:, :num_columns] = values
@@ -98,7 +98,7 @@ def _write_nibbles(bricks: Tensor, first_row: int, values: Tensor) -> None:
 
 
 class _Stack:
-    """Sizes, allocates and fills matrices that are stacked by rows. `count` is (experts,), or empty for a Linear."""
+    """Builds one PackedWeight from matrices concatenated by rows. `count` is (experts,), or () for a linear layer."""
 
     def __init__(self, scheme: QuantizationScheme, matrices: Sequence[Matrix], count: tuple[int, ...] = ()) -> None:
         regions = [Region.of(matrix) for matrix in matrices]
@@ -108,7 +108,7 @@ class _Stack:
                 f"This TP size would split a quantization group of {regions[0].name}: a rank would have "
                 f"{len(columns)} of its inputs, and they come in groups of {scheme.column_multiple}. Lower the TP size."
             )
-        # Where a rank's rows do not line up with the checkpoint's blocks, it keeps scales for smaller blocks.
+        # If a shard's boundaries fall inside the checkpoint's scale blocks, use smaller blocks that align with them.
         edges = [each.rows.start for each in regions] + [len(each.rows) for each in regions[:-1]]
         self._block_rows = math.gcd(scheme.block_rows, *edges) if regions[0].rows.step == 1 else 1
         self._scheme = scheme
@@ -135,12 +135,12 @@ class _Stack:
     def allocate(self, loader: WeightLoader) -> PackedWeight:
         values, scales, zeros, group_index = (loader.empty(*each) if each else None for each in self._tensors)
         assert values is not None and scales is not None
-        scales.zero_()  # those of a row's padding must be numbers
+        scales.zero_()  # the scales of padding columns must not be NaN
         kind, group_size = self._scheme.kind, self._scheme.group_size
         return PackedWeight(kind, self._shape, self._block_rows, group_size, values, scales, zeros, group_index)
 
     def fill(self, loader: WeightLoader, target: PackedWeight, matrices: Sequence[Matrix]) -> None:
-        """One matrix at a time, so that loading never holds much beside the result."""
+        """Loads one matrix at a time, to keep the peak memory low."""
         start = 0
         for matrix in matrices:
             read = self._scheme.read(loader, Region.of(matrix))
@@ -206,7 +206,7 @@ class PackedExperts(ExpertsMethod):
 
 
 class ExpandedWeight(Weight):
-    """It is quantized in the checkpoint, but not in memory."""
+    """A weight that is quantized in the checkpoint, and dequantized once at load."""
 
     def __init__(self, scheme: QuantizationScheme, matrix: Matrix, dtype: str) -> None:
         super().__init__([matrix], dtype)

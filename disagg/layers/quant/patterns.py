@@ -12,14 +12,14 @@ ANY_MODULE = ".*"
 
 @dataclass(frozen=True)
 class ModuleRules(Generic[T]):
-    """Says what applies to a module. The patterns are regular expressions, matched from the start of its name."""
+    """Maps module names to values, such as schemes. Patterns are regexes, matched from the start of the name."""
 
     targets: tuple[tuple[str, T], ...]  # the first that matches applies
     ignored: tuple[str, ...] = ()
 
     def lookup(self, name: str) -> T | None:
         if name not in self._found:
-            # A vision wrapper's config has the names of its own modules.
+            # A multimodal checkpoint's config names modules with a `language_model` prefix, which our names lack.
             names = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
             matching = (value for pattern, value in self.compiled if any(map(pattern.match, names)))
             self._found[name] = next(matching, None)
@@ -27,20 +27,20 @@ class ModuleRules(Generic[T]):
 
     @cached_property
     def compiled(self) -> list[tuple[re.Pattern[str], T | None]]:
-        """We keep them ourselves, as `re` caches only 512 patterns. Raises re.error."""
+        """The rules in priority order. Cached here because `re` caches only 512 patterns. Raises re.error."""
         rules = [*((pattern, None) for pattern in self.ignored), *self.targets]
         return [(re.compile(pattern), value) for pattern, value in rules]
 
     @cached_property
     def _found(self) -> dict[str, T | None]:
-        """A plan builds the same layers for many layouts."""
+        """Memoizes `lookup`, since the planner builds the same layers for many parallel layouts."""
         return {}
 
 
 def containing(names: Iterable[str]) -> tuple[str, ...]:
-    """Matches the modules whose names have one of these as whole parts. A * stands for anything.
+    """A pattern for the modules whose dotted names contain one of `names` as whole components. `*` is a wildcard.
 
-    The result is one pattern, which is far quicker than one for each name, or no pattern for no names.
+    Returns a single pattern, which is much faster than one per name, or none if `names` is empty.
     """
     choices = "|".join(re.escape(name.strip(".")).replace(r"\*", ".*") for name in names)
     return (rf"(?:.*\.)?(?:{choices})(?:\.|$)",) if choices else ()

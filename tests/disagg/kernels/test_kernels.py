@@ -23,7 +23,7 @@ from disagg.kernels.specs import (
     AttentionOptions,
     DeltaNetShape,
     PagedCache,
-    RowPlaces,
+    RowPositions,
 )
 from disagg.protocol import SamplingParams
 from disagg.runner import key_splits
@@ -150,7 +150,7 @@ def test_faint_weights_on_small_fp8_values_survive_float16(kernel):
         got = gpu.attention((q.half(), None, None), cache, metadata, options)
     else:
         entries = PagedCache(cache, batch.slot_mappings[0], metadata.block_tables, 16)
-        rows = RowPlaces(batch.positions, batch.table_offsets)
+        rows = RowPositions(batch.positions, batch.table_offsets)
         got = gpu.sparse_attention(q.half(), rows, None, entries, None, options)
     assert_close(got, reference.attention((q, None, None), cache, metadata, options))
 

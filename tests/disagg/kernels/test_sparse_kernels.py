@@ -9,7 +9,7 @@ import torch
 
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import indexer, sparse
-from disagg.kernels.specs import AttentionOptions, PagedCache, RowPlaces, StreamMixing
+from disagg.kernels.specs import AttentionOptions, PagedCache, RowPositions, StreamMixing
 from kv_transfer.tensor import KVTensor
 from tests.disagg.kernels.test_kernels import DEVICE, DTYPE, FP8, READ_FP8, assert_close, noise, paged, seeded
 
@@ -24,7 +24,7 @@ def step(block_size):
         kv = KVTensor.quantize(noise(parts, 1, num_slots // min(ratio, block_size), dim), dtype, rotated_dim)
         return PagedCache(kv, batch.slot_mappings[0], batch.attention[0].block_tables, block_size, ratio, window)
 
-    return RowPlaces(batch.positions, batch.table_offsets), cache
+    return RowPositions(batch.positions, batch.table_offsets), cache
 
 
 def real_picks(picks, rows, ratio):
@@ -77,7 +77,7 @@ def test_picking_entries(monkeypatch, ratio, top_k, cache_dtype):
 def test_of_equal_scores_the_earliest_are_picked(weight):
     """With one negative head, half of the scores are 0, and those are the best. Padding has no numbers."""
     rows, cache = step(16)
-    rows, keys, q = RowPlaces(*(each[1:2].clone() for each in rows)), cache(16), noise(1, 1, 16)
+    rows, keys, q = RowPositions(*(each[1:2].clone() for each in rows)), cache(16), noise(1, 1, 16)
     (picks,) = gpu.pick_entries(q, q.new_full((1, 1), weight), keys, rows, 9, 256).tolist()
     blocks = keys.block_tables[int(rows.table_offsets) :][:16]
     products = keys.kv.read_blocks(blocks, 16).values[0, 0].float() @ q[0, 0].float()
