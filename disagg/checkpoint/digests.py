@@ -1,7 +1,7 @@
-"""Identifies a model's files by their content. Every byte is hashed, on threads, while an engine loads the files.
+"""Content hashes of a model's files. Every byte is hashed, on background threads, while the engine loads the weights.
 
-The hash and the engine read a file separately. They have seen the same bytes if its status on the file system is the
-same after both as before either. The status is used for nothing else, as it differs between copies of a file.
+The hasher and the engine read each file separately. To be sure that they saw the same bytes, the file's stat must be
+unchanged from before either starts until both finish. The stat is not part of the hash, since copies differ in it.
 """
 
 import mmap
@@ -18,15 +18,15 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_intdigest
 from topology.errors import Refused
 
 Digests = dict[str, int]  # by a file's name within the model's folder
-Inspect = Callable[[Path, int, memoryview], None]  # is given a file, an offset, and the piece that starts there
+Inspect = Callable[[Path, int, memoryview], None]  # called with the path, offset and bytes of each hashed piece
 
 PIECE_BYTES = 16 << 20
 MAX_THREADS = 8
-CLOCK_TICK_SECONDS = 0.02  # two writes within one tick of the kernel's clock leave a file with the same times
+CLOCK_TICK_SECONDS = 0.02  # two writes within one kernel clock tick get the same timestamps
 
 
 class LoadedFiles(NamedTuple):
-    """What an engine's process has read."""
+    """The hashes of the files that an engine loaded."""
 
     fingerprint: str  # of the weights, the config and the quantization
     weights: Digests
@@ -37,20 +37,20 @@ class FileStatus(NamedTuple):
     inode: int
     size: int
     modified_ns: int
-    changed_ns: int  # no program can set this time back, as `cp -p` and rsync do the other
+    changed_ns: int  # ctime: unlike mtime, `cp -p` and rsync cannot set it back
 
     @classmethod
     def of(cls, path: Path) -> "FileStatus":
-        with _reading(path), path.open("rb") as file:  # NFS refreshes its cached status only at an open
+        with _reading(path), path.open("rb") as file:  # open first, since NFS revalidates its cached stat only on open
             status = os.fstat(file.fileno())
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class FileHasher:
-    """Make it before the engine opens the files, and call `finish` once the engine has read them."""
+    """Hashes files in the background. Create it before the engine opens them, and call `finish` after loading."""
 
     def __init__(self, paths: Mapping[str, Path], *, mapped: bool = True, inspect: Inspect | None = None) -> None:
-        """`mapped` saves copying the bytes, but a file that is truncated meanwhile then kills this process."""
+        """`mapped` uses mmap, which saves a copy, but the process gets SIGBUS if a file is truncated meanwhile."""
         self._paths = paths
         self._mapped = mapped
         self._inspect = inspect
@@ -61,7 +61,7 @@ class FileHasher:
             time.sleep(CLOCK_TICK_SECONDS)
 
     def start(self, share: int = 0, num_shares: int = 1) -> None:
-        """Processes that see the same files can each hash one share, and `combine` their results."""
+        """Starts hashing. Ranks that see the same files can each hash one share, and `combine` their results."""
         pieces = [(name, start) for name, each in self.statuses.items() for start in range(0, each.size, PIECE_BYTES)]
         for name, start in pieces[share::num_shares]:
             self._pieces.append((name, self._threads.submit(self._hash_piece, name, start)))
@@ -97,11 +97,11 @@ class FileHasher:
                 piece = memoryview(os.pread(file.fileno(), length, start))
         if self._inspect:
             self._inspect(path, start, piece)
-        return xxh3_128_intdigest(piece, seed=start)  # the seed ties a piece to its position
+        return xxh3_128_intdigest(piece, seed=start)  # pieces are XORed together, so the seed makes their order matter
 
 
 def hash_files(paths: Mapping[str, Path]) -> Digests:
-    """For a process that loads no weights, and must outlive whatever happens to the files."""
+    """Hashes without mmap, for a process that must survive a file being truncated."""
     with closing(FileHasher(paths, mapped=False)) as hasher:
         hasher.start()
         return hasher.finish()
@@ -116,7 +116,7 @@ def combine(shares: Iterable[Digests]) -> Digests:
 
 
 def fingerprint(digests: Digests, *settings: object, dummy: bool = False) -> str:
-    """A short name for these files, when they are loaded with these settings."""
+    """A short id for these files together with the settings that they are loaded with."""
     text = xxh3_64_hexdigest(repr((sorted(digests.items()), settings)).encode())
     return f"dummy-{text}" if dummy else text
 

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from topology.errors import Refused
 
-MAX_PENDING = 1024  # each result takes a block of the GPU's allocator until it is read
+MAX_PENDING = 1024  # each pending scalar holds a block of the CUDA allocator
 
 
 class FiniteCheck:
-    """Reduces each tensor on its device, and reads the results in batches, so that a GPU is seldom waited for."""
+    """Reduces each tensor to its extremes on the device, and reads those back in batches to avoid frequent syncs."""
 
     def __init__(self) -> None:
         self._extremes: list[Tensor] = []  # scalars
-        self._rules: list[tuple[float, str]] = []  # for each, the limit that it must be below, and the error otherwise
+        self._rules: list[tuple[float, str]] = []  # for each extreme: its limit, and the error if it is not below that
 
     def add_floats(self, name: str, values: Tensor, stored_dtype: torch.dtype) -> None:
         problem = f"{name} holds NaN or infinity, so the checkpoint is damaged"
@@ -25,7 +25,7 @@ class FiniteCheck:
             self._add(values.aminmax(), math.inf, problem)  # NaN propagates, and is not below any limit
 
     def add_bytes(self, name: str, values: Tensor, signed: bool) -> None:
-        """uint8 that holds 8-bit floats. They have no infinity, and NaN has every bit set, apart from a sign bit."""
+        """Checks 8-bit floats viewed as uint8. They have no infinity, and NaN has all bits set except any sign bit."""
         problem = f"{name} holds NaN, so the checkpoint is damaged"
         if values.numel():
             self._add((values.amax(),), 0xFF, problem)

@@ -1,6 +1,6 @@
-"""The names, shapes and dtypes in a checkpoint's safetensors headers, and how they meet what a model's layers want.
+"""Matches the tensors in a checkpoint's safetensors headers to those that a model's layers expect. Needs no torch.
 
-The plan and the loader both go through `StoredTensors`, so the plan refuses what the loader would. This needs no torch.
+The planner and the loader both use `StoredTensors`, so `disagg plan` rejects the checkpoints that loading would.
 """
 
 import re
@@ -11,7 +11,7 @@ from disagg.layers.module import StoredKind, WantedTensor
 from topology.errors import Refused
 
 FLOATS = ("F64", "F32", "BF16", "F16")
-# In safetensors' names. MXFP4's packed values may be signed, and a scale may be a power of two in one byte.
+# The safetensors dtypes accepted for each kind. Packed MXFP4 values may be I8, and scales may be E8M0.
 STORED_DTYPES: dict[StoredKind, tuple[str, ...]] = {
     "float": (*FLOATS, "F8_E8M0"),
     "fp8": ("F8_E4M3",),
@@ -24,17 +24,17 @@ ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<part>gat
 OTHER_NAMES = tuple(
     (re.compile(pattern), other)
     for pattern, other in (
-        # DeepSeek-V4's checkpoints have names of their own, and transformers saves a few of them differently again.
+        # DeepSeek-V4's checkpoints use their own names, and transformers renames a few of those again when saving.
         (r"^model\.", ""),
         (r"^model\.embed_tokens\.", "embed."),
         (r"^lm_head\.", "head."),
         (r"^model\.hc_head\.hc_", "hc_head_"),
         (r"\.attn\.kv_norm\.", ".attn.norm."),
-        # transformers' name for a whole matrix's fp8 scale, as in Ministral 3. It too multiplies the weights.
+        # transformers' name for a per-tensor fp8 scale, as in Ministral 3. Despite "inv", it multiplies the weights.
         (r"\.weight_scale$", ".weight_scale_inv"),
     )
 )
-# A matrix that is read without one of these has the wrong values. Scales of activations and of KV can be left out.
+# Ignoring one of these scales would give wrong weights. Activation and KV scales are safe to ignore.
 WEIGHT_SCALES = {
     *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
     *("scale", "scales", "pre_quant_scale"),
@@ -47,11 +47,11 @@ class TensorHeader(NamedTuple):
 
 
 class Located(NamedTuple):
-    """Where a tensor that a layer wants is stored."""
+    """Where the checkpoint stores a tensor that a layer expects."""
 
     stored_name: str
     header: TensorHeader  # of the part that `indices` select
-    indices: tuple[int | slice, ...] = ()  # of one expert's matrix, if the checkpoint stacks them
+    indices: tuple[int | slice, ...] = ()  # select one expert's matrix, if the checkpoint stacks the experts
 
 
 class Mismatch(Refused):
@@ -68,7 +68,7 @@ class StoredTensors:
         self._stored_names = {usual_name(name): name for name in headers}
 
     def find(self, name: str) -> Located | None:
-        """`name` is the one that the layers use."""
+        """Looks up a tensor by the name that the layers use, trying its alternative names and stacked experts too."""
         stored_name = self._stored_names.get(name)
         if stored_name is None:
             others = (self._stored_names.get(pattern.sub(other, name)) for pattern, other in OTHER_NAMES)
@@ -95,7 +95,7 @@ class StoredTensors:
         return found
 
     def check(self, wanted: Iterable[WantedTensor]) -> None:
-        """As `require` for each. It also refuses a scale that would be ignored although its matrix is read."""
+        """Calls `require` on each tensor. Also raises if a loaded matrix has a weight scale that would be ignored."""
         read = {self.require(each).stored_name for each in wanted}
         modules = {name.rpartition(".")[0] for name in read}
         for name in sorted(self._headers.keys() - read):
@@ -118,7 +118,7 @@ class StoredTensors:
 
 
 def usual_name(stored_name: str) -> str:
-    """Without a vision wrapper's prefix, and with the ".weight" that stacked experts lack."""
+    """Normalizes a stored name: drops `language_model.`, and adds the ".weight" that stacked experts lack."""
     name = stored_name.replace("language_model.", "", 1)
     return f"{name}.weight" if name.endswith("_proj") else name
 

@@ -1,8 +1,8 @@
-"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub, in that order.
+"""Finds a model's files: in a local folder, in the Hugging Face cache, or on the hub, in that order.
 
-All come from the commit of the revision's cached config.json. snapshot_download is not used: if it cannot list the
-repository, it returns whatever the cache holds, with no error. huggingface_hub is slow to import, and a plan without a
-model never needs it, so each function imports it.
+All files come from the same commit as the cached config.json. snapshot_download is not used, because it silently
+returns an incomplete cache when it cannot list the repository. huggingface_hub is slow to import and not always needed,
+so it is imported inside the functions.
 """
 
 import io
@@ -27,14 +27,14 @@ QUANT_CONFIG = "hf_quant_config.json"  # ModelOpt's, in checkpoints that have no
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER = "tokenizer.json"
 VOCABULARIES = (TOKENIZER, "tekken.json", "vocab.json", "vocab.txt", "tokenizer.model", "tiktoken.model", "*.tiktoken")
-CHAT_ENCODERS = "encoding/encoding_*.py"  # DeepSeek's, in place of a chat template
+CHAT_ENCODERS = "encoding/encoding_*.py"  # Python code that DeepSeek ships instead of a chat template
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of files that may lie beside the weights
+OTHER_WEIGHT_FORMATS = ("consolidated", "adapter")  # prefixes of other safetensors files, which are skipped
 DOWNLOAD_THREADS = 8
-LISTING_SECONDS = 5  # after that, a cached model is used as it is
+LISTING_SECONDS = 5  # timeout for listing a repository; after it, a cached model is used as is
 COMMIT = re.compile("[0-9a-f]{40}")
-# All that either engine may read. Other files in a model's folder, such as a trainer's logs, are free to change.
+# Every file that either engine may read. Other files, such as a trainer's logs, are not hashed and may change.
 WEIGHT_PATTERNS = ("*.safetensors", "*model*.bin", "consolidated*.pt*", "*.gguf", "*.index.json")
 TEXT_PATTERNS = (
     *(CONFIG, QUANT_CONFIG, TOKENIZER_CONFIG, "generation_config.json", "*_config.json", "params.json"),
@@ -46,28 +46,28 @@ TOKENIZER_CODE = ("tokenization*.py", "configuration*.py")
 
 
 class ModelUnavailable(Refused):
-    """The hub did not hand the model over. A plan can go on without it; a launch cannot."""
+    """The model could not be fetched from the hub. `disagg plan` can continue without it; a launch cannot."""
 
 
 def resolve_commit(model: str, revision: str | None) -> str | None:
-    """The commit that a revision stands for, or None for a folder. With no revision, a cached model stays as it is."""
+    """Resolves a revision to a commit hash; None for a local folder. With no revision, the cached commit is kept."""
     if _local_folder(model, revision):
         return None
     if revision and not COMMIT.fullmatch(revision):
-        with suppress(ModelUnavailable):  # a branch may have moved, but without the hub the cache will do
+        with suppress(ModelUnavailable):  # a branch may have moved; if the hub is down, use the cached commit
             return _fetch_config(model, revision).name
     return _snapshot_folder(model, revision).name
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    """config.json. If it has no quantization_config, it gets the one in hf_quant_config.json, as in vLLM.
+    """Reads config.json. As in vLLM, a missing quantization_config is taken from hf_quant_config.json.
 
-    A hub model's other small files are fetched too, so that the plan can check its tokenizer.
+    For a hub model, this also fetches the other small files, so that the planner can check the tokenizer.
     """
     folder = _local_folder(model, revision)
     if folder is None:
         folder = _snapshot_folder(model, revision)
-        with suppress(ModelUnavailable):  # a cached model works offline, and the loader refuses unexpected scales
+        with suppress(ModelUnavailable):  # allow offline use; if hf_quant_config.json is missed, loading fails
             fetch_files(model, folder, [*TEXT_PATTERNS, *TOKENIZER_CODE])
     config = _read_json(folder / CONFIG, "Point --model at a Hugging Face checkpoint")
     if not config.get("quantization_config") and (quantization := read_optional_json(folder / QUANT_CONFIG)):
@@ -83,7 +83,7 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 def download(
     model: str, revision: str | None = None, *, weights: bool, on_progress: ProgressCallback | None = None
 ) -> Path:
-    """The folder with the model's config and tokenizer and, if asked, its safetensors."""
+    """Returns a folder with the model's config and tokenizer, and with its safetensors if `weights` is set."""
     folder = _local_folder(model, revision)
     if folder is None:
         folder = _snapshot_folder(model, revision) if weights else _tokenizer_folder(model, revision)
@@ -96,13 +96,13 @@ def download(
 
 
 def absolute_location(model: str) -> str:
-    """A hub name as it is, or a folder's absolute path, so that it means the same in every process."""
+    """Makes a local model path absolute, so that it is valid in every process. Hub names are returned unchanged."""
     folder = Path(model).expanduser()
     return str(folder.absolute()) if folder.is_dir() else model
 
 
 def find_folder(model: str, revision: str | None, cache: Path | None = None) -> Path | None:
-    """The model's own folder, or its folder in the hub's cache, which is named for the commit. Uses no network."""
+    """The model's local folder, or its snapshot folder in the hub cache (named by commit). Uses no network."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
@@ -160,7 +160,7 @@ def _local_folder(model: str, revision: str | None = None) -> Path | None:
 
 
 def _snapshot_folder(model: str, revision: str | None, config: str = CONFIG) -> Path:
-    """The revision's folder in the cache, with at least the file `config` in it. Its name is the commit."""
+    """The revision's snapshot folder in the hub cache, downloading `config` if needed. Its name is the commit."""
     with _hub_errors(model):
         cached = _cached_folder(model, revision, config=config)
     return cached or _fetch_config(model, revision, config)
@@ -184,7 +184,7 @@ def _cached_folder(model: str, revision: str | None, cache: Path | None = None, 
 
 
 def _partial_snapshot(model: str, revision: str | None, cache: Path | None) -> Path | None:
-    """vLLM's --download-dir is a cache that gets the weights, but no config.json."""
+    """Finds a snapshot with no config.json, as in vLLM's --download-dir, which receives only the weights."""
     from huggingface_hub.file_download import repo_folder_name
 
     if cache is None or revision is None:
@@ -221,7 +221,7 @@ def _fetch_weights(model: str, folder: Path, on_progress: ProgressCallback | Non
 
 
 def _list_files(model: str, revision: str | None) -> list[str]:
-    """Empty if the hub, or its mirror, answers but gives no listing."""
+    """The repository's file names. Empty if the hub or mirror responds but cannot list them."""
     from huggingface_hub import errors, model_info
 
     try:
@@ -247,7 +247,8 @@ def fetch_files(model: str, folder: Path, patterns: list[str], on_progress: Prog
 
     def fetch(name: str) -> None:
         def advance(num_bytes: int) -> None:
-            bytes_done[name] = max(bytes_done[name], num_bytes)  # a file may have two bars: received, and written
+            # a file may have two progress bars: downloaded and written
+            bytes_done[name] = max(bytes_done[name], num_bytes)
             if on_progress:
                 on_progress(min(sum(bytes_done.values()), total), total)
 
@@ -256,7 +257,7 @@ def fetch_files(model: str, folder: Path, patterns: list[str], on_progress: Prog
             advance(Path(path).stat().st_size)
 
     with _hub_errors(model), ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
-        # A mirror that cannot list a repository is asked for each pattern that is a whole name.
+        # If a mirror cannot list the repository, try each pattern that has no wildcard as a file name.
         names = _list_files(model, folder.name) or [each for each in patterns if "*" not in each]
         bytes_done = dict.fromkeys(filter(is_wanted, names), 0)
         total = sum(threads.map(size_of, bytes_done)) if on_progress else 0
@@ -265,7 +266,7 @@ def fetch_files(model: str, folder: Path, patterns: list[str], on_progress: Prog
 
 @contextmanager
 def _if_present() -> Iterator[None]:
-    """Goes by the status, as a mirror may not send the header by which huggingface_hub knows a missing file."""
+    """Suppresses 404s. Checks the status, as mirrors may omit the header that huggingface_hub uses to detect them."""
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     try:
@@ -277,7 +278,7 @@ def _if_present() -> Iterator[None]:
 
 
 def _progress_bar(on_bytes: Callable[[int], None]) -> Any:
-    """A tqdm class, the hub's only progress hook, that calls back and draws nothing."""
+    """A tqdm subclass that draws nothing and calls `on_bytes`. huggingface_hub has no other progress hook."""
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     class Bar(tqdm):  # type: ignore[misc]

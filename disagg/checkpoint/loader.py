@@ -1,4 +1,4 @@
-"""Reads one rank's slices of a checkpoint's tensors, or makes up seeded ones."""
+"""Loads one rank's shards of a checkpoint's tensors, or generates seeded random ones for --load-format dummy."""
 
 import re
 from abc import ABC, abstractmethod
@@ -64,7 +64,7 @@ class _Loader(ABC):
 class SafetensorsLoader(_Loader):
     def __init__(self, folder: Path, device: torch.device, on_loaded: Callable[[int], None] | None = None) -> None:
         super().__init__(device, on_loaded)
-        self._files: dict[str, Any] = {}  # by the names of their tensors
+        self._files: dict[str, Any] = {}  # tensor name -> open safetensors file
         headers = {}
         seen: set[str] = set()
         for path in weight_files(folder):
@@ -97,25 +97,25 @@ class SafetensorsLoader(_Loader):
         return stored.float() if stored.dtype == torch.float8_e8m0fnu else stored
 
     def _mapped(self, found: Located) -> Tensor:
-        """Only the pages of a slice will be read."""
+        """The tensor is memory-mapped, so slicing it reads only the pages of that slice."""
         tensor: Tensor = self._files[found.stored_name].get_tensor(found.stored_name)
         return tensor[found.indices] if found.indices else tensor
 
 
 class DummyLoader(_Loader):
-    """Each tensor is seeded by its name, so that every topology holds the same model."""
+    """Random weights. Each tensor is seeded by its name, so that the model is the same at every TP, EP and PP size."""
 
-    _latest: tuple[str, Tensor] | None = None  # experts that are stored together take many slices of one tensor
+    _latest: tuple[str, Tensor] | None = None  # cached, since stacked experts take many slices of one tensor
 
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
         if self._latest is None or self._latest[0] != name:
-            self._latest = None  # frees the last one first
-            self._latest = name, self._make_up(name, shape, kind)
+            self._latest = None  # free the previous tensor first
+            self._latest = name, self._generate(name, shape, kind)
         return self._latest[1]
 
-    def _make_up(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
-        """Quantized values are about 5 in size, and their scales bring them to the others' 0.02."""
-        if kind == "index":  # a hash router's table; the model has at least these experts
+    def _generate(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
+        """Float weights have a standard deviation of 0.02. Quantized values are about 5, with scales to match that."""
+        if kind == "index":  # a HashRouter's table; experts 0 to top_k - 1 always exist
             return torch.arange(shape[1], device=self.device).expand(shape)
         generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
         if kind == "e8m0":

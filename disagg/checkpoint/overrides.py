@@ -1,7 +1,7 @@
-"""Applies --hf-overrides to a config.json, by vLLM's rules.
+"""Applies --hf-overrides to a config.json, following vLLM's rules.
 
-A value replaces the config's, even if it is an object such as rope_parameters. Only a nested config, such as
-text_config, is merged, and then at every depth.
+An override replaces the whole value, even a dict such as rope_parameters. Only nested configs, such as text_config, are
+merged, and those recursively.
 """
 
 from typing import Any
@@ -10,9 +10,9 @@ from topology.errors import Refused
 
 Json = dict[str, Any]
 
-TEXT_CONFIGS = ("text_config", "language_config", "llm_config")  # where a multimodal config has its language model's
-ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers 5 takes the first as an older name of the second
-ROPE_BASICS = ("rope_theta", "partial_rotary_factor")  # they stay when only the scaling changes
+TEXT_CONFIGS = ("text_config", "language_config", "llm_config")  # keys under which multimodal configs nest the LLM's
+ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers 5, the first is a legacy alias of the second
+ROPE_BASICS = ("rope_theta", "partial_rotary_factor")  # kept when an override changes only the scaling
 
 
 def text_config_key(config: Json) -> str | None:
@@ -30,7 +30,7 @@ def apply_overrides(config: Json, overrides: Json) -> Json:
 
 
 def complete_overrides(config: Json, overrides: Json, rope_scaling: Json | None) -> Json:
-    """Both options as one set of overrides, which means the same to the built-in engine and to vLLM."""
+    """Merges --hf-overrides and --rope-scaling into overrides that the built-in engine and vLLM interpret alike."""
     key = text_config_key(config)
     if key is None:
         return _with_whole_rope(config, overrides, rope_scaling)
@@ -46,7 +46,7 @@ def has_rope_by_layer_type(config: Json) -> bool:
 
 
 def _with_whole_rope(config: Json, overrides: Json, rope_scaling: Json | None) -> Json:
-    """vLLM replaces all of RoPE's parameters at once, and would take 10,000 for a rope_theta that is left out."""
+    """Completes a RoPE override. vLLM replaces all RoPE parameters at once, so an omitted rope_theta becomes 10,000."""
     overrides = overrides | ({} if rope_scaling is None else {"rope_scaling": rope_scaling})
     given = [key for key in ROPE_KEYS if key in overrides]
     for scaling in (overrides[key] for key in given):
@@ -64,12 +64,12 @@ def _with_whole_rope(config: Json, overrides: Json, rope_scaling: Json | None) -
 
 
 def _with_rope_type(rope: Json) -> Json:
-    """Older model cards call it `type`, which vLLM does not accept in an override."""
+    """Copies `type`, which older model cards use, to `rope_type`, which vLLM needs in an override."""
     return {"rope_type": rope["type"]} | rope if "type" in rope else rope
 
 
 def _without_replaced_rope(config: Json, overrides: Json) -> Json:
-    """A config's rope_scaling would otherwise win over the rope_parameters that are meant to replace it."""
+    """Drops the config's rope_scaling if rope_parameters is overridden, since it would take precedence."""
     replaced = "rope_scaling" if "rope_parameters" in overrides else None
     return {key: value for key, value in config.items() if key != replaced}
 

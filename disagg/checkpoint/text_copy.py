@@ -1,7 +1,7 @@
-"""Keeps a version's tokenizer, templates and generation defaults apart from the model's folder.
+"""Snapshots the tokenizer, chat templates and generation defaults of a model version.
 
-The router reads them again when it restarts, and when a grammar process starts. The folder may by then hold the files
-of another version.
+The router rereads them when it restarts and when a grammar process starts. By then, the model's own folder may have
+been overwritten with another version.
 """
 
 import shutil
@@ -14,7 +14,7 @@ from topology.errors import Refused
 
 
 def copy_text_files(folder: Path, trust_remote_code: bool, parent: Path) -> tuple[Path, Digests]:
-    """Returns the copy, which is a folder in `parent`, and what it holds. Versions with equal files share one."""
+    """Copies the files to a folder in `parent` that is named by their hash. Returns that folder and their digests."""
     try:
         with tempfile.TemporaryDirectory(dir=parent) as draft:
             copies = {}

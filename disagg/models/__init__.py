@@ -64,7 +64,7 @@ ARCHITECTURES: dict[str, type[ModelConfig]] = {
     "Qwen3_5ForConditionalGeneration": qwen3_next.Qwen35Config,
     "Qwen3_5MoeForConditionalGeneration": qwen3_next.Qwen35MoeConfig,
 }
-# Mistral's vision wrapper holds any language model, which the model_type of its text_config names.
+# Mistral3ForConditionalGeneration wraps different language models, identified by text_config.model_type.
 MISTRAL3_TEXT_MODELS = {"mistral": mistral.MistralConfig, "ministral3": mistral.Ministral3Config}
 
 
@@ -80,7 +80,7 @@ def parse_config(config: ConfigJson) -> ModelConfig:
     try:
         text_config = config.get("text_config") or {}
         family = _family(architecture, text_config)
-        # Either level may be the one that ties the head. A head that the checkpoint stores is used in any case.
+        # tie_word_embeddings may be set at either level. A different lm_head in the checkpoint is still used.
         tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
         return family(family.DEFAULTS | config | text_config | tied)
     except KeyError as missing:

@@ -1,7 +1,7 @@
-"""What every family has: a config that builds its layers, and a decoder around them.
+"""The base classes of a model family: ModelConfig, which builds the layers, and the Decoder that holds them.
 
-There is no `forward` for the whole model. The runner calls `embed`, then each layer, then `logits`, and may pause
-between any two (see runner/forward.py).
+There is no `forward` for the whole model. The runner calls `embed`, each layer and `logits` itself, so that it can do
+other work between layers, such as sending KV (see runner/forward.py).
 """
 
 from abc import ABC, abstractmethod
@@ -24,16 +24,16 @@ from topology.errors import Refused
 
 ConfigJson = dict[str, Any]
 
-MAX_LAYERS = 4096  # far more than any model has; the planner builds every layer
+MAX_LAYERS = 4096  # guards the planner, which builds every layer, against absurd configs
 
-# The keys that each kind of RoPE scaling must have. Dynamic scaling acts only past max_position_embeddings, which
-# the engine never serves.
+# The required keys of each RoPE type. Dynamic scaling is treated as the default type: it has an effect only beyond
+# max_position_embeddings, and the engine never serves such positions.
 ROPE_TYPES = {
     "default": (),
     "dynamic": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "mrope": (),  # images get positions in several dimensions, but for text this is the default
+    "mrope": (),  # multimodal RoPE, which equals the default for text-only input
     "proportional": (),
     "yarn": ("factor",),
 }
@@ -52,13 +52,13 @@ class DecoderLayer(Module, ABC):
         """[tokens, hidden] -> [tokens, hidden], or only the rows in `batch.output_rows`."""
 
     def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
-        """The same, for dual-batch overlap. A layer with experts pauses where its `mlp` does."""
+        """`forward` as a generator, for dual-batch overlap. MoE layers yield while EP collectives are in flight."""
         yield from ()
         return self.forward(hidden, batch)
 
 
 class PausingLayer(DecoderLayer):
-    """A layer that pauses while its experts' tokens travel. Its equations are written once, in `forward_pausing`."""
+    """A layer that supports dual-batch overlap. Subclasses write only `forward_pausing`; `forward` runs it through."""
 
     def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
         return run_through(self.forward_pausing(hidden, batch))
@@ -68,7 +68,7 @@ class PausingLayer(DecoderLayer):
 
 
 class Decoder(Module):
-    """One pipeline stage, which is usually the whole model. Only the first can embed, and only the last has a head."""
+    """One pipeline stage, or the whole model without PP. The first stage has the embedding, the last the LM head."""
 
     def __init__(self, context: BuildContext, config: "ModelConfig", layers: list[DecoderLayer]) -> None:
         """`layers` are those of all stages."""
@@ -79,7 +79,7 @@ class Decoder(Module):
         self.layer_range = range(*(*self.stage_starts, len(layers))[context.stage : context.stage + 2])
         self.is_first_stage = context.stage == 0
         self.is_last_stage = context.stage == context.num_stages - 1
-        self.hidden_shape: tuple[int, ...] = (config.hidden_size,)  # of one token, between layers
+        self.hidden_shape: tuple[int, ...] = (config.hidden_size,)  # the shape of one token's hidden state
 
         sizes = (config.vocab_size, config.hidden_size)
         if self.is_first_stage or (self.is_last_stage and config.tie_word_embeddings):
@@ -91,7 +91,7 @@ class Decoder(Module):
             self.head = self.embedding if is_tied else VocabParallelEmbedding(context, "lm_head", *sizes)
 
     def load_own_weights(self, loader: WeightLoader) -> None:
-        # Some fine-tunes train a head of their own, and keep the base model's config. transformers then uses that head.
+        # Some fine-tunes train a separate lm_head but leave tie_word_embeddings set. Like transformers, use that head.
         config = self.config
         is_tied = self.is_last_stage and config.tie_word_embeddings
         if is_tied and loader.has_differing("lm_head.weight", "model.embed_tokens.weight"):
@@ -107,7 +107,7 @@ class Decoder(Module):
         return self.head.gather(self.local_logits(hidden))
 
     def greedy_tokens(self, hidden: Tensor) -> Tensor:
-        """[tokens, hidden] -> the best token for each, [tokens]. TP ranks exchange only their own best."""
+        """[tokens, hidden] -> argmax token ids [tokens]. TP ranks exchange only their local best, not all logits."""
         return self.head.argmax(self.local_logits(hidden))
 
     def local_logits(self, hidden: Tensor) -> Tensor:
@@ -116,18 +116,18 @@ class Decoder(Module):
 
 
 class ModelConfig(ABC):
-    """Its attributes must be plain data, such as numbers and dataclasses: engines compare its repr when they link."""
+    """A parsed config.json. Keep its attributes plain data: engines compare its repr before they transfer KV."""
 
-    DEFAULTS: ClassVar[ConfigJson] = {}  # what transformers assumes for this family, where config.json is silent
-    # Keys that this family's publisher or vLLM reads, each with the one value that we implement. Others are refused.
+    DEFAULTS: ClassVar[ConfigJson] = {}  # transformers' defaults for keys that config.json omits
+    # Config keys for which we implement only one value. A checkpoint with any other value is rejected.
     FIXED: ClassVar[ConfigJson] = {}
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     decoder_class: ClassVar[type[Decoder]] = Decoder
-    # A config.json that asks for one of these two is refused unless the family has it, as transformers would differ.
+    # Unless the family sets these, a config with a sliding window or partial RoPE is rejected, not run incorrectly.
     has_windows: ClassVar[bool] = False
     has_partial_rope: ClassVar[bool] = False
     zero_centered_norms: ClassVar[bool] = False
-    overflows_float16: ClassVar[bool] = False  # its published weights give activations past 65,504
+    overflows_float16: ClassVar[bool] = False  # its activations exceed float16's maximum of 65,504
 
     def __init__(self, config: ConfigJson) -> None:
         self.num_layers = int(config["num_hidden_layers"])
@@ -156,10 +156,10 @@ class ModelConfig(ABC):
         if self.rope.rope_type == "yarn":
             stretched = int(self.rope.original_max_position_embeddings * self.rope.factor)
             self.max_positions = max(self.max_positions, stretched)
-        if dual_chunks := config.get("dual_chunk_attention_config"):  # within its first chunk, it is plain attention
+        if dual_chunks := config.get("dual_chunk_attention_config"):  # equals plain attention within the first chunk
             self.max_positions = min(self.max_positions, int(dual_chunks["chunk_size"] - dual_chunks["local_size"]))
 
-        # use_sliding_window is Qwen's switch. The families that have windows here ignore it.
+        # Qwen enables its window with use_sliding_window. Families that set `has_windows` ignore that key.
         is_windowed = self.has_windows or config.get("use_sliding_window", True)
         window = int(config.get("sliding_window") or 0) if is_windowed else 0
         self.window = window if window < self.max_positions else 0
@@ -176,14 +176,14 @@ class ModelConfig(ABC):
         return ["sliding_attention" if self.has_windows else "full_attention"] * self.num_layers
 
     def layer_window(self, index: int) -> int:
-        """0 if the layer sees every earlier token."""
+        """The layer's sliding window size, or 0 for full attention."""
         return self.window if self.layer_types[index] == "sliding_attention" else 0
 
     def layer_rope(self, index: int) -> RopeConfig | None:
         return self.rope
 
     def can_start_stage(self, index: int) -> bool:
-        """Whether the layers from this one on need nothing of the earlier ones but the hidden states."""
+        """Whether a pipeline stage can start at this layer: it and later ones need only the hidden states."""
         return True
 
     @property
@@ -204,7 +204,7 @@ class ModelConfig(ABC):
         return tuple(starts)
 
     def extra_working_bytes(self, settings: EngineSettings) -> int:
-        """What the largest step needs beyond the activations of its widest MLP, for the planner."""
+        """For the planner: the activation memory that the largest batch needs in addition to the MLP's."""
         return 0
 
     def build_norm(self, context: BuildContext, name: str) -> RMSNorm:
@@ -221,12 +221,12 @@ class ModelConfig(ABC):
         model = self.decoder_class(context, self, layers)
         if settings.speculate and any(isinstance(spec, StateSpec) for spec in model.cache_specs):
             raise Refused(
-                "--speculate does not work with this model's Gated DeltaNet layers, whose state cannot go back."
+                "--speculate does not work with this model's Gated DeltaNet layers, whose state cannot be rolled back."
             )
         return model
 
     def grouped_query_config(self, config: ConfigJson) -> GroupedQueryConfig:
-        """Llama's attention, which most families vary a little."""
+        """The attention config of Llama, which most families start from and adjust."""
         bias = bool(config.get("attention_bias"))
         return GroupedQueryConfig(
             hidden_size=self.hidden_size,
@@ -278,9 +278,9 @@ def repeating_layer_types(num_layers: int, usual_type: str, period: int) -> list
 
 
 def parse_rope(config: ConfigJson, head_dim: int) -> RopeConfig:
-    """Older checkpoints have rope_theta and rope_scaling. Newer ones have everything in rope_parameters.
+    """Reads RoPE from rope_theta and rope_scaling (older checkpoints), or from rope_parameters (newer ones).
 
-    Model cards say to add a rope_scaling for long contexts, so a config may have both. It replaces only the scaling.
+    Users add rope_scaling for long contexts, so a config may have both. It then overrides only the scaling.
     """
     parameters = config.get("rope_parameters") or {}
     given = config.get("rope_scaling") or parameters
@@ -298,6 +298,6 @@ def parse_rope(config: ConfigJson, head_dim: int) -> RopeConfig:
     for key in ("rope_theta", "partial_rotary_factor", *ROPE_TYPES[rope["rope_type"]]):
         rope[key] = float(rope[key])
     trained_length = "original_max_position_embeddings"
-    rope[trained_length] = int(config.get(trained_length) or rope[trained_length])  # the outer one wins
+    rope[trained_length] = int(config.get(trained_length) or rope[trained_length])  # a top-level value takes precedence
     rope["dim"] = head_dim if rope["rope_type"] == "proportional" else int(head_dim * rope["partial_rotary_factor"])
     return RopeConfig(**{field.name: rope[field.name] for field in fields(RopeConfig) if field.name in rope})

@@ -77,7 +77,7 @@ class DeepseekConfig(ModelConfig):
 
     def __init__(self, config: ConfigJson, feed_forward: DeepseekFeedForward) -> None:
         super().__init__(config)
-        self.num_kv_heads = 1  # the latent
+        self.num_kv_heads = 1  # MLA caches a single latent for all heads
         self.rope = replace(self.rope, dim=int(config["qk_rope_head_dim"]))
         self.head_dim = int(config["qk_nope_head_dim"]) + self.rope.dim
         self.attention = LatentAttentionConfig(

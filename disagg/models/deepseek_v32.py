@@ -30,7 +30,7 @@ def parse_indexer(config: ConfigJson, rope_dim: int, rope_interleave: bool) -> I
 
 
 def _layers_with_indexer(config: ConfigJson, num_layers: int) -> list[bool]:
-    """A layer may have no indexer, and reuse the picks of the last layer that has."""
+    """Which layers have their own indexer. The others reuse the top-k picks of the previous indexer."""
     if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
         if len(kinds) < num_layers or not set(kinds) <= {"full", "F", "shared", "S"}:
             raise UnsupportedModel("its indexer_types must give each layer one of: full, shared")
@@ -46,7 +46,7 @@ def _layers_with_indexer(config: ConfigJson, num_layers: int) -> list[bool]:
 
 class DeepseekV32Config(DeepseekV3Config):
     DEFAULTS: ClassVar[ConfigJson] = {"indexer_rope_interleave": False, "first_k_dense_replace": 3}
-    LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # two names for one thing
+    LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # synonyms
 
     def __init__(self, config: ConfigJson) -> None:
         super().__init__(config)
@@ -69,7 +69,7 @@ class DeepseekV32Config(DeepseekV3Config):
         return LlamaLayer(context, name, self, attention, self.feed_forward.build(context, f"{name}.mlp", index))
 
     def extra_working_bytes(self, settings: EngineSettings) -> int:
-        """The queries before and after they are absorbed, and the results, are each about a latent for every head."""
+        """Counts four [tokens, heads, kv_lora_rank] buffers for absorbed MLA's queries and outputs, and the indexer."""
         head_bytes = 4 * self.attention.kv_lora_rank * ITEM_BYTES[settings.dtype]
         attention_bytes = settings.max_num_batched_tokens * self.num_heads // settings.tp * head_bytes
         return attention_bytes + self.indexer.working_bytes(settings)

@@ -77,7 +77,7 @@ class DeepseekV4Decoder(Decoder):
 
 
 class DeepseekV4Config(ModelConfig):
-    """It reads both the published config.json and the one that transformers saves."""
+    """Accepts both DeepSeek's published config.json and the form that transformers saves."""
 
     DEFAULTS: ClassVar[ConfigJson] = {
         "num_hash_layers": 3,
@@ -174,7 +174,7 @@ class DeepseekV4Config(ModelConfig):
         return MoE(context, router, experts, shared)
 
     def extra_working_bytes(self, settings: EngineSettings) -> int:
-        """The streams three times, and once more in float32. The heads three times: queries, normalized, results."""
+        """Counts three copies of the residual streams plus one in float32, three of the heads, and the indexer."""
         item_bytes = ITEM_BYTES[settings.dtype]
         stream_bytes = self.streams.num_streams * self.hidden_size * (3 * item_bytes + 4)
         head_bytes = 3 * self.num_heads // settings.tp * self.head_dim * item_bytes
@@ -182,7 +182,7 @@ class DeepseekV4Config(ModelConfig):
 
 
 def _rope_configs(config: ConfigJson) -> tuple[ConfigJson, ConfigJson]:
-    """config.json as if it had one RoPE: that of the layers with only a window, and that of the others."""
+    """Splits the config into two with one RoPE each: for sliding-window-only layers, and for compressed layers."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "compress" in given:
         window, pooled = given["main"], given["compress"]
@@ -194,7 +194,7 @@ def _rope_configs(config: ConfigJson) -> tuple[ConfigJson, ConfigJson]:
 
 
 def _published_quantization(parsed: Quantization, config: ConfigJson) -> Quantization:
-    """fp8 blocks, with names of its own for the scales. The routed experts may be MXFP4."""
+    """DeepSeek's own format: block-wise fp8 with scales named `.scale`. The routed experts may be MXFP4."""
     stated = config["quantization_config"]
     if stated["quant_method"] != "fp8" or not stated.get("weight_block_size"):
         raise UnsupportedModel(f"its weights are quantized by {stated['quant_method']}, and not in fp8 blocks")

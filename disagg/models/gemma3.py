@@ -33,7 +33,7 @@ class GemmaDecoder(Decoder):
 
 
 class GemmaConfig(ModelConfig):
-    """What Gemma 3 and 4 share. Their checkpoints with a vision tower leave out every value that is the default."""
+    """The base of Gemma 3 and 4. Their multimodal checkpoints omit all default values, so DEFAULTS includes sizes."""
 
     DEFAULTS: ClassVar[ConfigJson] = {
         "head_dim": 256,

@@ -1,7 +1,7 @@
-"""Gemma 4: Gemma 3's block, whose full layers have wider heads.
+"""Gemma 4: Gemma 3's block, with a larger head size in the full-attention layers.
 
-Its sizes differ in which options they take: experts beside the MLP, an embedding for each layer, values that come
-from the keys' projection, and last layers that attend to an earlier layer's KV.
+Optional features vary by model size: experts in parallel with the MLP, per-layer embeddings, values computed from the
+key projection (K = V), and final layers that reuse an earlier layer's KV cache.
 """
 
 from dataclasses import replace
@@ -36,7 +36,7 @@ class Gemma4Config(GemmaConfig):
 
     def __init__(self, config: ConfigJson) -> None:
         super().__init__(config | {"rope_parameters": None})
-        self.layer_types[-1] = "full_attention"  # as transformers has it, whatever the config says
+        self.layer_types[-1] = "full_attention"  # transformers forces this, whatever the config says
         self.keys_are_values = bool(config.get("attention_k_eq_v"))
         self.window_attention = replace(self.grouped_query_config(config), softmax_scale=1.0, qk_norm_eps=self.norm_eps)
         self.full_attention = self._parse_full_attention(config)
@@ -62,7 +62,7 @@ class Gemma4Config(GemmaConfig):
         sizes = {"head_dim": config.get("global_head_dim", 512)}
         if self.keys_are_values and config.get("num_global_key_value_heads"):
             sizes["num_key_value_heads"] = config["num_global_key_value_heads"]
-        if "per_layer_config" in config:  # how transformers saves the same
+        if "per_layer_config" in config:  # transformers saves the same sizes in this form
             by_layer = {int(index): each for index, each in (config["per_layer_config"] or {}).items()}
             sizes = by_layer.get(self.num_layers - 1, {})
             if any(
@@ -129,7 +129,7 @@ class Gemma4Layer(PausingLayer):
 
 
 class Gemma4Attention(GroupedQueryAttention):
-    """It normalizes values too."""
+    """GQA that also applies RMSNorm to the values."""
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class Gemma4Attention(GroupedQueryAttention):
 
 
 class SharedKVAttention(GroupedQueryAttention):
-    """It has only queries."""
+    """Attention that computes only queries, and reads the KV cache of layer `source`."""
 
     def __init__(
         self, context: BuildContext, name: str, config: GroupedQueryConfig, rope: RotaryEmbedding | None, source: int
@@ -199,7 +199,7 @@ class Gemma4MoE(MoE):
 
 
 class LayerEmbedding(Module):
-    """A small embedding of the token for this layer alone, which the hidden state gates."""
+    """A per-layer embedding (PLE): a small token embedding for one layer, gated by the hidden state."""
 
     def __init__(self, context: BuildContext, config: Gemma4Config, index: int) -> None:
         name = f"model.layers.{index}"

@@ -58,7 +58,7 @@ class BiasedRouter(TopKRouter):
 
 
 class BiasedExperts(Experts):
-    """The checkpoint keeps all experts in two tensors, transposed. The first alternates between gate and up."""
+    """The checkpoint stacks all experts in two transposed tensors. gate_up_proj interleaves gate and up."""
 
     def __init__(self, context: BuildContext, name: str, config: MoEConfig) -> None:
         gate_up_shape = (config.num_experts, 2 * config.width, config.hidden_size)
@@ -88,5 +88,5 @@ class BiasedExperts(Experts):
     def load_own_weights(self, loader: WeightLoader) -> None:
         down_bias = self._down_bias.data
         if not self._is_first_rank:
-            down_bias.zero_()  # the all-reduce must count it once
+            down_bias.zero_()  # only TP rank 0 keeps the bias, so that the all-reduce adds it once
         self.biases = (self._gate_up_bias.data.view(len(down_bias), -1), down_bias)

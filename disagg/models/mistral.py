@@ -21,7 +21,7 @@ class QueryScaling:
 
     @staticmethod
     def parse(config: ConfigJson) -> "QueryScaling | None":
-        """transformers keeps it with RoPE's parameters, and Mistral and vLLM under a key of its own."""
+        """transformers stores these settings among the RoPE parameters; Mistral and vLLM use `llama_4_scaling`."""
         rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
         given = config.get("llama_4_scaling") or rope | {"beta": rope.get("llama_4_scaling_beta")}
         if not given["beta"]:
@@ -55,7 +55,7 @@ class Ministral3Config(MistralConfig):
     def __init__(self, config: ConfigJson) -> None:
         super().__init__(config)
         if not (config.get("rope_parameters") or config.get("rope_scaling")):
-            raise KeyError("rope_parameters")  # transformers would take those of one particular model
+            raise KeyError("rope_parameters")  # transformers' default fits only one model, so do not guess
 
 
 class QueryScaledAttention(GroupedQueryAttention):

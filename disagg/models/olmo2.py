@@ -26,7 +26,7 @@ class Olmo2Config(ModelConfig):
 
 
 class Olmo3Config(Olmo2Config):
-    """Its RoPE scaling applies only to the layers with full attention."""
+    """OLMo 3, whose RoPE scaling applies only to the full-attention layers."""
 
     DEFAULTS: ClassVar[ConfigJson] = Olmo2Config.DEFAULTS | {"rope_theta": 5e5, "sliding_window": 4096}
     has_windows = True

@@ -50,7 +50,7 @@ class Qwen35Config(QwenConfig):
         return GatedDeltaNet(context, name, self.delta_net, partial(self.locate_head, name))
 
     def locate_head(self, name: str, head: int) -> HeadProjections:
-        """A matrix for q, k and v, and one for each of the others."""
+        """Qwen3.5's layout: one matrix for q, k and v, and separate ones for z, b and a."""
         config = self.delta_net
 
         def own_rows(part: str, rows: int) -> Projection:
@@ -75,7 +75,7 @@ class Qwen35MoeConfig(Qwen35Config, QwenMoeConfig):
 
 class Qwen3NextConfig(Qwen35MoeConfig):
     def locate_head(self, name: str, head: int) -> HeadProjections:
-        """Two matrices, in which each key head's rows are together."""
+        """Qwen3-Next's layout: two fused matrices, qkvz and ba, whose rows are grouped by key head."""
         num_heads, shape = self.delta_net.num_key_heads, self.delta_net.shape
 
         def own_rows(part: str, first_rows: int, last_rows: int) -> list[Projection]:
