@@ -1,1 +1,1 @@
-"""The structure of an answer: its reasoning, its tool calls and its schema. Grammars enforce it; a parser reads it."""
+"""Structured output, tool calls and reasoning: the grammars that constrain them, and the parser that extracts them."""

@@ -1,4 +1,4 @@
-"""Reads a call's arguments where a model does not write them as JSON, and gives them out as JSON."""
+"""Converts tool-call arguments that a model writes in a non-JSON syntax to JSON, as they stream."""
 
 import re
 
@@ -12,13 +12,13 @@ TAG_KEY = re.compile(r'[^<>"\n]*')
 BARE_WORD = re.compile(r'[^{}\[\]:,<"]*')
 ESCAPE = re.compile(r"\\.")
 JSON_SPACE = " \t\r\n"
-MAX_LEADING_SPACE = 64  # after this much, we stop looking at a value again for each token
-MAX_QUOTED_END_TAGS = 64  # in one value, each of which makes us parse the value again
+MAX_LEADING_SPACE = 64  # beyond this, buffer the value instead of rescanning it on every token
+MAX_QUOTED_END_TAGS = 64  # per value; each end tag inside a JSON string costs a reparse
 FIRST_CHARACTERS = {"integer": "-0123456789", "number": "-0123456789", "array": "[", "object": "{"}
 
 
 def read_tags(reader: TextReader, syntax: ToolSyntax, types: ParameterTypes, sink: Sink) -> Reading[None]:
-    """Reads arguments that are written as tags."""
+    """Reads XML-style arguments, such as <parameter=key>value</parameter>, and writes a JSON object to `sink`."""
     assert syntax.parameter
     before, between, after = syntax.parameter
     string_mark, json_mark = syntax.type_marks
@@ -50,7 +50,7 @@ def read_tags(reader: TextReader, syntax: ToolSyntax, types: ParameterTypes, sin
 
 
 class _TagValue:
-    """The text between two tags. It is held back while it may be JSON of an allowed type, and then streams."""
+    """One argument's value. It streams as a string once it cannot be JSON of an allowed type; else it is buffered."""
 
     def __init__(self, value_type: ValueType, is_marked_json: bool, sink: Sink) -> None:
         self._type = value_type
@@ -59,7 +59,7 @@ class _TagValue:
         self._held: list[str] = []
         self._is_streaming = False
         self._num_end_tags = 0
-        self._must_wait = is_marked_json or "string" not in value_type.kinds  # until the end tag
+        self._must_wait = is_marked_json or "string" not in value_type.kinds  # buffer it all until the end tag
         self._stream_if_text()
 
     def add(self, text: str) -> None:
@@ -70,7 +70,7 @@ class _TagValue:
             self._stream_if_text()
 
     def is_inside_json(self, end_tag: str) -> bool:
-        """Whether this end tag is only a part of a string, in an array or an object that has not been closed."""
+        """Whether this end tag is inside a string of an unfinished JSON array or object, and so part of the value."""
         may_be_any_text = self._type.kinds == TYPE_NAMES and not self._is_marked_json
         self._num_end_tags += 1
         if self._is_streaming or may_be_any_text or self._num_end_tags > MAX_QUOTED_END_TAGS:
@@ -111,7 +111,7 @@ class _TagValue:
 
 
 def read_bare_json(reader: TextReader, quote: str, sink: Sink) -> Reading[None]:
-    """Reads an object whose keys may be bare and whose strings may be in `quote`."""
+    """Reads Gemma 4's relaxed JSON, whose keys may be unquoted and whose strings may be delimited by `quote`."""
     pieces: list[str] = []
 
     def add(text: str) -> None:
@@ -141,7 +141,7 @@ def read_bare_json(reader: TextReader, quote: str, sink: Sink) -> Reading[None]:
 
 
 def _escaping(sink: Sink) -> Sink:
-    """A sink for the inside of a JSON string."""
+    """Wraps `sink` so that text is escaped for the inside of a JSON string."""
     return lambda text: sink(write_json(text)[1:-1])
 
 

@@ -1,4 +1,4 @@
-"""Reads tool calls in any `ToolSyntax`, from text that has not all come yet."""
+"""A streaming parser for tool calls in any `ToolSyntax`."""
 
 import re
 import secrets
@@ -21,9 +21,9 @@ class Call(NamedTuple):
 
 
 class CallReader:
-    """Reads the calls that follow one trigger.
+    """Reads the tool calls that follow one trigger, such as <tool_call>.
 
-    A call goes to `emit` once it is whole, or piece by piece once its arguments are longer than `held_characters`.
+    A call is passed to `emit` when it is complete, or starts streaming once its arguments exceed `held_characters`.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class CallReader:
         held_characters: float,
         emit: Callable[[Delta], None],
     ) -> None:
-        self.open_call: str | None = None  # the name of a call that has been emitted only in part
+        self.open_call: str | None = None  # the name of the call that is being streamed, if any
         self._reader = reader
         self._syntax = syntax
         self._tools = tools
@@ -62,7 +62,7 @@ class CallReader:
         reader, syntax = self._reader, self._syntax
         has_arguments = False
         for piece in syntax.call:
-            if isinstance(piece, str):  # once the arguments are whole, a missing end tag does no harm
+            if isinstance(piece, str):  # after the arguments, tolerate a missing end tag
                 yield from reader.accept(piece) if has_arguments else reader.expect(piece)
             elif piece in (Slot.NAME, Slot.ID):
                 yield from reader.read_run(SPACE)
@@ -85,7 +85,7 @@ class CallReader:
             self._announce()
 
     def _read_object(self) -> Reading[None]:
-        """Models vary in the order of its members, and in what they call the arguments."""
+        """Reads {"name": ..., "arguments": ...}. Models vary in the key order, and some write "parameters"."""
         reader = self._reader
         yield from reader.expect("{")
         has_more = True

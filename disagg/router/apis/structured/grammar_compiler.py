@@ -1,7 +1,7 @@
-"""Builds grammars in other processes, so that only sound ones reach an engine. Finished answers are checked there too.
+"""Compiles grammars in subprocesses, so that only safe ones reach an engine. Finished answers are validated there too.
 
-A thread would not do. A small schema can make llguidance (1.9) overflow its stack, as a chain of 5,000 `$ref`s does, or
-work for minutes, and nothing can interrupt it.
+A thread is not enough: a small schema can make llguidance (1.9) overflow its stack (a chain of 5,000 `$ref`s does), or
+run for minutes with no way to interrupt it.
 """
 
 import asyncio
@@ -29,10 +29,10 @@ from disagg.router.apis.structured.schema.final_check import find_miss
 from disagg.router.errors import ApiError
 from topology.errors import Refused
 
-CACHE_BYTES = 16 << 20  # for each process
-CACHE_ENTRY_BYTES = 512  # besides its text
-QUICK_SECONDS = 0.1  # of CPU time; a usual schema takes a tenth of this
-STACK_BYTES = 1 << 20  # less than any thread of an engine has
+CACHE_BYTES = 16 << 20  # of compiled grammars, per CompilerProcess
+CACHE_ENTRY_BYTES = 512  # estimated overhead per entry
+QUICK_SECONDS = 0.1  # CPU time limit of the quick queue; a typical schema takes a tenth of this
+STACK_BYTES = 1 << 20  # smaller than any engine thread's stack, so that an overflow happens here first
 
 
 class Refusal(NamedTuple):
@@ -42,8 +42,8 @@ class Refusal(NamedTuple):
 
 class Grammar(NamedTuple):
     text: str
-    seconds: float  # of CPU time that an engine will need to compile it
-    # What the grammar cannot enforce, for `GrammarCompiler.check`: by tool name, and under None for the content.
+    seconds: float  # the CPU time that an engine will need to compile it
+    # Constraints that the grammar cannot enforce, for `GrammarCompiler.check`. Keyed by tool name, or None for content.
     checks: dict[str | None, bytes]
 
 
@@ -65,7 +65,7 @@ Outcome = Grammar | Verdict | Refusal | None  # None if the job exceeded a limit
 
 
 class GrammarCompiler:
-    """A grammar that does not compile quickly moves to a second queue, so that the others do not wait for it."""
+    """Tries each job in a quick queue first. Jobs that time out move to a slow queue, so they do not block others."""
 
     def __init__(self, folder: Path, vocab_size: int, added_tokens: dict[str, int]) -> None:
         self._quick = CompilerProcess(folder, vocab_size, added_tokens, QUICK_SECONDS)
@@ -79,7 +79,7 @@ class GrammarCompiler:
             raise ApiError(400, message, param)
 
         job = pickle.dumps(CompileJob(constraint, output_format))
-        # Equal objects may pickle differently. Tenants share nothing, or the time taken would reveal their schemas.
+        # Key by JSON, as pickles of equal objects may differ, and by tenant, as hit times would leak others' schemas.
         key = hashlib.sha256(as_json + to_json([output_format, tenant])).digest()
         outcome = await self._quick.run(key, job, tenant) or await self._slow.run(key, job, tenant)
         if outcome is None:
@@ -91,7 +91,7 @@ class GrammarCompiler:
         return outcome
 
     async def check(self, check: bytes, text: str, tenant: str) -> str | None:
-        """Why a finished answer, or a call's arguments as JSON, fails one of `Grammar.checks`. None if it passes."""
+        """Validates a finished answer or call against one of `Grammar.checks`. Returns the error, or None if valid."""
         job = pickle.dumps(CheckJob(check, text))
         outcome = await self._quick.run_uncached(job, tenant) or await self._slow.run_uncached(job, tenant)
         if not isinstance(outcome, Verdict):
@@ -104,7 +104,7 @@ class GrammarCompiler:
 
 
 class CompilerProcess:
-    """Runs one job at a time, and caches the outcomes. It starts with the first job, and ends when its input closes."""
+    """A subprocess that runs one job at a time, with an LRU cache. It starts on first use, and exits at EOF."""
 
     def __init__(self, folder: Path, vocab_size: int, added_tokens: dict[str, int], seconds: float) -> None:
         self._arguments = (folder, vocab_size, added_tokens, seconds)
@@ -113,12 +113,12 @@ class CompilerProcess:
         self._cache: OrderedDict[bytes, Outcome] = OrderedDict()
         self._cached_bytes = 0
         self._queue = asyncio.Lock()
-        self._tenant_queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # so that tenants take turns
+        self._tenant_queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # one waiter each, for fairness
 
     async def run(self, key: bytes, job: bytes, tenant: str) -> Outcome:
         if key not in self._cache:
             async with self._tenant_queues[tenant], self._queue:
-                if key not in self._cache:  # an equal job may have been ahead in the queue
+                if key not in self._cache:  # an identical job may have finished while we waited
                     loop = asyncio.get_running_loop()
                     self._cache[key] = await loop.run_in_executor(self._thread, self._exchange, job)
                     self._cached_bytes += _size_of(self._cache[key])
@@ -152,7 +152,7 @@ class CompilerProcess:
 
     def _stop(self) -> None:
         if self._process:
-            with suppress(BrokenPipeError), self._process:  # which closes its pipes, and waits for it
+            with suppress(BrokenPipeError), self._process:  # leaving the Popen closes its pipes and reaps it
                 self._process.kill()
 
 
@@ -162,7 +162,7 @@ def _size_of(outcome: Outcome) -> int:
 
 
 def serve() -> None:
-    """The process's loop. It forks for each job, so that a crash does not cost it the tokenizer."""
+    """The subprocess's main loop. It forks for each job, so that a crash does not mean reloading the tokenizer."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the router may still be draining
     jobs = sys.stdin.buffer
     folder, vocab_size, added_tokens, seconds = pickle.load(jobs)
@@ -195,7 +195,7 @@ def _limit_memory() -> None:
 
 
 def _run_in_time(builder: GrammarBuilder, job: CompileJob | CheckJob, seconds: float) -> Outcome:
-    """The timer kills this process."""
+    """Runs a job. If it uses more than `seconds` of CPU time, SIGPROF kills this process."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         return _build(builder, *job) if isinstance(job, CompileJob) else Verdict(find_miss(*job))
@@ -209,7 +209,7 @@ def _run_in_time(builder: GrammarBuilder, job: CompileJob | CheckJob, seconds: f
 
 def _build(builder: GrammarBuilder, constraint: Constraint, output_format: OutputFormat) -> Grammar | Refusal:
     text = builder.build(constraint, output_format)
-    if len(text) > limits.MAX_EXPANDED_GRAMMAR_BYTES:  # every choice sends it to the engines
+    if len(text) > limits.MAX_EXPANDED_GRAMMAR_BYTES:  # it is sent to the engines once per choice
         limit = limits.MAX_EXPANDED_GRAMMAR_BYTES
         message = f"{constraint.param} makes a grammar of {len(text)} bytes; the limit is {limit}."
         return Refusal(message, constraint.param)

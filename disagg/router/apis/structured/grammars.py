@@ -1,6 +1,6 @@
-"""A request's schemas and tools as one llguidance grammar.
+"""Builds one llguidance grammar from a request's schemas and tools.
 
-The grammar covers the whole answer, with its reasoning and the syntax of its calls. An engine knows nothing of those.
+The grammar covers the whole output, including reasoning and tool-call syntax, so engines need not know about either.
 """
 
 import time
@@ -27,25 +27,25 @@ UNSATISFIABLE = "no {} satisfies the schema. Look for bounds, types or required 
 
 @dataclass
 class Constraint:
-    """What an answer must be, after its reasoning."""
+    """What the output must match after its reasoning."""
 
     answer: StructuredOutputs | None = None
-    answer_param: str = ""  # the option that it came from
-    functions: list[Function] = field(default_factory=list)  # those that it may call instead
+    answer_param: str = ""  # the request field that `answer` came from
+    functions: list[Function] = field(default_factory=list)  # the tools that the model may call instead
     must_call: bool = False
 
     @property
     def param(self) -> str:
-        """The option to blame."""
+        """The request field to name in an error."""
         return self.answer_param if self.answer else "tools"
 
 
 class GrammarBuilder:
-    """Writes a grammar. Its private methods return expressions in Lark."""
+    """Builds a grammar from a Constraint. Its private methods return Lark expressions."""
 
     def __init__(self, tokenizer: LLTokenizer, added_tokens: Mapping[str, int]) -> None:
-        self.checks: dict[str | None, bytes] = {}  # of the last grammar; see Grammar.checks
-        self.seconds = 0.0  # likewise
+        self.checks: dict[str | None, bytes] = {}  # of the last grammar built; see Grammar.checks
+        self.seconds = 0.0  # the CPU time that llguidance took to compile it
         self._tokenizer = tokenizer
         self._special_tokens = {text: id for text, id in added_tokens.items() if tokenizer.is_special_token(id)}
         self._lark = LarkWriter(self._special_tokens)
@@ -61,11 +61,11 @@ class GrammarBuilder:
         if syntax and constraint.functions:
             triggers = syntax.triggers[:1] if channels else syntax.triggers
             openings = [self._lark.literal(trigger) for trigger in triggers]
-            if not constraint.answer and not constraint.must_call:  # any text may come alone
+            if not constraint.answer and not constraint.must_call:  # plain text with no call is allowed
                 text = TEXT_THAT_IS_NO_CALL if "" in triggers else ANY_TEXT
                 text = self._lark.without(filter(None, syntax.triggers), text)
                 options.append(f"{final_channel} {text}")
-                if not channels:  # or before the calls
+                if not channels:  # and text may also precede the calls
                     openings = [self._lark.text_until(trigger, text) if trigger else "" for trigger in triggers]
             calls = self._calls(syntax, constraint.functions, output_format.parallel_calls)
             options += [f"{opening} {calls}" for opening in openings]
@@ -76,7 +76,7 @@ class GrammarBuilder:
         grammar = self._lark.finish(start)
         started = time.process_time()
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # some grammars fail only now
+        matcher.compute_bitmask()  # some errors appear only with the first mask
         if matcher.is_error():
             raise refusal(constraint.param, matcher.get_error())
         self.seconds = time.process_time() - started
@@ -88,7 +88,7 @@ class GrammarBuilder:
 
     def _answer(self, answer: StructuredOutputs, param: str) -> str:
         if answer.regex is not None:
-            # With Unicode's \d, a model that would rather write a word picks the digits of rare scripts.
+            # Restrict \d to ASCII. Otherwise a model that wants to write a word picks digits from rare scripts.
             lark = f"start: /{regex_to_lark(answer.regex, use_ascii='d')}/"
             return self._clients_grammar(lark, f"{param}.regex")
         if answer.choice is not None:
@@ -97,7 +97,7 @@ class GrammarBuilder:
         if answer.grammar is not None:
             try:
                 lark = any_to_lark(answer.grammar)
-            except Exception as error:  # it raises every kind
+            except Exception as error:  # any_to_lark raises many exception types
                 raise ApiError(400, f"{param}.grammar is neither Lark nor GBNF: {error}", param) from None
             return self._clients_grammar(lark, f"{param}.grammar")
 
@@ -121,7 +121,7 @@ class GrammarBuilder:
 
     def _call(self, syntax: ToolSyntax, function: Function) -> str:
         parts = []
-        # Literals are joined, as the lexer is greedy, and one name may begin with another.
+        # Merge adjacent literals, since the lexer is greedy and one tool's name may be a prefix of another's.
         for is_literal, pieces in groupby(syntax.spell_call(function.name), lambda piece: isinstance(piece, str)):
             if is_literal:
                 parts.append(self._lark.literal("".join(map(str, pieces))))
@@ -148,7 +148,7 @@ class GrammarBuilder:
             return self._lark.rule(expression)
         if function.strict:
             raise refusal(param, UNSATISFIABLE.format("object"))
-        # One such tool must not keep the model from calling the others.
+        # A non-strict tool with an unsatisfiable schema must not fail the request. Allow any object, and check later.
         arguments = self._arguments(syntax, function.model_copy(update={"parameters": ANY_OBJECT}))
         grammar.finder.needs_check()
         self._add_check(function.name, grammar.check())

@@ -1,4 +1,4 @@
-"""The options that give an answer its shape: `response_format`, vLLM's `structured_outputs`, and tools."""
+"""The request fields that constrain the output: `response_format`, vLLM's `structured_outputs`, and tools."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,12 +14,12 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 class JsonSchema(Options):
-    schema_: Json = Field(ANY_OBJECT, alias="schema")  # it is enforced whatever `strict` says
+    schema_: Json = Field(ANY_OBJECT, alias="schema")  # enforced regardless of `strict`
 
     @model_validator(mode="before")
     @classmethod
     def _is_not_the_schema_itself(cls, options: Any) -> Any:
-        """That common mistake would otherwise let any object pass."""
+        """Rejects a schema given directly as `json_schema`, a common mistake that would let any object pass."""
         if isinstance(options, dict) and "schema" not in options and options.keys() - {"name", "description", "strict"}:
             raise ValueError("the schema must be in a field named schema")
         return options
@@ -83,7 +83,7 @@ class Function(Options):
     input_grammar: InputGrammar | None = None  # for a custom tool, whose only parameter is the string `input`
 
     def for_template(self) -> Json:
-        """With all three fields, as some templates need them. Models were not trained on `strict`."""
+        """The tool for the chat template: always these three fields, and no `strict`, which models never saw."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
@@ -94,7 +94,7 @@ class Function(Options):
 class Tool(Options):
     type: Literal["function"] = "function"
     function: Function
-    in_messages: bool = False  # a message has its definition, so the prompt's list of tools leaves it out
+    in_messages: bool = False  # defined inside a message, so it is left out of the prompt's tool list
 
 
 def _distinct_names(tools: list[Tool]) -> list[Tool]:

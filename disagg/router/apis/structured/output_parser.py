@@ -1,9 +1,9 @@
-"""Splits a model's text, as it comes, into reasoning, content and tool calls.
+"""A streaming parser that splits a model's output into reasoning, content and tool calls.
 
-transformers' ResponseParser (5.27) would not do. It gives a call's name and arguments only once the call has closed, so
-they cannot be streamed. It raises on a malformed call. And no grammar can be derived from its templates.
+transformers' ResponseParser (5.27) is not used: it returns a call only once complete, so calls cannot be streamed, it
+raises on a malformed call, and no grammar can be derived from its templates.
 
-The text flows through these stages. The result depends neither on how it is cut into tokens, nor on streaming.
+Text flows through these stages. The result does not depend on token boundaries, or on whether the client streams.
 
     OutputParser --- reasoning ---> ReasoningParser
                  \\-- the rest ----> stop strings ---> AnswerParser
@@ -22,15 +22,15 @@ from disagg.router.apis.structured.syntax import ReasoningSyntax, ToolSyntax
 from disagg.router.apis.structured.text_reader import SPACE, Reading, TextReader, UnexpectedText
 
 NEWLINES = re.compile(r"\n*")
-HELD_CHARACTERS = 512  # of an unconstrained call's arguments: most calls fit, and a longer one is worth streaming
+HELD_CHARACTERS = 512  # buffer an unconstrained call's arguments up to this length, then start streaming them
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What one request's answers may contain."""
+    """The reasoning and tool-call syntax that one request's output may contain."""
 
     reasoning: ReasoningSyntax | None = None
-    starts_in_reasoning: bool = False  # the prompt has opened it
+    starts_in_reasoning: bool = False  # the prompt ends with the opening marker, such as <think>
     tool_syntax: ToolSyntax | None = None
     tools: dict[str, ParameterTypes] = field(default_factory=dict)
     parallel_calls: bool = True
@@ -48,13 +48,13 @@ class OutputFormat:
 
 
 class OutputParser:
-    """Parses one choice. It separates the reasoning from the answer, to which alone stop strings apply."""
+    """Parses one choice. It separates the reasoning from the answer, and applies stop strings to the answer only."""
 
     def __init__(self, output_format: OutputFormat, stop_strings: StopStringMatcher | None = None) -> None:
         self.message = Message(output_format.parallel_calls)
         self.in_reasoning = output_format.starts_in_reasoning
-        self.num_reasoning_tokens = 0  # with its markers
-        self.num_opening_tokens = 0  # those of them up to the end of its opening marker
+        self.num_reasoning_tokens = 0  # including the opening and closing markers
+        self.num_opening_tokens = 0  # the tokens up to and including the opening marker
         self._format = output_format
         self._stop_strings = stop_strings or StopStringMatcher([], include_stop=False)
         self._may_stop = True
@@ -65,7 +65,7 @@ class OutputParser:
         self._steps = self._read()
 
     def push(self, text: str, may_stop: bool = True) -> None:
-        """Call it once for each token, with the text that the token completes."""
+        """Call once per token, with that token's decoded text, which may be empty."""
         self._num_tokens += 1
         self._may_stop = may_stop
         self._reader.unread += text
@@ -74,7 +74,7 @@ class OutputParser:
             self.num_reasoning_tokens = self._num_tokens
 
     def finish(self, is_cut: bool) -> None:
-        """`is_cut` says that max_tokens ended the answer, and not the model or a stop string."""
+        """`is_cut` means that max_tokens ended the output, rather than EOS or a stop string."""
         self._reader.ended = True
         next(self._steps, None)
         if self.in_reasoning:
@@ -112,13 +112,13 @@ class OutputParser:
 
 
 class Message:
-    """What has been parsed, and not yet taken."""
+    """Collects the parsed deltas and calls until the caller takes them."""
 
     def __init__(self, parallel_calls: bool) -> None:
-        self.num_calls = 0  # that have begun
-        self.malformed_call: str | None = None  # the name of a call that has begun, and can never be completed
-        self.content: list[str] | None = None  # if it is set, all content is appended to it
-        self._max_calls = inf if parallel_calls else 1  # any more are left out
+        self.num_calls = 0  # calls that have started
+        self.malformed_call: str | None = None  # the name of a streamed call that turned out to be malformed
+        self.content: list[str] | None = None  # if the caller sets a list here, all content is also appended to it
+        self._max_calls = inf if parallel_calls else 1  # further calls are dropped
         self._deltas: list[Delta] = []
         self._pieces: list[str] = []  # the text of the last delta
         self._whole_calls: list[Call] = []
@@ -158,9 +158,9 @@ class Message:
 
 
 class AnswerParser:
-    """Parses content and calls. A call that is malformed, or that names no tool of the request's, becomes content.
+    """Parses content and tool calls. A call that is malformed or names an unknown tool becomes content.
 
-    A stream cannot take a call back. So an unconstrained call is held until it is whole, or its arguments are long.
+    A streamed call cannot be retracted, so an unconstrained call is buffered until it is complete or long.
     """
 
     def __init__(self, output_format: OutputFormat, message: Message) -> None:
@@ -210,9 +210,9 @@ class AnswerParser:
 
 
 class ReasoningParser:
-    """Finds calls at the very end of reasoning that is never closed, as Qwen3.5 writes them in long loops.
+    """Recovers tool calls at the end of unclosed reasoning, which Qwen3.5 produces in long agent loops.
 
-    A call in the reasoning is held until more reasoning, or the closing marker, shows that it was only a draft.
+    Calls in the reasoning are buffered. If more reasoning or the closing marker follows, they were only drafts.
     """
 
     def __init__(self, output_format: OutputFormat, message: Message) -> None:
@@ -251,7 +251,7 @@ class ReasoningParser:
                 self._held_text.append(reader.take_record())
 
     def _add_reasoning(self, text: str) -> None:
-        """Any calls before this text were drafts."""
+        """Emits reasoning text. Buffered calls before it were only drafts, so they are emitted as reasoning too."""
         if self._held_text or self._held_calls:
             text = "".join(self._held_text) + text
             self._held_text.clear()

@@ -1,4 +1,4 @@
-"""Stop strings in a stream of text."""
+"""Stop string matching for streamed output."""
 
 
 class StopStringMatcher:
@@ -11,7 +11,7 @@ class StopStringMatcher:
         self.matched: str | None = None
 
     def push(self, new_text: str, may_stop: bool, is_last: bool) -> tuple[str, bool]:
-        """Returns the text that is safe to show, and whether a stop string ended it."""
+        """Returns the text that is safe to send to the client, and whether a stop string matched."""
         if not self._stop_strings:
             return new_text, False
         text = self._held + new_text
@@ -36,8 +36,8 @@ class StopStringMatcher:
         return min(matches, key=lambda match: (match[1], match[0]), default=None)
 
     def _partial_match_length(self, text: str) -> int:
-        """The length of the longest end of the text that a stop string begins with."""
-        # Text that is passed over here is shown, and never searched again.
+        """The length of the longest suffix of `text` that is a proper prefix of a stop string."""
+        # Text that this loop skips is sent to the client, so it is never scanned again.
         for start in range(len(text)):
             end = text[start:]
             if any(stop.startswith(end) and stop != end for stop in self._stop_strings):

@@ -1,7 +1,7 @@
-"""How each family of models writes its tool calls and its reasoning, as data.
+"""Declarative descriptions of how each model family writes tool calls and reasoning.
 
-One entry serves three purposes: `output_parser` reads it, `grammars` enforces it, and `tool_prompt` writes it.
-The names are vLLM's. The planner checks them too, so this module imports nothing heavy.
+Each entry has three users: `output_parser` parses it, `grammars` enforces it, and `tool_prompt` writes it. The names
+are vLLM's parser names. The planner validates them too, so this module imports nothing heavy.
 """
 
 import json
@@ -14,7 +14,7 @@ from topology.errors import Refused
 
 
 def write_json(value: Any) -> str:
-    """As models write it: with a space after each separator, and with non-ASCII text unescaped."""
+    """JSON as models write it: with a space after each separator, and with non-ASCII text unescaped."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -23,22 +23,22 @@ class Slot(Enum):
 
     NAME = auto()
     ARGUMENTS = auto()
-    OBJECT = auto()  # both, as the members of a JSON object
+    OBJECT = auto()  # the name and the arguments together, as one JSON object
     ID = auto()
-    HEADER = auto()  # anything up to the arguments, where models vary
+    HEADER = auto()  # free text between the name and the arguments, which models vary
 
 
 @dataclass(frozen=True, kw_only=True)
 class Syntax:
     names: tuple[str, ...]
-    evidence: tuple[str, ...]  # a chat template that contains all of these uses this syntax
+    evidence: tuple[str, ...]  # for auto-detection: a chat template that contains all of these uses this syntax
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningSyntax(Syntax):
     start: str
     end: str
-    # If the rest of the answer comes in channels too: what may open or close one. The first opens the final answer.
+    # For gpt-oss's Harmony format: the markers that open or close a channel. The first opens the final answer.
     channel_markers: tuple[str, ...] = ()
 
     @property
@@ -50,19 +50,19 @@ class ReasoningSyntax(Syntax):
 class ToolSyntax(Syntax):
     """Calls are written as: a trigger, `opening`, each `call` with a `separator` between two, and `closing`."""
 
-    triggers: tuple[str, ...]  # the first is the usual one; "" means that an answer may simply begin with a call
+    triggers: tuple[str, ...]  # text that starts a call, the canonical form first; "" if the output can open with one
     opening: str = ""
     call: tuple[str | Slot, ...] = (Slot.OBJECT,)
     separator: str = ""
     closing: str = ""
     arguments_key: str = "arguments"  # in Slot.OBJECT
-    # If arguments are tags rather than JSON: what comes before a key, between it and its value, and after the value.
+    # For XML-style arguments: the text before a key, between the key and its value, and after the value.
     parameter: tuple[str, str, str] | None = None
-    type_marks: tuple[str, str] = ("", "")  # if a tag says so just before its value: for a string, and for JSON
-    string_quote: str = ""  # if arguments may be JSON with bare keys, and with this around each unescaped string
-    header: str = ""  # the usual Slot.HEADER
-    parallel: bool = True  # whether the chat template takes back a message with several calls
-    id_length: int | None = None  # if the chat template insists on one
+    type_marks: tuple[str, str] = ("", "")  # the markers before a string value and a JSON value, if tags have types
+    string_quote: str = ""  # for relaxed JSON with unquoted keys: the delimiter around each unescaped string
+    header: str = ""  # the canonical text for Slot.HEADER
+    parallel: bool = True  # whether the chat template accepts a message with several calls
+    id_length: int | None = None  # the length of a call id, if the chat template requires one
 
     @property
     def literals(self) -> list[str]:
@@ -79,7 +79,7 @@ class ToolSyntax(Syntax):
         return replace(self, **{name: changed(value) for name, value in vars(self).items()})
 
     def spell_call(self, name: str) -> list[str | Slot]:
-        """A call of this tool, with only its arguments and its id left open."""
+        """The `call` template with the tool's name filled in. Only the arguments and the id remain as slots."""
         filled: dict[str | Slot, list[str | Slot]] = {
             Slot.NAME: [name],
             Slot.HEADER: [self.header],
@@ -110,7 +110,7 @@ def _dsml(name: str, block: str) -> ToolSyntax:
     )
 
 
-# The first that fits a chat template is used, so the more specific come first.
+# Auto-detection takes the first entry that matches the chat template, so more specific entries come first.
 TOOL_SYNTAXES = (
     ToolSyntax(
         names=("qwen3_coder", "qwen3_xml"),
@@ -186,14 +186,14 @@ TOOL_SYNTAXES = (
         separator="[TOOL_CALLS]",
         id_length=9,
     ),
-    ToolSyntax(  # later ones
+    ToolSyntax(  # later Mistral models
         names=("mistral",),
         evidence=("[TOOL_CALLS]", "[ARGS]"),
         triggers=("[TOOL_CALLS]",),
         call=(Slot.NAME, "[ARGS]", Slot.ARGUMENTS),
         separator="[TOOL_CALLS]",
     ),
-    ToolSyntax(  # earlier ones
+    ToolSyntax(  # earlier Mistral models
         names=("mistral",),
         evidence=("[TOOL_CALLS]",),
         triggers=("[TOOL_CALLS]",),
@@ -260,7 +260,7 @@ SyntaxT = TypeVar("SyntaxT", bound=Syntax)
 
 
 def find_syntax(syntaxes: Sequence[SyntaxT], name: str | None, chat_template: str) -> SyntaxT | None:
-    """The one with that name, or else the template's. Among those that share a name, the template decides too."""
+    """Finds a syntax by parser name, or else from the chat template. The template also breaks ties within a name."""
     if name == NO_PARSER:
         return None
     candidates = [syntax for syntax in syntaxes if name is None or name in syntax.names]

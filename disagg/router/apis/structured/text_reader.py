@@ -1,4 +1,4 @@
-"""Reading from text that has not all come yet. Each method is a generator, which yields when it needs more."""
+"""Primitives for parsing streamed text. The reading methods are generators, which yield when they need more input."""
 
 import re
 from collections.abc import Callable, Generator
@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-Sink = Callable[[str], None]  # gets the text as soon as it is read
+Sink = Callable[[str], None]  # receives text as soon as it is read
 
 SPACE = re.compile(r"\s*")
 INSIDE_STRING = re.compile(r'[^"\\]*')
@@ -17,7 +17,7 @@ BETWEEN_STRINGS = re.compile(r"[\s\w.,:+-]*")
 
 
 class UnexpectedText(Exception):
-    """Something else came, or the text ended."""
+    """The text did not match what was expected, or ended too early."""
 
 
 class TextReader:
@@ -27,13 +27,13 @@ class TextReader:
         self._record: list[str] = []
 
     def take_record(self) -> str:
-        """What has been read since the last time."""
+        """Returns and clears the text consumed since the last call, so that a failed parse can emit it as content."""
         text = "".join(self._record)
         self._record.clear()
         return text
 
     def read_until(self, markers: tuple[str, ...], sink: Sink, is_prose: bool) -> Reading[str | None]:
-        """The marker that came, unless the end did. Prose is not recorded, and loses the space before a marker."""
+        """Reads through the next marker and returns it; None at the end. Prose is right-trimmed and not recorded."""
         pattern = _marker_pattern(markers, trim=is_prose)
         while True:
             match = pattern.search(self.unread)
@@ -65,7 +65,7 @@ class TextReader:
         return self.unread.startswith(text)
 
     def accept(self, literal: str) -> Reading[bool]:
-        """Reads the literal if it comes next, with any space before and inside it."""
+        """Consumes `literal` if it comes next, allowing any whitespace before it and between its words."""
         for word in literal.split():
             yield from self.read_run(SPACE)
             if not (yield from self.peek(word)):
@@ -78,7 +78,7 @@ class TextReader:
             raise UnexpectedText
 
     def read_json(self, opening: str, sink: Sink | None = None) -> Reading[Any]:
-        """Reads a string or an object, whichever `opening` begins."""
+        """Reads a JSON string or object. `opening` is the character that it must start with."""
         yield from self.read_run(SPACE)
         if not (yield from self.peek(opening)):
             raise UnexpectedText
@@ -122,7 +122,7 @@ class TextReader:
 
 @cache
 def _marker_pattern(markers: tuple[str, ...], trim: bool) -> re.Pattern[str]:
-    """Finds a marker, or else the end of the text that may yet become one, which can be empty."""
+    """Matches a complete marker, or else a partial (possibly empty) marker at the end of the text."""
     whole = "|".join(map(re.escape, markers)) or "(?!)"
     beginnings = "|".join(re.escape(marker[:length]) for marker in markers for length in range(len(marker)))
     space = r"\s{0,16}" if trim and markers else ""

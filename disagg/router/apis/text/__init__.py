@@ -1,1 +1,1 @@
-"""Messages to a prompt, text to tokens, and tokens to text."""
+"""Chat templates, tokenization and detokenization."""

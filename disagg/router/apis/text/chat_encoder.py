@@ -1,4 +1,4 @@
-"""Tokenizes a chat's prompt, in which a control token without a mark is ordinary text."""
+"""Tokenizes a chat prompt so that only marked control tokens get their ids, and others stay text."""
 
 import secrets
 from bisect import bisect_left
@@ -13,7 +13,7 @@ RARE_CHARACTER = "\U0010fffd"
 
 
 class Span(NamedTuple):
-    """An added token, and the characters that it takes, with any whitespace that it strips."""
+    """An added token and its character range, including any whitespace that it strips."""
 
     token_id: int
     start: int
@@ -32,15 +32,15 @@ def is_normalizing(normalizer: Any) -> bool:
 
 
 class ChatEncoder:
-    """The model's own tokenizer goes first. Its ids stand, unless they have a control token that was not marked."""
+    """Uses the model's tokenizer, and re-encodes only if that finds an unmarked control token (control_tokens.py)."""
 
     def __init__(self, backend: Any, controls: ControlTokens) -> None:
         self._backend = backend
         self._marking = controls
         added = backend.get_added_tokens_decoder()
 
-        # The model's tokenizer in two halves. One only finds added tokens. The other shares its vocabulary, and has
-        # none of them.
+        # The model's tokenizer, split in two: `_finder` only locates added tokens, and `_text_only` has the same
+        # vocabulary without any added tokens.
         self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
         self._text_only = Tokenizer(backend.model)
         if backend.normalizer is not None:
@@ -49,11 +49,12 @@ class ChatEncoder:
             self._text_only.pre_tokenizer = backend.pre_tokenizer
         self._finder.add_tokens(list(added.values()))
         self._found_ids = {self._finder.token_to_id(token.content): id for id, token in added.items()}
-        # Stands for the added token before a text, as SentencePiece adds a space to the text that comes first.
+        # A dummy token to put before each later piece of text, or SentencePiece would prefix it with a space.
         self._lead = secrets.token_urlsafe(9)
         self._text_only.add_tokens([AddedToken(self._lead, normalized=False)])
 
-        unknown = encode_fast(self._text_only, RARE_CHARACTER)  # if any text may give <unk>, that is no control token
+        # ordinary text can give <unk>, so it is not a control token
+        unknown = encode_fast(self._text_only, RARE_CHARACTER)
         tokens = {id: token for id, token in added.items() if token.content in controls.spellings and id not in unknown}
         self._controls: dict[int, str] = {id: token.content for id, token in tokens.items()}
         normalizes = is_normalizing(backend.normalizer)
@@ -62,9 +63,9 @@ class ChatEncoder:
         )
 
         wrapped = backend.encode("a", add_special_tokens=True)
-        text_places = [place for place, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
-        self._before: list[int] = wrapped.ids[: min(text_places, default=0)]
-        self._after: list[int] = wrapped.ids[max(text_places, default=-1) + 1 :]
+        text_indices = [index for index, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+        self._before: list[int] = wrapped.ids[: min(text_indices, default=0)]
+        self._after: list[int] = wrapped.ids[max(text_indices, default=-1) + 1 :]
 
     def encode(self, marked: str, add_special_tokens: bool) -> list[int]:
         text = self._marking.unmark(marked)
@@ -78,13 +79,13 @@ class ChatEncoder:
         return self._before + token_ids + self._after if add_special_tokens else token_ids
 
     def _are_the_marked(self, controls: list[int], text: str, marks: list[int]) -> bool:
-        """If every mark is in a token that the tokenizer always finds, an equal count leaves none for a client."""
+        """The fast check: the control tokens that were found match the marks one to one, so none came from a client."""
         return len(controls) == len(marks) and all(
             text.endswith(self._controls[token_id], 0, mark + 1) for token_id, mark in zip(controls, marks, strict=True)
         )
 
     def _trusted_spans(self, text: str, marks: list[int]) -> list[Span]:
-        """The added tokens that are ordinary text, or have a mark."""
+        """The added tokens to keep: those that are not control tokens, and those that are marked."""
         [found] = self._finder.encode_batch([text])
         spans = []
         for found_id, (start, end) in zip(found.ids, found.offsets, strict=True):
@@ -95,7 +96,7 @@ class ChatEncoder:
         return spans
 
     def _encode_around(self, text: str, spans: list[Span]) -> list[int]:
-        """The ids that the tokenizer would give if it had no other added tokens than these."""
+        """Encodes `text` as if `spans` were its only added tokens."""
         ends = [span.start for span in spans] + [len(text)]
         texts = [self._lead + text[span.end : end] for span, end in zip(spans, ends[1:], strict=True)]
         first, *others = self._text_only.encode_batch_fast([text[: ends[0]], *texts])
@@ -106,7 +107,7 @@ class ChatEncoder:
         return token_ids
 
     def _without_controls(self, token_ids: list[int]) -> list[int]:
-        """A SentencePiece vocabulary has its control tokens among its pieces, so plain text can give them too."""
+        """Replaces control tokens by their characters' tokens, as SentencePiece can produce them from plain text."""
         spelled = {id: self._spell(id) for id in self._controls.keys() & token_ids}
         return [each for id in token_ids for each in spelled.get(id, (id,))] if spelled else token_ids
 

@@ -1,4 +1,4 @@
-"""The model's chat template: what it can show of a chat, and the check that it leaves no message out."""
+"""Renders the chat template. Probes what it supports, adapts messages to that, and checks that it drops none."""
 
 import inspect
 import re
@@ -21,8 +21,8 @@ PROBED_ANSWER = {"role": "assistant", "content": "probed_answer"}
 class ToolSupport:
     shows_tools: bool
     shows_calls: bool
-    takes_objects: bool  # as a call's arguments, rather than their JSON
-    knows_results: bool  # messages whose role is `tool`
+    takes_objects: bool  # it expects a call's arguments as a dict, rather than a JSON string
+    knows_results: bool  # it supports messages whose role is `tool`
 
 
 class ChatTemplate:
@@ -31,7 +31,7 @@ class ChatTemplate:
         self._marked = MarkedTemplate(tokenizer, controls)
         self._probe = self._marked.probe
         self._knows_developer = self._names_role("developer")
-        # A client may not set transformers' own arguments: one of them would run a template of the client's.
+        # Clients must not set apply_chat_template's own arguments: `chat_template` would run a template of theirs.
         self._reserved = {"self", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         self._marker = str(secrets.randbits(64))  # digits, as they survive escaping and changes of case
         self.tool_support = self._probe_tools()
@@ -88,7 +88,7 @@ class ChatTemplate:
         return MarkedText(prompt)
 
     def _nearest_effort(self, effort: str) -> str:
-        """Agents send an effort unasked, and some templates refuse those that the model was not trained on."""
+        """The closest effort that the template accepts. Agents always send one, and some templates reject others."""
         highest_first = reversed(self._efforts)  # so that the higher wins a tie
         return min(highest_first, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)), default=effort)
 
@@ -112,7 +112,7 @@ class ChatTemplate:
         return ToolSupport(shows_tools, shows_calls, takes_objects, knows_results)
 
     def _shows_in_place(self, role: str) -> bool:
-        """Whether a later message of this role stays where it is, before the answer, and the chat can then go on."""
+        """Whether the template keeps a mid-chat message of this role in position, and accepts further turns."""
         messages = [PROBED_QUESTION, {"role": role, "content": "probed_instruction"}]
         is_in_place = re.search(r"probed_question.*probed_instruction\s*\S", self._probe(messages), re.DOTALL)
         return bool(is_in_place and self._probe([*messages, PROBED_ANSWER, PROBED_QUESTION]))
@@ -128,34 +128,34 @@ class ChatTemplate:
         return bool(re.search(rf"""["']{role}\\?["']""", self.source))
 
     def _find_dropped(self, messages: list[Json], options: Json) -> int | None:
-        """The index of the first message that does not reach the prompt.
+        """The index of the first message that the template leaves out of the prompt, if any.
 
-        Looking for a message's own text would not do: templates trim and escape it, and two messages can be equal.
-        So the chat is rendered again, with a number in place of each text.
+        Searching for a message's own text is unreliable: templates trim and escape it, and two messages can be equal.
+        So the chat is rendered again, with a unique number in place of each text.
         """
         marked = list(messages)
         expected = set()
         for index, message in enumerate(messages):
-            if message["content"] and not message.get("tool_calls"):  # many templates show only the calls
+            if message["content"] and not message.get("tool_calls"):  # many templates omit the text beside tool calls
                 marked[index] = message | {"content": f"{self._marker}{index:06}"}
                 expected.add(index)
         try:
             prompt = self._marked.apply(marked, options)
-        except ApiError:  # the template reads the text, so this says nothing about the real messages
+        except ApiError:  # the template depends on the text, so this test is inconclusive
             return None
         shown = {int(index) for index in re.findall(self._marker + r"(\d{6})", prompt)}
         return min(expected - shown, default=None)
 
 
 def thinking_switches(enabled: bool) -> Json:
-    """Most chat templates that can switch reasoning on and off read one of these."""
+    """The two kwargs by which most chat templates switch reasoning on and off."""
     return {"enable_thinking": enabled, "thinking": enabled}
 
 
 def _join_later_instructions(messages: list[Json], roles: set[str]) -> list[Json]:
-    """Adds a later message of these roles to the one before it. After an answer, it begins the user's turn.
+    """Merges each later message of these roles into the previous one, or into the user's turn if after an answer.
 
-    Agents add such a message in every turn. At the start of the prompt, each would spoil the prefix cache.
+    Agents add such a message every turn. Moving it to the start of the prompt would invalidate the prefix cache.
     """
     turns = [messages[:1]]
     for previous, message in pairwise(messages):
@@ -183,7 +183,7 @@ def _with_system_in_first_question(messages: list[Json]) -> list[Json]:
 
 
 def _with_system_in_last_question(messages: list[Json]) -> list[Json]:
-    """Mistral's older templates move the system message to the last question, but drop it if a result follows."""
+    """Mistral's older templates move the system text to the last user message, but drop it if a tool result follows."""
     questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not questions:
         return messages

@@ -1,6 +1,6 @@
-"""Which added tokens are control tokens, and the mark that tells those of a template from a client's text.
+"""Prevents a client's text from injecting control tokens, such as <|im_start|>, into a chat prompt.
 
-We mark the control tokens that we trust, and do not search for those that we do not. Then it does not matter how a
+The template's own control tokens are marked, and only marked ones are tokenized as such. So it does not matter how a
 client's text came to spell one: whole, in two parts, through a template's filter or through a normalizer.
 """
 
@@ -11,32 +11,32 @@ from itertools import groupby
 from disagg.router.apis.structured.syntax import REASONING_SYNTAXES, TOOL_SYNTAXES
 from disagg.router.errors import Json
 
-# A mark takes the place of a trusted token's last character, so that a template's `content[7:]` cuts as before. Marks
-# are lone surrogates, which no client can send: JSON parsing refuses them.
+# A mark replaces a trusted token's last character, so lengths and slices such as `content[7:]` are unchanged. Marks are
+# lone surrogates, which no client can send, since our JSON parser rejects them.
 FIRST_MARK = 0xD800
 ANY_MARK = re.compile("[\ud800-\udfff]")
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 REASONING_LITERALS = "\n".join(text for syntax in REASONING_SYNTAXES for text in syntax.literals)
 CALL_LITERALS = "\n".join(text for syntax in TOOL_SYNTAXES for text in syntax.literals)
-CODE_TAGS = {"<code>", "</code>"}  # HTML, unless the template has them: SmolLM3 calls Python so
+CODE_TAGS = {"<code>", "</code>"}  # plain HTML, unless the template uses them, as SmolLM3's does for Python calls
 
-# For tokens that are not flagged special. Runs of spaces and of punctuation do not have these shapes.
+# Recognize control tokens that are not flagged special. Added tokens of whitespace or punctuation do not match.
 BRACKETED = re.compile(r"[<\[｜◁].*\w.*[>\]｜▷]")
 BARRED = re.compile(r"<[|｜].+>|<.+[|｜]>")
-# For models whose syntax we do not know, a token's name says what it is for.
+# For models with an unknown syntax, guess a token's purpose from its name.
 NAMES_REASONING = re.compile("think|thought|reasoning", re.IGNORECASE)
 NAMES_CALL = re.compile("(tool|function).?call", re.IGNORECASE)
 NAMES_TURN = re.compile("system|developer|user|assistant|observation|response|result|output", re.IGNORECASE)
 
 
 class MarkedText(str):
-    """A chat's prompt. Only its marked control tokens count as such."""
+    """A rendered chat prompt, in which only the marked control tokens are real."""
 
 
 class ControlTokens:
     def __init__(self, added_tokens: Mapping[str, bool], template: str, stop_tokens: Iterable[str] = ()) -> None:
-        """`added_tokens` says of each whether it is flagged special."""
+        """`added_tokens` maps each added token to whether it is flagged special."""
         stops = set(stop_tokens)
         self.spellings = {
             token
@@ -47,7 +47,7 @@ class ControlTokens:
         last_characters = sorted({token[-1] for token in self.spellings})
         self._marks = {character: chr(FIRST_MARK + index) for index, character in enumerate(last_characters)}
 
-        # With channels, one answer has several messages. The tokens between two of them also end and begin turns.
+        # In gpt-oss's format, one answer has several messages, separated by the same tokens that delimit turns.
         channels = [syntax for syntax in REASONING_SYNTAXES if syntax.channel_markers]
         between_turns = {token for syntax in channels for token in self.pattern.findall(syntax.end)}
         next_messages = [
@@ -60,10 +60,10 @@ class ControlTokens:
         of_reasoning = {token for token in in_answers if _is_used(token, REASONING_LITERALS, NAMES_REASONING)}
         of_calls = {token for token in in_answers if _is_used(token, CALL_LITERALS, NAMES_CALL) or token in CODE_TAGS}
         self._in_content = any_of([*of_reasoning, *of_calls, *next_messages])
-        self._in_reasoning = any_of(of_calls - of_reasoning)  # a model drafts calls there
+        self._in_reasoning = any_of(of_calls - of_reasoning)  # models draft tool calls in their reasoning
 
     def mark(self, trusted: str) -> str:
-        """Marks every control token in a text that is the template's or ours."""
+        """Marks every control token in trusted text, which must come from the template or from us."""
         return self.pattern.sub(lambda token: token[0][:-1] + self._marks[token[0][-1]], trusted)
 
     def unmark(self, text: str) -> str:
@@ -72,16 +72,16 @@ class ControlTokens:
         return text
 
     def find_marks(self, text: str) -> list[int]:
-        """A search for each by itself is several times quicker than one for ANY_MARK."""
+        """The positions of all marks. One search per mark is several times faster than one for ANY_MARK."""
         return sorted(match.start() for mark in self._marks.values() for match in re.finditer(mark, text))
 
     def mark_answer(self, text: str, is_reasoning: bool = False) -> str:
-        """Marks what a model writes within its own turn: the markers of reasoning and of tool calls."""
+        """Marks the tokens that a model may write within its own turn: reasoning and tool-call markers."""
         pattern = self._in_reasoning if is_reasoning else self._in_content
         return pattern.sub(lambda marker: self.mark(marker[0]), text)
 
     def mark_message(self, message: Json) -> Json:
-        """Only an earlier answer has anything to mark."""
+        """Applies `mark_answer` to an assistant message. Other roles have no trusted tokens."""
         if message.get("role") != "assistant":
             return message
         fields = [name for name in ("content", *REASONING_FIELDS) if isinstance(message.get(name), str)]
@@ -100,7 +100,7 @@ def _is_used(token: str, literals: str, name: re.Pattern[str]) -> bool:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of them. It is a trie, as `re` would try each of a thousand reserved tokens at every `<`."""
+    """A regex for the longest of `texts`. Built as a trie, or `re` would try every reserved token at each `<`."""
 
     def trie(ends: list[str]) -> str:
         groups = groupby(filter(None, ends), lambda end: end[0])

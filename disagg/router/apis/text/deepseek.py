@@ -1,8 +1,7 @@
-"""Chat templates for DeepSeek-V3.2 and V4, whose checkpoints have a Python program, the encoder, in place of one.
+"""Chat templates for DeepSeek-V3.2 and V4, whose checkpoints ship a Python program (the encoder) instead of one.
 
-The encoder is never run. Only its constants are read, for the words in which the model was trained to hear of tools and
-of its reasoning effort: those differ between releases. Without it, tools are described as for any template that omits
-them.
+The encoder is never run. Only its string constants are read, for the tool and reasoning-effort prompts, which differ
+between releases. If it is missing, tools are described as for any template without tool support (see tool_prompt.py).
 """
 
 import ast
@@ -52,7 +51,7 @@ SHARED = r"""
 {{- "<｜begin▁of▁sentence｜>" }}
 """
 
-# Reasoning is kept since the user's last message. Results continue the assistant's turn.
+# V3.2 keeps only the reasoning since the last user message. Tool results continue the assistant's turn.
 V32 = r"""
 {%- for message in chat %}{% if message.role == "user" %}{% set last.question = loop.index %}{% endif %}{% endfor %}
 {{- system ~ described_tools(encoder.TOOLS_SYSTEM_TEMPLATE) }}
@@ -77,7 +76,7 @@ V32 = r"""
 {%- endfor %}
 """
 
-# Results are part of the user's turn. Earlier reasoning is kept if there are tools.
+# In V4, tool results are part of the user's turn. Earlier reasoning is kept if there are tools.
 V4 = r"""
 {%- set asking = ["user", "tool"] %}
 {%- for message in chat %}{% if message.role in asking %}{% set last.question = loop.index %}{% endif %}{% endfor %}
@@ -122,6 +121,6 @@ def _read_constants(folder: Path) -> Json:
                     ast.Assign(targets=[ast.Name(name)], value=value)
                     | ast.AnnAssign(target=ast.Name(name), value=ast.expr() as value)
                 ) if name in CONSTANTS:
-                    with suppress(ValueError):  # it is computed
+                    with suppress(ValueError):  # skip values that are not literals
                         constants[name] = ast.literal_eval(value)
     return constants

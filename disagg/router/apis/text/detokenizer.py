@@ -1,10 +1,10 @@
-"""A stream of tokens as a stream of text: incremental decoding."""
+"""Incremental detokenization for streamed output."""
 
 from collections.abc import Callable, Sequence
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete UTF-8 sequence decodes to
 PROMPT_CONTEXT_TOKENS = 4
-MAX_PENDING_TOKENS = 64  # bytes that never become a character must not be held, and decoded again, for ever
+MAX_PENDING_TOKENS = 64  # after this many, flush invalid UTF-8 rather than decode it again on every token
 
 
 class IncrementalDetokenizer:
@@ -23,10 +23,10 @@ class IncrementalDetokenizer:
         prompt: Sequence[int] = (),
         fixed_text: Callable[[int], str] | None = None,
     ) -> None:
-        """`fixed_text` gives a token's text if that is the same after any whole character, and otherwise ""."""
+        """`fixed_text` is a fast path: it returns a token's text if that needs no context, and otherwise ""."""
         self._fixed_text = fixed_text
         self._decode = decode
-        self._context = list(prompt[-PROMPT_CONTEXT_TOKENS:])  # the latest tokens whose text is already out
+        self._context = list(prompt[-PROMPT_CONTEXT_TOKENS:])  # the latest tokens whose text has been emitted
         if decode(self._context).endswith(REPLACEMENT_CHARACTER):
             self._context = []
         self._pending: list[int] = []

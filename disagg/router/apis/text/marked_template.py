@@ -1,4 +1,4 @@
-"""Rewrites a chat template so that it marks its control tokens and bounds its loops, and runs it."""
+"""Rewrites and runs a chat template, so that it marks its control tokens (control_tokens.py) and bounds its loops."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ from jinja2 import Environment, TemplateSyntaxError
 from disagg.router.apis.text.control_tokens import ControlTokens, any_of
 from disagg.router.errors import ApiError, Json
 
-# Goes before a literal that begins a token, as in Phi's `'<|' + role + '|>'`. Like any mark, no client can send it.
+# Precedes a literal that starts a control token, as in Phi's `'<|' + role + '|>'`. Clients cannot send it.
 PARTIAL_MARK = "\udfff"
 
-# Python cannot stop a thread, so a template stops itself. gpt-oss's compares each call with every later message.
+# Python cannot kill a thread, so the template counts its own iterations. gpt-oss's is quadratic in the messages.
 MAX_INNER_ITERATIONS = 1_000_000
-# These go between the delimiters of a block of the template's, so that its whitespace control works as before.
-# Each iteration takes one character from a generator: counting in a Jinja namespace is far slower.
+# These snippets are spliced inside an existing block's delimiters, which preserves its whitespace control. Each
+# iteration consumes one character from a generator, since counting in a Jinja namespace is far slower.
 START_COUNTER = " set disagg_iterations = disagg_budget | select %}{%"
 COUNT_ITERATION = (
     "%}{% if not disagg_iterations | first %}"
@@ -34,7 +34,7 @@ def template_source(templates: Templates) -> str:
 
 
 class MarkedTemplate:
-    """Replaces the template of a transformers tokenizer."""
+    """Installs the rewritten template on a transformers tokenizer, and renders chats with it."""
 
     def __init__(self, tokenizer: Any, controls: ControlTokens) -> None:
         self._tokenizer = tokenizer
@@ -59,7 +59,7 @@ class MarkedTemplate:
             tokenizer.chat_template = _rewrite_all(
                 original, lambda text: partial.sub(PARTIAL_MARK, controls.mark(text))
             )
-            # Only the tokens that made-up chats gave, or the role `end` would make `<|end|>`.
+            # Allow only the tokens that the probe chats produced. Otherwise a role named `end` would forge `<|end|>`.
             self._composed = re.compile(f"{PARTIAL_MARK}({any_of(composed).pattern})?")
         self.untraceable = self._unmarked_tokens() if composed else set()
 
@@ -75,20 +75,20 @@ class MarkedTemplate:
         return prompt
 
     def probe(self, messages: list[Json], **options: Any) -> str:
-        """The prompt for a made-up chat, or nothing if the template refuses it."""
+        """Renders a test chat. Returns "" if the template rejects it."""
         try:
             return self.apply(messages, {"add_generation_prompt": True} | options)
         except ApiError:
             return ""
 
     def _unmarked_tokens(self) -> set[str]:
-        """The control tokens that the template puts together from parts."""
-        prompts = (self.probe(messages, **options) for messages, options in _made_up_chats())
+        """The control tokens that come out unmarked, because the template concatenates them from parts."""
+        prompts = (self.probe(messages, **options) for messages, options in _probe_chats())
         return {token for prompt in prompts for token in self._controls.pattern.findall(prompt)}
 
 
-def _made_up_chats() -> Iterator[tuple[list[Json], Json]]:
-    """Messages and options that take a template through its branches."""
+def _probe_chats() -> Iterator[tuple[list[Json], Json]]:
+    """Test chats and options that exercise a template's branches."""
 
     def message(role: str, **fields: Any) -> Json:
         return {"role": role, "content": "text", **fields}
@@ -112,7 +112,7 @@ def _made_up_chats() -> Iterator[tuple[list[Json], Json]]:
 
 
 def _longest_beginning(token: str, literals: list[str]) -> str:
-    """The most of the token that a literal has at its end, or before a field of a format string."""
+    """The longest prefix of `token` that ends a template literal, or precedes a format field in one."""
     joined = "{".join([*literals, ""])
     beginnings = (token[:length] for length in range(len(token) - 1, 0, -1))
     return next((text for text in beginnings if f"{text}{{" in joined or f"{text}%" in joined), "")
@@ -125,7 +125,7 @@ def _rewrite_all(templates: Templates, change: Callable[[str], str]) -> Template
 
 
 def _rewrite(source: str, change: Callable[[str], str]) -> str:
-    """Changes a template's text and string literals, and counts the iterations of loops in loops or in macros."""
+    """Applies `change` to a template's text and string literals, and adds a counter to nested and macro loops."""
     with suppress(TemplateSyntaxError, UnicodeError):  # transformers then reports the error to each request
         return "".join(_rewritten_pieces(source, change))
     return source
@@ -133,7 +133,7 @@ def _rewrite(source: str, change: Callable[[str], str]) -> str:
 
 def _rewritten_pieces(source: str, change: Callable[[str], str]) -> Iterator[str]:
     depth = 0
-    keyword: str | None = ""  # of the present block; None until it has been read
+    keyword: str | None = ""  # of the current block; None until it has been read
     has_counter = False
     for _, kind, text in Environment(keep_trailing_newline=True).lex(source):
         if kind == "data":
@@ -152,5 +152,6 @@ def _rewritten_pieces(source: str, change: Callable[[str], str]) -> Iterator[str
         elif kind == "block_end" and keyword == "for" and depth > 1:
             text = COUNT_ITERATION + text
         if kind.endswith("_begin") and "-" in text[:3]:
-            yield " "  # the lexer has dropped the whitespace here, which may have kept a `{` from the delimiter
+            # restore the whitespace that the lexer dropped, which may have separated a `{` from the delimiter
+            yield " "
         yield text

@@ -1,6 +1,6 @@
 """A chat template for Mistral's checkpoints that have only a tekken.json, such as Devstral.
 
-Their format is code in the mistral-common library, which the version in that file selects.
+It reproduces the format that the mistral-common library implements in code for that file's version.
 """
 
 # Before version 13, the tools come before the user's last message, and calls and results carry their ids.
@@ -33,7 +33,7 @@ TEMPLATE = r"""
     {%- endif %}
 {%- endfor %}
 """
-# The syntax of calls is detected from the template's source, so a template has only its own.
+# The tool-call syntax is auto-detected from the template's source, so each version's template contains only its own.
 CALLS = {
     7: """{{- "[TOOL_CALLS][" if loop.first else ", " }}
         {{- {"name": call.function.name, "arguments": call.function.arguments, "id": call.id} | tojson }}

@@ -28,11 +28,11 @@ from topology.errors import Refused
 
 T = TypeVar("T")
 
-THREAD_FROM_CHARACTERS = 4096  # longer texts are tokenized on another thread, so that streams keep flowing
+THREAD_FROM_CHARACTERS = 4096  # longer texts are tokenized on a thread, so that the event loop is not blocked
 THREAD_FROM_TOKENS = 4096
-NUM_THREADS = 2  # so that one long text does not hold up all others; each may take hundreds of bytes for a token
+NUM_THREADS = 2  # so that one long text does not block others; each can use hundreds of bytes per token
 PIECE_CHARACTERS = 1 << 15
-CUT_TOKENS = 16  # more than cutting a text in two can add to its tokens
+CUT_TOKENS = 16  # an upper bound on the extra tokens that splitting a text in two can cause
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -67,10 +67,10 @@ class ModelTokenizer:
                 self._tokenizer.chat_template = chat_template
             elif not self._tokenizer.chat_template:
                 self._tokenizer.chat_template = built_in_template(model_config.get("model_type"), folder)
-        except Exception as error:  # transformers and tokenizers raise every kind
+        except Exception as error:  # transformers and tokenizers raise many exception types
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None
 
-        self._backend.no_truncation()  # a tokenizer.json may ask for either
+        self._backend.no_truncation()  # tokenizer.json may enable truncation or padding
         self._backend.no_padding()
         self.vocab_size = vocab_size  # the model's, which can be larger than the tokenizer's
         self._added_tokens = self._backend.get_added_tokens_decoder()
@@ -80,7 +80,7 @@ class ModelTokenizer:
         self.eos_token_ids = self._find_eos_token_ids(model_config)
         self.token_bytes = cache(self._token_bytes)
         self._is_byte_level = is_byte_level(self._backend.decoder)
-        # Other decoders look at a token's neighbours, as when they drop the first space of a text.
+        # Only ByteLevel decodes tokens independently. Others use context, such as to drop a text's leading space.
         self._fixed_text = cache(self._whole_text) if repr(self._backend.decoder).startswith("ByteLevel") else None
         self._max_token_length = max(len(token) for token in self._backend.get_vocab())
         self.controls = ControlTokens(
@@ -93,16 +93,17 @@ class ModelTokenizer:
         self._chat_encoder = ChatEncoder(self._backend, self.controls)
         self.added_token_ids: dict[str, int] = {token.content: id for id, token in self._added_tokens.items()}
         self.grammars = GrammarCompiler(folder, vocab_size, self.added_token_ids)
-        self.special_tokens_outside = cache(self._special_tokens_outside)  # its few keys come from the model's syntaxes
+        # bounded: its keys come from the model's syntaxes
+        self.special_tokens_outside = cache(self._special_tokens_outside)
         self._threads = ThreadPoolExecutor(NUM_THREADS, "tokenizer")
 
     async def on_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function)
 
     async def encode(self, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
-        """Refuses a text that is far beyond `max_tokens`. The caller checks the exact length.
+        """Tokenizes a prompt, rejecting early one that is far beyond `max_tokens`. The caller checks the exact length.
 
-        Any control token in a raw prompt counts as one. In a chat's `MarkedText`, only the marked ones do.
+        In a raw prompt, all control tokens get their ids. In a chat's `MarkedText`, only the marked ones do.
         """
 
         def encode() -> list[int]:
@@ -113,7 +114,7 @@ class ModelTokenizer:
         if len(text) < THREAD_FROM_CHARACTERS:
             return encode()
 
-        # Tokenizing megabytes at once would take a gigabyte, so a text that may not fit is first counted in pieces.
+        # Tokenizing megabytes at once takes about a gigabyte, so first count a possibly oversized text in pieces.
         plain = self.controls.unmark(text) if isinstance(text, MarkedText) else text
         may_fit = len(plain) <= max_tokens * self._max_token_length
         if may_fit and len(plain) > max(max_tokens, 4 * PIECE_CHARACTERS) // (1 if plain.isascii() else 4):
@@ -130,7 +131,7 @@ class ModelTokenizer:
         return await self.on_thread(encode)
 
     def encode_word(self, word: str) -> set[tuple[int, ...]]:
-        """Its tokens at the start of a text, and after a space."""
+        """The word's tokenizations, both at the start of a text and after a space."""
         forms = (word.lstrip(), f" {word.lstrip()}") if word.strip() else (word,)
         return {tuple(self._backend.encode(form, add_special_tokens=False).ids) for form in forms} - {()}
 
@@ -141,16 +142,16 @@ class ModelTokenizer:
         return IncrementalDetokenizer(self.decode, prompt, self._fixed_text)
 
     async def decode_prompt(self, token_ids: list[int], ticket: Ticket) -> str:
-        """The ticket holds the text afterwards."""
+        """Detokenizes a prompt, and charges the text's memory to the request's ticket."""
         if len(token_ids) < THREAD_FROM_TOKENS:
             text = self.decode(token_ids)
-        else:  # unlike `decode`, this lets go of the GIL
+        else:  # unlike `decode`, `decode_batch` releases the GIL
             [text] = await self.on_thread(lambda: self._backend.decode_batch([token_ids], skip_special_tokens=False))
         ticket.hold(sys.getsizeof(text))
         return text
 
     def pack_token_ids(self, token_ids: list[int], param: str) -> bytes:
-        """Checks them, and returns them as int32. For a prompt, that is far quicker than `check_token_ids` alone."""
+        """Validates token ids and packs them as int32. On a long prompt, this is much faster than `check_token_ids`."""
         try:
             packed = array("I", token_ids)
         except OverflowError:
@@ -175,7 +176,7 @@ class ModelTokenizer:
         return tuple(token_id for token_id in candidates if token_id is not None and 0 <= token_id < self.vocab_size)
 
     def _special_tokens_outside(self, literals: tuple[str, ...]) -> set[int]:
-        """The special tokens that are no part of any of these texts."""
+        """The ids of the special tokens that occur in none of these literals."""
         inside = {id for token, id in self.added_token_ids.items() if any(token in literal for literal in literals)}
         return self.special_token_ids - inside
 
@@ -198,7 +199,7 @@ class ModelTokenizer:
 
 
 def _describe(tokenizer: Any) -> Json:
-    """What a client needs to build prompts itself, under the names that tokenizer_config.json has for it."""
+    """The tokenizer details that a client needs to build its own prompts, keyed as in tokenizer_config.json."""
     templates = tokenizer.chat_template
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),

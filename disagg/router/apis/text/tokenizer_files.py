@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer through transformers, and corrects it where that would not follow the files."""
+"""Loads a checkpoint's tokenizer with transformers, and fixes the cases where transformers ignores its files."""
 
 from pathlib import Path
 from typing import Any
@@ -36,13 +36,13 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     elif has_tokenizer and _has_only_python_class(folder):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     else:
-        # With mistral-common installed, tekken.json would get that library's tokenizer, which has no backend.
+        # Without mistral_format=False, tekken.json would load as mistral-common's tokenizer, which has no backend.
         tokenizer = AutoTokenizer.from_pretrained(
             folder, config=_stand_in_config(folder), trust_remote_code=trust_remote_code, mistral_format=False
         )
 
-    # A class builds its own pipeline around the vocabulary. Some checkpoints name LlamaTokenizerFast, which is for
-    # SentencePiece, and have a byte-level vocabulary. Their prompts would lose every space.
+    # A tokenizer class builds its own pipeline. Some byte-level checkpoints name LlamaTokenizerFast, whose
+    # SentencePiece pipeline would drop every space. In that case, load tokenizer.json as it is.
     if has_tokenizer:
         stored = msgspec.json.decode((folder / TOKENIZER).read_bytes(), type=TokenizerFile)
         backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -51,7 +51,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
     if has_tekken:
         tekken = msgspec.json.decode((folder / TEKKEN).read_bytes(), type=TekkenFile).config
-        # Mistral's own file has the pattern that the model was trained with. Its tokenizer.json may have another.
+        # tekken.json has the pre-tokenizer regex that the model was trained with. tokenizer.json's may differ.
         split = pre_tokenizers.Split(Regex(tekken.pattern), behavior="isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
@@ -60,15 +60,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _has_only_python_class(folder: Path) -> bool:
-    """As Kimi-K2 has. Such a class has no backend, so there is no reason to run it or to import its libraries."""
+    """Whether auto_map names only a slow tokenizer, as in Kimi-K2. We need a fast one, so that code is never run."""
     classes = read_optional_json(folder / TOKENIZER_CONFIG).get("auto_map")
     if isinstance(classes, dict):
         classes = classes.get("AutoTokenizer")
-    return isinstance(classes, list) and not any(classes[1:])  # [the class in Python, the class with a backend]
+    return isinstance(classes, list) and not any(classes[1:])  # [slow class, fast class]
 
 
 def _stand_in_config(folder: Path) -> Any:
-    """None if transformers knows the model_type. For another, such as Kimi-K2's, it fails to read a rope_scaling."""
+    """A minimal config for an unknown model_type, whose rope_scaling transformers cannot parse. Otherwise None."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     stated, _ = PreTrainedConfig.get_config_dict(folder) if (folder / "config.json").exists() else ({}, {})

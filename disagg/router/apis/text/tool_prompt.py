@@ -1,8 +1,8 @@
-"""Puts tools, earlier calls and their results in the form that a chat template needs.
+"""Adapts tools, earlier tool calls and their results to what the chat template supports.
 
-Many templates show only some of these. Granite's and SmolLM3's drop calls, and DeepSeek's drops the tools themselves.
-What a template would drop is written into the messages' text instead, in the model's own syntax. The control
-tokens of that syntax are marked, and the client's names, arguments and results are not.
+Many templates render only some of these. Granite's and SmolLM3's drop calls, and DeepSeek's drops the tools. Whatever a
+template would drop is written into the message text instead, in the model's own syntax. That syntax's control tokens
+are marked as trusted; the client's names, arguments and results are not.
 """
 
 from itertools import groupby
@@ -42,7 +42,7 @@ def adapt_messages(
 
 
 def describe_tools(tools: list[Json], syntax: ToolSyntax, controls: ControlTokens) -> str:
-    """For the system message."""
+    """Instructions on the tools for the system message, if the template does not render them itself."""
     example = {"id": _fit_id("", syntax), "function": {"name": "function_name", "arguments": {"parameter": "value"}}}
     listed = "\n".join(write_json(tool["function"]) for tool in tools)
     return INSTRUCTIONS.format(tools=listed, example=write_calls([example], syntax.map_literals(controls.mark)))
@@ -61,19 +61,19 @@ def write_calls(calls: list[Json], syntax: ToolSyntax) -> str:
 
 
 def _results_in_order(messages: list[Json]) -> list[Json]:
-    """Few templates show a call's id, so a model goes by position. Clients may list results as they finished."""
+    """Sorts tool results into the order of their calls. Few templates show call ids, so models match by position."""
     ordered: list[Json] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         if are_results and ordered:
-            places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
-            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+            order = {call["id"]: index for index, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            run.sort(key=lambda result: order.get(str(result.get("tool_call_id")), len(order)))
         ordered += run
     return ordered
 
 
 def _results_from_user(messages: list[Json], controls: ControlTokens) -> list[Json]:
-    """Results in a row become one message with the user's next words, as many templates insist that roles alternate."""
+    """Merges consecutive tool results and user messages into one user turn, as many templates need alternation."""
     result = controls.mark("<tool_response>\n{}\n</tool_response>")
 
     def text(message: Json) -> Any:
@@ -87,7 +87,7 @@ def _results_from_user(messages: list[Json], controls: ControlTokens) -> list[Js
 
 
 def _adapt_calls(message: Json, syntax: ToolSyntax, support: ToolSupport) -> Json:
-    # Text is kept as the model wrote it wherever possible, so that the next turn finds it in the prefix cache.
+    # Keep the arguments as the model wrote them where possible, so that the next turn hits the prefix cache.
     as_object = support.takes_objects if support.shows_calls else bool(syntax.parameter)
     calls = []
     for call in message["tool_calls"]:
@@ -102,7 +102,7 @@ def _adapt_calls(message: Json, syntax: ToolSyntax, support: ToolSupport) -> Jso
 
 
 def _write_arguments(arguments: Any, syntax: ToolSyntax) -> str:
-    """A syntax with a tag for each parameter takes an object. The others also take its JSON."""
+    """Writes a call's arguments. XML-style syntaxes need a dict; the others accept a dict or a JSON string."""
     if not syntax.parameter:
         return _as_text(arguments)
     before, between, after = syntax.parameter
@@ -115,7 +115,7 @@ def _write_arguments(arguments: Any, syntax: ToolSyntax) -> str:
 
 
 def _as_object(arguments: Json | str) -> Json:
-    """Malformed arguments are wrapped, so that the model sees its mistake. Many templates would refuse plain text."""
+    """Parses arguments to a dict, which many templates need. Invalid JSON is wrapped, so the model sees its mistake."""
     if not isinstance(arguments, str):
         return arguments
     try:

@@ -1,7 +1,7 @@
-"""Keeps a client's text from becoming control tokens in vLLM, which applies the template and tokenizes by itself.
+"""Prevents control token injection with the vLLM engine, which applies the chat template and tokenizes by itself.
 
-vLLM takes a chat only as text, and has no way to escape a token. So the router puts a zero-width space inside each
-control token that the text spells, and beside each part of one that other text could complete.
+vLLM has no way to escape a token in a chat. So the router inserts a zero-width space (BREAK) into each control token in
+the client's text, and next to each partial token that adjacent text could complete.
 """
 
 import asyncio
@@ -26,9 +26,9 @@ BREAK = "\u200b"
 TEMPLATE_FIELDS = ("messages", "tools", "documents", "chat_template_kwargs")
 NAME_FIELDS = ("role", "type", "name")
 THREAD_FROM_BODY_BYTES = 1 << 16
-SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # in JSON
-DELETION = re.compile(r"""replace\(\s*(["'])([^"'\\]+)\1\s*,\s*(?:""|'')\s*\)""")  # in a template's source
-BARE_BRACKET = re.compile(r"""<(["']\s*[~+]|\{\{)""")  # likewise
+SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # a surrogate escape in JSON
+DELETION = re.compile(r"""replace\(\s*(["'])([^"'\\]+)\1\s*,\s*(?:""|'')\s*\)""")  # a template's replace("x", "")
+BARE_BRACKET = re.compile(r"""<(["']\s*[~+]|\{\{)""")  # a template that builds a tag from "<" and a variable
 
 
 class AddedToken(msgspec.Struct):
@@ -53,7 +53,7 @@ class TokenizerFile(msgspec.Struct):
 
 
 class VllmChatGuard:
-    """It reads the tokenizer's files as data, since vLLM serves models whose tokenizers the router cannot run."""
+    """Escapes chat requests. It parses the tokenizer files itself, as the router cannot load every vLLM tokenizer."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         names = ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "tekken.json")
@@ -78,7 +78,7 @@ class VllmChatGuard:
         self.without_first = any_of(token[1:] for token in spellings if len(token) > 2)
         self._tag_names = {token[1:-1] for token in spellings if token[0] == "<" and BARE_BRACKET.search(source)}
         self.max_length = max(map(len, spellings), default=0)
-        # What may happen to a text on its way to the tokens, and what it must not have then
+        # Transformations that the template or normalizer may apply to a text, each with the tokens it must not create.
         self.rewrites = [(rewrite, self.controls.pattern) for rewrite in _template_rewrites(source)]
         normalized = [token.content for token in added if token.normalized and token.content in spellings]
         normalizer = _load_normalizer(vocabulary.normalizer if normalized else None)
@@ -86,7 +86,7 @@ class VllmChatGuard:
             self.rewrites.append((normalizer.normalize_str, any_of(map(normalizer.normalize_str, normalized))))
 
     async def protect(self, request: ApiRequest) -> None:
-        """Changes the body of a chat in place. A raw prompt stays as it is."""
+        """Escapes a chat request's body in place. Completion requests are left unchanged."""
         if "messages" not in request.body:
             return
         if not self.controls.spellings:
@@ -114,7 +114,7 @@ class VllmChatGuard:
             raise ApiError(400, "A tool call's arguments are nested too deeply.", "messages") from None
 
     def _without_tag_names(self, schema: Any, has_names: bool = False) -> Any:
-        """Qwen3-Coder's template makes a tag of any keyword that it does not know, so `think` would give `<think>`."""
+        """Escapes schema keys. Qwen3-Coder's template turns unknown keys into tags, so `think` would give `<think>`."""
         if isinstance(schema, list):
             return [self._without_tag_names(each) for each in schema]
         if not isinstance(schema, dict):
@@ -128,7 +128,7 @@ class VllmChatGuard:
         return changed
 
     def _with_marks(self, message: Any) -> Any:
-        """A marked token does not match its spelling, so it gets no break."""
+        """Marks an assistant message's trusted tokens. They then no longer match their spelling, so get no BREAK."""
         if not isinstance(message, dict) or message.get("role") != "assistant":
             return message
 
@@ -142,11 +142,11 @@ class VllmChatGuard:
 
 
 class _Chat:
-    """Goes through the texts of one request in order."""
+    """Escapes the strings of one request, in order, since one string can complete a token that another started."""
 
     def __init__(self, guard: VllmChatGuard) -> None:
         self._guard = guard
-        self._openers: set[str] = set()  # such as `<`, at the end of an earlier text: too common to get a break
+        self._openers: set[str] = set()  # first characters, such as `<`, that ended earlier texts; too common to escape
 
     def protect(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -163,9 +163,9 @@ class _Chat:
         return self._arguments(value) if key == "arguments" else self.protect(value)
 
     def _arguments(self, arguments: Any) -> Any:
-        """vLLM parses them, which turns `\\u003c` into `<`. Its parser takes more than ours does."""
+        """Escapes arguments after parsing them, as vLLM's json.loads turns `\\u003c` into `<`."""
         if isinstance(arguments, str):
-            parsed_size(arguments.encode())  # refuses too many values
+            parsed_size(arguments.encode())  # raises if there are too many values
             try:
                 parsed = json.loads(arguments)
             except ValueError:
@@ -178,9 +178,9 @@ class _Chat:
         return self.protect(arguments)
 
     def _text(self, text: str, is_name: bool = False) -> str:
-        """A name follows the template's own text, and never another of the client's."""
+        """Escapes one string. A name (a key, role or type) never directly follows other client text."""
         guard = self._guard
-        while guard.controls.pattern.search(text):  # again, as one token may be inside another
+        while guard.controls.pattern.search(text):  # repeat, as one token may be nested in another
             text = guard.controls.pattern.sub(_with_break, text)
         text = self._with_ends_broken(text, openers=() if is_name else self._openers)
         for rewrite, tokens in guard.rewrites:
@@ -189,7 +189,7 @@ class _Chat:
         return guard.controls.unmark(text)
 
     def _with_ends_broken(self, text: str, openers: Iterable[str]) -> str:
-        """A template may trim a text, and put it right beside another or beside a bracket of its own."""
+        """Escapes partial tokens at either end, as a template may trim a text and join it to another or a bracket."""
         guard = self._guard
         trimmed = text.strip()
         continues = trimmed and any(opener + trimmed in guard.beginnings for opener in openers)
@@ -206,7 +206,7 @@ class _Chat:
 
 
 def _scope_media_ids(messages: Any, tenant: Tenant) -> None:
-    """vLLM caches an image under the client's `uuid` alone, without `cache_salt`, and never checks its content."""
+    """Prefixes media `uuid`s with the tenant. vLLM caches by `uuid` alone, ignoring `cache_salt` and the content."""
     if not tenant.name or not isinstance(messages, list):
         return
     prefix = f"{tenant.name}/"
@@ -214,7 +214,8 @@ def _scope_media_ids(messages: Any, tenant: Tenant) -> None:
         content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():
             if isinstance(part, dict) and part.get("uuid") is not None:
-                part["uuid"] = prefix + str(part["uuid"]).removeprefix(prefix)  # each version's guard does this
+                # idempotent, as each version's guard runs it
+                part["uuid"] = prefix + str(part["uuid"]).removeprefix(prefix)
 
 
 def _with_break(token: re.Match[str]) -> str:
@@ -228,7 +229,7 @@ def _refusal(token: str) -> ApiError:
 
 
 def _template_rewrites(source: str) -> list[Callable[[str], str]]:
-    """What the template may do to a text that could make a token of it. SmolLM3's deletes `/think`."""
+    """The template's string operations that could create a control token. SmolLM3's, for one, deletes `/think`."""
     rewrites: list[Callable[[str], str]] = [
         getattr(str, name) for name in ("lower", "upper") if re.search(rf"[|.]\s*{name}\b", source)
     ]

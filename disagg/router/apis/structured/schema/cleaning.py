@@ -1,7 +1,7 @@
-"""Turns a client's JSON schema, of any draft, into one form that the grammar and the final check both read.
+"""Normalizes a client's JSON schema, of any draft, for the grammar compiler and the final check.
 
-The result is draft 2020-12 with only well-formed keywords that constrain a value. Every `$ref` in it points into one
-flat `$defs`, so nothing that reads it can be made to fetch a URL.
+The result is draft 2020-12, with only well-formed keywords that constrain a value. Every `$ref` points into one flat
+`$defs`, so no later code can be made to fetch a URL.
 """
 
 import sys
@@ -50,7 +50,7 @@ def _is_pattern(value: Any) -> bool:
         return False
 
 
-# For each keyword that holds no schema: a test of its value, and what to ask for if that fails.
+# Keywords whose value is not a schema: a validity test, and the description to use in the error.
 PLAIN_KEYWORDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "type": (_is_type, f"one or a list of {', '.join(sorted(TYPE_NAMES))}"),
     "const": (lambda value: True, "a value"),
@@ -66,7 +66,7 @@ PLAIN_KEYWORDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def clean_schema(schema: Json, param: str, is_strict: bool) -> Json:
-    """A malformed keyword gets a 400 if `is_strict`, and is left out otherwise."""
+    """Returns the normalized schema. A malformed keyword is a 400 error if `is_strict`, and is dropped otherwise."""
     cleaner = _Cleaner(schema, param, is_strict)
     root = cleaner.clean(schema, cleaner.root_resolver, "#")
     assert isinstance(root, dict)
@@ -80,7 +80,7 @@ class _Cleaner:
     def __init__(self, root: Json, param: str, is_strict: bool) -> None:
         self.definitions: dict[str, Schema] = {}
         self.pending: list[tuple[str, Any, Resolver[Any], str]] = []
-        self._names: dict[int, str] = {}  # by the id of a $ref's target
+        self._names: dict[int, str] = {}  # id() of a $ref's target -> its name in $defs
         self._param = param
         self._is_strict = is_strict
         self._draft = specification_with(str(root.get("$schema")), default=DRAFT202012)
@@ -125,7 +125,7 @@ class _Cleaner:
             target = resolver.lookup(reference)
         except RecursionError:
             raise
-        except Exception:  # on a malformed schema, the library raises every kind
+        except Exception:  # `referencing` raises many exception types on a malformed schema
             self._malformed(f"{path}/$ref", f"a part of this schema, and {reference} is not. Put its target in $defs")
             return None
         if id(target.contents) not in self._names:
@@ -140,15 +140,15 @@ class _Cleaner:
 
 
 def _base_uri(schema: Any) -> str:
-    """Empty if it sets none. An `$id` such as `#/properties/a`, which generators for draft 7 write, is only a name."""
+    """The base URI that `$id` sets, or "". A bare fragment such as `#/properties/a` (draft 7) is only an anchor."""
     given = schema.get("$id") if isinstance(schema, dict) else None
     return given.partition("#")[0] if isinstance(given, str) else ""
 
 
 def _open_intersection(parts: list[Schema]) -> None:
-    """zod 4.1 writes an intersection as an allOf of closed objects, each of which forbids the others' properties.
+    """Repairs zod 4.1's intersections: an allOf of closed objects, each of which forbids the others' properties.
 
-    No value satisfies that as it stands, so we let each of them allow the others' properties.
+    No value can satisfy that, so each object is changed to allow the others' properties.
     """
     closed = [part for part in parts if isinstance(part, dict) and part.get("additionalProperties") is False]
     required = {name for part in closed for name in part.get("required", ())}
@@ -159,7 +159,7 @@ def _open_intersection(parts: list[Schema]) -> None:
 
 
 def _upgraded(schema: Json) -> Json:
-    """With the forms of older drafts replaced, and one keyword for all dependencies."""
+    """Rewrites older drafts' keywords to 2020-12, and merges all dependency keywords into `dependentSchemas`."""
     # Serializers write null for a keyword that is not set.
     schema = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
     if isinstance(schema.get("items"), list):

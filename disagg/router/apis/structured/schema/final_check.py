@@ -1,6 +1,6 @@
-"""Checks a finished answer for what its grammar could not enforce.
+"""Validates a finished answer against the constraints that its grammar could not enforce.
 
-This runs in the compiler's time-limited process, as a client's regex can backtrack for hours.
+This runs in the compiler's time-limited subprocess, since a client's regex can backtrack for hours.
 """
 
 import json
@@ -23,7 +23,7 @@ Errors = Iterator[ValidationError]
 PATTERN_TOKEN = regex.compile(
     r"\\[xu]\{(?P<code>[0-9a-fA-F]+)\}|\\k<\w+>|\\.|\[\^\](?![^\[]*\])|\[(?:\\.|[^\]\\])*\]|\$"
 )
-MAX_PATH_LENGTH = 200  # in a message; the model chooses the keys
+MAX_PATH_LENGTH = 200  # limits error messages, since the model chooses the keys in a path
 
 
 def schema_check(cleaned_schema: Json) -> bytes:
@@ -35,7 +35,7 @@ def input_check(lark: str) -> bytes:
 
 
 def find_miss(check: bytes, text: str) -> str | None:
-    """One sentence that says where the text fails the check, or None if it passes."""
+    """Returns a sentence that says where `text` violates the check, or None if it is valid."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -63,7 +63,7 @@ def _find_input_miss(lark: str, arguments: Any) -> str | None:
 
 @lru_cache(maxsize=1024)
 def compile_pattern(pattern: str) -> regex.Pattern[str]:
-    """Python's `re` lacks `\\p{..}` and JavaScript's named groups, and lets `$` match before a final newline."""
+    """Compiles a schema's regex with JavaScript's meaning. `re` lacks `\\p{..}` and differs on groups and `$`."""
 
     def translated(token: regex.Match[str]) -> str:
         if token["code"]:
@@ -90,7 +90,7 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Errors:
 
 
 def _undeclared_properties(validator: Any, _: Any, value: Any, schema: Json) -> Errors:
-    """Stands for both patternProperties and additionalProperties, for which the library would use `re`."""
+    """Validates patternProperties and additionalProperties with `compile_pattern`, where jsonschema would use `re`."""
     for name in value if isinstance(value, dict) else ():
         for subschema in property_schemas(schema, name):
             if subschema is False:
@@ -100,7 +100,7 @@ def _undeclared_properties(validator: Any, _: Any, value: Any, schema: Json) -> 
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Errors:
-    """In decimal, where 0.07 is a multiple of 0.01."""
+    """Validates multipleOf in exact decimal arithmetic, so that 0.07 is a multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
         yield ValidationError("not a multiple")
 

@@ -1,8 +1,8 @@
-"""A regex for each `format` of a string that we enforce. Any other format is an annotation, as JSON Schema says.
+"""A regex for each string `format` that we enforce. Other formats are only annotations, as JSON Schema specifies.
 
-Each regex is the common part of what the RFC, pydantic and zod accept. So there is no year 0000, no leap second, and
-no host name that a URL parser would take for a malformed IPv4 address. None has a look-ahead, as
-llguidance is slow at the intersections that those become.
+Each regex accepts only what the RFC, pydantic and zod all accept: no year 0000, no leap second, and no host name that a
+URL parser would read as a malformed IPv4 address. None uses look-ahead, which compiles to intersections that are slow
+in llguidance.
 """
 
 HEX = "[0-9a-fA-F]"
@@ -53,7 +53,7 @@ HOST = rf"(?:(?:{LABEL}\.)*{LAST_LABEL}|{IPV4}|\[{IPV6}\])"
 AUTHORITY = rf"(?:[\w.~-]+(?::[\w.~!$&*+=-]*)?@)?{HOST}(?::{PORT})?"
 HTTP_URL = f"https?://{AUTHORITY}{PATH}"
 URI = rf"[a-z][a-z0-9+.-]{{0,31}}://{AUTHORITY}{PATH}|(?:file|sqlite|unix):///{URI_CHARACTER}*{PATH}"
-# Without a host, as in mailto:, urn: and arn:. The first letter rules out http, ftp and ws, which need one.
+# URIs with no host, such as mailto: and urn:. Excluding f, h and w rules out ftp, http and ws, which need one.
 URI += rf"|[a-egi-vx-z][a-z0-9+.-]{{0,31}}:{URI_CHARACTER}+{PATH}"
 IPV4_INTERFACE = rf"{IPV4}(?:/(?:3[0-2]|[12]?\d))?"
 IPV6_INTERFACE = rf"{IPV6}(?:/(?:12[0-8]|1[01]\d|[1-9]?\d))?"
@@ -77,7 +77,7 @@ FORMATS = {
     "ipvanyinterface": f"{IPV4_INTERFACE}|{IPV6_INTERFACE}",
     "fraction": r"-?\d{1,20}(?:/[1-9]\d{0,19}|\.\d{1,20})?",
 }
-HTTP_URL_LENGTH = 2083  # the only sign of pydantic's HttpUrl in a schema
+HTTP_URL_LENGTH = 2083  # pydantic's HttpUrl is recognizable only by this maxLength
 
 
 def format_regex(name: str, max_length: int | None) -> str | None:

@@ -1,9 +1,8 @@
-"""Holds the `input` of a custom tool to the tool's Lark grammar or regex, raw or escaped for JSON.
+"""Constrains a custom tool's `input` to the tool's Lark grammar or regex, either raw or escaped for JSON.
 
-A grammar without recursion, such as Codex's for apply_patch, becomes a single terminal. That is always safe. A
-recursive one keeps its lexemes, and llguidance's greedy lexer may then take the start of one thing for the start of
-another: the backslash of `\\n` for that of `\\"`, or the `<` of an end tag for more text. Where it could, the input is
-left free and is checked at the end.
+A non-recursive grammar, such as Codex's for apply_patch, becomes a single terminal, which is always safe. A recursive
+one keeps its separate lexemes, which llguidance's greedy lexer may confuse: the backslash of `\\n` with that of `\\"`,
+or the `<` of an end tag with more text. Where that could happen, the input is unconstrained and validated at the end.
 """
 
 import json
@@ -110,13 +109,13 @@ class CustomInput:
         self._needs_check()
         is_unmistakable = self._lark.begins_with_special_token(tags.after)
         if self._definitions and (is_unmistakable or not self._members_among("<")):
-            # A lexeme may have taken the newline before the end tag.
+            # The input's last lexeme may already have consumed the newline before the end tag.
             ending = f"({self._lark.literal(tags.after)} | {self._lark.literal(tags.after.lstrip())})"
             return f"{opening} {self._as_subgrammar(in_json=False)} {ending}"
         return f"{opening} {tags.closed(ANY_TEXT)}"
 
     def _as_terminal(self, spelling: RegexTerminals) -> str | None:
-        """None if the grammar is recursive, or ignores text between its lexemes."""
+        """The grammar as one terminal. None if it is recursive or uses %ignore."""
         bodies = dict(self._definitions)
         if not bodies or IGNORE in bodies:
             return None
@@ -147,7 +146,7 @@ class CustomInput:
         return self._lark.subgrammar({"lark_grammar": lark.as_lark(names["start"] + "".join(ignored))})
 
     def _members_among(self, candidates: str) -> set[str]:
-        """For each character class of the grammar that has any of the candidates, those that it has."""
+        """The distinct non-empty subsets of `candidates` that the grammar's character classes match."""
         trees = [piece for _, body in self._definitions for piece in body if not isinstance(piece, str)]
         classes = {node.narrow for tree in trees for node in walk(tree) if isinstance(node, Characters)}
         return {members_among(each, candidates) for each in classes} - {""}
@@ -162,7 +161,7 @@ def _spelled(body: list[Piece], spelling: RegexTerminals, name_of: Callable[[str
 
 
 def _read_lark(source: str) -> Definitions:
-    """Raises UnreadableRegex on llguidance's extensions, such as %json and lazy lexemes."""
+    """Parses a Lark grammar. Raises UnreadableRegex on llguidance's extensions, such as %json and lazy lexemes."""
     definitions: Definitions = []
     position = 0
     while position < len(source):
@@ -201,5 +200,5 @@ def _piece(token: re.Match[str]) -> Piece:
     tree = parse_regex(token["regex"], token["flags"], is_rust=True)
     for node in walk(tree):
         if isinstance(node, Characters):
-            members_among(node.narrow, ESCAPED_IN_JSON)  # raises if only Rust can read the class
+            members_among(node.narrow, ESCAPED_IN_JSON)  # raises if Python cannot parse this Rust character class
     return tree

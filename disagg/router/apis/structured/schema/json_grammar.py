@@ -1,7 +1,7 @@
-"""A JSON schema as Lark rules.
+"""Compiles a JSON schema to Lark rules.
 
-llguidance has a compiler of its own for schemas. It refuses a whole schema for one keyword, has no look-aheads, and
-cannot bound the length of a number. This one enforces what it can, and notes when the answer needs a final check.
+llguidance's own JSON compiler rejects a whole schema for one unsupported keyword, has no look-aheads, and cannot limit
+the length of a number. This one enforces what it can, and records when the answer needs a final check.
 """
 
 import json
@@ -21,9 +21,9 @@ from disagg.router.apis.structured.schema.shapes import Shape, ShapeFinder
 from disagg.router.apis.structured.syntax import write_json
 from disagg.router.errors import ApiError, Json
 
-# Without a bound, a model that is kept from what it wants to write may write spaces until max_tokens.
+# Whitespace is bounded, since a model that is blocked from what it wants to write may emit spaces until max_tokens.
 JSON_WHITESPACE = r"[ \t\r\n]{1,32}"
-MAX_UNIQUE_VALUES = 64  # llguidance's parametric rules have this many bits to remember the items that were written
+MAX_UNIQUE_VALUES = 64  # for uniqueItems: llguidance's parametric rules have 64 bits to track the items used
 MAX_OVERLAPPING_PATTERNS = 3  # with more patternProperties, a key may match only one of them
 
 
@@ -58,7 +58,7 @@ class JsonGrammar:
         }
 
     def check(self) -> bytes | None:
-        """What to check when the answer ends. Call it once all rules are written."""
+        """The final check to run on the answer, or None if none is needed. Call this after writing all rules."""
         return None if self.finder.is_exact or self._is_lenient else schema_check(self.finder.root)
 
     def value(self, schemas: list[Schema]) -> str | None:
@@ -106,10 +106,10 @@ class JsonGrammar:
         return members
 
     def other_members(self, shape: Shape, taken: list[str], spelling: RegexTerminals) -> list[tuple[str, list[Schema]]]:
-        """For the properties that it does not name: terminals for their keys, each with its value's schemas."""
+        """For the properties that the shape does not name: pairs of a terminal for the keys and the value's schemas."""
         patterns = list(dict.fromkeys(key for each in shape.each("patternProperties") for key in each))
         most = len(patterns) if len(patterns) <= MAX_OVERLAPPING_PATTERNS else 1
-        # pydantic writes only patternProperties for a dict whose keys have a pattern, and rejects other keys.
+        # For a dict with patterned keys, pydantic emits only patternProperties, yet rejects keys that do not match.
         least = 1 if patterns and not shape.each("properties") and not shape.each("additionalProperties") else 0
         if shape.each("unevaluatedProperties"):
             self.finder.needs_check()
@@ -128,7 +128,7 @@ class JsonGrammar:
             conditions = [self.scalars.matching(key, spelling, is_negated=key not in matched) for key in patterns]
             if keys and taken:
                 untaken = f"~{self._lark.any_terminal(map(spelling.literal, taken))}"
-                if keys == spelling.of_length():  # the usual case, in which some key is always left
+                if keys == spelling.of_length():  # keys are unconstrained, so the result cannot be empty
                     keys = self._lark.terminal(f"{keys} & {untaken}")
                 else:
                     conditions.append(untaken)
@@ -157,7 +157,7 @@ class JsonGrammar:
         num_optional = len(items) - num_required
         if least > num_optional and not others:
             return None
-        # A key that is written twice counts once.
+        # The rules cannot enforce these property counts: a key may be repeated, and optional members are not counted.
         if least > 1 or (
             num_optional and ((least and num_required) or (most is not None and (others or most < num_optional)))
         ):
@@ -183,7 +183,7 @@ class JsonGrammar:
             most = len(leading) if most is None else min(most, len(leading))
         if most is not None and most < least:
             return None
-        if leading and not shape.each("minItems"):  # zod 4.1 gives a tuple no length, and rejects any other
+        if leading and not shape.each("minItems"):  # zod 4.1 omits a tuple's length, yet rejects other lengths
             least = len(leading)
             if most is None and not any(map(shape.each, ("items", "unevaluatedItems", "contains"))):
                 most = least
@@ -203,7 +203,7 @@ class JsonGrammar:
         return self._enclosed("[]", items, False)
 
     def _few_values(self, schemas: list[Schema]) -> list[str] | None:
-        """Every value that the schemas allow, if they are few."""
+        """Expressions for all values that the schemas allow, or None if there are more than MAX_UNIQUE_VALUES."""
         values: list[Any] = []
         for shape in self.finder.shapes(schemas):
             listed = self.finder.constants(shape)
@@ -220,7 +220,7 @@ class JsonGrammar:
         return list(map(self._constant, values)) if len(values) <= MAX_UNIQUE_VALUES else None
 
     def _unique_items(self, values: list[str], least: int, most: int | None) -> str | None:
-        """The rules' parameter has a bit for each value that has been written."""
+        """An array of distinct values, using parametric rules with one bit for each value already written."""
         if least > len(values):
             return None
         item, rest = self._lark.reserve(), self._lark.reserve()
@@ -240,12 +240,12 @@ class JsonGrammar:
                 (f"{self._constant(key)} {self._colon} {self._constant(each)}", True) for key, each in value.items()
             ]
             return self._enclosed("{}", items, False)
-        if isinstance(value, float) and value.is_integer():  # a validator takes either, and a model may write either
+        if isinstance(value, float) and value.is_integer():  # allow both 1.0 and 1, which validate alike
             return f'({quote(write_json(value))} | "{int(value)}")'
         return quote(write_json(value))
 
     def _repeated(self, item: str, least: int, most: int | None) -> str:
-        """One or more, with commas."""
+        """A comma-separated list of `item`, with at least one element."""
         if most == 1:
             return item
         return f"{item} ({self._comma} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
@@ -258,9 +258,9 @@ class JsonGrammar:
         return self._lark.rule(f"{opening} ({inside}){'' if is_required or needs_one else '?'} {closing}")
 
     def _some_of(self, items: list[tuple[str, bool]]) -> tuple[str, bool]:
-        """At least one of the items, in order and with commas, and whether any is required.
+        """A comma-separated, non-empty subsequence of `items` with all required ones, and whether any is required.
 
-        Halving keeps the rules shallow. llguidance would overflow its stack on a chain with one rule for each item.
+        Splitting in halves keeps the rules shallow. A chain of one rule per item would overflow llguidance's stack.
         """
         if len(items) == 1:
             return items[0]

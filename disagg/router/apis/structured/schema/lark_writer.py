@@ -1,7 +1,7 @@
 """Collects the rules, terminals and subgrammars of one llguidance grammar.
 
-Its methods take and return expressions in Lark. llguidance's lexer is greedy and never backtracks, so pieces of text
-that could be mistaken for the beginning of each other must be parts of one terminal.
+The methods take and return Lark expressions. llguidance's lexer is greedy and never backtracks, so alternatives that
+share a prefix must be in the same terminal.
 """
 
 import random
@@ -18,18 +18,18 @@ from disagg.router.errors import ApiError, Json
 
 ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = r"/[^\s\S]/"
-# To end a regex that is negated. llguidance sees at once that its complement is empty, and must search for ANY_TEXT's.
+# Use this to end a negated regex: llguidance sees at once that its complement is empty, but must search for ANY_TEXT's.
 ANY_BYTES = f"(~{NO_TEXT})"
 TRIAL_TEXTS, TRIAL_LENGTH = 3, 32
-TRIAL_FUEL = LLParserLimits().step_lexer_fuel // 4  # a real vocabulary reaches more of the lexer's states in one step
+TRIAL_FUEL = LLParserLimits().step_lexer_fuel // 4  # a real vocabulary needs more fuel than the byte tokenizer
 PUNCTUATION = string.punctuation.encode()
 TERMINAL_NAME = re.compile(r"T\d+")
-DEFINED_NAME = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|\b((?:T|rule)\d+)\b')  # outside literals
+DEFINED_NAME = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|\b((?:T|rule)\d+)\b')  # skips strings and regexes
 
 
 class LarkWriter:
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
-        self._special_tokens = special_tokens  # to llguidance these have no text, so a grammar must name them by id
+        self._special_tokens = special_tokens  # llguidance gives these no text, so grammars refer to them by id
         self._definitions: dict[str, str] = {}
         self._names: dict[tuple[str, str, str], str] = {}
         self._trials: dict[str, bool | None] = {}
@@ -39,7 +39,7 @@ class LarkWriter:
         return to_json({"grammars": [{"lark_grammar": self.as_lark(start)}, *self._subgrammars]}).decode()
 
     def as_lark(self, start: str) -> str:
-        """With only the definitions that `start` needs, as others may be ones that llguidance has refused."""
+        """The grammar's source, with only the definitions reachable from `start`. Others may be invalid attempts."""
         needed: dict[str, str] = {}
         pending = DEFINED_NAME.findall(start)
         while pending:
@@ -50,7 +50,7 @@ class LarkWriter:
         return "\n".join([f"start: {start}", *needed.values()])
 
     def reserve(self, prefix: str = "rule") -> str:
-        """A name to `define` later, as a recursive rule needs."""
+        """Reserves a name to `define` later, so that a rule can refer to itself."""
         name = f"{prefix}{len(self._definitions)}"
         self._definitions[name] = ""
         return name
@@ -65,7 +65,7 @@ class LarkWriter:
         return expression if TERMINAL_NAME.fullmatch(expression) else self._named("T", expression, "")
 
     def any_terminal(self, options: Iterable[str | None]) -> str | None:
-        """Here and in the modules that use this one, None is the expression that matches nothing."""
+        """The union of the options. Throughout this package, None is the expression that matches nothing."""
         expression = " | ".join(filter(None, options))
         return self.terminal(expression) if expression else None
 
@@ -75,9 +75,9 @@ class LarkWriter:
         return f"@{name}"
 
     def matches_something(self, terminal: str) -> bool | None:
-        """None if llguidance cannot compile the terminal, or is too slow at it.
+        """Whether the terminal matches any text. None if llguidance cannot compile it, or is too slow on it.
 
-        An intersection may exceed llguidance's limits only in the middle of an answer, so this writes a few texts.
+        An intersection may exceed llguidance's limits only partway through an answer, so a few random texts are tried.
         """
         if terminal not in self._trials:
             self._trials[terminal] = self._try_out(terminal)
@@ -87,7 +87,7 @@ class LarkWriter:
         return " ".join(self._token(piece) or quote(piece) for piece in self._split(text) if piece)
 
     def between(self, before: str, terminal: str, after: str) -> str:
-        """The terminal between two literals, in one lexeme with as much of them as is ordinary text."""
+        """`before`, the terminal, then `after`. Adjacent text joins the terminal's lexeme, up to any special token."""
         *head, joined_before = self._split(before)
         joined_after, *tail = self._split(after)
         lexeme = self.terminal(f"{quote(joined_before)} {terminal} {quote(joined_after)}")
@@ -96,11 +96,11 @@ class LarkWriter:
     def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
         if len(self._split(marker)) == 1:
             return self.rule(f"{text} {quote(marker)}", "[lazy]")
-        # A regex never matches a special token, so the text ends there.
+        # The marker contains a special token, which no regex can match, so the text stops there by itself.
         return self.between("", self.without([marker]) if text == ANY_TEXT else text, marker)
 
     def without(self, markers: Iterable[str], text: str = ANY_TEXT) -> str:
-        """A model can spell a marker in ordinary tokens, as when it quotes a file. The parser acts on that too."""
+        """`text` that contains no marker, not even spelled in ordinary tokens, since the parser would act on that."""
         return self.terminal(f"{text} & ~({ANY_TEXT} ({' | '.join(map(quote, markers))}) {ANY_BYTES})")
 
     def begins_with_special_token(self, text: str) -> bool:
@@ -120,7 +120,7 @@ class LarkWriter:
                 mask = trial.compute_logit_bias()
                 if trial.is_error():
                     return None
-                # Punctuation is what moves most patterns on to their next part.
+                # Favour punctuation, since it is what advances most patterns to their next part.
                 punctuation = [byte for byte in PUNCTUATION if mask[byte]]
                 allowed = punctuation if punctuation and rng.random() < 0.3 else [b for b in range(128) if mask[b]]
                 if not allowed:
@@ -129,7 +129,7 @@ class LarkWriter:
         return True
 
     def _split(self, text: str) -> list[str]:
-        """Ordinary text and special tokens in turn. The first and the last piece are text, which may be empty."""
+        """Splits into alternating text and special tokens. The first and last pieces are text, and may be empty."""
         present = [token for token in self._special_tokens if token in text]
         return re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
 
@@ -161,7 +161,7 @@ def _byte_tokenizer() -> LLTokenizer:
 
 
 def grammar_error(subgrammar: Json, tokenizer: LLTokenizer | None = None) -> str:
-    """Checks a client's grammar by itself, so that the error quotes nothing of ours. Empty if it is valid."""
+    """Validates a client's grammar alone, so that errors do not quote our rules. Returns "" if it is valid."""
     return LLMatcher.validate_grammar(to_json({"grammars": [subgrammar]}).decode(), tokenizer)
 
 

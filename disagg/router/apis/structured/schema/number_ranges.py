@@ -1,6 +1,6 @@
 """Regexes for the JSON numbers in a range, with a bounded number of digits.
 
-llguidance's own regexes let a fraction or an exponent go on for ever, and a schema has no keyword to stop that.
+llguidance's own regexes allow an endless fraction or exponent, and JSON Schema has no keyword to limit those.
 """
 
 import math
@@ -57,7 +57,7 @@ def _default_limit(least: Fraction) -> int:
 
 
 def _scientific(least: Fraction, most: Fraction | None) -> list[str]:
-    """With a mantissa from 1 to 10. At the first and the last power of ten, only a part of those is in the range."""
+    """Regexes for scientific notation, with a mantissa in [1, 10), narrowed at the lowest and highest exponents."""
     least, most = max(least, SMALLEST_DOUBLE), LARGEST_DOUBLE if most is None else min(most, LARGEST_DOUBLE)
     if least > most:
         return []
@@ -114,7 +114,7 @@ def _integers(first: int, last: int) -> str:
 
 
 def _digits(low: str, high: str, may_stop: bool = False) -> str:
-    """The strings from `low` to `high`, which are equally long. With `may_stop`, trailing zeros can be left out."""
+    """A regex for the digit strings from `low` to `high`, of equal length. `may_stop` makes trailing 0s optional."""
     if not low.strip("0") and high.strip("0" if high[0] == "0" else "9") == "":
         return f"[0-{high[0]}]{{{1 if may_stop else len(low)},{len(low)}}}"
 

@@ -1,7 +1,7 @@
-"""Which JSON types each parameter of a tool allows, so that the text between two tags can be given the right one.
+"""Infers the JSON types of each tool parameter, so that untyped XML-style arguments can be converted to JSON.
 
-This runs in the router itself, on schemas that nothing has checked. It visits each subschema once, runs no client's
-regex, and allows every type where it cannot tell.
+This runs in the router process, on unvalidated schemas. So it visits each subschema once, never runs a client's regex,
+and allows every type when in doubt.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from disagg.router.errors import Json
 
-# In a set of kinds, "number" means only those that are not integers, so that sets can be intersected.
+# A "kind" is a JSON type name, except that "number" means non-integers only. That lets sets of kinds be intersected.
 TYPE_NAMES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 NUMERIC = frozenset({"integer", "number"})
 BOUNDS = frozenset({"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"})
@@ -37,7 +37,7 @@ def kind_of(value: Any) -> str:
 
 class ValueType(NamedTuple):
     kinds: frozenset[str] = TYPE_NAMES
-    lookalikes: frozenset[str] = frozenset()  # strings in an enum that could be taken for JSON, such as "1" or "None"
+    lookalikes: frozenset[str] = frozenset()  # enum strings that would parse as other types, such as "1" or "None"
     low: float = -inf  # the range of its numbers
     high: float = inf
 
@@ -91,7 +91,7 @@ def find_parameter_types(schema: Json) -> ParameterTypes:
         for subschema in [*undeclared, *_members(part, "patternProperties").values()]:
             if isinstance(subschema, dict) or subschema is True:
                 other = other.either(finder.type_of(subschema))
-    # A branch that mentions a property may not be the one that applies, so it only narrows what has no type yet.
+    # A union's branch may not apply, so its type is used only for properties that have no definite type.
     named = possible | {name: each for name, each in certain.items() if each != ANY_VALUE or name not in possible}
     return ParameterTypes(named, other if other.kinds else ANY_VALUE)
 

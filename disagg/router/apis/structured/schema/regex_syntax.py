@@ -1,7 +1,7 @@
-"""Parses a regex into a tree, whether it was written for JavaScript, Python or Rust.
+"""Parses a JavaScript, Python or Rust regex into a tree.
 
-No library that we use gives out its tree, and llguidance alone cannot take look-aheads or escape a regex for JSON
-inside a Lark grammar.
+None of our dependencies exposes its parse tree, and we need one: llguidance supports no look-aheads, and cannot
+JSON-escape a regex inside a Lark grammar.
 """
 
 import re
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 
 class UnreadableRegex(Exception):
-    """It is malformed, or uses syntax that this parser does not know."""
+    """The regex is malformed, or uses syntax that this parser does not support."""
 
 
 class Characters(NamedTuple):
-    """One character of a class, in syntax that both Rust and Python's `regex` module read.
+    """A character class, in syntax that both Rust and Python's `regex` module accept.
 
     Dialects disagree on what `\\d`, `\\w`, `\\s` and `.` match, and a schema does not say which one will validate it.
     """

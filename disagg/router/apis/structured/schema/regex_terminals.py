@@ -1,8 +1,8 @@
 """Writes a parsed regex as a Lark terminal, for raw text or for the inside of a JSON string.
 
-In JSON, each character gets one spelling, the one of `json.dumps`. So intersection and negation mean the same on the
-escaped text as on the value, and a look-ahead becomes an intersection with the rest of the regex. Only a string that
-needs neither may use JSON's other escapes.
+In JSON, each character has one allowed spelling, that of `json.dumps`. So intersection and negation mean the same on
+the escaped text as on the value, and a look-ahead becomes an intersection with the rest of the regex. Only strings that
+are constrained by length alone may use JSON's other escapes.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from disagg.router.apis.structured.syntax import write_json
 
 ESCAPED_IN_JSON = "".join(map(chr, range(0x20))) + '"\\'
 UNESCAPED_CLASS = r"[^\x00-\x1f\x22\x5c]"
-# Half of a surrogate pair is no character, and most JSON parsers refuse it.
+# A \u escape's digits, excluding lone surrogates, which most JSON parsers reject.
 CODE_POINT = rf"[0-9a-cA-CefEF]{HEX}{{3}}|[dD][0-7]{HEX}{{2}}|[dD][89abAB]{HEX}{{2}}\x5cu[dD][c-fC-F]{HEX}{{2}}"
 JSON_CHARACTER = rf"(?:{UNESCAPED_CLASS}|\x5c(?:[\x22\x5c\x2fbfnrt]|u(?:{CODE_POINT})))"
 ANYTHING = Repeat(ANY_CHARACTER, 0, None)
@@ -37,16 +37,16 @@ QUOTE = quote('"')
 
 
 class RegexTerminals:
-    """`on_inexact` is called when a terminal allows text that the regex does not.
+    """Converts regex trees to terminals, and calls `on_inexact` when a terminal allows more than its regex does.
 
-    Under a negation (`is_negated`), every approximation goes the other way, so that no valid text is ruled out.
+    Under a negation (`is_negated`), approximations go the other way, so that no valid text is excluded.
     """
 
     def __init__(self, lark: LarkWriter, in_json: bool, on_inexact: Callable[[], None]) -> None:
         self.in_json = in_json
         self._lark = lark
         self._on_inexact = on_inexact
-        self._lengths: dict[str, tuple[int, int | None]] = {}  # of the terminals that constrain nothing else
+        self._lengths: dict[str, tuple[int, int | None]] = {}  # terminal -> (min, max), if it limits only the length
 
     def literal(self, text: str) -> str:
         return quote(write_json(text)[1:-1] if self.in_json else text)
@@ -57,9 +57,9 @@ class RegexTerminals:
         return terminal
 
     def quoted(self, text: str) -> str:
-        r"""A whole JSON string. If only its length is constrained, it may use every escape.
+        r"""A quoted JSON string. If only its length is constrained, every JSON escape is allowed.
 
-        Otherwise a model that begins `\u00e9` is forced on to a control character, such as `\u000e`.
+        Without that, a model that starts to write `\u00e9` is forced into a control character, such as `\u000e`.
         """
         if text in self._lengths:
             least, most = self._lengths[text]
@@ -125,7 +125,7 @@ class RegexTerminals:
         return rest
 
     def _plain(self, node: Node, is_wide: bool) -> str:
-        """In Rust's syntax."""
+        """A regex with no anchors or look-arounds, in Rust's syntax."""
         match node:
             case Characters(narrow, wide):
                 characters = wide if is_wide else narrow
@@ -183,7 +183,7 @@ def _always_consumes(node: Node) -> bool:
 
 
 def _relaxed(node: Node) -> Node:
-    """A plain regex that matches at least as much."""
+    """An over-approximation of the regex, with no anchors, look-arounds or back-references."""
     match node:
         case Sequence(items):
             return Sequence(tuple(map(_relaxed, items)))

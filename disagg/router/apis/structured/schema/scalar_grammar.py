@@ -1,4 +1,4 @@
-"""Lark terminals for the strings, numbers and constants of a shape."""
+"""Lark terminals for the strings, numbers and constants of a Shape (see shapes.py)."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from disagg.router.errors import Json
 
 STRING_KEYWORDS = ("const", "enum", "not", "pattern", "format", "minLength", "maxLength")
 LARGEST_INTEGER_MULTIPLE = 2**63 - 1024  # llguidance keeps bounds as doubles, and then casts them to 64 bits
-MULTIPLE_DIGITS = 12  # of a fraction's multiple: validators divide doubles, which is too inexact for longer ones
+MULTIPLE_DIGITS = 12  # for a fractional multipleOf: validators divide doubles, which fails with more digits
 
 
 class ScalarGrammar:
@@ -42,7 +42,7 @@ class ScalarGrammar:
         text = self.narrowed(spelling.of_length(least, most), conditions)
         for name in shape.each("format"):
             if text and (pattern := format_regex(name, most)):
-                # zod has patterns that contradict their format, such as a time with no zone. The pattern wins.
+                # If a pattern contradicts the format, as zod's time with no zone does, ignore the format.
                 formatted = spelling.whole(parse_regex(pattern))
                 text = formatted if text == spelling.of_length() else self.narrowed(text, [formatted]) or text
         return text
@@ -52,7 +52,7 @@ class ScalarGrammar:
         try:
             tree = parse_regex(pattern)
             found = spelling.containing(tree, is_negated) or NO_TEXT
-            if not is_negated and self._lark.matches_something(found) is None:  # keep as much of it as we can
+            if not is_negated and self._lark.matches_something(found) is None:  # too complex: drop the look-aheads
                 self._finder.needs_check()
                 found = spelling.containing(without_look_aheads(tree)) or NO_TEXT
         except UnreadableRegex:
@@ -61,7 +61,7 @@ class ScalarGrammar:
         return f"~{found}" if is_negated else found
 
     def narrowed(self, text: str, conditions: Sequence[str | None]) -> str | None:
-        """The text that meets all the conditions. One that llguidance cannot compile is left to the final check."""
+        """Intersects `text` with the conditions. Those that llguidance cannot compile are left to the final check."""
         for condition in filter(None, conditions):
             is_free = text in (self.raw.of_length(), self.in_json.of_length()) and not condition.startswith("~")
             candidate = self._lark.terminal(condition if is_free else f"{text} & {condition}")
@@ -75,7 +75,7 @@ class ScalarGrammar:
         return text
 
     def others(self, shape: Shape, kinds: frozenset[str]) -> tuple[list[str], list[str]]:
-        """The shape's nulls, booleans and numbers: as terminals, and as rules where a terminal will not do."""
+        """The shape's nulls, booleans and numbers, as (terminals, rules). Only multipleOf may need a rule."""
         candidates: list[Any] = [None] * ("null" in kinds) + [True, False] * ("boolean" in kinds)
         allowed = [each for each in candidates if not any(self._finder.accepts(no, each) for no in shape.each("not"))]
         terminals = [quote(write_json(each)) for each in allowed]
@@ -111,7 +111,7 @@ class ScalarGrammar:
 
 
 def bounds_of(shape: Shape, is_integer: bool) -> tuple[Bound, Bound]:
-    """Inclusive. An exclusive bound becomes the next double, as a longer decimal would be rounded onto the bound."""
+    """Inclusive bounds. An exclusive one moves to the next double, since a closer decimal would round onto it."""
 
     def after(bound: float, direction: int) -> float:
         if is_integer:
@@ -125,10 +125,10 @@ def bounds_of(shape: Shape, is_integer: bool) -> tuple[Bound, Bound]:
 
 
 def _multiples(steps: list[float], low: Bound, high: Bound, is_integer: bool) -> Json:
-    """A schema for llguidance's own JSON compiler, as Lark has no way to say multipleOf."""
+    """A schema for llguidance's own JSON compiler, since Lark cannot express multipleOf."""
     limit = LARGEST_INTEGER_MULTIPLE if is_integer else math.ceil(max(steps) * 10**MULTIPLE_DIGITS)
     schema: Json = {"type": "integer" if is_integer else "number", "allOf": [{"multipleOf": step} for step in steps]}
-    # Bounds next to zero have too many digits for it, and no multiple lies that close.
+    # Bounds very close to zero have too many digits for llguidance. Moving them out to half a step loses no multiple.
     low, high = (math.copysign(min(steps) / 2, x) if x and abs(x) < min(steps) / 2 else x for x in (low, high))
     schema["minimum"] = -limit if low is None else low
     schema["maximum"] = limit if high is None else high

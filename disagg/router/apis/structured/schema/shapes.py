@@ -1,4 +1,4 @@
-"""Expands a cleaned schema's `$ref`s and combinators into a union of shapes, each of which a grammar can hold."""
+"""Expands a cleaned schema's `$ref`s and combinators into a union of Shapes: its disjunctive normal form."""
 
 import json
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from disagg.router.apis.structured.schema.final_check import property_schemas, v
 from disagg.router.apis.structured.schema.parameter_types import TYPE_NAMES, kind_of, kinds_named
 from disagg.router.errors import Json
 
-MAX_SHAPES = 64  # from multiplying unions; a union that would exceed it is left to the final check
-MAX_COUNT = 2**31 - 1  # llguidance cannot read a larger one, and no answer is that long
+MAX_SHAPES = 64  # limits the cross product of unions; a union beyond it is left to the final check
+MAX_COUNT = 2**31 - 1  # llguidance cannot parse a larger count, and no answer is that long
 COMBINATORS = {"$defs", "$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "not", "dependentSchemas"}
 OPPOSITE_BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 OPPOSITE_BOUNDS |= {opposite: bound for bound, opposite in OPPOSITE_BOUNDS.items()}
@@ -19,7 +19,7 @@ OPPOSITE_BOUNDS |= {opposite: bound for bound, opposite in OPPOSITE_BOUNDS.items
 
 @dataclass(frozen=True)
 class Shape:
-    """The values that satisfy all of these schemas. They have no combinators, but for a `not` that stays as it was."""
+    """A conjunction: the values that satisfy all of `parts`. They have no combinators, except an irreducible `not`."""
 
     parts: tuple[Json, ...] = ()
 
@@ -70,7 +70,7 @@ class ShapeFinder:
         return shapes
 
     def constants(self, shape: Shape) -> list[Any] | None:
-        """All the shape's values, if it lists them."""
+        """All of the shape's values, or None if it has no `enum` or `const`."""
         lists = [*shape.each("enum"), *([value] for value in shape.each("const"))]
         if not lists:
             return None
@@ -127,14 +127,14 @@ class ShapeFinder:
         return [shape for shape in products if shape.kinds]
 
     def _one_of(self, options: list[Schema], kinds: frozenset[str]) -> list[Shape]:
-        """A union whose branches exclude each other needs no check. Requiring a tag that has a default makes it so."""
+        """Expands oneOf. Disjoint branches need no final check, so an optional discriminator is made required."""
         branches = [self._expand(option) for option in options]
         shapes = [(index, shape) for index, branch in enumerate(branches) for shape in branch]
         tags = [self._tags(shape) for _, shape in shapes]
         listed = [self.constants(shape) for _, shape in shapes]
         values = [None if each is None else set(map(_identity, each)) for each in listed]
         shape_kinds = [shape.kinds & kinds for _, shape in shapes]
-        # The usual unions are recognized at once, as comparing every pair of a thousand branches takes seconds.
+        # Fast paths for common unions, since comparing all pairs of a thousand branches takes seconds.
         if len(shapes) < 2 or _are_disjoint(values):
             return [shape for _, shape in shapes]
         for name in tags[0] if len(options) > 1 and all(each == {"object"} for each in shape_kinds) else ():
@@ -161,7 +161,7 @@ class ShapeFinder:
         ]
         if not overlaps or self._one_of_is_any_of:
             return tagged
-        exclusive = []  # each branch without the others, where their complements are simple
+        exclusive = []  # subtract the other branches from each, where they are simple to negate
         for (index, _), shape in zip(shapes, tagged, strict=True):
             narrowed = [shape]
             for other in options[:index] + options[index + 1 :]:
@@ -174,7 +174,7 @@ class ShapeFinder:
         return exclusive
 
     def _tags(self, shape: Shape) -> dict[str, set[str]]:
-        """The properties that list their values."""
+        """The candidate discriminators: properties with an `enum` or `const`, and their values."""
         tags = {}
         for properties in shape.each("properties"):
             for name, schema in properties.items():
@@ -192,13 +192,13 @@ class ShapeFinder:
 
 
 def _are_disjoint(sets: list[set[str] | None]) -> bool:
-    """None stands for values that are not listed, which may be any."""
+    """Whether the sets are pairwise disjoint. None stands for any value, so it overlaps with everything."""
     members = [member for each in sets for member in each or ()]
     return None not in sets and len(members) == len(set(members))
 
 
 def _stays_negated(keyword: str) -> bool:
-    """Whether the grammar of a string enforces this keyword's opposite."""
+    """Whether the string grammar can enforce `not` of this keyword directly."""
     return keyword in ("const", "enum", "pattern")
 
 
@@ -228,5 +228,5 @@ def _negated(schema: Schema) -> Schema | None:
 
 
 def _identity(value: Any) -> str:
-    """Equal for equal JSON values: 1.0 is 1, and true is not."""
+    """A key that is equal for equal JSON values: 1.0 equals 1, but true does not."""
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, sort_keys=True)

@@ -1,7 +1,7 @@
-"""A tool's schema as Lark rules, for the syntaxes that write each argument between tags.
+"""Compiles a tool's schema to Lark rules, for the syntaxes that write each argument between XML-style tags.
 
-A string is raw text there, and any other value is JSON. `arguments.read_tags` must read back the value that the
-grammar meant, so a raw string may not look like a value of another type that its parameter allows.
+In those, a string is raw text and any other value is JSON. `arguments.read_tags` must parse back the value that the
+grammar meant, so a raw string must not look like a value of another type that its parameter allows.
 """
 
 from disagg.router.apis.structured.schema.cleaning import Schema
@@ -21,7 +21,7 @@ LOOKALIKES = {
     "integer": f"-?(0|[1-9][0-9]*){SPACE}",
     "number": rf"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?{SPACE}",
 }
-OPENINGS = {"array": "[", "object": "{"}  # after one of these, the lexer could not tell text from JSON
+OPENINGS = {"array": "[", "object": "{"}  # a string that starts with one of these would be ambiguous with JSON
 
 
 class TagWriter:
@@ -60,7 +60,7 @@ class TagGrammar:
         self._types = types
 
     def arguments(self) -> str | None:
-        """In the order of the schema's properties. None if no arguments satisfy the schema."""
+        """An expression for the arguments, in the schema's order. None if the schema is unsatisfiable."""
         options = [self._object(shape) for shape in self._finder.shapes([self._finder.root, {"type": "object"}])]
         return " | ".join(filter(None, options)) or None
 
@@ -90,11 +90,11 @@ class TagGrammar:
         return " ".join(parts) or '""'
 
     def _values(self, schemas: list[Schema], read_as: ValueType) -> list[tuple[str, str]]:
-        """The ways to write a value: its type mark, and its expression up to the end of its tag."""
+        """The alternatives for a value, as (type marker, expression including the end tag)."""
         tags, shapes = self._tags, self._finder.shapes(schemas)
         has_marks = bool(tags.string_mark)
         is_free_text = "string" in read_as.kinds and any(_is_free(shape, "string") for shape in shapes)
-        # The kinds for which some text would be read as a value that the schema rejects
+        # The kinds that free text could be parsed as, giving a value that the schema rejects.
         risky = [kind for kind in read_as.kinds - {"string"} if not any(_is_free(s, kind) for s in shapes)]
         if is_free_text and not has_marks and not risky:
             return [("", tags.closed(ANY_TEXT))]
@@ -107,7 +107,7 @@ class TagGrammar:
             rules += more_rules
         texts = [self._text(shape, read_as, has_marks) for shape in shapes if "string" in read_as.kinds]
         text = ANY_TEXT if is_free_text and has_marks else self._lark.any_terminal(texts)
-        if not has_marks:  # one terminal, or the lexer could not tell 12 from 12th
+        if not has_marks:  # merge into one terminal, or the lexer could not tell 12 from 12th
             text, terminals = self._lark.any_terminal([text, *terminals]), []
         values = [(tags.string_mark, tags.closed(text))] if text else []
         if scalar := self._lark.any_terminal(terminals):
@@ -133,6 +133,6 @@ def _is_free(shape: Shape, kind: str) -> bool:
         keywords &= set(STRING_KEYWORDS)
     elif kind in ("null", "boolean"):
         keywords &= {"const", "enum", "not"}
-    elif shape.kinds != TYPE_NAMES:  # as JSON, so that a number's length is bounded
+    elif shape.kinds != TYPE_NAMES:  # use the JSON grammar for these, which bounds a number's length
         return False
     return kind in shape.kinds and not keywords
