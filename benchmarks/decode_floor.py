@@ -1,7 +1,7 @@
-"""A decode step on one GPU beside its floor, with dummy weights: python -m benchmarks.decode_floor MODEL
+"""Compares a decode step on one GPU with its memory-bandwidth roofline: python -m benchmarks.decode_floor MODEL
 
-MODEL is gpt-oss-20b, qwen3.5-9b or v4-flash. The floor is the time of the step's bytes at 2.9 TB/s: the weights, of the
-experts only those that it chose, the cache entries that it reads, and each recurrent state both ways.
+MODEL is gpt-oss-20b, qwen3.5-9b or v4-flash, with dummy weights. The floor is the time to move the step's bytes at 2.9
+TB/s: the weights (counting only activated experts), the KV that it reads, and reading and writing recurrent state.
 """
 
 import sys
@@ -41,7 +41,7 @@ V4_FLASH_4_LAYERS = dict(
     rope_scaling=dict(YARN, factor=16, original_max_position_embeddings=65536),
     quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128]),
 )  # fmt: skip
-# By name: the config, the cache's blocks, and each step's sequences and their length.
+# name -> (config.json, KV blocks, [(batch size, context length) of each step to time])
 MODELS = {
     "gpt-oss-20b": (GPT_OSS_20B, 32768, [(1, 1024), (128, 1280)]),
     "qwen3.5-9b": (QWEN35_9B, 16384, [(1, 1024), (128, 1280)]),
@@ -50,7 +50,7 @@ MODELS = {
 
 
 class DecodeRunner(ModelRunner):
-    """It warms up only the steps that are timed."""
+    """A runner that captures CUDA graphs only for the batch sizes that are timed."""
 
     batch_sizes = ()
 
@@ -63,7 +63,7 @@ class DecodeRunner(ModelRunner):
 
 
 def recording_kernels(choices):
-    """Each graph's chosen experts are kept in `choices`, where its replays update them."""
+    """GPU kernels that save each graph's expert id tensors in `choices`. Graph replays update them in place."""
 
     def experts(x, gate_up, down, expert_ids, *rest):
         if torch.cuda.is_current_stream_capturing():
@@ -74,7 +74,7 @@ def recording_kernels(choices):
 
 
 def weight_bytes(model, choices):
-    """choices has the expert ids of each layer that has experts."""
+    """The weight bytes that a step reads. `choices` has the selected expert ids of each MoE layer."""
     unread = 0 if model.head is model.embedding else model.embedding.weight_bytes()
     experts = [module for module in model.modules() if isinstance(module, Experts)]
     for module, expert_ids in zip(experts, choices, strict=True):
@@ -83,7 +83,7 @@ def weight_bytes(model, choices):
 
 
 def cache_bytes(model, length):
-    """Of one sequence, in 16 bits."""
+    """The cache bytes that one sequence's decode step moves, with 16-bit KV."""
     indexer = getattr(model.config, "indexer", None)
     total = 0
     for layer_spec in model.cache_specs:
@@ -91,9 +91,10 @@ def cache_bytes(model, length):
         for spec in specs:
             if isinstance(spec, StateSpec):
                 total += 2 * spec.num_heads * spec.rows * spec.dim * 4
-            elif not spec.is_exact:  # a compressor's tail is read only once for each entry
+            elif not spec.is_exact:  # skip a compressor's tail, which is read only once per entry
                 entries = min(length, spec.window or length) // spec.ratio
-                if spec is not specs[-1] and spec.ratio > 1:  # the last cache has the keys by which these are picked
+                # only top_k entries are read; the last cache is the indexer's
+                if spec is not specs[-1] and spec.ratio > 1:
                     entries = min(entries, indexer.top_k)
                 total += entries * spec.parts * spec.num_heads * spec.dim * 2
     return total
@@ -107,7 +108,7 @@ def start(config, num_blocks, batch_sizes, choices, settings=SETTINGS):
     model.load(DummyLoader(device), recording_kernels(choices))
     runner = DecodeRunner(model, CacheGroups(model.cache_specs, settings), num_blocks, settings, device)
     for cache in runner.caches:
-        cache.values.normal_()  # zeros draw less power, and flatter the timings
+        cache.values.normal_()  # all-zero KV draws less power, which would make the timings too good
     runner.batch_sizes = batch_sizes
     runner.warm_up()
     return model, runner
@@ -117,7 +118,7 @@ def report(name, model, runner, steps, choices):
     for count, length in steps:
         with repeatable_step(runner, decodes([length] * count), GREEDY) as step:
             *_, ms = measure(runner, step)
-            # Read before the empty step that removes the sequences, whose padding chooses experts too.
+            # Read now: the empty step that removes the sequences overwrites `choices` with its padding's.
             size = weight_bytes(model, [each for each in choices if len(each) == count])
         size += count * cache_bytes(model, length)
         floor = 1e3 * size / BYTES_PER_SECOND

@@ -1,9 +1,9 @@
-"""How much of the experts' traffic dual-batch overlap hides, on the CPU.
+"""Measures how much expert-parallel communication dual-batch overlap hides, on the CPU.
 
-Two ranks, each with a core and a network namespace, share the experts of a made-up model. `tc` limits the link between
-them until a step's traffic takes as long as its computing. It makes its own network, so it runs as
-
-unshare --map-root-user --net python -m benchmarks.dual_batch_overlap
+Two ranks, each with its own core and network namespace, share the experts of a synthetic model. `tc` throttles their
+link until a step's communication takes as long as its compute. It creates its own network, so run it as
+unshare
+--map-root-user --net python -m benchmarks.dual_batch_overlap
 """
 
 import ctypes
@@ -72,8 +72,8 @@ class Rank:
         return self.ep.all_reduce(torch.tensor([float(number)])).item() / 2
 
     def step(self, plan):
-        """Its seconds, and the bytes that a rank sent."""
-        self.mean_of_ranks(0)  # so that they start together
+        """Runs one step. Returns its seconds and the bytes sent, each averaged over the ranks."""
+        self.mean_of_ranks(0)  # a barrier
         sent, start = self.bytes_sent(), time.perf_counter()
         self.runner.run(plan)
         seconds = time.perf_counter() - start
@@ -89,7 +89,7 @@ class Rank:
         )
 
     def best_times(self, plans):
-        """Whatever else the host does can only add to a step's time."""
+        """Each plan's minimum time over several rounds, since noise from the host only adds time."""
         rounds = [[self.step(plan)[0] for plan in plans] for _ in range(ROUNDS)]
         return map(min, zip(*rounds, strict=True))
 
@@ -98,7 +98,7 @@ class Rank:
         _, num_bytes = self.step(whole)
         free, free_split = self.best_times(plans)
         rate = num_bytes / free
-        for _ in range(2):  # acknowledgements queue behind the other rank's data, so traffic takes longer than that
+        for _ in range(2):  # calibrate: TCP ACKs queue behind the peer's data, so the link is slower than `rate`
             self.limit(rate)
             rate *= max(0.5, min(self.step(whole)[0] for _ in range(2)) / free - 1)
         self.limit(rate)

@@ -1,8 +1,8 @@
-"""What the hand-off adds to the second token, and what a new prompt length costs.
+"""Measures the latency that the KV transfer adds to the second token, and the cost of an unseen prompt length.
 
     python -m benchmarks.handoff_cost URL [LENGTH...]
 
-Requests take turns between the hand-off and prefill-0 alone, which is what a colocated instance does.
+Requests alternate between the prefill-to-decode path and prefill-0 alone, which acts as a colocated baseline.
 """
 
 import json

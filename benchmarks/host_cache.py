@@ -1,9 +1,9 @@
-"""What the host cache saves: the first token of a long prompt, and of chats that do not fit the device's cache.
+"""Measures the TTFT that the host KV cache saves, for long prompts and for chats that overflow the GPU's KV cache.
 
     python -m benchmarks.host_cache URL
 
-Run it against one instance that computes prompts, launched with and without --host-cache-memory. The loads are sized by
-that instance's KV cache, so a small cache makes a short run. The host cache should be five times as large.
+Run it against one prefill or colocated instance, with and without --host-cache-memory. The workloads are sized from
+that instance's KV cache, so a small cache gives a short run. Make the host cache five times as large.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import aiohttp
 from benchmarks.streaming import Answer, complete, connect
 
 MIN_LONG_PROMPTS = 5
-OVERSUBSCRIPTION = 4  # the chats' contexts, over the device's cache
+OVERSUBSCRIPTION = 4  # total chat context, as a multiple of the GPU's KV cache
 
 
 def random_tokens(count: int) -> list[int]:
@@ -35,7 +35,7 @@ async def prefill_status(http: aiohttp.ClientSession) -> dict:
 
 
 async def report(http: aiohttp.ClientSession, load: str, run: Awaitable[list[Answer]]) -> list[Answer]:
-    """Prints the load's times, and where the KV of its prompts came from."""
+    """Runs a workload, and prints its latencies and the share of prompt tokens computed or hit in each cache."""
     before = await prefill_status(http)
     answers = await run
     after = await prefill_status(http)
@@ -53,7 +53,7 @@ async def report(http: aiohttp.ClientSession, load: str, run: Awaitable[list[Ans
 
 
 async def long_prompts(http: aiohttp.ClientSession, capacity: int, length: int) -> None:
-    """By the time that a prompt comes again, the others have pushed all of it off the device."""
+    """Sends enough distinct prompts that each is evicted from the GPU's cache before it is repeated."""
     prompts = [random_tokens(length) for _ in range(max(MIN_LONG_PROMPTS, math.ceil(capacity / length) + 1))]
 
     async def one_by_one(prompts: list[list[int]]) -> list[Answer]:
@@ -65,7 +65,7 @@ async def long_prompts(http: aiohttp.ClientSession, capacity: int, length: int) 
 
 
 async def chats(http: aiohttp.ClientSession, capacity: int, options: argparse.Namespace) -> None:
-    """In each round, the chats take their turns in a new random order."""
+    """Runs multi-turn chats. In each round, every chat sends one turn, in a new random order."""
     length = OVERSUBSCRIPTION * capacity // options.chats
     contexts = [random_tokens(length) for _ in range(options.chats)]
 
@@ -92,10 +92,10 @@ async def chats(http: aiohttp.ClientSession, capacity: int, options: argparse.Na
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
-    parser.add_argument("--prompt-tokens", type=int, default=16384, help="of a long prompt (16384)")
-    parser.add_argument("--chats", type=int, default=16, help="together, four times the device's cache (16)")
-    parser.add_argument("--turns", type=int, default=4, help="of each chat; at least 2 (4)")
-    parser.add_argument("--clients", type=int, default=2, help="the chats that take a turn at once (2)")
+    parser.add_argument("--prompt-tokens", type=int, default=16384, help="length of a long prompt (16384)")
+    parser.add_argument("--chats", type=int, default=16, help="chats, which total 4x the GPU's KV cache (16)")
+    parser.add_argument("--turns", type=int, default=4, help="turns per chat; at least 2 (4)")
+    parser.add_argument("--clients", type=int, default=2, help="concurrent requests (2)")
     parser.add_argument("--question-tokens", type=int, default=128)
     parser.add_argument("--answer-tokens", type=int, default=32, help="at least 2 (32)")
     options = parser.parse_args()

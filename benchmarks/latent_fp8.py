@@ -1,9 +1,9 @@
-"""What an fp8 cache of latents loses against a 16-bit one, in several layouts. It runs on the CPU.
+"""Measures the error of fp8 layouts for MLA's latent cache, against a 16-bit cache. It runs on the CPU.
 
 python -m benchmarks.latent_fp8 [MODEL]
 
-The first table is the attention output's error on made-up latents. The second is the logprob error of a real model with
-grouped-query attention, where a token's values stand in for the latent, and its keys for the rotated part.
+The first table is the error of the attention output on synthetic latents. The second is the logprob error of a real GQA
+model, in which a token's values stand in for the latent, and its keys for the RoPE part.
 """
 
 import sys
@@ -45,17 +45,17 @@ LAYOUTS = {
     "by 64, powers of 2": in_groups(64, powers_of_two=True),  # DeepSeek-V4's
     "by 64, float32": in_groups(64, powers_of_two=False),
 }
-# The size of the latent's 8 largest channels, and of the rotated part's 8, where the other channels' is 1.
+# The magnitudes of 8 outlier channels in the latent and 8 in the RoPE part, relative to the other channels.
 MAGNITUDES = [(1, 1), (30, 1), (1000, 1), (1, 30), (30, 30), (30, 1000)]
 
 
 def attention_errors(latent_outliers, rotated_outliers):
-    """The output's relative error in each layout, with every channel counted in units of its own size."""
+    """The attention output's relative error for each layout, with each channel normalized by its magnitude."""
     torch.manual_seed(0)
     sizes = torch.ones(RANK + ROTATED)
     sizes[:RANK:64], sizes[-8:] = latent_outliers, rotated_outliers
     latents = torch.randn(KEYS, RANK + ROTATED) * sizes
-    # As in trained keys, the large rotated channels turn slowly and are mostly an offset, which softmax cancels.
+    # As in trained keys, the RoPE outliers are low-frequency and nearly constant, so softmax cancels most of them.
     latents[:, -8:] = rotated_outliers + torch.randn(KEYS, 8) * min(rotated_outliers, 1 + rotated_outliers / 100)
     latents = latents.bfloat16().float()
     # Each part gives the scores a standard deviation of about 2.

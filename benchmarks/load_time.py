@@ -1,6 +1,6 @@
-"""What hashing and checking a checkpoint add to its load: python -m benchmarks.load_time FOLDER [DEVICE] [--cold]
+"""Measures the load time that hashing and NaN checks add: python -m benchmarks.load_time FOLDER [DEVICE] [--cold]
 
-Each load has a process of its own, as a rank does. --cold drops the files from the page cache before each.
+Each load runs in a new process, as a rank does. --cold evicts the files from the page cache before each load.
 """
 
 import argparse

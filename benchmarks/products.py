@@ -1,7 +1,7 @@
-"""The matrix products of one layer on one GPU, in each weight format: python -m benchmarks.products [FORMAT...]
+"""Times one layer's GEMMs on one GPU, in each weight format: python -m benchmarks.products [FORMAT...]
 
-Dense layers have Llama-3.1-8B's shape, and experts Qwen3-30B-A3B's. Each product is timed inside a CUDA graph, taking
-turns among copies of its weights, so that none is in the L2 cache.
+Dense layers have Llama-3.1-8B's shapes, and experts Qwen3-30B-A3B's. Each GEMM is timed inside a CUDA graph, cycling
+through several copies of its weights so that none stays in the L2 cache.
 """
 
 import sys
@@ -12,7 +12,7 @@ import torch
 from disagg.kernels import gpu
 from disagg.kernels.specs import SILU, PackedWeight, packed_shape
 
-# By name: the kind, and the rows and the columns that share a scale.
+# name -> (kind, rows per scale, columns per scale)
 FORMATS = {
     "bfloat16": None,
     "fp8": ("fp8", 1, 0),
@@ -21,7 +21,7 @@ FORMATS = {
     "mxfp4": ("mxfp4", 1, 32),
 }
 DENSE = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
-EXPERTS = (128, 8, 2048, 768)  # how many, how many for a token, the hidden size and the width
+EXPERTS = (128, 8, 2048, 768)  # number of experts, top_k, hidden size, intermediate size
 COPIES_BYTES = 200 << 20
 
 
@@ -46,7 +46,7 @@ def copies(name, *shape):
 
 
 def microseconds(call, arguments):
-    """Of one call, which is made with each of the arguments in turn."""
+    """The mean time of one call, measured in a CUDA graph that cycles through `arguments`."""
     call(arguments[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -65,8 +65,8 @@ def microseconds(call, arguments):
     return 1e3 * start.elapsed_time(end) / (6 * len(arguments))
 
 
-def dense_product(layer, tokens):
-    """A function of the weight, which multiplies as that layer does."""
+def dense_gemm(layer, tokens):
+    """Returns a function that runs this layer's GEMM on a given weight."""
     rows, columns = DENSE[layer]
     x, residual = (torch.randn(tokens, size, device="cuda", dtype=torch.bfloat16) for size in (columns, rows))
     if layer == "qkv":
@@ -81,8 +81,8 @@ def random_experts(name, shape=EXPERTS):
     return random_weight(name, count, 2 * width, hidden), random_weight(name, count, hidden, width)
 
 
-def experts_product(matrices, tokens, shape=EXPERTS):
-    """A function of the choices, and several to give it."""
+def experts_gemm(matrices, tokens, shape=EXPERTS):
+    """Returns a function that runs the experts for a given routing, and several random routings."""
     count, top_k, hidden, _ = shape
     x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
     best = [torch.rand(tokens, count, device="cuda").topk(top_k) for _ in range(ceil(8 / tokens))]
@@ -96,9 +96,9 @@ def main(*names):
         weights = {layer: copies(name, *shape) for layer, shape in DENSE.items()}
         matrices = random_experts(name)
         for tokens in (1, 16, 128, 1024, 2048, 8192):
-            times = {layer: microseconds(dense_product(layer, tokens), weights[layer]) for layer in DENSE}
+            times = {layer: microseconds(dense_gemm(layer, tokens), weights[layer]) for layer in DENSE}
             times["all four"] = sum(times.values())
-            times["experts"] = microseconds(*experts_product(matrices, tokens))
+            times["experts"] = microseconds(*experts_gemm(matrices, tokens))
             print(f"{name}, {tokens} tokens:", ", ".join(f"{key} {value:.1f}" for key, value in times.items()))
 
 

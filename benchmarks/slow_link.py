@@ -1,4 +1,4 @@
-"""How much of a slow transfer streaming hides, on the CPU. It limits a loopback of its own, so it runs as
+"""Measures how much of a slow KV transfer layer-wise streaming hides, on the CPU. It throttles loopback, so run it as
 
 unshare --map-root-user --net python -m benchmarks.slow_link MODEL [TOKENS]
 """
@@ -27,7 +27,7 @@ def main(model, tokens=1024):
     if any(interface.isup for interface in psutil.net_if_stats().values()):
         sys.exit(f"This host's own network would be slowed.\n{__doc__}")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    os.environ["UCX_TLS"] = "tcp,self"  # shared memory would pass the limit by
+    os.environ["UCX_TLS"] = "tcp,self"  # shared memory would bypass the throttled link
     options = {"model": model, "device": "cpu", "dashboard": False, "max_num_batched_tokens": tokens}
     with launched(load_config(None, options)) as deployment:
         free = measure(deployment.url, int(tokens))

@@ -1,4 +1,4 @@
-"""One client's speed, and the drafts accepted, on a task that copies and one that does not.
+"""Measures one client's tokens/s and draft acceptance, on a task that copies from its prompt and one that does not.
 
 python -m benchmarks.speculation URL. Run it against a real chat model, with and without --speculate ngram.
 """

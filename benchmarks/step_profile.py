@@ -1,4 +1,4 @@
-"""Where a step's time goes on one GPU, with no server around it: python -m benchmarks.step_profile FOLDER"""
+"""Profiles single engine steps on one GPU, without a server: python -m benchmarks.step_profile FOLDER"""
 
 import math
 import statistics
@@ -35,7 +35,7 @@ def log_normal(count, mean):
     return (lengths / lengths.mean() * mean).int().tolist()
 
 
-# By name: each sequence's context and new tokens, and how all of them sample.
+# name -> ([(context length, new tokens) per sequence], sampling params). "16 of 8320" is 16 decodes at context 8320.
 STEPS = {
     **{f"a prompt of {length}": ([(0, length)], GREEDY) for length in (1024, 4096, 16384)},
     "a chunk of 2048 after 30000": ([(30_000, 2048)], GREEDY),
@@ -54,7 +54,7 @@ STEPS = {
 
 @contextmanager
 def repeatable_step(runner, spans, params):
-    """Gives the runner the sequences, and yields a plan that computes their new tokens."""
+    """Adds the sequences to the runner, and yields a step plan that can be run repeatedly."""
     pool_sizes = runner.groups.pool_sizes(runner.num_blocks)
     new_sequences, chunks, first_block = [], [], 0
     for index, (context, num_tokens) in enumerate(spans):
@@ -75,7 +75,7 @@ def repeatable_step(runner, spans, params):
 
 
 def measure(runner, step):
-    """Median milliseconds until the step is launched, until it is done, and between steps sent back to back."""
+    """Milliseconds to launch a step (median), to finish it (median), and per step when run back to back."""
     times = []
     for _ in range(5):
         began = time.perf_counter()
@@ -108,7 +108,7 @@ def main(folder):
     model.load(DummyLoader(device), kernels_for(device))
     runner = ModelRunner(model, CacheGroups(model.cache_specs, SETTINGS), NUM_BLOCKS, SETTINGS, device)
     for cache in runner.caches:
-        cache.values.normal_()  # zeros draw less power, and flatter the timings
+        cache.values.normal_()  # all-zero KV draws less power, which would make the timings too good
     runner.warm_up()
     print("ms to launch, to finish, back to back")
     for report in (measure, kernels):  # the profiler comes last, as it slows later launches

@@ -11,7 +11,7 @@ import aiohttp
 class Answer:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    token_seconds: list[float] = field(default_factory=list)  # from sending the request
+    token_seconds: list[float] = field(default_factory=list)  # each token's arrival time, since the request was sent
 
 
 def connect(url: str) -> aiohttp.ClientSession:
@@ -20,7 +20,7 @@ def connect(url: str) -> aiohttp.ClientSession:
 
 
 async def complete(http: aiohttp.ClientSession, prompt: list[int], max_tokens: int, **options: object) -> Answer:
-    """An answer of exactly `max_tokens` tokens."""
+    """Streams a completion of exactly `max_tokens` tokens."""
     body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True, "return_token_ids": True}
     data = json.dumps(body | options)
     answer, chunk = Answer(), None

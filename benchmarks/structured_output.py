@@ -1,10 +1,10 @@
-"""What a JSON schema costs a server: the same chats with none, with one on every request, and with one on half.
+"""Measures the cost of JSON-schema decoding: the same load with a schema on no request, on all, and on half.
 
     python -m benchmarks.structured_output URL
 
-The weights may be random, but the tokenizer must be a real one. Prompts are random tokens that share no prefix, and
-every answer runs to its full length. Random weights would never close a string, so constrained requests favour the
-token `"` until strings are about as long as a real model's. Unconstrained requests pay for neither schema nor bias.
+The weights may be random, but the tokenizer must be real. Prompts are random tokens with no shared prefix, and every
+answer runs to its full length. Random weights would never close a string, so constrained requests get a logit bias on
+`"` that gives strings a realistic length. Unconstrained requests have neither the schema nor the bias.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import aiohttp
 
 from benchmarks.streaming import Answer, complete, connect
 
-STRING_TOKENS = 8  # on average, in a free string
+STRING_TOKENS = 8  # the mean length of an unconstrained string
 ORDER = {
     "type": "object",
     "properties": {
@@ -43,7 +43,7 @@ ORDER = {
 
 
 def schema_options(num_tokens: int, quote: int, vocab_size: int) -> dict[str, object]:
-    """It asks for more orders than fit, and allows no spaces, with which random weights would fill the answer."""
+    """A schema that needs more orders than max_tokens allows. It bans whitespace, which random weights would spam."""
     orders = {"type": "array", "items": ORDER, "minItems": num_tokens // 16 + 1}
     schema = {"type": "object", "properties": {"orders": orders}, "required": ["orders"], "additionalProperties": False}
     return {
@@ -53,7 +53,7 @@ def schema_options(num_tokens: int, quote: int, vocab_size: int) -> dict[str, ob
 
 
 def count_orders(text: str) -> int:
-    """The whole orders in an answer that was cut short. It raises if they are not JSON."""
+    """Counts the complete orders in a truncated answer. Raises if they do not match the schema."""
     whole, separator, _ = text.rpartition(',{"id":')
     orders = json.loads(whole + "]}")["orders"] if separator else []
     if not text.startswith('{"orders":[') or any(list(order) != ORDER["required"] for order in orders):
