@@ -2,8 +2,7 @@
 
 Two ranks, each with its own core and network namespace, share the experts of a synthetic model. `tc` throttles their
 link until a step's communication takes as long as its compute. It creates its own network, so run it as
-unshare
---map-root-user --net python -m benchmarks.dual_batch_overlap
+unshare --map-root-user --net python -m benchmarks.dual_batch_overlap
 """
 
 import ctypes

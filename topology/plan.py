@@ -130,7 +130,6 @@ class InstancePlan:
 
     @property
     def repeats_a_gpu(self) -> bool:
-        """Whether two of its ranks are on the same GPU."""
         return len({(rank.node, rank.gpu.id) for rank in self.ranks if rank.gpu}) < len(self.gpus)
 
     def summary(self) -> dict[str, Any]:

@@ -95,8 +95,6 @@ def _plan_on_cpus(
 
 
 class _CpuLoad:
-    """The ranks on one node, running and new."""
-
     def __init__(self, node: Node, running: Sequence[RankPlan]) -> None:
         self.node = node
         self.running = [rank for rank in running if rank.node == node.name]

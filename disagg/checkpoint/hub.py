@@ -76,7 +76,6 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
     return _read_json(path, "Correct it, or download it again") if path.exists() else {}
 
 

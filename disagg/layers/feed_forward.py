@@ -25,8 +25,6 @@ USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class FeedForward(Module, ABC):
-    """An MLP or a mixture of experts."""
-
     local_width: int  # intermediate activations per token on this rank, for memory estimates
     exchange_width = 0  # with EP: worst-case buffer elements on this rank, per token of the largest batch
 

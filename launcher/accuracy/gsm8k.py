@@ -223,7 +223,6 @@ async def check_gsm8k(
 async def _ask_questions(
     client: ApiClient, options: Gsm8kOptions, data: Gsm8kDataset, concurrency: int, handoff: bool, answers: list[Json]
 ) -> None:
-    """Appends each answer to `answers` as it arrives."""
     scoring = SCORINGS[options.scoring]
     unasked = enumerate(scoring.prompts(data, options.num_questions, options.num_fewshot))  # shared by the workers
     sampling = {"max_tokens": options.max_tokens, "temperature": 0, "stop": scoring.stop}

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from disagg.checkpoint.hub import read_optional_json
 from disagg.checkpoint.overrides import apply_overrides
 from disagg.router.admission import Ticket
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
@@ -60,8 +61,8 @@ class ModelTokenizer:
     ) -> None:
         try:
             self._tokenizer = load_tokenizer(folder, trust_remote_code)
-            model_config = apply_overrides(_read_json_if_present(folder / "config.json"), json.loads(hf_overrides))
-            self.generation_config = _read_json_if_present(folder / "generation_config.json")
+            model_config = apply_overrides(read_optional_json(folder / "config.json"), json.loads(hf_overrides))
+            self.generation_config = read_optional_json(folder / "generation_config.json")
             self._backend = self._tokenizer.backend_tokenizer
             if chat_template:
                 self._tokenizer.chat_template = chat_template
@@ -207,8 +208,3 @@ def _describe(tokenizer: Any) -> Json:
         "tokenizer_class": type(tokenizer).__name__,
         "chat_template": templates.get("default") if isinstance(templates, dict) else templates,
     }
-
-
-def _read_json_if_present(path: Path) -> Json:
-    content: Json = json.loads(path.read_bytes()) if path.exists() else {}
-    return content
