@@ -15,11 +15,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from disagg.prompt import Prompt
 from disagg.settings import Address
 from kv_transfer.messages import Message, PathName, RankMetadata, TransferFailed
 
 ENGINE_CALLER = "engine"  # the name under which one engine calls another
-TOKEN_BYTES = 4  # a list of token ids travels as int32
 NO_TOKEN_FITS = "no_token_fits"
 GRAMMAR_TOO_COSTLY = "grammar_too_costly"
 NON_FINITE_LOGITS = "non_finite_logits"
@@ -81,10 +81,9 @@ class Peer(Struct, frozen=True, array_like=True):
 class AddRequest(Message, frozen=True):
     id: int  # new for each attempt; it names the sequence and its hand-off
     request_id: str  # the client's, for logs
-    token_ids: bytes  # int32: the prompt, then whatever an earlier attempt generated
-    num_prompt_tokens: int
+    prompt: Prompt  # the client's prompt, followed by whatever earlier attempts generated
+    num_prompt_tokens: int  # the length of the client's prompt
     params: SamplingParams
-    cache_salt: str = ""
     send_to: Peer | None = None  # the decode engine, if this one only prefills
     receive_from: str | None = None  # the key of the prefill engine, if this one only decodes
     tenant: str = ""  # tenants take turns in the queue
@@ -121,6 +120,7 @@ class EngineInfo(Message, frozen=True):
     dtype: str
     kv_cache_dtype: str
     prefix_caching: bool
+    weights: str = ""  # their fingerprint, which every prompt for this engine must have
 
 
 class Scheduled(Message, frozen=True):
@@ -183,7 +183,7 @@ class EngineStats(Message, frozen=True):
 class CacheChanged(Message, frozen=True):
     """Blocks that its prefix cache has gained and lost, in either tier. The first on a connection lists them all."""
 
-    added: list[int]  # short hashes (see cache/block_pool.py)
+    added: list[int]  # short hashes (see prompt.py)
     removed: list[int]
 
 

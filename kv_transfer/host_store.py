@@ -18,7 +18,7 @@ from torch import Tensor
 from kv_transfer.codec import Codec, DeviceEvent
 from kv_transfer.cuda_driver import pin
 from kv_transfer.layout import KVLayout
-from kv_transfer.messages import BlockCopy, BlocksCopied, CopyBlocks, Frame
+from kv_transfer.messages import BlockCopy, CopyBlocks, Frame, TransferDone
 from kv_transfer.staging import StagedFrame, align, frame_offsets
 
 BUFFER_BYTES = 40 << 20  # about 1 ms on the bus, and a load may wait for two batches of stores
@@ -32,7 +32,7 @@ class _Job:
     command: CopyBlocks
     ready: DeviceEvent  # earlier work that may still write to its blocks
     unlaunched: list[BlockCopy]  # by cache group
-    damaged: tuple[BlockCopy, ...] = ()
+    damaged: frozenset[BlockCopy] = frozenset()
 
 
 class _Batch(NamedTuple):
@@ -58,7 +58,7 @@ class HostStore:
         rank: int,
         codec: Codec,
         device: torch.device,
-        emit: Callable[[BlocksCopied], None],
+        emit: Callable[[TransferDone], None],
     ) -> None:
         """Each cache group has a layout, a block size and a pool size. Host blocks are numbered from 1."""
         self._codec = codec
@@ -100,9 +100,9 @@ class HostStore:
         while self._in_flight and self._in_flight[0].done.query():
             job, copies, is_last, corrupt, _ = self._in_flight.popleft()
             if corrupt is not None:
-                job.damaged += tuple(copy for copy, flag in zip(copies, corrupt.tolist(), strict=True) if flag)
+                job.damaged |= {copy for copy, flag in zip(copies, corrupt.tolist(), strict=True) if flag}
             if is_last:
-                self._emit(BlocksCopied(job.command.job, job.damaged))
+                self._emit(TransferDone(job.command.id, damaged=job.damaged))
 
     def _launch(self, job: _Job) -> _Batch:
         group = job.unlaunched[0].group

@@ -76,7 +76,7 @@ class Unlink(Message, frozen=True):
 class Send(Message, frozen=True):
     """Open a hand-off on the sending side. Nothing leaves before SendFrom."""
 
-    handoff: int
+    id: int
     peer: str
     block_tables: tuple[bytes, ...]  # int32 block ids, for each cache group
     ends: tuple[int, ...]  # the tokens in each. A recurrent state travels in the same way, with its rows as tokens.
@@ -85,14 +85,14 @@ class Send(Message, frozen=True):
 class SendFrom(Message, frozen=True):
     """The receiver has reserved blocks, so frames may leave."""
 
-    handoff: int
+    id: int
     starts: tuple[int, ...]  # the first token to send, for each cache group
 
 
 class Receive(Message, frozen=True):
     """Open a hand-off on the receiving side."""
 
-    handoff: int
+    id: int
     peer: str
     block_tables: tuple[bytes, ...]
     starts: tuple[int, ...]
@@ -102,13 +102,13 @@ class Receive(Message, frozen=True):
 class StartDeadline(Message, frozen=True):
     """The sender has computed everything: from now on, a long silence fails the hand-off."""
 
-    handoff: int
+    id: int
 
 
 class Release(Message, frozen=True):
     """End a hand-off at any stage, any number of times. Its blocks may then be reused."""
 
-    handoff: int
+    id: int
 
 
 class BlockCopy(Struct, frozen=True, array_like=True):
@@ -119,9 +119,9 @@ class BlockCopy(Struct, frozen=True, array_like=True):
 
 
 class CopyBlocks(Message, frozen=True):
-    """Copy blocks to host memory or back, and answer with BlocksCopied."""
+    """Copy blocks to host memory or back, and answer with TransferDone."""
 
-    job: int
+    id: int
     to_host: bool
     copies: tuple[BlockCopy, ...]
 
@@ -172,14 +172,15 @@ Notification = Offer | Credit | Written | OpenHostPath | HostPathOpened
 
 
 class TransferDone(Message, frozen=True):
-    """This rank has sent, or received and checked, its whole part of a hand-off."""
+    """This rank has sent, or received and checked, its whole part of a transfer."""
 
-    handoff: int
-    num_bytes: int
+    id: int
+    num_bytes: int = 0  # that a hand-off moved
+    damaged: frozenset[BlockCopy] = frozenset()  # the blocks of a load that failed their checksums
 
 
 class TransferFailed(Message, frozen=True):
-    handoff: int
+    id: int
     reason: str
 
 
@@ -190,9 +191,4 @@ class LinkReady(Message, frozen=True):
     path: PathName | None = None  # the one that was timed
 
 
-class BlocksCopied(Message, frozen=True):
-    job: int
-    damaged: tuple[BlockCopy, ...] = ()  # these came from host memory with a wrong checksum
-
-
-ConnectorEvent = TransferDone | TransferFailed | LinkReady | BlocksCopied
+ConnectorEvent = TransferDone | TransferFailed | LinkReady

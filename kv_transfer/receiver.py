@@ -60,16 +60,16 @@ class Receiver:
                 self._fail(handoff_id, "the peer is gone")
 
     def open(self, command: Receive) -> None:
-        self._opened.append(command.handoff)
+        self._opened.append(command.id)
         if command.peer not in self._peers:
-            self._emit(TransferFailed(command.handoff, "the peer is not linked"))
+            self._emit(TransferFailed(command.id, "the peer is not linked"))
             return
         num_rows = sum(
             layout.layers * len(layout.heads_of(self._rank)) * (end - start)
             for layout, start, end in zip(self._layouts, command.starts, command.ends, strict=True)
         )
         uploads = [cache(partial(self._codec.upload_table, block_table)) for block_table in command.block_tables]
-        self._handoffs[command.handoff] = _IncomingHandoff(command, uploads, num_rows)
+        self._handoffs[command.id] = _IncomingHandoff(command, uploads, num_rows)
 
     def start_deadline(self, handoff_id: int) -> None:
         if handoff := self._handoffs.get(handoff_id):

@@ -82,7 +82,7 @@ class Sender:
 
     def open(self, command: Send) -> None:
         if command.peer not in self._destinations:
-            self._emit(TransferFailed(command.handoff, "the peer is not linked"))
+            self._emit(TransferFailed(command.id, "the peer is not linked"))
             return
         groups = []
         for destinations, block_table, layers, end in zip(
@@ -90,15 +90,15 @@ class Sender:
         ):
             upload = cache(partial(self._codec.upload_table, block_table))
             groups.append(_GroupProgress(destinations, upload, layers, 0 if layers else end, layers.start))
-        self._handoffs[command.handoff] = _OutgoingHandoff(command.peer, groups, command.ends)
+        self._handoffs[command.id] = _OutgoingHandoff(command.peer, groups, command.ends)
 
     def is_open(self, handoff_id: int) -> bool:
         return handoff_id in self._handoffs
 
     def start(self, command: SendFrom) -> None:
-        if handoff := self._handoffs.get(command.handoff):
+        if handoff := self._handoffs.get(command.id):
             handoff.starts = command.starts
-            self._queue_frames(command.handoff, handoff)
+            self._queue_frames(command.id, handoff)
 
     def on_layers_launched(self, handoff_id: int, ends: Sequence[int], num_layers: Sequence[int]) -> None:
         """In cache group g, the kernels that write tokens [:ends[g]] of layers [:num_layers[g]] have been launched.

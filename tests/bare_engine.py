@@ -12,6 +12,7 @@ from disagg.checkpoint.loader import SafetensorsLoader
 from disagg.kernels import reference
 from disagg.layers.context import Communicator
 from disagg.models import parse_config
+from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, SamplingParams, TokenOutput
 from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.mask_jobs import ConstraintManager
@@ -37,7 +38,7 @@ class Engine:
         options = dict(max_tokens=40, temperature=1.0, seed=name, stop_tokens=(EOS,), presence_penalty=0.3) | options
         token_ids = array("i", [*random_prompt(20, name), *resumed]).tobytes()
         self.answers[name] = list(resumed)
-        self.scheduler.add_request(AddRequest(name, "", token_ids, 20, SamplingParams(**options)))
+        self.scheduler.add_request(AddRequest(name, "", Prompt(token_ids), 20, SamplingParams(**options)))
 
     @torch.inference_mode()
     def run(self, until=None):

@@ -1,7 +1,6 @@
 """A real router whose engine writes what a test tells it to, and a tokenizer with markers for tools and reasoning."""
 
 import shutil
-from array import array
 from contextlib import contextmanager
 
 from tokenizers import AddedToken
@@ -49,5 +48,5 @@ def scripted_model(checkpoint, folder, template=TEMPLATE, special_tokens=("<tool
         stack.tokenizer = tokenizer
         stack.writes = writes
         stack.params = lambda: engine.last_request.params
-        stack.prompt = lambda: tokenizer.decode(array("i", engine.last_request.token_ids).tolist())
+        stack.prompt = lambda: tokenizer.decode(engine.last_request.prompt.token_ids.tolist())
         yield stack

@@ -1,73 +1,12 @@
-"""One cache group's blocks, and the prefix cache: free blocks keep their KV, under its hash, until they are reused."""
+"""One cache group's blocks and their prefix cache. A free block keeps its KV, under its hash, until it is reused."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Reversible
-from hashlib import sha256
-from itertools import chain, repeat, takewhile
-
-HASHES_AT_ONCE = 128  # in a search, which stops at the first miss
-
-
-def hash_root(salt: str) -> bytes:
-    return sha256(salt.encode()).digest()
-
-
-def hash_blocks(parent: bytes, token_ids: bytes, block_bytes: int) -> list[bytes]:
-    """A hash for each full block, which depends on the one before it."""
-    ends = range(block_bytes, len(token_ids) + 1, block_bytes)
-    return [parent := sha256(parent + token_ids[end - block_bytes : end]).digest() for end in ends]
-
-
-def short_hash(block_hash: bytes) -> int:
-    """Where a collision could cost only time."""
-    return int.from_bytes(block_hash[:7], "little")
-
-
-class BlockHashes:
-    """A hash for each full block of a growing token array, computed when first asked for.
-
-    Two hashes are equal exactly when the salt and every token up to the end of the block are equal.
-    """
-
-    def __init__(self, token_ids: "array[int]", block_size: int, salt: str) -> None:
-        self._token_ids = token_ids
-        self._block_size = block_size
-        self._salt = salt
-        self._root = hash_root(salt)
-        self._hashes: list[bytes] = []
-        self._other_sizes: dict[int, BlockHashes] = {}
-
-    def in_blocks_of(self, block_size: int) -> "BlockHashes":
-        """The hashes of the same tokens for a cache group, whose blocks may be smaller."""
-        if block_size == self._block_size:
-            return self
-        if block_size not in self._other_sizes:
-            self._other_sizes[block_size] = BlockHashes(self._token_ids, block_size, self._salt)
-        return self._other_sizes[block_size]
-
-    def __getitem__(self, block: int) -> bytes:
-        return self.between(block, block + 1)[0]
-
-    def between(self, start: int, end: int) -> list[bytes]:
-        hashes, size = self._hashes, self._block_size
-        if end > len(hashes):
-            new = self._token_ids[len(hashes) * size : end * size]
-            hashes += hash_blocks(hashes[-1] if hashes else self._root, new.tobytes(), size * new.itemsize)
-        return hashes[start:end]
-
-    def num_full_blocks(self, num_tokens: int) -> int:
-        return min(num_tokens, len(self._token_ids)) // self._block_size
-
-    def up_to(self, num_tokens: int) -> Iterator[bytes]:
-        """The hashes of the full blocks within the first `num_tokens`."""
-        end = self.num_full_blocks(num_tokens)
-        starts = range(0, end, HASHES_AT_ONCE)
-        return chain.from_iterable(self.between(start, min(start + HASHES_AT_ONCE, end)) for start in starts)
+from itertools import repeat, takewhile
 
 
 class BlockPool:
-    """Blocks are numbered from 1. Block 0 takes the writes of padding, and belongs to no sequence."""
+    """Blocks are numbered from 1. Block 0 is the null block: padding tokens write to it, and no sequence owns it."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
@@ -76,13 +15,8 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free but cached; least recently used first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
-        self.changes: set[bytes] | None = None  # if set, it collects the hashes that come and go
-
-    def __contains__(self, block_hash: bytes) -> bool:
-        return block_hash in self._block_by_hash
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self._block_by_hash)
+        self.hashes = self._block_by_hash.keys()  # a live view
+        self.changes: set[bytes] | None = None  # if set, every hash that is cached or uncached is added to it
 
     @property
     def num_free(self) -> int:
@@ -119,14 +53,14 @@ class BlockPool:
             if self.changes is not None:
                 self.changes.add(block_hash)
 
-    def uncache(self, block: int) -> None:
-        if block_hash := self._hash_by_block.pop(block, None):
-            del self._block_by_hash[block_hash]
+    def uncache(self, block_hash: bytes) -> None:
+        if block := self._block_by_hash.pop(block_hash, None):
+            del self._hash_by_block[block]
             if self.changes is not None:
                 self.changes.add(block_hash)
 
     def free(self, blocks: Reversible[int]) -> None:
-        for block in reversed(blocks):  # a prefix is of no use without its start, so its end is evicted first
+        for block in reversed(blocks):  # a prefix is useless without its start, so its end is evicted first
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
                 continue
@@ -137,5 +71,6 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        self.uncache(block)
+        if block_hash := self._hash_by_block.get(block):
+            self.uncache(block_hash)
         return block

@@ -79,7 +79,7 @@ def caches_of(spec: CacheSpec) -> Sequence[AttentionSpec | StateSpec]:
 class CacheGroup:
     """Full attention, which needs every earlier token. The other kinds derive from it."""
 
-    reach = 0  # how far back from a position its cache is needed; 0 for all the way
+    lookback = 0  # how far back from a position its cache is needed; 0 for all the way
     is_recurrent = False  # a sequence grows within its one block, and no token can be computed twice
 
     def __init__(self, layers: list[int], layout: KVLayout, block_size: int, block_slots: int) -> None:
@@ -91,7 +91,7 @@ class CacheGroup:
 
     def first_needed(self, num_computed: int) -> int:
         """The first entry of its block table that a sequence still needs."""
-        return max(0, num_computed - self.reach) // self.block_size if self.reach else 0
+        return max(0, num_computed - self.lookback) // self.block_size if self.lookback else 0
 
     def assign_blocks(self, entries: range, checkpoints: Sequence[int]) -> Sequence[int]:
         """Numbers the new blocks of a prompt from 0, and says which serves each entry.
@@ -132,7 +132,7 @@ class CacheGroup:
 class WindowGroup(CacheGroup):
     def __init__(self, layers: list[int], layout: KVLayout, block_size: int, window: int, max_chunk: int) -> None:
         super().__init__(layers, layout, block_size, block_size)
-        self.reach = window  # one token more than the next needs, so that the last can be computed again
+        self.lookback = window  # one token more than the next needs, so that the last can be computed again
         self._window_blocks = ceil(window / block_size) + 1
         self._ring_size = ceil((window + max_chunk) / block_size) + 1
 
@@ -147,7 +147,7 @@ class WindowGroup(CacheGroup):
         return min(super().typical_blocks(num_tokens), self._window_blocks + 1)
 
     def transfer_start(self, num_cached: int, num_tokens: int) -> int:
-        return max(0, num_tokens - self.reach)
+        return max(0, num_tokens - self.lookback)
 
 
 class PooledGroup(CacheGroup):
@@ -177,7 +177,7 @@ class PooledGroup(CacheGroup):
 class StateGroup(CacheGroup):
     """A block holds the state after the last token that was computed for its entry."""
 
-    reach = 1
+    lookback = 1
     is_recurrent = True
 
     def assign_blocks(self, entries: range, checkpoints: Sequence[int]) -> Sequence[int]:

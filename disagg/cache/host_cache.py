@@ -1,133 +1,98 @@
-"""The prefix cache's second tier, in host memory. This decides what is copied; kv_transfer/host_store.py copies.
-
-A block is stored as soon as it has been computed, so evicting it from the device never waits for a copy. It is loaded
-back into the device's prefix cache, where a sequence then finds it like any other.
-"""
+"""The cache tier in host memory. This module decides what to copy, and kv_transfer/host_store.py copies it."""
 
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
-from disagg.cache.block_pool import BlockPool, short_hash
-from kv_transfer.messages import BlockCopy, BlocksCopied, CopyBlocks
+from disagg.cache.block_pool import BlockPool
+from disagg.cache.transfers import Direction, Outcome, Transfer
+from disagg.prompt import short_hash
+from kv_transfer.messages import BlockCopy, CopyBlocks, TransferDone
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class _CopyJob:
-    """It holds a reference to each of its blocks, in both tiers."""
-
-    command: CopyBlocks
-    hashes: list[bytes]  # of the command's copies
-    num_ranks_left: int
-    kept: list[list[int]]  # the rest of a prefix that is being loaded: each cache group's device blocks
-    damaged: set[BlockCopy] = field(default_factory=set)
+FIRST_TRANSFER_ID = 1 << 63  # above the id of every hand-off, which is an int64
 
 
 class HostCache:
-    def __init__(self, device_pools: Sequence[BlockPool], pool_sizes: Sequence[int], num_ranks: int) -> None:
+    """Implements `Tier`, with a block pool for each cache group."""
+
+    def __init__(self, device_pools: Sequence[BlockPool], pool_sizes: Sequence[int]) -> None:
         self._device_pools = device_pools
         self.pools = [BlockPool(size) for size in pool_sizes]
-        self._num_ranks = num_ranks
-        self._jobs: dict[int, _CopyJob] = {}
-        self._job_ids = itertools.count(1)
-        self._unsent: list[CopyBlocks] = []
-        self._stores: dict[BlockCopy, bytes] = {}  # with their hashes; those of a whole step become one job
-        # What is under way in each cache group, so that sequences with a common prefix copy it only once.
-        self._storing: list[set[bytes]] = [set() for _ in pool_sizes]
-        self._loading: list[dict[bytes, int]] = [{} for _ in pool_sizes]  # with its job
+        self._ids = itertools.count(FIRST_TRANSFER_ID)
+        # For each group, the blocks being copied in either direction, so that a shared prefix is copied only once.
+        self._copying: list[dict[bytes, Transfer]] = [{} for _ in pool_sizes]
 
-    @property
-    def is_copying(self) -> bool:
-        return bool(self._jobs or self._stores)
+    def hashes(self, group: int) -> Collection[bytes]:
+        return self.pools[group].hashes
 
-    @property
-    def is_loading(self) -> bool:
-        return any(self._loading)
+    def watch(self, group: int, changes: set[bytes]) -> None:
+        self.pools[group].changes = changes
 
-    def is_running(self, job: int) -> bool:
-        return job in self._jobs
-
-    def take_commands(self) -> list[CopyBlocks]:
-        if self._stores:
-            self._start(True, list(self._stores), list(self._stores.values()), kept=[])
-            self._stores.clear()
-        commands, self._unsent = self._unsent, []
-        return commands
-
-    def store(self, group: int, hashes: Iterable[bytes]) -> None:
-        """Copies those that the host lacks. They are on the device, and computed."""
-        device, host = self._device_pools[group], self.pools[group]
-        new = [block_hash for block_hash in host.missing(hashes) if block_hash not in self._storing[group]]
-        del new[host.num_free :]
-        self._storing[group].update(new)
-        copies = _copies(group, device.allocate(device.find(new), 0), host.allocate([], len(new)), new)
-        self._stores.update(zip(copies, new, strict=True))
-
-    def load(self, hashes: Sequence[list[bytes]]) -> int:
-        """Brings to the device those of each cache group that it lacks, and returns the job to wait for.
-
-        The device must have room for them.
-        """
+    def load(self, hashes: Sequence[list[bytes]]) -> Transfer:
         missing = [pool.missing(own) for pool, own in zip(self._device_pools, hashes, strict=True)]
-        to_copy = [[each for each in own if each not in self._loading[group]] for group, own in enumerate(missing)]
-        if not any(to_copy):  # loads finish in the order in which they start
-            return max(self._loading[group][each] for group, own in enumerate(missing) for each in own)
-        kept = []
-        copies: list[BlockCopy] = []
-        for group, new in enumerate(to_copy):
-            device, host = self._device_pools[group], self.pools[group]
-            kept.append(device.allocate([block for block in device.look_up(hashes[group]) if block], 0))
-            copies += _copies(group, device.allocate([], len(new)), host.allocate(host.find(new), 0), new)
-        job = self._start(False, copies, list(itertools.chain(*to_copy)), kept)
-        for loading, new in zip(self._loading, to_copy, strict=True):
-            loading.update(dict.fromkeys(new, job))
-        return job
+        to_copy = [[each for each in own if each not in self._copying[group]] for group, own in enumerate(missing)]
+        if not any(to_copy):  # loads finish in order, so the caller waits for the last of those that it needs
+            loads = (self._copying[group][each] for group, own in enumerate(missing) for each in own)
+            return max(loads, key=lambda load: load.command.id)
+        pins = ExitStack()
+        for pool, own in zip(self._device_pools, hashes, strict=True):
+            _pin(pins, pool, list(filter(None, pool.look_up(own))), 0)
+        return self._copy(Direction.LOAD, to_copy, pins)
+
+    def store(self, hashes: Sequence[Iterable[bytes]]) -> Transfer | None:
+        to_copy = [
+            [each for each in pool.missing(own) if each not in copying][: pool.num_free]
+            for pool, copying, own in zip(self.pools, self._copying, hashes, strict=True)
+        ]
+        return self._copy(Direction.STORE, to_copy, ExitStack()) if any(to_copy) else None
 
     def touch(self, group: int, hashes: Iterable[bytes]) -> None:
-        """Marks a prefix as just used, so that it is evicted last, and from its end."""
         pool = self.pools[group]
         pool.free(pool.allocate(pool.find(hashes), 0))
 
-    def on_copied(self, event: BlocksCopied) -> None:
-        """A copy is done when every rank's part is."""
-        job = self._jobs[event.job]
-        job.damaged.update(event.damaged)
-        job.num_ranks_left -= 1
-        if job.num_ranks_left:
-            return
-        del self._jobs[event.job]
-        if job.damaged:
-            log.warning("%d blocks in host memory failed their checksums, and will be computed again", len(job.damaged))
-        for group, (device, host) in enumerate(zip(self._device_pools, self.pools, strict=True)):
-            device_blocks, host_blocks = [], []
-            for copy, block_hash in zip(job.command.copies, job.hashes, strict=True):
-                if copy.group != group:
-                    continue
-                device_blocks.append(copy.device_block)
-                host_blocks.append(copy.host_block)
-                if job.command.to_host:
-                    self._storing[group].remove(block_hash)
-                    host.cache(copy.host_block, block_hash)
-                else:
-                    del self._loading[group][block_hash]
-                    if copy in job.damaged:
-                        host.uncache(copy.host_block)
-                    else:
-                        device.cache(copy.device_block, block_hash)
-            device.free(device_blocks)
-            host.free(host_blocks)
-        for device, blocks in zip(self._device_pools, job.kept, strict=False):
-            device.free(blocks)
+    def forget(self, group: int, hashes: Iterable[bytes]) -> None:
+        for block_hash in hashes:
+            self.pools[group].uncache(block_hash)
+            self._copying[group].pop(block_hash, None)
 
-    def _start(self, to_host: bool, copies: list[BlockCopy], hashes: list[bytes], kept: list[list[int]]) -> int:
-        command = CopyBlocks(next(self._job_ids), to_host, tuple(copies))
-        self._jobs[command.job] = _CopyJob(command, hashes, self._num_ranks, kept)
-        self._unsent.append(command)
-        return command.job
+    def _copy(self, direction: Direction, hashes: list[list[bytes]], pins: ExitStack) -> Transfer:
+        """Pins the source blocks, and allocates target blocks. Those enter their prefix cache in `_on_end`."""
+        to_host = direction is Direction.STORE
+        copies: dict[BlockCopy, bytes] = {}
+        for group, (device, host, own) in enumerate(zip(self._device_pools, self.pools, hashes, strict=True)):
+            source, target = (device, host) if to_host else (host, device)
+            sources, targets = _pin(pins, source, source.find(own), 0), _pin(pins, target, [], len(own))
+            blocks = (sources, targets) if to_host else (targets, sources)
+            copies.update(zip(map(partial(BlockCopy, group), *blocks, map(short_hash, own)), own, strict=True))
+        command = CopyBlocks(next(self._ids), to_host, tuple(copies))
+        transfer = Transfer(direction, command, pins, partial(self._on_end, to_host, copies))
+        for copying, own in zip(self._copying, hashes, strict=True):
+            copying.update(dict.fromkeys(own, transfer))
+        return transfer
+
+    def _on_end(self, to_host: bool, copies: dict[BlockCopy, bytes], outcome: Outcome) -> None:
+        assert isinstance(outcome, TransferDone), "a copy never fails as a whole: it reports its damaged blocks"
+        if outcome.damaged:
+            log.warning("%d blocks in host memory failed their checksums, and will be recomputed", len(outcome.damaged))
+        for copy, block_hash in copies.items():
+            copying = self._copying[copy.group]
+            if block_hash not in copying or copying[block_hash].command.id != outcome.id:  # it was forgotten meanwhile
+                continue
+            del copying[block_hash]
+            if to_host:
+                self.pools[copy.group].cache(copy.host_block, block_hash)
+            elif copy in outcome.damaged:
+                self.pools[copy.group].uncache(block_hash)
+            else:
+                self._device_pools[copy.group].cache(copy.device_block, block_hash)
 
 
-def _copies(group: int, device_blocks: list[int], host_blocks: list[int], hashes: list[bytes]) -> list[BlockCopy]:
-    return list(map(BlockCopy, itertools.repeat(group), device_blocks, host_blocks, map(short_hash, hashes)))
+def _pin(pins: ExitStack, pool: BlockPool, cached: list[int], num_new: int) -> list[int]:
+    """Like `pool.allocate`, but the blocks are freed when `pins` is closed."""
+    blocks = pool.allocate(cached, num_new)
+    pins.callback(pool.free, blocks)
+    return blocks

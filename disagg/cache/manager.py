@@ -1,37 +1,42 @@
 """Allocates a sequence's blocks in all cache groups at once, and finds the prefix that all of them can reuse."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse, takewhile
+from itertools import count, filterfalse, takewhile
 from math import ceil
 
-from disagg.cache.block_pool import BlockHashes, BlockPool, short_hash
+from disagg.cache.block_pool import BlockPool
 from disagg.cache.groups import CacheGroup, CacheGroups
 from disagg.cache.host_cache import HostCache
+from disagg.cache.tier import Tier
+from disagg.cache.transfers import Transfer
+from disagg.prompt import BlockHashes, short_hash
 
-# Given a cache group and some hashes: the blocks that hold them, up to the first miss.
+# Takes a cache group and block hashes. Returns the blocks that hold them, up to the first miss.
 Finder = Callable[[int, Iterable[bytes]], list[int]]
 
 
 @dataclass(frozen=True)
 class PrefixHit:
+    block_hashes: BlockHashes
     num_tokens: int
-    blocks: list[list[int]]  # for each group: those that it needs of the prefix, which are its last
-    # Full attention has this many tokens. If that is more, prompts part here, and the others should keep a checkpoint.
+    blocks: list[list[int]]  # for each group: the prefix's blocks, or just its last ones for a window or a state
+    # A longer hit in full attention means that two prompts diverge here. Snapshot the window and recurrent state, so
+    # that the next such prompt can reuse the prefix.
     num_shared_tokens: int = 0
     is_for_handoff: bool = False  # windows and state will come from prefill, so only full attention was searched
 
 
 @dataclass
 class BlockTable:
-    """One sequence's, in one group."""
+    """One sequence's blocks in one cache group."""
 
     ids: "array[int]"
     block_size: int
     num_released: int  # the leading entries that hold no block, or no longer do
     num_hashed: int  # the leading entries that have been offered to the prefix cache
-    num_stored: int = 0  # and to the host's
+    num_stored: int  # the leading entries that have been offered to the tier
     reused: set[int] = field(default_factory=set)  # entries whose block a later entry overwrites, and then owns
 
     @property
@@ -44,13 +49,15 @@ class BlockTable:
 
 @dataclass
 class Allocation:
-    """The blocks that one sequence holds."""
+    """One sequence's blocks in all cache groups."""
 
+    block_hashes: BlockHashes
     tables: list[BlockTable]  # for each group
-    capacity: int  # the tokens that all of them have room for
+    capacity: int  # the tokens that every table has room for
+    ref_count: int = 1  # the sequence, and its hand-off's transfer
 
     def to_bytes(self, old_capacity: int = 0) -> tuple[bytes, ...]:
-        """The block tables as int32, which is how they travel. With `old_capacity`, only the blocks added since."""
+        """The block tables as int32. With `old_capacity`, only the blocks that were added since then."""
         return tuple(table.ids[ceil(old_capacity / table.block_size) :].tobytes() for table in self.tables)
 
 
@@ -64,40 +71,39 @@ class CacheManager:
         self.prefix_caching = prefix_caching
         self._block_size = groups.block_size
         self._smallest_block_size = min(groups.block_sizes)
-        self._pools = list(zip(groups, map(BlockPool, groups.pool_sizes(num_blocks)), strict=True))
-        self._has_full_attention = not all(group.reach for group in groups)
-        self._has_only_full_attention = not any(group.reach for group in groups)
-        # Windows and state always come from prefill, so only full attention spares a hand-off anything.
+        pools = [BlockPool(size) for size in groups.pool_sizes(num_blocks)]
+        self._pools = list(zip(groups, pools, strict=True))
+        self._has_full_attention = not all(group.lookback for group in groups)
+        self._has_only_full_attention = not any(group.lookback for group in groups)
+        # Prefill always sends windows and state, so only a hit in full attention makes a hand-off smaller.
         self.handoffs_reuse_prefixes = prefix_caching and self._has_full_attention
-        self.host = None
-        if host_pool_sizes:
-            self.host = HostCache(
-                [pool for _, pool in self._pools], host_pool_sizes, num_ranks=self._pools[0][0].layout.num_ranks
-            )
+        self.tier: Tier | None = HostCache(pools, host_pool_sizes) if host_pool_sizes else None
+        self._unstored: list[dict[bytes, None]] = [{} for _ in pools]  # for each group: the hashes for the next store
 
-        # The router is told what one group holds, in either tier. Full attention keeps the most, if the model has it.
-        reported = next((index for index, group in enumerate(groups) if not group.reach), 0)
-        self._reported_pools = [self._pools[reported][1], *([self.host.pools[reported]] if self.host else [])]
-        self._changes: set[bytes] = set()
-        for pool in self._reported_pools:
-            pool.changes = self._changes
+        # Routers are told the hashes of one group, on the device or in the tier: full attention, if the model has it.
+        reported = next((index for index, group in enumerate(groups) if not group.lookback), 0)
+        self._reported_hashes: list[Collection[bytes]] = [pools[reported].hashes]
+        self._changes = pools[reported].changes = set[bytes]()
+        if self.tier:
+            self._reported_hashes.append(self.tier.hashes(reported))
+            self.tier.watch(reported, self._changes)
 
     @property
     def num_free_blocks(self) -> int:
-        """Out of `num_blocks`: the free share of the group that is fullest."""
+        """The free fraction of the fullest group, scaled to `num_blocks`."""
         return min(self.num_blocks * pool.num_free // pool.num_blocks for _, pool in self._pools)
 
     def all_hashes(self) -> list[int]:
         """The short hashes of the blocks in the prefix cache."""
-        return list(map(short_hash, set().union(*self._reported_pools)))
+        return list(map(short_hash, set().union(*self._reported_hashes)))
 
     def take_changes(self) -> tuple[list[int], list[int]]:
-        """The short hashes of the blocks that have entered the prefix cache since the last call, and of those gone."""
+        """The short hashes that have entered the prefix cache since the last call, and those that have left it."""
         if not self._changes:
             return [], []
         removed: Iterable[bytes] = self._changes
-        for pool in self._reported_pools:
-            removed = pool.missing(removed)
+        for hashes in self._reported_hashes:
+            removed = list(filterfalse(hashes.__contains__, removed))
         added = self._changes.difference(removed)
         self._changes.clear()
         return list(map(short_hash, added)), list(map(short_hash, removed))
@@ -106,50 +112,62 @@ class CacheManager:
         """The longest prefix on the device, of at most `max_tokens`, that every group can reuse."""
         return self._find_prefix(self._find_on_device, block_hashes, max_tokens, is_for_handoff)
 
-    def find_prefix_in_either_tier(self, block_hashes: BlockHashes, max_tokens: int) -> PrefixHit:
-        """The same, with block 0 in place of each that only the host has. `load` takes it, and `allocate` does not."""
-        return self._find_prefix(self._find_in_either_tier, block_hashes, max_tokens, is_for_handoff=False)
+    def find_loadable_prefix(self, block_hashes: BlockHashes, max_tokens: int) -> PrefixHit:
+        """Also searches the tier, whose blocks appear as block 0. Pass the result to `load`, never to `allocate`."""
+        find = self._find_on_device_or_in_tier if self.tier else self._find_on_device
+        return self._find_prefix(find, block_hashes, max_tokens, is_for_handoff=False)
 
-    def load(self, hit: PrefixHit, block_hashes: BlockHashes) -> int:
-        """Starts to bring a prefix back from the host, and returns the job. Ask `can_allocate` first."""
-        assert self.host
+    def load(self, hit: PrefixHit) -> Transfer:
+        """The transfer that brings the rest of a prefix to the device. Check `can_allocate` first."""
+        assert self.tier
         hashes = []
         for size, blocks in zip(self.groups.block_sizes, hit.blocks, strict=True):
             end = hit.num_tokens // size
-            hashes.append(block_hashes.in_blocks_of(size).between(end - len(blocks), end))
-        return self.host.load(hashes)
+            hashes.append(hit.block_hashes.in_blocks_of(size).between(end - len(blocks), end))
+        return self.tier.load(hashes)
+
+    def store_computed(self) -> Transfer | None:
+        """One transfer to the tier for the blocks that `on_computed` has queued.
+
+        Call it before the next allocation, which could evict them.
+        """
+        if not (self.tier and any(self._unstored)):
+            return None
+        hashes, self._unstored = self._unstored, [{} for _ in self._pools]
+        return self.tier.store(hashes)
 
     def _find_on_device(self, group: int, hashes: Iterable[bytes]) -> list[int]:
         return self._pools[group][1].find(hashes)
 
-    def _find_in_either_tier(self, group: int, hashes: Iterable[bytes]) -> list[int]:
-        assert self.host
-        device, host = self._pools[group][1], self.host.pools[group]
-        return list(device.look_up(takewhile(lambda block_hash: block_hash in host or block_hash in device, hashes)))
+    def _find_on_device_or_in_tier(self, group: int, hashes: Iterable[bytes]) -> list[int]:
+        assert self.tier
+        pool, in_tier = self._pools[group][1], self.tier.hashes(group)
+        return list(pool.look_up(takewhile(lambda each: each in in_tier or each in pool.hashes, hashes)))
 
     def _find_prefix(self, find: Finder, block_hashes: BlockHashes, max_tokens: int, is_for_handoff: bool) -> PrefixHit:
-        if not self.prefix_caching:  # nothing need be hashed
+        if not self.prefix_caching:  # so that nothing is hashed
             max_tokens = 0
         found = [
-            [] if group.reach else find(index, block_hashes.up_to(max_tokens))
+            [] if group.lookback else find(index, block_hashes.up_to(max_tokens))
             for index, group in enumerate(self.groups)
         ]
-        lengths = [len(blocks) for (group, _), blocks in zip(self._pools, found, strict=True) if not group.reach]
+        lengths = [len(blocks) for (group, _), blocks in zip(self._pools, found, strict=True) if not group.lookback]
         num_shared = min(lengths, default=0)
         if is_for_handoff:
-            return PrefixHit(num_shared * self._block_size, [each[:num_shared] for each in found], is_for_handoff=True)
+            blocks = [each[:num_shared] for each in found]
+            return PrefixHit(block_hashes, num_shared * self._block_size, blocks, is_for_handoff=True)
 
         longest = num_shared if self._has_full_attention else block_hashes.num_full_blocks(max_tokens)
-        num_blocks = self._last_checkpoint(find, block_hashes, longest)
+        num_blocks = self._last_snapshot(find, block_hashes, longest)
         for index, group in enumerate(self.groups):
-            if group.reach:
-                found[index] = find(index, _checkpoint_hashes(group, block_hashes, num_blocks * self._block_size))
+            if group.lookback:
+                found[index] = find(index, _snapshot_hashes(group, block_hashes, num_blocks * self._block_size))
             else:
                 del found[index][num_blocks:]
-        return PrefixHit(num_blocks * self._block_size, found, num_shared * self._block_size)
+        return PrefixHit(block_hashes, num_blocks * self._block_size, found, num_shared * self._block_size)
 
     def can_allocate(self, hit: PrefixHit, num_tokens: int, num_growing: int, reserved_tokens: int) -> bool:
-        """Whether `allocate` would leave a block for each of the growing sequences, and room for one more prompt."""
+        """Whether `allocate` would leave `num_growing` blocks free, and room for a prompt of `reserved_tokens`."""
         for (group, pool), cached in zip(self._pools, hit.blocks, strict=True):
             spare = 0 if group.is_recurrent else num_growing
             if reserved_tokens:
@@ -171,17 +189,17 @@ class CacheManager:
             num_absent = first_new - len(cached)
             ids = array("i", [0] * num_absent + cached + [new[number] for number in assigned])
             table = BlockTable(ids, group.block_size, num_absent, num_hashed=first_new, num_stored=num_absent)
-            if hit.is_for_handoff:  # it takes no step, so the step that computes its cached blocks may not have run yet
+            if hit.is_for_handoff:  # its KV may arrive before the step that computes its cached blocks has run
                 table.num_stored = first_new
-            if group.reach:
+            if group.lookback:
                 table.reused = set(range(first_new, num_entries)).difference(owners.values())
-                if hit.is_for_handoff and num_tokens > group.reach:
+                if hit.is_for_handoff and num_tokens > group.lookback:
                     table.num_hashed += 1  # a window that is handed off may start in the middle of a block
             tables.append(table)
-        return Allocation(tables, capacity=min(table.capacity for table in tables))
+        return Allocation(hit.block_hashes, tables, capacity=min(table.capacity for table in tables))
 
     def can_append(self, allocations: Sequence[Allocation], spare: int = 0) -> bool:
-        """Whether each of these can grow, and leave `spare` free blocks in every group."""
+        """Whether each of these can get another block, and leave `spare` free blocks in every group."""
         for index, (group, pool) in enumerate(self._pools):
             num_new = sum(each.tables[index].capacity == each.capacity for each in allocations)
             if not group.is_recurrent and pool.num_free < num_new + spare:
@@ -189,7 +207,7 @@ class CacheManager:
         return True
 
     def append_block(self, allocation: Allocation) -> None:
-        """In each group that has no room beyond the allocation's capacity."""
+        """Adds a block in each group whose table ends at the allocation's capacity."""
         for (group, pool), table in zip(self._pools, allocation.tables, strict=True):
             if table.capacity > allocation.capacity:
                 continue
@@ -200,63 +218,66 @@ class CacheManager:
                 table.ids.extend(pool.allocate([], 1))
         allocation.capacity += self._smallest_block_size
 
-    def on_scheduled(self, allocation: Allocation, block_hashes: BlockHashes, num_tokens: int) -> None:
-        """The first `num_tokens` will have been computed before anything that is scheduled later attends.
+    def on_scheduled(self, allocation: Allocation, num_tokens: int) -> None:
+        """Adds the full-attention blocks of the first `num_tokens` to the prefix cache, before they are computed.
 
-        Steps run in order, and a layer writes all of its KV before it attends. So even a sequence later in this same
-        step can reuse full attention's blocks.
+        Steps run in order, and a layer writes all of its KV before it attends. So any sequence that is scheduled later,
+        even in this same step, can reuse them.
         """
+        block_hashes = allocation.block_hashes
         for (group, pool), table in zip(self._pools, allocation.tables, strict=True):
-            if not group.reach:
+            if not group.lookback:
                 self._cache_blocks(pool, table, block_hashes, block_hashes.num_full_blocks(num_tokens))
 
-    def on_computed(self, allocation: Allocation, block_hashes: BlockHashes, num_tokens: int) -> None:
-        """The first `num_tokens` have been computed, so windows and state give up what lies behind."""
-        if not self.host and self._has_only_full_attention:  # this is called for every token
+    def on_computed(self, allocation: Allocation, num_tokens: int) -> None:
+        """Queues the blocks of the first `num_tokens` for the tier, and frees those that a window or state has left."""
+        if not self.tier and self._has_only_full_attention:  # this is called for every token
             return
         for index, ((group, pool), table) in enumerate(zip(self._pools, allocation.tables, strict=True)):
-            group_hashes = block_hashes.in_blocks_of(group.block_size)
-            if group.reach:
-                # The last block is not final even when it is full, as a recurrent state goes on changing in it.
-                num_final = min(group_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)
-                self._cache_blocks(pool, table, group_hashes, num_final)
+            block_hashes = allocation.block_hashes.in_blocks_of(group.block_size)
+            if group.lookback:
+                # The last block is not final even when it is full, as a recurrent state keeps changing in it.
+                num_final = min(block_hashes.num_full_blocks(num_tokens), len(table.ids) - 1)
+                self._cache_blocks(pool, table, block_hashes, num_final)
             end = min(table.num_hashed, num_tokens // group.block_size)
-            if self.host and end > table.num_stored:
-                hashes = group_hashes.between(table.num_stored, end)
-                if self.host.pools[index].missing(hashes):
-                    # Another sequence's block may hold the same hash, and not have been computed yet.
-                    held = zip(range(table.num_stored, end), hashes, pool.look_up(hashes), strict=True)
-                    own = [
-                        block_hash
-                        for entry, block_hash, block in held
-                        if block == table.ids[entry] and entry not in table.reused
-                    ]
-                    self.host.store(index, own)
+            if self.tier and end > table.num_stored:
+                self._queue_for_store(index, table, block_hashes.between(table.num_stored, end))
                 table.num_stored = end
-            if group.reach:
+            if group.lookback:
                 self._release(pool, table, group.first_needed(num_tokens))
 
-    def free(self, allocation: Allocation, block_hashes: BlockHashes) -> None:
+    def pin(self, allocation: Allocation) -> Allocation:
+        """Keeps the allocation until one more call of `free`."""
+        allocation.ref_count += 1
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        allocation.ref_count -= 1
+        if allocation.ref_count:
+            return
         for index, ((group, pool), table) in enumerate(zip(self._pools, allocation.tables, strict=True)):
             self._release(pool, table, len(table.ids))
-            if self.host and not group.reach:
-                self.host.touch(index, block_hashes.up_to(table.num_hashed * self._block_size))
+            if self.tier and not group.lookback:
+                self.tier.touch(index, allocation.block_hashes.up_to(table.num_hashed * self._block_size))
 
     def forget(self, block_hashes: BlockHashes, num_tokens: int) -> None:
-        """Takes a sequence's blocks out of the prefix cache, in both tiers."""
-        for index, (group, device_pool) in enumerate(self._pools):
-            for pool in (device_pool, *([self.host.pools[index]] if self.host else ())):
-                for block in filter(None, pool.look_up(block_hashes.in_blocks_of(group.block_size).up_to(num_tokens))):
-                    pool.uncache(block)
+        """Removes a sequence's blocks from the prefix cache, on the device and in the tier."""
+        for index, (group, pool) in enumerate(self._pools):
+            hashes = list(block_hashes.in_blocks_of(group.block_size).up_to(num_tokens))
+            for block_hash in hashes:
+                pool.uncache(block_hash)
+                self._unstored[index].pop(block_hash, None)
+            if self.tier:
+                self.tier.forget(index, hashes)
 
-    def _last_checkpoint(self, find: Finder, block_hashes: BlockHashes, num_blocks: int) -> int:
-        """The most blocks, up to `num_blocks`, after which every window and state is in the prefix cache."""
+    def _last_snapshot(self, find: Finder, block_hashes: BlockHashes, num_blocks: int) -> int:
+        """The longest prefix, of at most `num_blocks`, for which every window and state has a cached snapshot."""
         while num_blocks:
             first_missing = num_blocks
             for index, group in enumerate(self.groups):
-                if group.reach:
+                if group.lookback:
                     num_tokens = num_blocks * self._block_size
-                    num_found = len(find(index, _checkpoint_hashes(group, block_hashes, num_tokens)))
+                    num_found = len(find(index, _snapshot_hashes(group, block_hashes, num_tokens)))
                     found_tokens = (group.first_needed(num_tokens) + num_found) * group.block_size
                     first_missing = min(first_missing, found_tokens // self._block_size)
             if first_missing == num_blocks:
@@ -265,12 +286,12 @@ class CacheManager:
         return num_blocks
 
     def _assign_blocks(self, group: CacheGroup, hit: PrefixHit, num_tokens: int) -> Sequence[int]:
-        """As CacheGroup.assign_blocks, for the table's entries that need new blocks, which are its last."""
+        """Calls `CacheGroup.assign_blocks` for the block table's entries after the prefix hit."""
         num_entries = ceil(num_tokens / group.block_size)
-        if hit.is_for_handoff and group.reach:
+        if hit.is_for_handoff and group.lookback:
             return range(num_entries - group.first_needed(num_tokens))
-        checkpoints = (hit.num_shared_tokens, self.groups.resume_point(num_tokens)) if self.prefix_caching else ()
-        return group.assign_blocks(range(hit.num_tokens // group.block_size, num_entries), checkpoints)
+        snapshots = (hit.num_shared_tokens, self.groups.resume_point(num_tokens)) if self.prefix_caching else ()
+        return group.assign_blocks(range(hit.num_tokens // group.block_size, num_entries), snapshots)
 
     def _cache_blocks(self, pool: BlockPool, table: BlockTable, block_hashes: BlockHashes, end: int) -> None:
         if self.prefix_caching and end > table.num_hashed:
@@ -280,13 +301,23 @@ class CacheManager:
                 pool.cache(table.ids[entry], hashes[entry - start])
             table.num_hashed = end
 
+    def _queue_for_store(self, group: int, table: BlockTable, hashes: list[bytes]) -> None:
+        """`hashes` are those of the table's entries from `num_stored` on."""
+        assert self.tier
+        if all(map(self.tier.hashes(group).__contains__, hashes)):  # the fast path for a long prefix hit
+            return
+        for entry, block_hash, block in zip(count(table.num_stored), hashes, self._pools[group][1].look_up(hashes)):
+            # The hash may be cached under another sequence's block, which may not have been computed yet.
+            if block == table.ids[entry] and entry not in table.reused:
+                self._unstored[group][block_hash] = None
+
     def _release(self, pool: BlockPool, table: BlockTable, end: int) -> None:
         if end > table.num_released:
             pool.free([table.ids[entry] for entry in table.owned(table.num_released, end)])
             table.num_released = end
 
 
-def _checkpoint_hashes(group: CacheGroup, block_hashes: BlockHashes, num_tokens: int) -> Iterator[bytes]:
-    """Of the blocks that a window or a state needs to resume after `num_tokens`."""
+def _snapshot_hashes(group: CacheGroup, block_hashes: BlockHashes, num_tokens: int) -> Iterator[bytes]:
+    """The hashes of the blocks that a window or a state needs to resume after `num_tokens`."""
     hashes = block_hashes.in_blocks_of(group.block_size)
     return (hashes[entry] for entry in range(group.first_needed(num_tokens), num_tokens // group.block_size))

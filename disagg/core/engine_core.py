@@ -9,21 +9,14 @@ from copy import copy
 from msgspec.structs import replace
 
 from disagg import protocol
+from disagg.cache.transfers import Direction
 from disagg.core.links import IncomingLinks, OutgoingLinks
 from disagg.core.lockstep import Lockstep
 from disagg.core.steps import StepsInFlight
 from disagg.protocol import AddRequest, CacheChanged, EngineInfo, EngineRequest, EngineStats, OtherLoad, PeerMessage
 from disagg.scheduler.plan import StepPlan, StepResult, TokenMasks
 from disagg.scheduler.scheduler import Scheduler
-from kv_transfer.messages import (
-    BlocksCopied,
-    ConnectorCommand,
-    ConnectorEvent,
-    LinkReady,
-    Message,
-    TransferDone,
-    TransferFailed,
-)
+from kv_transfer.messages import ConnectorEvent, LinkReady, Message, TransferFailed
 
 LOAD_REPORT_SECONDS = 0.025  # counting each router's load takes a pass over all sequences
 
@@ -44,8 +37,7 @@ class EngineCore:
     @property
     def is_idle(self) -> bool:
         """A sequence is kept until its last step has finished. A dummy batch for other DP ranks has no sequences."""
-        host = self.scheduler.cache.host
-        return not (self.scheduler.sequences or self.steps or (host and host.is_copying))
+        return not (self.scheduler.sequences or self.scheduler.transfers.running or self.steps)
 
     # Connections
 
@@ -58,15 +50,16 @@ class EngineCore:
 
     def on_router_message(self, router: str, message: EngineRequest, now: float) -> None:
         match message:
+            case AddRequest() if message.prompt.weights != self._info.weights:
+                self.outbox.send(router, TransferFailed(message.id, "the request is for other weights"))
             case AddRequest() if message.send_to:
                 self._outgoing.add_request(message, router, now)
             case AddRequest() if message.receive_from:
                 self._incoming.add_request(message, router)
             case AddRequest():
                 self.scheduler.add_request(message, router)
-            case protocol.Abort() if message.id in self.scheduler.sequences:
-                self.scheduler.abort(message.id)
             case protocol.Abort():
+                self.scheduler.abort(message.id)
                 self._outgoing.abort(message.id)
             case protocol.OpenLink():
                 self._outgoing.open(message.peer, now)
@@ -93,23 +86,20 @@ class EngineCore:
     # The ranks' connectors
 
     def on_connector_event(self, event: ConnectorEvent, now: float) -> None:
-        match event:
-            case TransferDone():
-                self.scheduler.handoffs.on_rank_done(event)
-            case TransferFailed():
-                if link := self.scheduler.handoffs.on_rank_failed(event):
-                    self._outgoing.on_transfer_failed(link, event, now)
-            case BlocksCopied() if self.scheduler.cache.host:
-                self.scheduler.cache.host.on_copied(event)
-            case LinkReady():
-                self._outgoing.on_rank_connected(event, now)
-                self._incoming.on_rank_connected(event, now)
+        if isinstance(event, LinkReady):
+            self._outgoing.on_rank_connected(event, now)
+            self._incoming.on_rank_connected(event, now)
+        elif event.id in self.scheduler.transfers.running:
+            handoff = self.scheduler.handoffs.open.get(event.id)
+            self.scheduler.transfers.on_report(event)
+            if handoff and isinstance(event, TransferFailed):
+                self._outgoing.on_transfer_failed(handoff.link, event, now)
 
     def advance(self, now: float) -> None:
         """Acts on the events so far, and on deadlines. It may be called while a step is being launched."""
         self._outgoing.advance(now)
         self._incoming.advance(now)
-        self.scheduler.advance_handoffs()
+        self.scheduler.admit_receivers()
 
     # Steps
 
@@ -127,8 +117,9 @@ class EngineCore:
         # We plan the next step only when this one is nearly over, so that a hand-off or a prompt that arrives meanwhile
         # can join it. Steady decoding has no need of that, and the first stage of a pipeline is free at once.
         scheduler = self.scheduler
-        host = scheduler.cache.host
-        is_worth_waiting = scheduler.handoffs.any_open or not plan.only_decodes or (host and host.is_loading)
+        is_worth_waiting = (
+            scheduler.handoffs.open or not plan.only_decodes or scheduler.transfers.any_running(Direction.LOAD)
+        )
         delay = scheduler.chunking.planning_delay(plan) if is_worth_waiting and scheduler.settings.pp == 1 else 0
         self.steps.add(plan, launch_time, delay)
 
@@ -140,13 +131,6 @@ class EngineCore:
             self.scheduler.chunking.record(plan, seconds)
 
     # Output
-
-    def take_commands(self) -> list[ConnectorCommand]:
-        """For every rank's connector."""
-        commands, self.outbox.to_connectors = self.outbox.to_connectors, []
-        if host := self.scheduler.cache.host:
-            commands += host.take_commands()
-        return commands
 
     def take_messages(self, staging_in_use: int, now: float) -> dict[str, list[Message]]:
         """By connection. Those for a connection that has closed are to be dropped."""

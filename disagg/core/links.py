@@ -18,7 +18,6 @@ import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
-from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, TypeVar
@@ -26,6 +25,7 @@ from typing import Generic, TypeVar
 from msgspec.structs import replace
 
 from disagg import protocol
+from disagg.prompt import TOKEN_BYTES, Prompt
 from disagg.protocol import AddRequest, EngineInfo, LinkStatus, Peer, PeerMessage, retry_delay
 from disagg.scheduler.scheduler import Scheduler
 from kv_transfer.messages import Link, LinkReady, TransferFailed, Unlink
@@ -44,8 +44,8 @@ CONNECTION_LOST = "the connection between the engines failed"
 def _test_request(handoff: int) -> AddRequest:
     """A prompt of two tokens, so that no client's request has to find out whether a link works."""
     params = protocol.SamplingParams(max_tokens=2)
-    # The salt keeps it from hitting a prefix cache.
-    return AddRequest(handoff, "link-test", array("i", [0, 0]).tobytes(), 2, params, str(handoff), is_retry=True)
+    prompt = Prompt(bytes(2 * TOKEN_BYTES), cache_salt=str(handoff))  # a new salt, so that no prefix cache is hit
+    return AddRequest(handoff, "link-test", prompt, len(prompt), params, is_retry=True)
 
 
 class Stage(Enum):
@@ -222,7 +222,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
     def on_transfer_failed(self, name: str, failure: TransferFailed, now: float) -> None:
         """A hand-off has failed, in this engine's ranks or in the receiver's."""
         link = self.by_name.get(name)
-        if link and link.stage is Stage.TESTING and failure.handoff == link.test:
+        if link and link.stage is Stage.TESTING and failure.id == link.test:
             self._fail(link, failure.reason, now)
         elif link and link.stage is Stage.OPEN and link.status.state == "up":
             # A link that passes the test but fails real requests is left alone for longer each time.

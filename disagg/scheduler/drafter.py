@@ -3,7 +3,7 @@
 from array import array
 from typing import Protocol
 
-from disagg.protocol import TOKEN_BYTES
+from disagg.prompt import TOKEN_BYTES
 
 MAX_DRAFT_TOKENS = 8
 MIN_CHANCE = 0.3  # that a draft token is accepted

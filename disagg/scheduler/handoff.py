@@ -1,84 +1,72 @@
-"""The scheduler's side of hand-offs: one record for each, and the policy for when KV moves.
+"""The scheduler's side of hand-offs: it starts their transfers, and exchanges messages with the other engine.
 
-It turns the other engine's messages into commands for every rank's connector, and collects the ranks' answers. The
-scheduler tells it when a sequence gets blocks or ends, and asks it which hand-offs have finished.
+A hand-off's transfer starts once its sequence has blocks. The hand-off is complete when the KV has moved and the first
+token is known. On prefill, the sequence finishes at that token, and the transfer keeps its blocks pinned for as long as
+it needs them. On decode, the sequence waits for both, and then starts to decode.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from enum import Enum, auto
+from functools import partial
 
-from disagg.cache.groups import CacheGroups
+from disagg.cache.manager import CacheManager
+from disagg.cache.transfers import Direction, Outcome, Transfer, Transfers
 from disagg.protocol import BlocksReserved, EngineCounters, FirstToken, KVReceived, StartTransfer
 from disagg.scheduler.outbox import Outbox
 from disagg.scheduler.sequence import Sequence
-from kv_transfer import messages
+from kv_transfer.messages import Receive, Send, SendFrom, StartDeadline, TransferFailed
 
 log = logging.getLogger(__name__)
-
-
-class HandoffState(Enum):
-    QUEUED = auto()  # the sequence has no blocks yet
-    TRANSFERRING = auto()  # open in every rank's connector
-    TRANSFERRED = auto()
-    FAILED = auto()
 
 
 @dataclass
 class Handoff:
     sequence: Sequence
     link: str  # the connection to the other engine
-    state: HandoffState = HandoffState.QUEUED
-    peer_cached_tokens: int | None = None  # when sending: from StartTransfer
+    has_started: bool = False
+    has_transferred: bool = False
+    receiver_cached_tokens: int | None = None  # known on prefill once StartTransfer has come
     first_token: int | None = None
-    num_ranks_done: int = 0
-    num_bytes: int = 0
 
     @property
     def is_sending(self) -> bool:
-        return self.sequence.sends_kv
-
-    @property
-    def is_finished(self) -> bool:
-        if self.state is HandoffState.TRANSFERRED:
-            return self.first_token is not None
-        return self.state is HandoffState.FAILED
+        return self.sequence.is_prefill_only
 
 
 class HandoffManager:
-    def __init__(self, groups: CacheGroups, num_ranks: int, outbox: Outbox, counters: EngineCounters) -> None:
-        self._groups = groups
-        self._num_ranks = num_ranks
+    def __init__(
+        self,
+        cache: CacheManager,
+        transfers: Transfers,
+        outbox: Outbox,
+        counters: EngineCounters,
+        start_decoding: Callable[[Sequence, int], None],  # takes a sequence that has its KV, and its first token
+        abort: Callable[[int], None],
+    ) -> None:
+        self._cache = cache
+        self._groups = cache.groups
+        self._transfers = transfers
         self._outbox = outbox
         self._counters = counters
-        self._handoffs: dict[int, Handoff] = {}
-        self._finished: list[Handoff] = []
+        self._start_decoding = start_decoding
+        self._abort = abort
+        self.open: dict[int, Handoff] = {}  # by id, which a hand-off shares with its sequence and its transfer
 
     # From the scheduler
 
-    def add(self, sequence: Sequence, link: str) -> None:
-        self._handoffs[sequence.id] = Handoff(sequence, link)
-
-    def is_open(self, sequence: Sequence) -> bool:
-        return sequence.id in self._handoffs
-
-    @property
-    def any_open(self) -> bool:
-        return bool(self._handoffs)
-
     def is_receiving(self, sequence: Sequence) -> bool:
-        return self.is_open(sequence) and not sequence.sends_kv
+        return sequence.id in self.open and not sequence.is_prefill_only
 
     def awaits_first_token(self, sequence: Sequence) -> bool:
         """Whether prefill is still computing this sequence's prompt, as far as this engine knows."""
-        return self.is_receiving(sequence) and self._handoffs[sequence.id].first_token is None
+        return self.is_receiving(sequence) and self.open[sequence.id].first_token is None
 
     def should_wait_for_prefix(self, sequence: Sequence, num_cached: int, waiting: Iterable[Sequence]) -> bool:
-        """Whether to wait for an older hand-off that brings most of what this sequence lacks.
+        """Whether a running hand-off brings most of what this sequence lacks, so that waiting saves a transfer.
 
-        The common prefix then moves only once. But the queue keeps its order, so this holds only if every waiting
-        sequence has that prefix too.
+        A sequence that waits blocks those behind it, so it waits only if every waiting sequence shares that prefix.
         """
         first_missing = num_cached // self._groups.block_size
         end = sequence.block_hashes.num_full_blocks(sequence.max_reusable_tokens)
@@ -90,120 +78,92 @@ class HandoffManager:
             is_long_enough = len(other.token_ids) // self._groups.block_size > middle
             return is_long_enough and other.block_hashes[middle] == sequence.block_hashes[middle]
 
-        arriving = (
-            handoff.sequence
-            for handoff in self._handoffs.values()
-            if not handoff.is_sending and handoff.state is not HandoffState.QUEUED
-        )
+        arriving = (each.sequence for each in self.open.values() if each.has_started and not each.is_sending)
         return any(map(shares_prefix, arriving)) and all(map(shares_prefix, waiting))
 
-    def on_allocated(self, sequence: Sequence) -> None:
-        """The sequence has its blocks, so the connectors can open its hand-off."""
-        handoff = self._handoffs[sequence.id]
-        handoff.state = HandoffState.TRANSFERRING
+    def on_admitted(self, sequence: Sequence) -> None:
+        """The sequence has blocks, so its hand-off's transfer can start, if it has one."""
+        handoff = self.open.get(sequence.id)
+        if handoff is None or handoff.has_started:
+            return
+        handoff.has_started = True
+        pins = ExitStack()
+        pins.callback(self._cache.free, self._cache.pin(sequence.blocks))
+        on_end = partial(self._on_transfer_ended, handoff)
         block_tables = self._groups.transfer_blocks(sequence.blocks.to_bytes())
         ends = self._groups.transfer_ends(sequence.num_submitted_tokens)
         if handoff.is_sending:
-            self._outbox.to_connectors.append(messages.Send(sequence.id, handoff.link, block_tables, ends))
-            self._start_sending_if_ready(handoff)
+            send = Send(sequence.id, handoff.link, block_tables, ends)
+            self._transfers.start(Transfer(Direction.SEND, send, pins, on_end))
         else:
             starts = self._groups.transfer_starts(sequence.num_computed_tokens, sequence.num_submitted_tokens)
-            self._outbox.to_connectors.append(messages.Receive(sequence.id, handoff.link, block_tables, starts, ends))
+            receive = Receive(sequence.id, handoff.link, block_tables, starts, ends)
+            self._transfers.start(Transfer(Direction.RECEIVE, receive, pins, on_end))
             self._outbox.send(handoff.link, StartTransfer(sequence.id, sequence.num_computed_tokens))
             self._outbox.send(sequence.owner, BlocksReserved(sequence.id))
 
-    def release(self, sequence: Sequence) -> None:
-        """Ends the sequence's hand-off, if it has one, at any stage."""
-        handoff = self._handoffs.pop(sequence.id, None)
-        if handoff and handoff.state is HandoffState.TRANSFERRING:
-            self._outbox.to_connectors.append(messages.Release(sequence.id))
-
-    def take_finished(self) -> list[Handoff]:
-        """The hand-offs that have succeeded or failed since the last call."""
-        finished = [handoff for handoff in self._finished if self._handoffs.pop(handoff.sequence.id, None)]
-        self._finished.clear()
-        return finished
+    def cancel(self, handoff_id: int) -> None:
+        """Ends a hand-off at any stage, if it is open."""
+        if self.open.pop(handoff_id, None):
+            self._transfers.cancel(handoff_id)
 
     def fail_all(self, link: str, reason: str) -> None:
-        for handoff in [each for each in self._handoffs.values() if each.link == link and not each.is_finished]:
+        for handoff in [each for each in self.open.values() if each.link == link]:
             self._fail(handoff, reason)
 
     # From the other engine
 
     def on_start_transfer(self, message: StartTransfer) -> None:
-        if handoff := self._handoffs.get(message.id):
-            handoff.peer_cached_tokens = message.cached_tokens
-            self._start_sending_if_ready(handoff)
-            self._pass_on_first_token(handoff)
+        """Decode hears of a request only after prefill has admitted it, so the transfer has started by now."""
+        if handoff := self.open.get(message.id):
+            handoff.receiver_cached_tokens = message.cached_tokens
+            starts = self._groups.transfer_starts(message.cached_tokens, handoff.sequence.num_submitted_tokens)
+            self._outbox.to_connectors.append(SendFrom(message.id, starts))
+            self._forward_first_token(handoff)
 
     def on_first_token(self, message: FirstToken) -> None:
-        """On the sending side, it comes from this engine's own step."""
-        handoff = self._handoffs.get(message.id)
-        if handoff is None or handoff.state is HandoffState.FAILED:
-            return
-        handoff.first_token = message.token
-        if handoff.is_sending:
-            self._pass_on_first_token(handoff)
-        elif handoff.state is HandoffState.TRANSFERRING:  # prefill has computed everything, so frames are now due
-            self._outbox.to_connectors.append(messages.StartDeadline(message.id))
-        self._note_if_finished(handoff)
+        """On prefill, the token comes from this engine's own step."""
+        if handoff := self.open.get(message.id):
+            handoff.first_token = message.token
+            if handoff.is_sending:
+                self._forward_first_token(handoff)
+            elif not handoff.has_transferred:  # prefill has computed everything, so the remaining frames are due
+                self._outbox.to_connectors.append(StartDeadline(message.id))
+            self._close_if_complete(handoff)
 
-    # From the ranks' connectors
+    def _forward_first_token(self, handoff: Handoff) -> None:
+        """Decode would ignore the token before it knows the sequence, and only StartTransfer shows that it does."""
+        if handoff.first_token is not None and handoff.receiver_cached_tokens is not None:
+            self._outbox.send(handoff.link, FirstToken(handoff.sequence.id, handoff.first_token))
 
-    def on_rank_done(self, event: messages.TransferDone) -> None:
-        """A transfer is done when every rank's part is."""
-        handoff = self._handoffs.get(event.handoff)
-        if handoff is None or handoff.state is not HandoffState.TRANSFERRING:
+    def _on_transfer_ended(self, handoff: Handoff, outcome: Outcome) -> None:
+        if isinstance(outcome, TransferFailed):
+            self._fail(handoff, outcome.reason)
             return
-        handoff.num_ranks_done += 1
-        handoff.num_bytes += event.num_bytes
-        if handoff.num_ranks_done < self._num_ranks:
-            return
-        handoff.state = HandoffState.TRANSFERRED
+        handoff.has_transferred = True
         sequence = handoff.sequence
         if handoff.is_sending:
-            self._counters.kv_bytes_sent += handoff.num_bytes
+            self._counters.kv_bytes_sent += outcome.num_bytes
         else:
-            self._counters.kv_bytes_received += handoff.num_bytes
+            self._counters.kv_bytes_received += outcome.num_bytes
             self._counters.kv_tokens_received += sequence.num_submitted_tokens - sequence.num_computed_tokens
-        self._note_if_finished(handoff)
+        self._close_if_complete(handoff)
 
-    def on_rank_failed(self, event: messages.TransferFailed) -> str | None:
-        """A transfer has failed when any rank's part has. Returns its link, if this is the first news of that."""
-        handoff = self._handoffs.get(event.handoff)
-        if handoff is None or handoff.state is not HandoffState.TRANSFERRING:
-            return None
-        self._fail(handoff, event.reason)
-        return handoff.link
+    def _close_if_complete(self, handoff: Handoff) -> None:
+        if handoff.has_transferred and handoff.first_token is not None:
+            del self.open[handoff.sequence.id]
+            if not handoff.is_sending:
+                self._report(handoff, KVReceived(handoff.sequence.id))
+                self._start_decoding(handoff.sequence, handoff.first_token)
 
     def _fail(self, handoff: Handoff, reason: str) -> None:
-        sequence = handoff.sequence
-        log.warning("request %s: the KV transfer failed: %s", sequence.request_id, reason)
-        if handoff.state is HandoffState.TRANSFERRING:
-            self._outbox.to_connectors.append(messages.Release(sequence.id))
-        handoff.state = HandoffState.FAILED
-        self._report(handoff, messages.TransferFailed(sequence.id, reason))
-        self._note_if_finished(handoff)
+        log.warning("request %s: the KV transfer failed: %s", handoff.sequence.request_id, reason)
+        self._report(handoff, TransferFailed(handoff.sequence.id, reason))
+        self._abort(handoff.sequence.id)
 
-    def _report(self, handoff: Handoff, outcome: KVReceived | messages.TransferFailed) -> None:
-        """The receiver also tells the sender, which judges the link."""
+    def _report(self, handoff: Handoff, outcome: KVReceived | TransferFailed) -> None:
+        """Tells the router. Decode also tells prefill, which tracks the health of the link."""
         owner = handoff.sequence.owner
         self._outbox.send(owner, outcome)
         if not handoff.is_sending and handoff.link != owner:
             self._outbox.send(handoff.link, outcome)
-
-    def _start_sending_if_ready(self, handoff: Handoff) -> None:
-        if handoff.state is HandoffState.TRANSFERRING and handoff.peer_cached_tokens is not None:
-            starts = self._groups.transfer_starts(handoff.peer_cached_tokens, handoff.sequence.num_submitted_tokens)
-            self._outbox.to_connectors.append(messages.SendFrom(handoff.sequence.id, starts))
-
-    def _pass_on_first_token(self, handoff: Handoff) -> None:
-        """Only StartTransfer shows that the receiver knows of the sequence."""
-        if handoff.first_token is not None and handoff.peer_cached_tokens is not None:
-            self._outbox.send(handoff.link, FirstToken(handoff.sequence.id, handoff.first_token))
-
-    def _note_if_finished(self, handoff: Handoff) -> None:
-        if handoff.is_finished:
-            self._finished.append(handoff)
-            if handoff.state is HandoffState.TRANSFERRED and not handoff.is_sending:
-                self._report(handoff, KVReceived(handoff.sequence.id))

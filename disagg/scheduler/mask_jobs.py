@@ -162,7 +162,7 @@ class ConstraintManager:
     def add(self, request: AddRequest, token_ids: "array[int]") -> ConstraintState:
         """`token_ids` is the sequence's own array, which grows."""
         params = request.params
-        grammar = None if params.grammar is None else self._grammars.take(params.grammar, request.cache_salt)
+        grammar = None if params.grammar is None else self._grammars.take(params.grammar, request.prompt.cache_salt)
         constraint = TokenConstraint(params, self._vocab_size, grammar)
         state = ConstraintState(constraint, token_ids, request.num_prompt_tokens)
         if grammar:

@@ -18,6 +18,11 @@ class Outbox:
     def send(self, connection: str, message: Message) -> None:
         self.messages[connection].append(message)
 
+    def take_commands(self) -> list[ConnectorCommand]:
+        commands = self.to_connectors.copy()
+        self.to_connectors.clear()
+        return commands
+
     def take_messages(self) -> dict[str, list[Message]]:
         messages, self.messages = self.messages, defaultdict(list)
         return messages

@@ -1,15 +1,17 @@
-"""Which sequences hold blocks, and which wait for them: admission, growth, preemption and release.
+"""Which sequences hold blocks and which wait for them: admission, growth, preemption and release.
 
-The queue is in the order of priority, then of `FairQueue`'s position. Others may pass its head, but never
-take the blocks that the head needs. Hand-offs cannot deadlock: decode hears of one only when prefill has given it
-blocks, so a reservation never waits for prefill's queue.
+The waiting queue is ordered by priority, and then by `FairQueue`. A sequence may be admitted ahead of the queue's head,
+but never takes the blocks that the head needs. Hand-offs cannot deadlock: decode hears of a request only after prefill
+has admitted it, so blocks that decode reserves never wait for prefill's queue.
 """
 
 import logging
 from bisect import insort
 from operator import attrgetter
+from typing import NamedTuple
 
 from disagg.cache.manager import CacheManager, PrefixHit
+from disagg.cache.transfers import Direction, Transfers
 from disagg.protocol import EngineCounters, ReservationRevoked, Scheduled
 from disagg.scheduler.fair_queue import FairQueue
 from disagg.scheduler.handoff import HandoffManager
@@ -22,11 +24,17 @@ log = logging.getLogger(__name__)
 QUEUE_ORDER = attrgetter("queue_order")
 
 
+class _Load(NamedTuple):
+    transfer_id: int
+    num_tokens_on_device: int  # the sequence's prefix hit before the load
+
+
 class SequenceQueues:
     def __init__(
         self,
         max_num_seqs: int,
         cache: CacheManager,
+        transfers: Transfers,
         handoffs: HandoffManager,
         constraints: ConstraintManager,
         outbox: Outbox,
@@ -34,28 +42,30 @@ class SequenceQueues:
     ) -> None:
         self._max_num_seqs = max_num_seqs
         self._cache = cache
+        self._transfers = transfers
         self._handoffs = handoffs
         self._constraints = constraints
         self._outbox = outbox
         self._counters = counters
         self._fair_queue = FairQueue()
+        self._loads: dict[Sequence, _Load] = {}  # a sequence asks for at most one load while it waits
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # WAITING or PREEMPTED
-        self.running: list[Sequence] = []  # RECEIVING_KV or RUNNING, in the queue's order; at most max_num_seqs
-        self.removed_ids: list[int] = []  # that the next plan tells the runner to drop
+        self.running: list[Sequence] = []  # RESERVED or RUNNING, in the queue's order; at most max_num_seqs
+        self.removed_ids: list[int] = []  # sequences that the next plan tells the runner to drop
 
     def add(self, sequence: Sequence, is_retry: bool) -> None:
         self.sequences[sequence.id] = sequence
         if not is_retry:
             sequence.queue_order = (sequence.params.priority, self._fair_queue.join(sequence.tenant, sequence))
-        if self.running or self.waiting:  # alone, it is compared with nobody
-            find = self._cache.find_prefix_in_either_tier if self._cache.host else self._cache.find_prefix
-            sequence.num_expected_cached_tokens = find(sequence.block_hashes, sequence.max_reusable_tokens).num_tokens
+        if self.running or self.waiting:  # the estimate serves only to order prompts
+            hit = self._cache.find_loadable_prefix(sequence.block_hashes, sequence.max_reusable_tokens)
+            sequence.num_expected_cached_tokens = hit.num_tokens
         insort(self.waiting, sequence, key=QUEUE_ORDER)
 
     def admit_receivers(self) -> None:
-        """Reserves blocks for hand-offs, in order. They take no part of a step, so they may pass prompts."""
-        if not self._handoffs.any_open:
+        """Reserves blocks for incoming hand-offs, in order. They use no token budget, so they may overtake prompts."""
+        if not self._handoffs.open:
             return
         for sequence in list(filter(self._handoffs.is_receiving, self.waiting)):
             if not self.admit(sequence, self.find_prefix(sequence)):
@@ -65,25 +75,31 @@ class SequenceQueues:
         is_receiving = self._handoffs.is_receiving(sequence)
         return self._cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, is_receiving)
 
-    def waits_for_host(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        """Whether it waits for a longer prefix from host memory. The load starts when it could be admitted with it."""
-        host = self._cache.host
-        if host and sequence.load_job is None:
-            longer = self._cache.find_prefix_in_either_tier(sequence.block_hashes, sequence.max_reusable_tokens)
-            if longer.num_tokens > hit.num_tokens:
-                if not self._has_room(sequence, longer):
-                    # A loaded window or state takes blocks of its own. If others hold those, it waits for them.
-                    return self._has_room(sequence, hit) and self._cache.num_free_blocks < self._cache.num_blocks
-                sequence.load_job = self._cache.load(longer, sequence.block_hashes)
-                sequence.num_tokens_on_device = hit.num_tokens
-        return bool(host and sequence.load_job and host.is_running(sequence.load_job))
+    def waits_for_load(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether the sequence should wait for a longer prefix than `hit` to be loaded from the cache tier.
+
+        The load starts once there is room to admit the sequence with that prefix.
+        """
+        if not self._cache.tier:
+            return False
+        if sequence not in self._loads:
+            longer = self._cache.find_loadable_prefix(sequence.block_hashes, sequence.max_reusable_tokens)
+            if longer.num_tokens <= hit.num_tokens:
+                return False
+            if not self._has_room(sequence, longer):
+                # A loaded window or state takes extra blocks. If other sequences hold those, wait for them.
+                return self._has_room(sequence, hit) and self._cache.num_free_blocks < self._cache.num_blocks
+            transfer = self._cache.load(longer)
+            self._transfers.start(transfer)
+            self._loads[sequence] = _Load(transfer.command.id, hit.num_tokens)
+        return self._loads[sequence].transfer_id in self._transfers.running
 
     def _has_room(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        """Whether it can have blocks for all its tokens, and leave each decoding sequence one more."""
-        num_growing = sum(not other.sends_kv for other in self.running)
-        is_passing = sequence is not self.waiting[0]  # it must then leave a place and blocks for the queue's head
-        reserved_tokens = len(self.waiting[0].token_ids) if is_passing else 0
-        if len(self.running) + is_passing >= self._max_num_seqs:
+        """Whether there is a batch slot and blocks for all its tokens, with one block left for each decode."""
+        num_growing = sum(not other.is_prefill_only for other in self.running)
+        is_overtaking = sequence is not self.waiting[0]  # it must leave a slot and blocks for the queue's head
+        reserved_tokens = len(self.waiting[0].token_ids) if is_overtaking else 0
+        if len(self.running) + is_overtaking >= self._max_num_seqs:
             return False
         return self._cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
 
@@ -97,24 +113,22 @@ class SequenceQueues:
 
         sequence.allocation = self._cache.allocate(hit, len(sequence.token_ids))
         sequence.num_computed_tokens = hit.num_tokens
-        self._leave_waiting(sequence)
-        insort(self.running, sequence, key=QUEUE_ORDER)
         if not is_receiving and sequence.status is SequenceStatus.WAITING:
             self._counters.prompt_tokens_cached += hit.num_tokens
-            if sequence.load_job:
-                self._counters.prompt_tokens_from_host += max(0, hit.num_tokens - sequence.num_tokens_on_device)
+            if load := self._loads.get(sequence):
+                self._counters.prompt_tokens_from_host += max(0, hit.num_tokens - load.num_tokens_on_device)
             self._outbox.send(sequence.owner, Scheduled(sequence.id, hit.num_tokens))
-        sequence.load_job = None
-        sequence.set_status(SequenceStatus.RECEIVING_KV if is_receiving else SequenceStatus.RUNNING)
-        if self._handoffs.is_open(sequence):
-            self._handoffs.on_allocated(sequence)
+        self._leave_waiting(sequence)
+        insort(self.running, sequence, key=QUEUE_ORDER)
+        sequence.set_status(SequenceStatus.RESERVED if is_receiving else SequenceStatus.RUNNING)
+        self._handoffs.on_admitted(sequence)
         return True
 
     def grow_running(self, has_steps_in_flight: bool) -> bool:
         """Gives a block to each sequence that has filled its last.
 
-        If blocks run out, it takes back reservations, and then preempts running sequences, the last in order first.
-        Returns False if it must first wait for the steps in flight, which may be using a victim's blocks.
+        If blocks run out, it revokes hand-offs' reservations, and then preempts running sequences, last in order first.
+        Returns False if it must first wait for transfers to unpin blocks, or for steps that may use a victim's blocks.
         """
         full = [
             sequence
@@ -122,7 +136,7 @@ class SequenceQueues:
             if sequence.num_computed_tokens == sequence.blocks.capacity and sequence.num_schedulable_tokens
         ]
         while not self._cache.can_append([sequence.blocks for sequence in full]):
-            if self._cache.host and self._cache.host.is_copying:  # it holds blocks for a moment
+            if self._transfers.any_running(Direction.LOAD, Direction.STORE):
                 return False
             if reserved := next(filter(self._handoffs.awaits_first_token, reversed(self.running)), None):
                 self._revoke(reserved)
@@ -132,7 +146,7 @@ class SequenceQueues:
             victim = next(
                 sequence
                 for sequence in reversed(self.running)
-                if sequence.num_schedulable_tokens and not sequence.sends_kv
+                if sequence.num_schedulable_tokens and not sequence.is_prefill_only
             )
             self.preempt(victim, "KV blocks ran out")
             if victim in full:
@@ -152,8 +166,8 @@ class SequenceQueues:
         num_lost = sequence.num_computed_tokens
         log.info("request %s is preempted after %d tokens: %s", sequence.request_id, num_lost, reason)
         self._counters.preemptions += 1
-        self.leave_running(sequence)
-        self._cache.free(sequence.blocks, sequence.block_hashes)
+        self._leave_running(sequence)
+        self._cache.free(sequence.blocks)
         sequence.allocation = None
         sequence.most_computed_tokens = max(sequence.most_computed_tokens, num_lost)
         sequence.num_computed_tokens = 0
@@ -164,22 +178,24 @@ class SequenceQueues:
         sequence.set_status(SequenceStatus.PREEMPTED)
         insort(self.waiting, sequence, key=QUEUE_ORDER)
 
-    def finish(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence, keep_handoff: bool = False) -> None:
+        if not keep_handoff:
+            self._handoffs.cancel(sequence.id)
         if sequence.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED):
             self._leave_waiting(sequence)
-        elif sequence.status in (SequenceStatus.RECEIVING_KV, SequenceStatus.RUNNING):
-            self.leave_running(sequence)
+        else:
+            self._leave_running(sequence)
         sequence.set_status(SequenceStatus.FINISHED)
-        self._handoffs.release(sequence)
         if sequence.constraint:
             self._constraints.release(sequence.constraint)
         self.free_if_unused(sequence)
 
     def _leave_waiting(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
+        self._loads.pop(sequence, None)
         self._fair_queue.leave(sequence.tenant, sequence)
 
-    def leave_running(self, sequence: Sequence) -> None:
+    def _leave_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if sequence.capacity_in_runner:
             self.removed_ids.append(sequence.id)
@@ -190,4 +206,4 @@ class SequenceQueues:
             return
         del self.sequences[sequence.id]
         if sequence.allocation:
-            self._cache.free(sequence.allocation, sequence.block_hashes)
+            self._cache.free(sequence.allocation)

@@ -8,11 +8,12 @@ import logging
 from math import isnan
 
 from disagg.cache.manager import CacheManager
+from disagg.cache.transfers import Transfers
 from disagg.protocol import NON_FINITE_LOGITS, AddRequest, EngineCounters, FirstToken, TokenOutput
 from disagg.scheduler.chunking import SATURATING_TOKENS, ChunkPolicy
 from disagg.scheduler.cost_model import StepLoad
 from disagg.scheduler.drafter import NgramDrafter
-from disagg.scheduler.handoff import HandoffManager, HandoffState
+from disagg.scheduler.handoff import Handoff, HandoffManager
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.outbox import Outbox
 from disagg.scheduler.plan import NO_TOKEN, Chunk, NewSequence, StepPlan, StepResult, TokenMasks
@@ -35,10 +36,12 @@ class Scheduler:
         self.chunking = ChunkPolicy(settings)
         self.counters = EngineCounters()
         self.outbox = Outbox()
-        self.handoffs = HandoffManager(cache.groups, settings.engine_ranks, self.outbox, self.counters)
-
+        self.transfers = Transfers(settings.engine_ranks, self.outbox.to_connectors.append)
+        self.handoffs = HandoffManager(
+            cache, self.transfers, self.outbox, self.counters, self._start_decoding, self.abort
+        )
         self._queues = SequenceQueues(
-            settings.max_num_seqs, cache, self.handoffs, constraints, self.outbox, self.counters
+            settings.max_num_seqs, cache, self.transfers, self.handoffs, constraints, self.outbox, self.counters
         )
         self.sequences = self._queues.sequences
         self.waiting = self._queues.waiting
@@ -52,7 +55,7 @@ class Scheduler:
         """Its outputs go to the connection `owner`. If it is one half of a hand-off, `link` leads to the other."""
         sequence = Sequence(request, owner, self.settings.block_size, self._is_pipelined)
         needed = request.num_prompt_tokens + request.params.max_tokens - 1  # the last token gets no KV
-        if sequence.sends_kv:
+        if sequence.is_prefill_only:
             needed = sequence.num_submitted_tokens
         held = min(self.cache.capacity, self.settings.max_model_len)
         if needed > held:
@@ -65,33 +68,25 @@ class Scheduler:
             sequence.constraint = self.constraints.add(request, sequence.token_ids)
             if len(self.waiting) <= self._num_soon_admitted:
                 self.constraints.compile(sequence.constraint)
-        if self.settings.speculate and not sequence.sends_kv:
+        if self.settings.speculate and not sequence.is_prefill_only:
             sequence.drafter = NgramDrafter(sequence.token_ids)
         if request.send_to or request.receive_from:
-            self.handoffs.add(sequence, link)
+            self.handoffs.open[sequence.id] = Handoff(sequence, link)
 
     def abort(self, sequence_id: int) -> None:
-        """Ends a sequence at any stage, any number of times."""
+        """Ends a sequence and its hand-off at any stage, if the engine still has either."""
+        self.handoffs.cancel(sequence_id)
         sequence = self.sequences.get(sequence_id)
         if sequence and sequence.status is not SequenceStatus.FINISHED:
             self._queues.finish(sequence)
 
     def abort_all(self, owner: str) -> None:
-        for sequence in [each for each in self.sequences.values() if each.owner == owner]:
-            self.abort(sequence.id)
+        for sequence in (*self.sequences.values(), *(each.sequence for each in self.handoffs.open.values())):
+            if sequence.owner == owner:
+                self.abort(sequence.id)
 
-    def advance_handoffs(self) -> None:
-        """Acts on finished hand-offs, and reserves blocks for new ones. This may be called during a step."""
-        for handoff in self.handoffs.take_finished():
-            sequence = handoff.sequence
-            if handoff.state is HandoffState.FAILED or sequence.sends_kv:
-                self._queues.finish(sequence)
-            elif handoff.first_token is not None:
-                sequence.num_computed_tokens = sequence.num_submitted_tokens
-                sequence.append_token(handoff.first_token)
-                sequence.set_status(SequenceStatus.RUNNING)
-                self._cache_blocks(sequence)
-                self.cache.on_computed(sequence.blocks, sequence.block_hashes, sequence.num_computed_tokens)
+    def admit_receivers(self) -> None:
+        """Reserves blocks for incoming hand-offs. This may be called during a step."""
         self._queues.admit_receivers()
 
     def schedule(self) -> StepPlan | None:
@@ -163,7 +158,7 @@ class Scheduler:
             if sequence.status is SequenceStatus.FINISHED:
                 self._queues.free_if_unused(sequence)
                 continue
-            self.cache.on_computed(sequence.blocks, sequence.block_hashes, chunk.end)
+            self.cache.on_computed(sequence.blocks, chunk.end)
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs.get(chunk.id, ())
             if chunk.id in result.token_ids:
@@ -171,6 +166,7 @@ class Scheduler:
                 self._output_tokens(sequence, result)
             elif sequence.must_restart:
                 self._queues.preempt(sequence, "its grammar's mask was late")
+        self._store_computed_blocks()
 
     @property
     def _num_soon_admitted(self) -> int:
@@ -214,7 +210,7 @@ class Scheduler:
             if is_queued and not may_admit and sequence is not self.waiting[0]:
                 continue
             hit = self._queues.find_prefix(sequence) if is_queued else None
-            if hit and self._queues.waits_for_host(sequence, hit):
+            if hit and self._queues.waits_for_load(sequence, hit):
                 continue
             start = hit.num_tokens if hit else sequence.num_computed_tokens
             num_tokens = self.chunking.chunk_size(load, start, len(sequence.token_ids) - start, has_streams)
@@ -256,7 +252,7 @@ class Scheduler:
         sequence.most_computed_tokens = max(sequence.most_computed_tokens, end)
         sequence.num_pending_tokens += sample
         sequence.num_steps_in_flight += 1
-        self._cache_blocks(sequence)
+        self.cache.on_scheduled(sequence.blocks, sequence.num_computed_tokens)
         accepted_tokens, sequence.accepted_tokens = sequence.accepted_tokens, ()
         return Chunk(sequence.id, start, num_tokens, sample, new_blocks, num_prompt_logprobs, None, accepted_tokens)
 
@@ -282,19 +278,28 @@ class Scheduler:
             sequence.prompt_logprobs = None
             if finish_reason:
                 break
-        self._cache_blocks(sequence)
+        self.cache.on_scheduled(sequence.blocks, sequence.num_computed_tokens)
 
         if finish_reason:
             self._queues.finish(sequence)
-        elif sequence.sends_kv:
-            self._queues.leave_running(sequence)
-            sequence.set_status(SequenceStatus.SENDING_KV)
+        elif sequence.is_prefill_only:
+            self._queues.finish(sequence, keep_handoff=True)
             self.handoffs.on_first_token(FirstToken(sequence.id, tokens[0]))
+
+    def _start_decoding(self, sequence: Sequence, first_token: int) -> None:
+        """The sequence's hand-off is complete."""
+        sequence.num_computed_tokens = sequence.num_submitted_tokens
+        sequence.append_token(first_token)
+        sequence.set_status(SequenceStatus.RUNNING)
+        self.cache.on_scheduled(sequence.blocks, sequence.num_computed_tokens)
+        self.cache.on_computed(sequence.blocks, sequence.num_computed_tokens)
+        self._store_computed_blocks()
+
+    def _store_computed_blocks(self) -> None:
+        if transfer := self.cache.store_computed():
+            self.transfers.start(transfer)
 
     def _fail(self, sequence: Sequence, failure: str, cause: str) -> None:
         log.warning("request %s cannot go on: %s", sequence.request_id, cause)
         self.outbox.send(sequence.owner, TokenOutput(sequence.id, 0, failure))
         self._queues.finish(sequence)
-
-    def _cache_blocks(self, sequence: Sequence) -> None:
-        self.cache.on_scheduled(sequence.blocks, sequence.block_hashes, sequence.num_computed_tokens)

@@ -3,8 +3,8 @@
 from array import array
 from enum import Enum, auto
 
-from disagg.cache.block_pool import BlockHashes
 from disagg.cache.manager import Allocation
+from disagg.prompt import BlockHashes
 from disagg.protocol import AddRequest, Logprobs
 from disagg.scheduler.drafter import Drafter
 from disagg.scheduler.mask_jobs import ConstraintState
@@ -12,19 +12,17 @@ from disagg.scheduler.mask_jobs import ConstraintState
 
 class SequenceStatus(Enum):
     WAITING = auto()  # in the queue, with no blocks
-    RECEIVING_KV = auto()  # has blocks, and waits for prefill's KV and first token
+    RESERVED = auto()  # has a batch slot and blocks, and waits for its hand-off to complete
     RUNNING = auto()
     PREEMPTED = auto()  # back in the queue, to be computed again
-    SENDING_KV = auto()  # prefilled, and holding its blocks until decode has their KV
-    FINISHED = auto()  # its blocks are freed once no launched step uses them
+    FINISHED = auto()  # it keeps its blocks until no launched step uses them
 
 
 _NEXT_STATUSES = {
-    SequenceStatus.WAITING: {SequenceStatus.RECEIVING_KV, SequenceStatus.RUNNING, SequenceStatus.FINISHED},
-    SequenceStatus.RECEIVING_KV: {SequenceStatus.RUNNING, SequenceStatus.FINISHED},
-    SequenceStatus.RUNNING: {SequenceStatus.PREEMPTED, SequenceStatus.SENDING_KV, SequenceStatus.FINISHED},
+    SequenceStatus.WAITING: {SequenceStatus.RESERVED, SequenceStatus.RUNNING, SequenceStatus.FINISHED},
+    SequenceStatus.RESERVED: {SequenceStatus.RUNNING, SequenceStatus.FINISHED},
+    SequenceStatus.RUNNING: {SequenceStatus.PREEMPTED, SequenceStatus.FINISHED},
     SequenceStatus.PREEMPTED: {SequenceStatus.RUNNING, SequenceStatus.FINISHED},
-    SequenceStatus.SENDING_KV: {SequenceStatus.FINISHED},
     SequenceStatus.FINISHED: set(),
 }
 
@@ -37,12 +35,12 @@ class Sequence:
         self.owner = owner  # the connection that gets its outputs
         self.tenant = request.tenant
         self.queue_order = (request.params.priority, 0)  # the lowest is served first
-        self.sends_kv = request.send_to is not None  # it ends here after its first token, and decode takes over
+        self.is_prefill_only = request.send_to is not None  # it finishes at its first token, and decode takes over
         # In a pipeline, only the last stage has a sampled token, so the next step waits until the host has it too.
-        self._waits_for_token = self.sends_kv or is_pipelined
+        self._waits_for_token = self.is_prefill_only or is_pipelined
         self.status = SequenceStatus.WAITING
 
-        self.token_ids = array("i", request.token_ids)
+        self.token_ids = array("i", request.prompt.data)
         self.num_prompt_tokens = request.num_prompt_tokens
         self.num_submitted_tokens = len(self.token_ids)  # more than the prompt, if this resumes an earlier attempt
         self.num_computed_tokens = 0  # their KV is in the cache, or will be before any later step runs
@@ -51,8 +49,6 @@ class Sequence:
         self.num_steps_in_flight = 0
         self.num_overtaking_tokens = 0  # of shorter prompts that went ahead while this one was the oldest
         self.num_expected_cached_tokens = 0  # in the prefix cache when it arrived
-        self.load_job: int | None = None  # brings its prefix back from host memory; at most one for each admission
-        self.num_tokens_on_device = 0  # of its prefix, before that job
         self.constraint: ConstraintState | None = None
         self.must_restart = False  # its recurrent state has passed a token whose sample was skipped
         self.drafter: Drafter | None = None
@@ -60,7 +56,7 @@ class Sequence:
         self.num_valid_draft_tokens = 0  # a constraint may rule out the rest
         self.accepted_tokens: tuple[int, ...] = ()  # see Chunk; kept until its next chunk is planned
 
-        self.block_hashes = BlockHashes(self.token_ids, block_size, request.cache_salt)
+        self.block_hashes = BlockHashes(request.prompt.root_hash, self.token_ids, block_size)
         self.allocation: Allocation | None = None
         self.capacity_in_runner = 0  # the tokens that the runner's block tables cover; 0 if it lacks the sequence
 
@@ -105,7 +101,7 @@ class Sequence:
     @property
     def num_queued_tokens(self) -> int:
         """Of its prompt: those that have yet to be computed, or to be given blocks for a hand-off."""
-        if self.status is SequenceStatus.RECEIVING_KV or len(self.token_ids) > self.num_submitted_tokens:
+        if self.status is SequenceStatus.RESERVED or len(self.token_ids) > self.num_submitted_tokens:
             return 0
         return max(self.num_remaining_tokens, 0)
 
@@ -113,7 +109,7 @@ class Sequence:
     def is_streaming(self) -> bool:
         """Whether its client has a token, or is about to, and waits for the next one from this engine."""
         has_token = self.num_pending_tokens or len(self.token_ids) > self.num_submitted_tokens
-        return bool(has_token) and not self.sends_kv
+        return bool(has_token) and not self.is_prefill_only
 
     @property
     def max_reusable_tokens(self) -> int:

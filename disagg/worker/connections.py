@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from disagg.core.engine_core import EngineCore
-from disagg.protocol import ENGINE_CALLER, TOKEN_BYTES, AddRequest, EngineRequest, PeerMessage
+from disagg.protocol import ENGINE_CALLER, AddRequest, EngineRequest, PeerMessage
 from disagg.settings import Address
 from disagg.wire import Channel, Listener, Streams, connect, keep_alive
 from kv_transfer.messages import Message
@@ -123,4 +123,4 @@ def _log_request(request: AddRequest) -> None:
         work = "prefill"
     elif request.receive_from:
         work = "decode"
-    log.info("request %s: %s, %d tokens", request.request_id, work, len(request.token_ids) // TOKEN_BYTES)
+    log.info("request %s: %s, %d tokens", request.request_id, work, len(request.prompt))

@@ -119,7 +119,7 @@ class Leader:
         self._send_commands()
 
     def _send_commands(self) -> None:
-        if commands := self.core.take_commands():
+        if commands := self.core.outbox.take_commands():
             for follower in self._followers:
                 follower.send(commands)
             for command in commands:

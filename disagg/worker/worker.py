@@ -236,6 +236,7 @@ class Worker:
             dtype=settings.dtype,
             kv_cache_dtype=settings.kv_cache_dtype,
             prefix_caching=settings.prefix_caching,
+            weights=self.fingerprint,
         )
         host_sizes = _host_pool_sizes(runner.groups, settings)
         cache = CacheManager(runner.groups, runner.num_blocks, settings.prefix_caching, host_sizes)

@@ -106,7 +106,7 @@ def test_a_handoff_that_prefill_is_slow_to_finish_evicts_no_live_stream(tiny, mo
     proceed, schedule = threading.Event(), Scheduler.schedule
 
     def stall_long_prefills(scheduler):
-        stalled = any(each.sends_kv and each.num_submitted_tokens == 400 for each in scheduler.running)
+        stalled = any(each.is_prefill_only and each.num_submitted_tokens == 400 for each in scheduler.running)
         return None if stalled and not proceed.is_set() else schedule(scheduler)
 
     monkeypatch.setattr(Scheduler, "schedule", stall_long_prefills)

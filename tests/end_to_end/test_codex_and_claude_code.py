@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-from array import array
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -47,7 +46,7 @@ def model_that_calls(calls, syntax, checkpoint, folder, name):
     with scripted_model(checkpoint, folder, TEMPLATE, **settings) as stack:
 
         def script_for(request):
-            prompt = stack.tokenizer.decode(array("i", request.token_ids).tolist())
+            prompt = stack.tokenizer.decode(request.prompt.token_ids.tolist())
             answer = answers[min(prompt.count("<turn>assistant: ") - 1, len(calls))]
             turns.append((prompt, answer, request.params.grammar))
             return stack.tokenizer.encode(answer + "<end>")

@@ -349,7 +349,7 @@ def test_other_traffic_does_not_keep_a_lost_frame_alive(clock):
         pair.poll()
         return pair.events[TransferFailed]
 
-    assert [event.handoff for event in eventually(traffic_until_a_failure)] == [1]
+    assert [event.id for event in eventually(traffic_until_a_failure)] == [1]
 
 
 def test_frames_that_land_after_an_abort_touch_no_block():

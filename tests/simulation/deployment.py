@@ -8,9 +8,10 @@ from collections import Counter
 from contextlib import aclosing, closing
 from dataclasses import replace
 
+from disagg.prompt import Prompt
 from disagg.protocol import EngineOutput, SamplingParams
 from disagg.router.admission import AdmissionControl
-from disagg.router.backends.native import NativeRequest, Prompt
+from disagg.router.backends.native import NativeRequest
 from disagg.router.backends.native_pool import NativePool
 from disagg.router.dispatch import Dispatcher, parse_route_header
 from disagg.router.metrics import RouterMetrics
@@ -199,7 +200,7 @@ class Deployment:
             cache = engine.core.scheduler.cache
             assert engine.core.is_idle and not engine.device.sends and not engine.device.receives, f"{name} is busy"
             assert cache.num_free_blocks == cache.num_blocks, f"{name} has leaked blocks"
-            assert not cache.host or all(pool.num_free == pool.num_blocks for pool in cache.host.pools)
+            assert not cache.tier or all(pool.num_free == pool.num_blocks for pool in cache.tier.pools)
             assert len(engine.device.links) < len(self.engines), f"{name} keeps links to engines that are gone"
         for router in self.routers:
             for engine in router.pool.endpoints.values():

@@ -57,20 +57,20 @@ class Device:
                 self.links.discard(command.peer)
             case messages.Send():
                 assert command.peer in self.links
-                self.sends[command.handoff] = SimpleNamespace(command=command, start=None, is_computed=False)
-            case messages.SendFrom() if command.handoff in self.sends:
-                self.sends[command.handoff].start = command.starts[0]
-                self._send_if_ready(command.handoff)
+                self.sends[command.id] = SimpleNamespace(command=command, start=None, is_computed=False)
+            case messages.SendFrom() if command.id in self.sends:
+                self.sends[command.id].start = command.starts[0]
+                self._send_if_ready(command.id)
             case messages.Receive():
                 assert command.peer in self.links
-                self.receives[command.handoff] = command
+                self.receives[command.id] = command
                 for block in self._blocks_of(command):
-                    assert self._writers.setdefault(block, command.handoff) == command.handoff, "two writers"
+                    assert self._writers.setdefault(block, command.id) == command.id, "two writers"
             case messages.StartDeadline():
-                later(TIMEOUT, self._end_receive, command.handoff, "no frame came")
+                later(TIMEOUT, self._end_receive, command.id, "no frame came")
             case messages.Release():
-                self.sends.pop(command.handoff, None)
-                self._close_receive(command.handoff)
+                self.sends.pop(command.id, None)
+                self._close_receive(command.id)
             case messages.CopyBlocks():
                 later(self._rng.uniform(0, 0.01), self._copy, command)
 
@@ -154,7 +154,7 @@ class Device:
                     self._host_memory[on_host] = self._memory[on_device]
                 else:
                     self._memory[on_device] = self._host_memory[on_host]
-        self._report(messages.BlocksCopied(command.job))
+        self._report(messages.TransferDone(command.id))
 
     def _report(self, event, of_one_rank=None):
         """Each rank reports in its own time."""

@@ -27,7 +27,9 @@ class Engine:
         host_sizes = groups.pool_sizes(2 * num_blocks) if settings.host_cache_bytes else ()
         cache = CacheManager(groups, num_blocks, settings.prefix_caching, host_sizes)
         key = f"{self.address[1]:012x}"
-        info = EngineInfo(key, (), settings.block_size, num_blocks, "float32", "float32", settings.prefix_caching)
+        info = EngineInfo(
+            key, (), settings.block_size, num_blocks, "float32", "float32", settings.prefix_caching, str(weights)
+        )
         self.core = EngineCore(Scheduler(settings, cache, ConstraintManager(Path("absent"), VOCAB)), info)
         self.device = Device(self, weights, rng)
         self._network = network
@@ -90,7 +92,7 @@ class Engine:
         core.advance(now)
         while True:
             plan = core.next_plan(now)
-            for command in core.take_commands():
+            for command in core.outbox.take_commands():
                 self.device.apply(command)
             if not plan:
                 break

@@ -14,7 +14,6 @@ from disagg.protocol import AddRequest, EngineInfo, EngineOutput, LinkStatus, Re
 from disagg.router.backends.engine_view import EngineView
 from disagg.router.pool import Endpoint, InstanceInfo
 from disagg.wire import Channel
-from kv_transfer.messages import TransferFailed
 
 MAX_UNSENT_BYTES = 1 << 20  # beyond this, requests wait unencoded, and so still share their prompt
 
@@ -116,6 +115,5 @@ class EngineClient(Endpoint):
             case EngineInfo():
                 pass
             case _:
-                attempt_id = output.handoff if isinstance(output, TransferFailed) else output.id
-                if attempt := self.attempts.get(attempt_id):
+                if attempt := self.attempts.get(output.id):
                     attempt.on_update(self, output)

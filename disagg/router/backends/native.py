@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_128
 
 from disagg import protocol
-from disagg.cache.block_pool import hash_blocks, hash_root, short_hash
+from disagg.prompt import TOKEN_BYTES, Prompt
 from disagg.router.admission import Ticket
 from disagg.router.backends.engine_client import EngineClient
 from disagg.router.backends.native_pool import NativePool
@@ -20,40 +20,6 @@ from disagg.router.dispatch import AttemptFailed, AttemptPreempted, RoutedReques
 from disagg.router.metrics import RouterMetrics
 from disagg.router.placement import Placement, RouteOverride, RoutingMode
 from kv_transfer.messages import TransferFailed
-
-
-class Prompt:
-    """A prompt's tokens and the hashes of its blocks, which all of its choices share."""
-
-    def __init__(self, data: bytes, cache_salt: str) -> None:
-        self.data = data  # int32
-        self.token_ids = memoryview(self.data).cast("i")
-        self.cache_salt = cache_salt
-        self._hashes: dict[int, tuple[list[int], bytes]] = {}  # by block size, which can differ between engines
-
-    def __len__(self) -> int:
-        return len(self.token_ids)
-
-    @property
-    def num_bytes(self) -> int:
-        return 2 * len(self.data)  # the hashes take about as much as the tokens
-
-    def block_hashes(self, block_size: int, generated: "array[int]") -> list[int]:
-        """The short hash of each full block of the prompt and what follows it, as an engine would have it."""
-        block_bytes = block_size * protocol.TOKEN_BYTES
-        if block_size not in self._hashes:
-            self._hashes[block_size] = _chain_hashes(self.data, block_bytes, hash_root(self.cache_salt))
-        hashes, last = self._hashes[block_size]
-        if not generated:
-            return hashes
-        rest = self.data[len(hashes) * block_bytes :] + generated.tobytes()
-        return hashes + _chain_hashes(rest, block_bytes, last)[0]
-
-
-def _chain_hashes(data: bytes, block_bytes: int, parent: bytes) -> tuple[list[int], bytes]:
-    """The short hashes, and the last one in full."""
-    hashes = hash_blocks(parent, data, block_bytes)
-    return list(map(short_hash, hashes)), hashes[-1] if hashes else parent
 
 
 class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
@@ -86,7 +52,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
     def block_hashes(self, engine: EngineClient) -> list[int]:
         if not engine.info.prefix_caching:
             return []
-        return self.prompt.block_hashes(engine.info.block_size, self.generated)
+        return self.prompt.short_hashes(engine.info.block_size, self.generated, engine.info.weights)
 
     @property
     def num_tokens(self) -> int:
@@ -149,7 +115,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         """Without what may differ in a client's retry."""
         options = (
             self.ticket.version,
-            self.prompt.cache_salt,
+            replace(self.prompt, data=b""),
             replace(self.sampling, seed=0, max_tokens=0, grammar_seconds=0),
         )
         digest = xxh3_128(msgspec.msgpack.encode(options))
@@ -157,7 +123,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         return digest.digest()
 
     async def canary(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
-        prompt = Prompt(bytes(2 * protocol.TOKEN_BYTES), self.prompt.cache_salt)
+        prompt = replace(self.prompt, data=bytes(2 * TOKEN_BYTES))
         sampling = protocol.SamplingParams(max_tokens=2)
         canary = NativeRequest("canary", self.ticket, self.route, prompt, sampling, self.pool, self._metrics)
         with closing(canary):
@@ -262,10 +228,9 @@ class NativeAttempt:
         message = protocol.AddRequest(
             self._id,
             request.request_id,
-            self._token_ids,
+            replace(request.prompt, data=self._token_ids, weights=engine.info.weights),
             len(request.prompt),
             request.sampling,
-            request.prompt.cache_salt,
             send_to=send_to,
             receive_from=receive_from,
             tenant=request.ticket.tenant.name,

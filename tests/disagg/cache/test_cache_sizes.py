@@ -1,11 +1,14 @@
 """How memory is divided among cache groups."""
 
+from array import array
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg.cache.groups import AttentionSpec, CacheGroups, StateSpec
-from disagg.cache.manager import CacheManager, PrefixHit
+from disagg.cache.manager import CacheManager
+from disagg.prompt import BlockHashes
 from tests.local_stack import SETTINGS, replace
 from topology.inventory import GIB
 
@@ -55,7 +58,7 @@ def test_large_blocks_hold_as_many_sequences_as_small_ones(specs, block_size):
         groups = groups_of(specs, 32768, block_size)
         num_blocks = groups.blocks_within(12 * GIB)
         cache, num_sequences = CacheManager(groups, num_blocks, prefix_caching=False), 0
-        handoff = PrefixHit(0, [[] for _ in groups], is_for_handoff=True)
+        handoff = cache.find_prefix(BlockHashes(b"", array("i"), block_size), 0, is_for_handoff=True)
         while cache.can_allocate(handoff, length := 3700 + num_sequences * 37 % 300, 0, 0):
             cache.allocate(handoff, length)
             num_sequences += 1

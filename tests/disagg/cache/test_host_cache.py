@@ -1,11 +1,7 @@
 """The prefix cache's tier in host memory, and routing by what engines really hold."""
 
-from array import array
-
 import pytest
 
-from disagg.cache.block_pool import HASHES_AT_ONCE, BlockHashes, short_hash
-from disagg.router.backends.native import Prompt
 from kv_transfer.host_store import HostStore
 from launcher.config.deployment import load_config
 from launcher.planning import resolve
@@ -70,14 +66,6 @@ def test_a_preempted_sequence_comes_back_from_the_host(tiny):
     with local_stack(tiny("llama"), instances) as stack, overlapping(6):
         assert_greedy_like_transformers(stack, tiny("llama"), [random_prompt(20, n) for n in range(6)], max_tokens=150)
         assert 0 < stack.total("tokens_recomputed") <= 16 * stack.total("preemptions")
-
-
-def test_the_router_and_an_engine_hash_a_long_sequence_alike():
-    num_blocks = 2 * HASHES_AT_ONCE + 3
-    token_ids = array("i", random_prompt(16 * num_blocks + 5))
-    on_engine = BlockHashes(token_ids, 16, "salt").up_to(len(token_ids))
-    in_router = Prompt(token_ids[:100].tobytes(), "salt").block_hashes(16, generated=token_ids[100:])
-    assert list(map(short_hash, on_engine)) == in_router and len(set(in_router)) == num_blocks
 
 
 @pytest.mark.parametrize("host_cache_bytes", [0, 16 << 20])

@@ -18,6 +18,7 @@ from disagg.kernels.gpu import indexer, sparse
 from disagg.layers.context import Communicator
 from disagg.layers.feed_forward import SERIAL_VARIABLE
 from disagg.models import parse_config
+from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, SamplingParams, TokenOutput
 from disagg.runner.batch import BatchBuilder
 from disagg.runner.forward import CapturedPass, GraphForward, launch_bound_tokens
@@ -79,7 +80,7 @@ def test_decodes_beside_a_prompt_in_padded_shapes(tiny, monkeypatch, family):
         if arrivals:
             index, prompt = arrivals.pop(0)
             params = SamplingParams(4 - index, logprobs=0)
-            scheduler.add_request(AddRequest(index, "", array("i", prompt).tobytes(), len(prompt), params))
+            scheduler.add_request(AddRequest(index, "", Prompt(array("i", prompt).tobytes()), len(prompt), params))
         step = runner.prepare(scheduler.schedule())
         assert isinstance(step.forward, GraphForward)
         step.forward.advance()

@@ -61,5 +61,4 @@ def test_they_end_only_their_own_request_in_an_error_and_leave_nothing_cached(ti
         with torch.inference_mode():
             for row, values in damaged_rows:
                 row.copy_(values)
-        stack.post(prompt=bad)  # it may find blocks whose copy to host memory was under way
         assert stack.post(prompt=bad).ok

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, SamplingParams
 from disagg.scheduler.cost_model import CostModel, StepLoad
 from disagg.scheduler.plan import Chunk, StepPlan, StepResult
@@ -26,7 +27,7 @@ class Engine:
     def add(self, length, max_tokens=1, **options):
         name = next(self.ids)
         params = SamplingParams(max_tokens, **options)
-        self.scheduler.add_request(AddRequest(name, "", array("i", [1] * length).tobytes(), length, params))
+        self.scheduler.add_request(AddRequest(name, "", Prompt(array("i", [1] * length).tobytes()), length, params))
         return name
 
     def step(self):

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher
 
+from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, FirstToken, SamplingParams
 from disagg.scheduler import constraints, grammar_pool, mask_jobs
 from kv_transfer.messages import TransferDone
@@ -94,11 +95,10 @@ def test_a_grammar_that_becomes_ready_while_a_step_is_planned_waits_for_its_bloc
     job_done, grow_running = threading.Event(), scheduler._queues.grow_running
     scheduler.constraints.on_job_done = job_done.set
     params = SamplingParams(5, grammar=LLMatcher.grammar_from_regex("(?s:.*)"))
-    scheduler.add_request(AddRequest(1, "", array("i", [5] * 32).tobytes(), 32, params, receive_from="prefill"))
-    scheduler.advance_handoffs()
-    scheduler.handoffs.on_rank_done(TransferDone(1, 0))
+    scheduler.add_request(AddRequest(1, "", Prompt(array("i", [5] * 32).tobytes()), 32, params, receive_from="prefill"))
+    scheduler.admit_receivers()
+    scheduler.transfers.on_report(TransferDone(1, 0))
     scheduler.handoffs.on_first_token(FirstToken(1, 70))
-    scheduler.advance_handoffs()
 
     def grow_and_finish_compiling(**options):
         may_schedule = grow_running(**options)

@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from disagg.cache.block_pool import BlockPool
 from disagg.cache.groups import AttentionSpec, CacheGroups, StateSpec
 from disagg.cache.manager import CacheManager
+from disagg.prompt import Prompt
 from disagg.protocol import (
     AddRequest,
     BlocksReserved,
@@ -32,10 +33,9 @@ from disagg.protocol import (
     TokenOutput,
 )
 from disagg.scheduler.mask_jobs import ConstraintManager
-from disagg.scheduler.plan import StepResult
+from disagg.scheduler.plan import NO_TOKEN, StepResult
 from disagg.scheduler.scheduler import Scheduler
-from disagg.scheduler.sequence import SequenceStatus
-from kv_transfer.messages import BlocksCopied, Receive, Release, Send, SendFrom, TransferDone, TransferFailed
+from kv_transfer.messages import CopyBlocks, Receive, Release, Send, SendFrom, TransferDone, TransferFailed
 from tests.local_stack import SETTINGS, replace
 
 EOS, LONGEST, VOCAB = 0, 60, 23
@@ -134,12 +134,11 @@ class Engine:
 
     def copy(self, rng):
         """Finishes one of the copies to or from the host, in any order. A load may find damage."""
-        host = self.scheduler.cache.host
-        self.copies += host.take_commands() if host else []
+        self.apply_commands()
         if not self.copies:
             return
         command = self.copies.pop(rng.randrange(len(self.copies)))
-        damaged = tuple(copy for copy in command.copies if not command.to_host and rng.random() < 0.1)
+        damaged = frozenset(copy for copy in command.copies if not command.to_host and rng.random() < 0.1)
         for copy, offset in itertools.product(command.copies, range(self.options.block_size)):
             on_device, on_host = (copy.group, copy.device_block, offset), (copy.group, copy.host_block, offset)
             if command.to_host:
@@ -147,21 +146,22 @@ class Engine:
             else:
                 self.memory[on_device] = -1 if copy in damaged else self.host_memory[on_host]
         for rank in range(self.options.tp):
-            host.on_copied(BlocksCopied(command.job, () if rank else damaged))
+            self.scheduler.transfers.on_report(TransferDone(command.id, damaged=frozenset() if rank else damaged))
 
     @property
     def is_busy(self):
-        return self.launched or (self.scheduler.cache.host and self.scheduler.cache.host.is_copying)
+        return self.launched or self.scheduler.transfers.running
 
     def apply_commands(self):
-        for command in self.scheduler.outbox.to_connectors:
+        for command in self.scheduler.outbox.take_commands():
             if isinstance(command, Send | Receive):
-                self.transfers[command.handoff] = command
+                self.transfers[command.id] = command
             elif isinstance(command, SendFrom):
-                self.starts[command.handoff] = command.starts
+                self.starts[command.id] = command.starts
             elif isinstance(command, Release):
-                self.transfers.pop(command.handoff, None)
-        self.scheduler.outbox.to_connectors.clear()
+                self.transfers.pop(command.id, None)
+            elif isinstance(command, CopyBlocks):
+                self.copies.append(command)
 
 
 class World:
@@ -182,7 +182,7 @@ class World:
         prompt, max_tokens, local, _ = self.requests[index]
         token_ids = array("i", prompt + self.answers[index]).tobytes()
         params = SamplingParams(max_tokens, stop_tokens=(EOS,), priority=max_tokens % 3 // 2)
-        request = (attempt, "", token_ids, len(prompt), params)
+        request = (attempt, "", Prompt(token_ids), len(prompt), params)
         if local:
             self.decode.scheduler.add_request(AddRequest(*request))
         else:
@@ -204,14 +204,11 @@ class World:
                 elif isinstance(message, FirstToken):
                     self.decode.scheduler.handoffs.on_first_token(message)
             for output in messages.get("", ()):
-                if isinstance(output, TransferFailed):
-                    if output.handoff in self.attempts:
-                        self.unsent.appendleft(self.close(output.handoff))
-                elif output.id not in self.attempts:
+                if output.id not in self.attempts:
                     continue
-                elif isinstance(output, Scheduled) and engine is self.prefill:
+                if isinstance(output, Scheduled) and engine is self.prefill:
                     self.decode.scheduler.add_request(self.for_decode.pop(output.id), link="peer")
-                elif isinstance(output, ReservationRevoked):
+                elif isinstance(output, ReservationRevoked | TransferFailed):
                     self.unsent.appendleft(self.close(output.id))
                 elif isinstance(output, TokenOutput):
                     self.answers[self.attempts[output.id]].append(output.token)
@@ -223,8 +220,7 @@ class World:
         for engine in self.engines:
             engine.apply_commands()
         for handoff in sorted(prefill.starts.keys() & prefill.transfers.keys() & decode.transfers.keys()):
-            sequence = prefill.scheduler.sequences[handoff]
-            if sequence.num_computed_tokens < sequence.num_submitted_tokens or sequence.num_steps_in_flight:
+            if handoff in prefill.scheduler.sequences:  # its prompt is still being computed
                 continue
             send, receive = prefill.transfers.pop(handoff), decode.transfers.pop(handoff)
             assert prefill.starts[handoff] == receive.starts
@@ -247,16 +243,15 @@ class World:
             for group, (start, end) in enumerate(zip(command.starts, command.ends, strict=True)):
                 for at in range(start, end):
                     engine.memory[engine.slot(command.block_tables, group, at)] = -1
-        events = [TransferFailed(command.handoff, "a fault")]
-        events += [self.random.choice([*events, TransferDone(command.handoff, 1)])] * (engine.options.tp - 1)
+        events = [TransferFailed(command.id, "a fault")]
+        events += [self.random.choice([*events, TransferDone(command.id, 1)])] * (engine.options.tp - 1)
         self.random.shuffle(events)
         self.events += [(engine, event) for event in events]
 
     def report(self):
         if self.events:
             engine, event = self.events.popleft()
-            handoffs = engine.scheduler.handoffs
-            (handoffs.on_rank_done if isinstance(event, TransferDone) else handoffs.on_rank_failed)(event)
+            engine.scheduler.transfers.on_report(event)
 
 
 OPTIONS = st.fixed_dictionaries({
@@ -282,7 +277,7 @@ def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak
     world = World(Engine(specs, *prefill), Engine(specs, *decode), requests, num_failures, seed)
     moves = [world.submit, world.route, world.transfer, world.fail_a_transfer, world.report]
     for engine in world.engines:
-        moves += [engine.launch, engine.launch, engine.finish, engine.scheduler.advance_handoffs]
+        moves += [engine.launch, engine.launch, engine.finish, engine.scheduler.admit_receivers]
         moves.append(partial(engine.copy, world.random))
     aborted, turn = set(), 0
     while world.unsent or world.attempts or any(engine.is_busy for engine in world.engines):
@@ -298,7 +293,7 @@ def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak
     for engine in world.engines:
         engine.apply_commands()
         assert engine.scheduler.cache.num_free_blocks == engine.scheduler.cache.num_blocks
-        host = engine.scheduler.cache.host
+        host = engine.scheduler.cache.tier
         assert not host or all(pool.num_free == pool.num_blocks for pool in host.pools)
         assert not engine.scheduler.sequences and not engine.transfers
 
@@ -306,7 +301,7 @@ def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak
 def test_a_sequence_larger_than_the_pool_fails_and_blocks_nobody():
     scheduler = make_scheduler(num_blocks=2)
     for sequence_id, max_tokens in enumerate((100, 5)):
-        scheduler.add_request(AddRequest(sequence_id, "", bytes(40), 10, SamplingParams(max_tokens)))
+        scheduler.add_request(AddRequest(sequence_id, "", Prompt(bytes(40)), 10, SamplingParams(max_tokens)))
     assert "the pool holds 32" in scheduler.outbox.messages[""][0].reason
     assert [chunk.id for chunk in scheduler.schedule().chunks] == [1]
 
@@ -314,7 +309,7 @@ def test_a_sequence_larger_than_the_pool_fails_and_blocks_nobody():
 def run_alone(scheduler, sequence_id, prompt, max_tokens=1):
     """Returns the tokens that came from the prefix cache, and the most blocks that the first group ever gave it."""
     scheduler.add_request(
-        AddRequest(sequence_id, "", array("i", prompt).tobytes(), len(prompt), SamplingParams(max_tokens))
+        AddRequest(sequence_id, "", Prompt(array("i", prompt).tobytes()), len(prompt), SamplingParams(max_tokens))
     )
     _, pool = scheduler.cache._pools[0]
     cached_before, most_blocks = scheduler.counters.prompt_tokens_cached, 0
@@ -332,7 +327,7 @@ def test_a_window_or_a_state_takes_no_more_blocks_for_a_longer_sequence(spec):
 
 
 @pytest.mark.parametrize("spec", [WINDOW, STATE])
-def test_checkpoints_are_kept_where_the_next_turn_resumes_and_where_prompts_part(spec):
+def test_snapshots_are_kept_where_the_next_turn_resumes_and_where_prompts_diverge(spec):
     scheduler = make_scheduler(512, [spec, SPECS[0]])
     system, turn = list(range(320)), list(range(1000, 1500))
     assert run_alone(scheduler, 1, system + turn)[0] == 0
@@ -343,14 +338,13 @@ def test_checkpoints_are_kept_where_the_next_turn_resumes_and_where_prompts_part
 
 def test_a_handoff_does_not_store_shared_blocks_whose_step_has_not_run():
     scheduler = make_scheduler(20, host_blocks=20)
-    scheduler.add_request(AddRequest(1, "", bytes(4 * 40), 40, SamplingParams(3)))
+    scheduler.add_request(AddRequest(1, "", Prompt(bytes(4 * 40)), 40, SamplingParams(3)))
     scheduler.schedule()
-    scheduler.add_request(AddRequest(2, "", bytes(4 * 50), 50, SamplingParams(3), receive_from="prefill"))
-    scheduler.advance_handoffs()
-    scheduler.handoffs.on_rank_done(TransferDone(2, 1))
+    scheduler.add_request(AddRequest(2, "", Prompt(bytes(4 * 50)), 50, SamplingParams(3), receive_from="prefill"))
+    scheduler.admit_receivers()
+    scheduler.transfers.on_report(TransferDone(2, 1))
     scheduler.handoffs.on_first_token(FirstToken(2, 5))
-    scheduler.advance_handoffs()
-    (command,) = scheduler.cache.host.take_commands()
+    _, command = scheduler.outbox.take_commands()
     assert [copy.device_block for copy in command.copies] == [
         table.ids[2] for table in scheduler.sequences[2].blocks.tables
     ]
@@ -358,18 +352,19 @@ def test_a_handoff_does_not_store_shared_blocks_whose_step_has_not_run():
 
 def test_a_prefix_that_several_sequences_share_is_copied_once_in_each_direction():
     scheduler, names, copied = make_scheduler(20, SPECS[:1], host_blocks=40), itertools.count(), []
-    host = scheduler.cache.host
 
     def run(prompt, num_choices):
         for name in itertools.islice(names, num_choices):
-            scheduler.add_request(AddRequest(name, "", array("i", prompt).tobytes(), len(prompt), SamplingParams(1)))
+            scheduler.add_request(
+                AddRequest(name, "", Prompt(array("i", prompt).tobytes()), len(prompt), SamplingParams(1))
+            )
         copied.clear()
         while scheduler.sequences:
             if plan := scheduler.schedule():
                 scheduler.update(plan, StepResult({chunk.id: [5] for chunk in plan.chunks if chunk.sample}))
-            for command in host.take_commands():
+            for command in scheduler.outbox.take_commands():
                 copied.extend(command.copies)
-                host.on_copied(BlocksCopied(command.job))
+                scheduler.transfers.on_report(TransferDone(command.id))
 
     run([1] * 50, num_choices=4)
     assert len(copied) == 3
@@ -383,15 +378,15 @@ def test_handoffs_wait_for_a_common_prefix_only_if_they_can_reuse_it(specs, num_
     scheduler = make_scheduler(100, specs)
     for name in range(3):
         scheduler.add_request(
-            AddRequest(name, "", bytes(4 * 50), 50, SamplingParams(3), receive_from="prefill"), link="peer"
+            AddRequest(name, "", Prompt(bytes(4 * 50)), 50, SamplingParams(3), receive_from="prefill"), link="peer"
         )
-    scheduler.advance_handoffs()
+    scheduler.admit_receivers()
     assert scheduler.outbox.messages[""] == [BlocksReserved(name) for name in range(num_reserved)]
 
 
 def test_a_plan_says_only_what_has_changed():
     scheduler = make_scheduler(num_blocks=4)
-    scheduler.add_request(AddRequest(7, "", bytes(4 * 15), 15, SamplingParams(9)))
+    scheduler.add_request(AddRequest(7, "", Prompt(bytes(4 * 15)), 15, SamplingParams(9)))
     plans = []
     for _ in range(3):
         plans.append(scheduler.schedule())
@@ -403,39 +398,57 @@ def test_a_plan_says_only_what_has_changed():
 @pytest.mark.parametrize(("tokens", "reasons"), [([4, EOS, 6], [None, "stop"]), ([4, 5, 6, 7], [None, None, "length"])])
 def test_a_step_with_several_tokens_ends_at_the_first_reason_to_finish(tokens, reasons):
     scheduler = make_scheduler(num_blocks=4)
-    scheduler.add_request(AddRequest(7, "", bytes(40), 10, SamplingParams(3, stop_tokens=(EOS,))))
+    scheduler.add_request(AddRequest(7, "", Prompt(bytes(40)), 10, SamplingParams(3, stop_tokens=(EOS,))))
     scheduler.update(scheduler.schedule(), StepResult({7: tokens}))
     outputs = [output for output in scheduler.outbox.messages[""] if isinstance(output, TokenOutput)]
     assert [(output.token, output.finish_reason) for output in outputs] == list(zip(tokens, reasons, strict=False))
     assert scheduler.cache.num_free_blocks == 4
 
 
-def test_each_side_of_a_handoff_goes_through_its_statuses():
-    prefill, decode = make_scheduler(num_blocks=4), make_scheduler(num_blocks=4)
-    request = (7, "", bytes(40), 10, SamplingParams(3))
-    prefill.add_request(AddRequest(*request, send_to=DECODE))
-    decode.add_request(AddRequest(*request, receive_from="prefill"))
-    sequences = prefill.sequences[7], decode.sequences[7]
-
-    def statuses():
-        prefill.advance_handoffs()
-        decode.advance_handoffs()
-        return tuple(sequence.status for sequence in sequences)
-
-    assert statuses() == (SequenceStatus.WAITING, SequenceStatus.RECEIVING_KV)
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda scheduler: scheduler.transfers.on_report(TransferDone(7)),
+        lambda scheduler: scheduler.transfers.on_report(TransferFailed(7, "a fault")),
+        lambda scheduler: scheduler.handoffs.fail_all("link", "a fault"),
+        lambda scheduler: scheduler.abort(7),
+        lambda scheduler: scheduler.abort_all("router"),
+    ],
+)
+def test_a_send_outlives_its_sequence_and_pins_the_blocks_until_it_ends(end):
+    prefill = make_scheduler(num_blocks=4)
+    prefill.add_request(AddRequest(7, "", Prompt(bytes(40)), 10, SamplingParams(3), send_to=DECODE), "router", "link")
     prefill.update(prefill.schedule(), StepResult({7: [5]}))
-    assert statuses() == (SequenceStatus.SENDING_KV, SequenceStatus.RECEIVING_KV)
-    for scheduler in (prefill, decode):
-        scheduler.handoffs.on_rank_done(TransferDone(7, 1))
-    assert statuses() == (SequenceStatus.FINISHED, SequenceStatus.RECEIVING_KV)
-    decode.handoffs.on_first_token(FirstToken(7, 5))
-    assert statuses() == (SequenceStatus.FINISHED, SequenceStatus.RUNNING)
+    assert not prefill.sequences and prefill.cache.num_free_blocks == 3
+    end(prefill)
+    assert not prefill.transfers.running and not prefill.handoffs.open and prefill.cache.num_free_blocks == 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_decode_starts_only_with_both_the_kv_and_the_first_token(order):
+    decode = make_scheduler(num_blocks=4)
+    decode.add_request(AddRequest(7, "", Prompt(bytes(40)), 10, SamplingParams(3), receive_from="prefill"))
+    events = [(decode.transfers.on_report, TransferDone(7)), (decode.handoffs.on_first_token, FirstToken(7, 5))]
+    for handle, event in events[::order]:
+        assert decode.schedule() is None
+        handle(event)
+    assert [(chunk.start, chunk.num_tokens) for chunk in decode.schedule().chunks] == [(10, 1)]
+
+
+def test_kv_that_gave_non_finite_logits_is_not_cached_by_a_store_that_was_running():
+    scheduler = make_scheduler(20, host_blocks=20, max_num_batched_tokens=32)
+    scheduler.add_request(AddRequest(1, "", Prompt(bytes(4 * 60)), 60, SamplingParams(3)))
+    scheduler.update(scheduler.schedule(), StepResult({}))
+    scheduler.update(scheduler.schedule(), StepResult({1: [NO_TOKEN]}))
+    [store] = scheduler.outbox.take_commands()
+    scheduler.transfers.on_report(TransferDone(store.id))
+    assert not scheduler.cache.all_hashes() and scheduler.cache.num_free_blocks == 20
 
 
 def test_a_live_stream_outranks_a_reservation_whose_retry_goes_to_the_front_of_the_queue():
     scheduler = make_scheduler(num_blocks=8)
-    handoff = ("", bytes(4 * 6 * 16), 6 * 16, SamplingParams(9))
-    scheduler.add_request(AddRequest(1, "", array("i", [3] * 10).tobytes(), 10, SamplingParams(60)))
+    handoff = ("", Prompt(bytes(4 * 6 * 16)), 6 * 16, SamplingParams(9))
+    scheduler.add_request(AddRequest(1, "", Prompt(array("i", [3] * 10).tobytes()), 10, SamplingParams(60)))
     scheduler.add_request(AddRequest(2, *handoff, receive_from="prefill"))
     for _ in range(40):
         plan = scheduler.schedule()
@@ -468,7 +481,7 @@ def test_drafts_are_chosen_once_for_a_step_and_make_the_next_wait(monkeypatch):
         lambda decoding, *_: choices.append(1) or {each: [5] for each in decoding},
     )
     scheduler = make_scheduler(20, speculate="ngram")
-    scheduler.add_request(AddRequest(1, "", bytes(40), 10, SamplingParams(9)))
+    scheduler.add_request(AddRequest(1, "", Prompt(bytes(40)), 10, SamplingParams(9)))
     prompt = scheduler.schedule()
     assert not scheduler.needs_results
     overlapped = scheduler.schedule()

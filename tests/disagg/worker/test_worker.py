@@ -16,6 +16,7 @@ from disagg.cache.manager import CacheManager
 from disagg.core.engine_core import EngineCore
 from disagg.core.lockstep import Lockstep
 from disagg.core.steps import MAX_STEPS_IN_FLIGHT
+from disagg.prompt import Prompt
 from disagg.protocol import (
     ENGINE_CALLER,
     Abort,
@@ -119,7 +120,7 @@ class FakeRank:
     def apply(self, command):
         self.log.append(command)
         if isinstance(command, Send):
-            self.sending.add(command.handoff)
+            self.sending.add(command.id)
         elif isinstance(command, Link):
             self.events.append(LinkReady(command.peer, *self.link_answer))
 
@@ -212,7 +213,9 @@ async def tp_group(size, **options):
 
 
 def request(sequence_id, length=10, max_tokens=3, **more):
-    return AddRequest(sequence_id, "", array("i", [7] * length).tobytes(), length, SamplingParams(max_tokens), **more)
+    return AddRequest(
+        sequence_id, "", Prompt(array("i", [7] * length).tobytes()), length, SamplingParams(max_tokens), **more
+    )
 
 
 @run_async
@@ -231,7 +234,7 @@ async def test_a_mask_waits_for_the_token_before_it_and_reaches_every_rank(monke
     async with tp_group(2) as group:
         leader, follower = group.ranks
         leader.device_is_stuck = True
-        group.router.send(AddRequest(1, "", bytes(40), 10, SamplingParams(2, bad_words=((TOKEN, 0),))))
+        group.router.send(AddRequest(1, "", Prompt(bytes(40)), 10, SamplingParams(2, bad_words=((TOKEN, 0),))))
         await until(lambda: len(follower.logged(StepPlan)) == 2)  # the second forward pass does not wait
         assert leader.logged(TokenMasks) == [TokenMasks((1,), b"\xff\xff")]
         leader.device_is_stuck = False
@@ -312,12 +315,20 @@ async def test_a_transfer_is_done_only_when_every_rank_says_so():
         prefill.send(FirstToken(1, TOKEN))
         for rank in group.ranks[:2]:
             rank.events.append(TransferDone(1, 100))
-        await until(lambda: group.scheduler.handoffs._handoffs[1].num_ranks_done == 2)
+        await until(lambda: len(group.scheduler.transfers.running[1].reports) == 2)
         assert not group.ranks[0].logged(StepPlan)
         group.ranks[2].events.append(TransferDone(1, 100))
         await group.router.next(KVReceived)
         await group.router.next(TokenOutput)
         assert group.scheduler.counters.kv_bytes_received == 300
+
+
+@run_async
+async def test_a_prompt_for_other_weights_is_refused():
+    async with tp_group(1) as group:
+        group.router.send(AddRequest(1, "", Prompt(bytes(40), weights="other"), 10, SamplingParams(2)))
+        assert "other weights" in (await group.router.next(TransferFailed)).reason
+        assert not group.scheduler.sequences
 
 
 @run_async

@@ -6,6 +6,7 @@ from contextlib import aclosing
 import msgspec
 from msgspec.structs import replace
 
+from disagg.prompt import Prompt
 from disagg.router import limits
 from disagg.router.apis.events import ChatUpdate, ChatUpdates, Delta, Usage
 from disagg.router.apis.merge import merge_streams
@@ -19,7 +20,7 @@ from disagg.router.apis.native.formatting import (
 from disagg.router.apis.native.serving import GenerationRequest, ServedModel
 from disagg.router.apis.structured.grammars import Constraint
 from disagg.router.apis.structured.output_parser import OutputFormat
-from disagg.router.backends.native import NativeRequest, Prompt
+from disagg.router.backends.native import NativeRequest
 from disagg.router.dispatch import parse_route_header
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, Payloads, response_pieces

@@ -1,0 +1,115 @@
+"""A prompt, and the block hashes under which the prefix cache keeps its KV. Routers and engines both use these."""
+
+from array import array
+from collections.abc import Iterator
+from functools import cached_property
+from hashlib import sha256
+from itertools import chain
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+TOKEN_BYTES = 4  # token ids are int32
+HASHES_AT_ONCE = 128  # a lookup stops at its first miss, so it hashes only this many blocks ahead
+
+
+class Prompt(Struct, frozen=True, array_like=True, dict=True):
+    """Everything that a sequence's KV depends on.
+
+    Every field besides `data` is an extra hash key: prompts share cached blocks only if all such fields are equal.
+    """
+
+    data: bytes  # the token ids
+    cache_salt: str = ""  # differs between tenants
+    weights: str = ""  # the fingerprint of the weights that compute it
+
+    def __len__(self) -> int:
+        return len(self.data) // TOKEN_BYTES
+
+    @property
+    def token_ids(self) -> memoryview:
+        return memoryview(self.data).cast("i")
+
+    @property
+    def num_bytes(self) -> int:
+        """The memory that it takes in a router, where its short hashes are about as large as its tokens."""
+        return 2 * len(self.data)
+
+    @property
+    def root_hash(self) -> bytes:
+        """The parent of the first block's hash."""
+        return sha256(msgspec.msgpack.encode(replace(self, data=b""))).digest()
+
+    def short_hashes(self, block_size: int, generated: "array[int]", weights: str) -> list[int]:
+        """The short hash of each full block of the prompt and `generated`, on an engine that has these weights.
+
+        The prompt's own hashes are computed once, and shared by all of a request's choices and attempts.
+        """
+        if (block_size, weights) not in self._known_hashes:
+            root = replace(self, weights=weights).root_hash
+            hashes = _hash_blocks(root, self.data, block_size)
+            self._known_hashes[block_size, weights] = list(map(short_hash, hashes)), hashes[-1] if hashes else root
+        known, parent = self._known_hashes[block_size, weights]
+        if not generated:
+            return known
+        rest = self.data[len(known) * block_size * TOKEN_BYTES :] + generated.tobytes()
+        return known + list(map(short_hash, _hash_blocks(parent, rest, block_size)))
+
+    @cached_property
+    def _known_hashes(self) -> dict[tuple[int, str], tuple[list[int], bytes]]:
+        """By block size and weights: the short hashes, and the last hash in full."""
+        return {}
+
+
+class BlockHashes:
+    """The hash of each full block of a growing sequence, computed on demand.
+
+    Two hashes are equal exactly when the root hashes and all tokens up to the end of the block are equal.
+    """
+
+    def __init__(self, root_hash: bytes, token_ids: "array[int]", block_size: int) -> None:
+        self._root_hash = root_hash
+        self._token_ids = token_ids
+        self._block_size = block_size
+        self._hashes: list[bytes] = []
+        self._other_sizes: dict[int, BlockHashes] = {}
+
+    def in_blocks_of(self, block_size: int) -> "BlockHashes":
+        """The hashes of the same tokens for a cache group, whose blocks may be smaller than the engine's."""
+        if block_size == self._block_size:
+            return self
+        if block_size not in self._other_sizes:
+            self._other_sizes[block_size] = BlockHashes(self._root_hash, self._token_ids, block_size)
+        return self._other_sizes[block_size]
+
+    def __getitem__(self, block: int) -> bytes:
+        return self.between(block, block + 1)[0]
+
+    def between(self, start: int, end: int) -> list[bytes]:
+        hashes, size = self._hashes, self._block_size
+        if end > len(hashes):
+            new = self._token_ids[len(hashes) * size : end * size]
+            hashes += _hash_blocks(hashes[-1] if hashes else self._root_hash, new.tobytes(), size)
+        return hashes[start:end]
+
+    def num_full_blocks(self, num_tokens: int) -> int:
+        return min(num_tokens, len(self._token_ids)) // self._block_size
+
+    def up_to(self, num_tokens: int) -> Iterator[bytes]:
+        """The hashes of the full blocks within the first `num_tokens`."""
+        end = self.num_full_blocks(num_tokens)
+        starts = range(0, end, HASHES_AT_ONCE)
+        return chain.from_iterable(self.between(start, min(start + HASHES_AT_ONCE, end)) for start in starts)
+
+
+def short_hash(block_hash: bytes) -> int:
+    """56 bits of a block hash, for uses such as routing, where a collision cannot cause a wrong answer."""
+    return int.from_bytes(block_hash[:7], "little")
+
+
+def _hash_blocks(parent: bytes, token_ids: bytes, block_size: int) -> list[bytes]:
+    """A hash for each full block, chained to the hash before it."""
+    block_bytes = block_size * TOKEN_BYTES
+    ends = range(block_bytes, len(token_ids) + 1, block_bytes)
+    return [parent := sha256(parent + token_ids[end - block_bytes : end]).digest() for end in ends]
