@@ -28,7 +28,7 @@ from launcher.config.parsing import (
     option,
 )
 from launcher.config.vllm_options import SHORT_FLAGS
-from launcher.planning.engines import find_vllm
+from launcher.planning.vllm_planner import find_vllm
 from topology.errors import Refused
 
 Score = Annotated[float, Field(ge=0, le=1)]

@@ -24,7 +24,7 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
     return {
         "instances": [
             instance.summary()
-            | {"max_num_batched_tokens": _step_tokens(resolved, instance)}
+            | {"max_num_batched_tokens": resolved.step_tokens[instance.section]}
             | {"ranks": [_rank_json(resolved, instance, rank) for rank in instance.ranks]}
             for instance in instances
         ],
@@ -38,13 +38,6 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
         "memory_checked": all_sized and is_memory_known(resolved.inventory, resolved.plan),
         "notes": list(resolved.notes),
     }
-
-
-def _step_tokens(resolved: ResolvedConfig, instance: InstancePlan) -> int | None:
-    """The instance's max_num_batched_tokens. None if vLLM picks its own default."""
-    if resolved.engine == "vllm":
-        return resolved.role_config(instance).max_num_batched_tokens
-    return resolved.step_tokens[instance.section]
 
 
 def _rank_json(resolved: ResolvedConfig, instance: InstancePlan, rank: RankPlan) -> dict[str, Any]:

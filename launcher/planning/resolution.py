@@ -1,4 +1,4 @@
-"""Decides what the config leaves open, in this order: hardware, model, engine, placement, context length."""
+"""Fills in what the config leaves open, in this order: hardware, model, engine, placement, context length."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,25 +10,13 @@ from launcher.config.access import KEY_VARIABLE, check_tls_files
 from launcher.config.chat_template import read_chat_template
 from launcher.config.deployment import DeploymentConfig, RoleConfig
 from launcher.network import is_loopback
-from launcher.planning.candidates import NODE_GPUS, capacity_refusal
-from launcher.planning.engines import (
-    EngineName,
-    check_installed,
-    check_kernels,
-    check_parallelism,
-    check_parsers,
-    check_vllm_options,
-    check_vllm_placement,
-    choose_engine,
-    engine_notes,
-)
+from launcher.planning.candidates import capacity_refusal
+from launcher.planning.engines import PLANNERS, EngineName, check_parallelism, choose_engine
 from launcher.planning.hardware import check_host_caches, find_hardware
 from launcher.planning.memory import RankFootprint
 from launcher.planning.model import ModelInfo, inspect_model
 from launcher.planning.remedies import HARDWARE_OPTIONS, Change, Fixable, RemedySearch
-from launcher.planning.sizing import ModelSizer, section_settings
-from launcher.planning.tokenizer import check_tokenizer
-from launcher.planning.vllm_pairs import check_vllm_pair
+from launcher.planning.sizing import section_settings
 from launcher.text import DUMMY_WEIGHTS_NOTE
 from topology.errors import DoesNotFit, Refused
 from topology.inventory import Inventory
@@ -38,24 +26,24 @@ from topology.planner import plan_deployment
 
 @dataclass(frozen=True)
 class ResolvedConfig:
-    """The user's config, and everything that was decided from it."""
+    """The user's config, and everything that planning derived from it."""
 
     config: DeploymentConfig
     engine: EngineName
     engine_reason: str
     device: Device
-    dtype: Dtype  # the built-in engine's; vLLM gets config.dtype
+    dtype: Dtype  # for the built-in engine; vLLM gets config.dtype
     spec: ModelConfig | None  # None if the model could not be read, or only vLLM runs it
-    max_model_len: int  # 0 if unknown; a launch of the built-in engine always knows it
+    max_model_len: int  # 0 if unknown, which never happens in a launch of the built-in engine
     inventory: Inventory
     requirements: Requirements
     plan: DeploymentPlan
-    notes: tuple[str, ...]  # for stderr; they include the plan's notes
-    footprints: Mapping[Section, RankFootprint]  # of the roles whose size is known
-    vllm_fits_context: bool  # vLLM is to shorten max_model_len to what its KV cache holds
-    step_tokens: Mapping[Section, int]  # the built-in engine's max_num_batched_tokens, whose default shrinks to fit
+    notes: tuple[str, ...]  # to print on stderr, including those of `plan`
+    footprints: Mapping[Section, RankFootprint]  # only for the roles whose memory use is known
+    vllm_fits_context: bool  # let vLLM shorten max_model_len to what its KV cache holds
+    step_tokens: Mapping[Section, int | None]  # max_num_batched_tokens; None if the engine picks its own default
     hf_overrides: ConfigJson  # with --rope-scaling merged in
-    chat_template: str | None  # the text of --chat-template, so that no node and no restart reads its file again
+    chat_template: str | None  # the text of --chat-template, read once so that all nodes and restarts agree
 
     @property
     def served_model_name(self) -> str:
@@ -71,11 +59,11 @@ class ResolvedConfig:
 
     def section_settings(self, section: Section) -> EngineSettings:
         settings = section_settings(self.config, section, self.device, self.dtype, self.max_model_len)
-        return replace(settings, max_num_batched_tokens=self.step_tokens[section])
+        return replace(settings, max_num_batched_tokens=self.step_tokens[section] or settings.max_num_batched_tokens)
 
     def engine_settings(self, instance: InstancePlan, rank: int) -> EngineSettings:
         settings = self.section_settings(instance.section)
-        # NCCL can connect neither two ranks on one GPU, nor MIG slices.
+        # NCCL does not work between two ranks on one GPU, or between MIG slices.
         on_mig_slices = len(instance.ranks) > 1 and any(each.gpu and each.gpu.is_mig for each in instance.ranks)
         return replace(
             settings,
@@ -92,7 +80,7 @@ class ResolvedConfig:
         names: Sequence[str] = (),
         inventory: Inventory | None = None,
     ) -> DeploymentPlan:
-        """Plans that many more instances beside the running ones, and returns only the new ones, prefill first."""
+        """Places additional instances next to the running ones. Returns only the new ones, prefill first."""
         requirements = replace(
             self.requirements,
             prefill=self.requirements.prefill.with_instances(prefill),
@@ -100,8 +88,7 @@ class ResolvedConfig:
         )
         try:
             plan = plan_deployment(inventory or self.inventory, requirements, running, names)
-            if self.engine == "vllm":
-                check_vllm_placement(plan.instances)
+            PLANNERS[self.engine].check_placement(plan.instances)
         except DoesNotFit as error:
             raise Refused(f"{error} Ask for fewer instances, or add hardware.") from None
         check_host_caches(self.config, [*running, *plan.instances], inventory or self.inventory)
@@ -111,10 +98,10 @@ class ResolvedConfig:
 def resolve(
     config: DeploymentConfig, *, trust_hardware: bool, inventory: Inventory | None = None, fixed: Collection[str] = ()
 ) -> ResolvedConfig:
-    """Raises Refused for whatever cannot work, with remedies that have been planned and change no `fixed` option.
+    """Raises Refused if the config cannot run. The error suggests tested remedies, none of which changes `fixed`.
 
     `trust_hardware` is for plans that start nothing: the GPUs, the model and vLLM then need not be on this host.
-    `inventory` is a Ray cluster's, and replaces this host's.
+    Give `inventory` to plan for a Ray cluster instead of this host.
     """
     planner = Planner(config, trust_hardware, inventory)
     try:
@@ -124,7 +111,7 @@ def resolve(
 
 
 class Planner:
-    """Looks at the hardware and reads the model's files once, and then plans any number of layouts."""
+    """Inspects the hardware and the model's files once, and can then plan any number of layouts."""
 
     def __init__(self, config: DeploymentConfig, trust_hardware: bool, cluster: Inventory | None) -> None:
         check_tls_files(config.ssl_certfile, config.ssl_keyfile)
@@ -138,30 +125,29 @@ class Planner:
         self.model, self._model_notes = inspect_model(config, optional=trust_hardware)
 
     def plan(self, config: DeploymentConfig) -> ResolvedConfig:
-        """`config` has the first one's model and hardware options."""
+        """`config` must have the same model and hardware options as the one given to the constructor."""
         # A cluster's nodes may have other software than this host.
         must_be_installed = not self._trust_hardware and self._cluster is None
         return self._plan(config, *self._hardware_for(config), must_be_installed)
 
     def try_remedy(self, config: DeploymentConfig, change: Change) -> str:
+        """Plans a changed config. Returns the remarks to show next to that remedy."""
         if change.keys() & HARDWARE_OPTIONS:
             config = config.model_copy(update={"inventory": None, "address": None})
             hardware, notes = find_hardware(config, trust_hardware=True, cluster=None)
         else:
             hardware, notes = self._hardware_for(config)
         resolved = self._plan(config, hardware, notes, must_be_installed=False)
-        instances = resolved.plan.instances
         remarks = []
         if hardware.gpu_count > self.hardware.gpu_count and "num_gpus" not in change:
             remarks.append(f"takes {hardware.gpu_count} GPUs")
-        if resolved.engine == "vllm" and (largest := max(len(each.gpus) for each in instances)) > NODE_GPUS:
-            remarks.append(f"vLLM needs {largest} GPUs in one node")
+        remarks += PLANNERS[resolved.engine].check_placement(resolved.plan.instances)
         if not config.max_model_len and resolved.max_model_len < (self.model.max_positions or 0):
             remarks.append(f"with a context of {resolved.max_model_len} tokens")
         return "; ".join(remarks)
 
     def _hardware_for(self, config: DeploymentConfig) -> tuple[Inventory, list[str]]:
-        """With --gpu-memory alone, a plan has as many GPUs as its layout takes."""
+        """With --gpu-memory alone, a plan assumes as many GPUs as its layout needs."""
         is_described = config.gpu_memory and self._trust_hardware and not config.inventory and not self._cluster
         if is_described or config.device != self._config.device:
             return find_hardware(config, self._trust_hardware, self._cluster)
@@ -173,29 +159,18 @@ class Planner:
         model = self.model
         device: Device = "cuda" if hardware.gpu_count else "cpu"
         engine, engine_reason = choose_engine(config, model, device)
-        model_notes = self._model_notes + engine_notes(config, model, engine)
         dtype = _choose_dtype(config, model, device)
         check_parallelism(config, model)
-        if engine == "vllm":
-            check_vllm_options(config, model, self._chat_template)
-            check_vllm_pair(config, model, dtype)
-        else:
-            check_parsers(config)
-            model_notes += _check_weights(config, model)
-        model_notes += check_tokenizer(config, model.tokenizer, is_native=engine == "native")
+        model_notes = self._model_notes + PLANNERS[engine].check_options(config, model, dtype, self._chat_template)
         if must_be_installed:
-            check_installed(config, engine, engine_reason, device)
+            PLANNERS[engine].check_installed(config, engine_reason, device)
 
-        # Place the ranks for the shortest context that is acceptable, then see how long a context their caches hold.
-        sizer = ModelSizer(config, model, engine, device, dtype)
+        # Place the ranks for the shortest acceptable context, then find the longest context that their caches hold.
+        sizer = PLANNERS[engine](config, model, device, dtype)
         try:
             plan = sizer.place(hardware)
-            if engine == "vllm":
-                check_vllm_placement(plan.instances)
         except DoesNotFit as error:
             raise capacity_refusal(error, config, model, hardware) from None
-        if engine == "native" and model.spec:
-            check_kernels(plan.instances, sizer.settings, model.head_dim)
         check_host_caches(config, plan.instances, hardware)
         context = sizer.fit_context(plan)
 
@@ -221,25 +196,17 @@ class Planner:
             ),
             footprints=sizer.footprints,
             vllm_fits_context=context.left_to_vllm,
-            step_tokens={section: each.max_num_batched_tokens for section, each in sizer.settings.items()},
+            step_tokens={section: sizer.step_tokens(section) for section in sizer.settings},
             hf_overrides=model.overrides,
             chat_template=self._chat_template,
         )
-
-
-def _check_weights(config: DeploymentConfig, model: ModelInfo) -> list[str]:
-    if config.load_format == "dummy":
-        return []
-    if model.mismatch:
-        raise Refused(f"The built-in engine cannot load {config.model}. {model.mismatch}")
-    return [f"The weights' names and shapes are not checked: {model.no_headers}."] if model.no_headers else []
 
 
 def safety_notes(config: DeploymentConfig) -> list[str]:
     notes = [DUMMY_WEIGHTS_NOTE] if config.has_dummy_weights else []
     if not is_loopback(config.host):
         if not config.api_key and not config.require_api_key:
-            notes.append(f"Whoever can reach {config.host} can use this API. Guard it with --api-key.")
+            notes.append(f"Anyone who can reach {config.host} can use this API. Protect it with --api-key.")
         if not config.ssl_certfile:
             notes.append(
                 f"The API on {config.host} has no TLS, so prompts and keys cross the network in the clear. "

@@ -1,37 +1,25 @@
 """Estimates each role's memory, places the ranks, and chooses max_num_batched_tokens and max_model_len to fit."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 from disagg.scheduler.chunking import SATURATING_TOKENS
 from disagg.settings import Dtype, EngineSettings, KVDtype
 from launcher.config.deployment import SECTIONS, DeploymentConfig, RoleConfig
-from launcher.planning.candidates import other_tps
-from launcher.planning.engines import EngineName
 from launcher.planning.memory import (
-    ESTIMATE_MARGIN,
     MIN_DEFAULT_CONTEXT,
     RankFootprint,
-    fit_max_model_len,
-    native_footprint,
+    SmallestCache,
     smallest_cache,
 )
 from launcher.planning.model import ModelInfo
-from launcher.planning.remedies import Fixable
-from launcher.planning.vllm_memory import check_vllm_context, vllm_footprint, vllm_max_model_len
-from launcher.planning.vllm_weights import UnknownSize
-from launcher.text import first_sentence
-from topology.errors import DoesNotFit, Refused
 from topology.inventory import GIB, Inventory, unique
-from topology.plan import DeploymentPlan, Device, Requirements, RoleRequirements, Section
-from topology.planner import plan_deployment
+from topology.plan import DeploymentPlan, Device, InstancePlan, Requirements, RoleRequirements, Section
 
 DEFAULT_TARGET_GAP_MS = 25.0  # inter-token latency target on GPUs; CPU steps are too slow to have one
-PREFILL_SPARE_TOKENS = 32768
-# The default max_num_batched_tokens is halved while activations take more memory than the KV cache gets, down to the
-# first value. It drops to the second only if the rank would not fit otherwise, as that costs prefill throughput.
-SHORT_STEP_TOKENS, SHORTEST_STEP_TOKENS = 2048, 512
 
 
 def section_settings(
@@ -82,24 +70,31 @@ class FittedContext(NamedTuple):
     left_to_vllm: bool = False  # let vLLM shorten max_model_len if its KV cache is too small
 
 
-class ModelSizer:
-    def __init__(
-        self, config: DeploymentConfig, model: ModelInfo, engine: EngineName, device: Device, dtype: Dtype
-    ) -> None:
+class EnginePlanner(ABC):
+    """Checks one config for an engine, sizes its ranks and places them. Each engine has a subclass."""
+
+    @staticmethod
+    @abstractmethod
+    def check_options(config: DeploymentConfig, model: ModelInfo, dtype: Dtype, chat_template: str | None) -> list[str]:
+        """Raises Refused for options that the engine cannot run. Returns notes for the user."""
+
+    @staticmethod
+    @abstractmethod
+    def check_installed(config: DeploymentConfig, reason: str, device: Device) -> None:
+        """Raises Refused if this host lacks the engine's software. `reason` says why the engine was chosen."""
+
+    @staticmethod
+    def check_placement(instances: Sequence[InstancePlan]) -> list[str]:
+        """Raises DoesNotFit if the engine cannot run on these GPUs. Returns any unusual demands on the hardware."""
+        return []
+
+    def __init__(self, config: DeploymentConfig, model: ModelInfo, device: Device, dtype: Dtype) -> None:
         self._config = config
         self._model = model
-        self._engine = engine
         self._device = device
         self._size_notes: list[str] = []
 
-        self._requested_context = config.max_model_len
-        if engine == "vllm":
-            lengths = [vllm_max_model_len(config, config.role(section)) for section in SECTIONS]
-            self._requested_context = min((length for length in lengths if length is not None), default=None)
-        elif model.spec and (config.max_model_len or 0) > model.spec.max_positions:
-            limit = model.spec.max_positions
-            cause = f"--max-model-len {config.max_model_len} exceeds the model's {limit} positions."
-            raise Fixable(cause, [{"max_model_len": limit}], "Lower it.")
+        self._requested_context = self._find_requested_context()
         self._wanted_context = self._requested_context or model.max_positions or 0
         self._shortest_context = self._requested_context or min(self._wanted_context, MIN_DEFAULT_CONTEXT)
 
@@ -108,10 +103,30 @@ class ModelSizer:
         footprints = {section: self._footprint(section) for section in SECTIONS}
         self.footprints = {section: footprint for section, footprint in footprints.items() if footprint}
 
-    def requirements(self, max_model_len: int) -> Requirements:
-        if self._engine == "vllm":  # vLLM shrinks a default max_model_len itself, so only the minimum must fit
-            max_model_len = self._shortest_context
+    @abstractmethod
+    def place(self, hardware: Inventory) -> DeploymentPlan:
+        """Places the ranks for the shortest acceptable context."""
 
+    @abstractmethod
+    def _find_requested_context(self) -> int | None:
+        """The max_model_len that the user asked for. 0 means that vLLM picks the length that fits."""
+
+    @abstractmethod
+    def _footprint(self, section: Section) -> RankFootprint | None:
+        """The memory of one of the role's ranks, or None if it is not known."""
+
+    @abstractmethod
+    def _fit_context_to(self, cache: SmallestCache, is_requested: bool) -> FittedContext: ...
+
+    def _prefill_kv_limit(self, footprint: RankFootprint) -> int | None:
+        """The most KV memory that a prefill rank can use, if there is such a limit."""
+        return None
+
+    def step_tokens(self, section: Section) -> int | None:
+        """The role's max_num_batched_tokens. None if the engine picks its own default."""
+        return self.settings[section].max_num_batched_tokens
+
+    def requirements(self, max_model_len: int) -> Requirements:
         def of_role(section: Section) -> RoleRequirements:
             role = self._config.role(section)
             footprint = self.footprints.get(section)
@@ -129,58 +144,11 @@ class ModelSizer:
             utilization=self._config.gpu_memory_utilization,
         )
 
-    def place(self, hardware: Inventory) -> DeploymentPlan:
-        """Places the ranks, halving the default max_num_batched_tokens while activations leave too little for KV."""
-        while True:
-            try:
-                plan = plan_deployment(hardware, self.requirements(self._shortest_context))
-            except DoesNotFit as error:
-                crowded = [section for section in self.footprints if section in error.sections]
-                if not self._halve_token_budget(crowded, SHORTEST_STEP_TOKENS):
-                    raise
-            else:
-                no_room, little_room = self._short_of_kv(plan, 0), self._short_of_kv(plan, 1)
-                if not (
-                    self._halve_token_budget(little_room, SHORT_STEP_TOKENS)
-                    or self._halve_token_budget(no_room, SHORTEST_STEP_TOKENS)
-                ):
-                    return plan
-
-    def _short_of_kv(self, plan: DeploymentPlan, kv_per_step_byte: int) -> list[Section]:
-        """The roles whose KV cache is below its minimum, or below `kv_per_step_byte` times their activation memory."""
-        crowded = []
-        for instance in plan.instances:
-            footprint = self.footprints.get(instance.section)
-            if footprint and not footprint.fixed_kv:
-                sizes = [size for size in map(footprint.kv_bytes, instance.ranks) if size is not None]
-                least = footprint.requirement(self._shortest_context).kv
-                if sizes and min(sizes) < max(kv_per_step_byte * footprint.step_memory, least * ESTIMATE_MARGIN):
-                    crowded.append(instance.section)
-        return crowded
-
-    def _halve_token_budget(self, sections: list[Section], shortest: int) -> bool:
-        """Halves max_num_batched_tokens for the role with the largest activations. False if none can be halved."""
-        if self._engine != "native":
-            return False
-        for section in sorted(sections, key=lambda each: -self.footprints[each].step_memory):
-            settings = self.settings[section]
-            half = settings.max_num_batched_tokens // 2
-            if not self._config.role(section).max_num_batched_tokens and half >= max(shortest, settings.max_num_seqs):
-                self.settings[section] = replace(settings, max_num_batched_tokens=half)
-                self.footprints[section] = self._footprint(section) or self.footprints[section]
-                return True
-        return False
-
     def fit_context(self, plan: DeploymentPlan) -> FittedContext:
-        wanted = self._wanted_context
         cache = smallest_cache(self.footprints, plan)
-        if cache is None or self._requested_context == 0:  # 0 means that vLLM picks the length that fits
-            return FittedContext(wanted, [])
-        is_requested = bool(self._requested_context)
-        if self._engine == "native":
-            return FittedContext(*fit_max_model_len(cache, wanted, is_requested=is_requested))
-        notes = check_vllm_context(cache, wanted, is_requested=is_requested)
-        return FittedContext(wanted, notes, left_to_vllm=bool(notes) and not is_requested)
+        if cache is None or self._requested_context == 0:
+            return FittedContext(self._wanted_context, [])
+        return self._fit_context_to(cache, is_requested=bool(self._requested_context))
 
     def notes(self, hardware: Inventory, plan: DeploymentPlan) -> tuple[str, ...]:
         """Notes for the user: defaults that were lowered, and memory that could not be checked."""
@@ -202,34 +170,6 @@ class ModelSizer:
         else:
             notes.append("Memory is not checked, as the inventory gives no `memory` for a node.")
         return unique(notes)
-
-    def _footprint(self, section: Section) -> RankFootprint | None:
-        model, settings = self._model, self.settings[section]
-        if self._engine == "native":
-            try:
-                return native_footprint(model.spec, settings) if model.spec else None
-            except Refused as refusal:
-                if model.spec is None or settings.tp == 1:
-                    raise
-                native_footprint(model.spec, replace(settings, tp=1))  # if TP 1 fails too, raise that error instead
-                cause = first_sentence(str(refusal))
-                raise Fixable(f"{cause}.", other_tps(self._config, model, section), "Lower the TP size.") from None
-        if not model.hf_config:
-            return None
-        try:
-            footprint = vllm_footprint(self._config, self._config.role(section), model, settings)
-        except UnknownSize as reason:
-            self._size_notes.append(f"Memory is not checked, as {reason}.")
-            return None
-        self._size_notes += footprint.notes
-        return footprint
-
-    def _prefill_kv_limit(self, footprint: RankFootprint) -> int | None:
-        """The most KV that prefill needs: one full-length prompt, plus some prompts that are still being sent."""
-        if self._config.colocated or self._engine == "vllm" or not footprint.cache:
-            return None
-        num_tokens = int(self._wanted_context / ESTIMATE_MARGIN) + PREFILL_SPARE_TOKENS
-        return footprint.cache.sequence_bytes(num_tokens)
 
 
 def is_memory_known(hardware: Inventory, plan: DeploymentPlan) -> bool:

@@ -17,7 +17,7 @@ from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions
 from launcher.config.parsing import Overrides, flag_name
 from launcher.config.settings import flat_settings, public_value
 from launcher.planning import ResolvedConfig, resolve
-from launcher.planning.engines import check_installed
+from launcher.planning.engines import PLANNERS
 from launcher.supervisor.version_files import VersionFiles, list_names
 from topology.errors import Refused
 from topology.inventory import Inventory
@@ -133,7 +133,7 @@ class Target:
                 f"({self.resolved.engine} on {self.resolved.device}), so launch another."
             )
         if config.address is None:
-            check_installed(config, resolved.engine, resolved.engine_reason, resolved.device)
+            PLANNERS[resolved.engine].check_installed(config, resolved.engine_reason, resolved.device)
         return replace(resolved, config=config, inventory=self.resolved.inventory)
 
     def _model_options(self) -> dict[str, Any]:

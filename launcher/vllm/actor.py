@@ -18,7 +18,7 @@ from disagg.router.backends.vllm import base_url
 from disagg.settings import Address
 from launcher.errors import Failed
 from launcher.network import choose_network
-from launcher.planning.engines import find_vllm
+from launcher.planning.vllm_planner import find_vllm
 from launcher.processes import ProcessTree
 from launcher.ray.actors import ActorHealth, SupervisedActor
 from launcher.vllm.command import VllmCommand, VllmInvocation, claimed_ports

@@ -21,8 +21,8 @@ from disagg.router.apis.structured.syntax import NO_PARSER
 from launcher.config.vllm_options import KV_TRANSFER_FLAG, split_kv_transfer_config, vllm_flag_name
 from launcher.network import NCCL_DEFAULTS, choose_network, listen
 from launcher.planning import ResolvedConfig
-from launcher.planning.engines import find_vllm
 from launcher.planning.vllm_pairs import CONV_LAYOUT, CONV_LAYOUT_VARIABLE, connector_setting, uses_nixl
+from launcher.planning.vllm_planner import find_vllm
 from topology.errors import Refused
 from topology.plan import InstancePlan, Role
 

@@ -106,7 +106,7 @@ def test_tls_files_are_checked_before_anything_starts(disagg, tiny, tmp_path, fl
     ("flags", "expected"),
     [
         ("--host ::1", []),
-        ("--host 0.0.0.0", ["Whoever can reach", "no TLS"]),
+        ("--host 0.0.0.0", ["Anyone who can reach", "no TLS"]),
         ("--host 127.example.invalid --api-key k", ["no TLS"]),
         ("--host :: --api-key k --ssl-certfile both.pem", []),
         ("--load-format dummy", ["weights are random"]),
@@ -117,7 +117,7 @@ def test_a_plan_notes_an_open_api_and_random_weights(disagg, tmp_path, flags, ex
     Path("both.pem").write_text("".join(path.read_text() for path in self_signed(tmp_path)))
     plan = disagg("plan", "--num-gpus", 2, "--json", *flags.split()).json
     notes = " ".join(plan["notes"])
-    assert [words for words in ("Whoever can reach", "no TLS", "weights are random") if words in notes] == expected
+    assert [words for words in ("Anyone who can reach", "no TLS", "weights are random") if words in notes] == expected
     assert plan["dummy_weights"] == ("dummy" in flags)
 
 

@@ -10,7 +10,7 @@ from disagg.models import parse_config
 from disagg.settings import EngineSettings
 from launcher.cli import main
 from launcher.config.deployment import load_config
-from launcher.planning import engines, hardware, resolve
+from launcher.planning import hardware, native_planner, resolve
 from launcher.planning.memory import weight_bytes
 from topology.errors import Refused
 from topology.inventory import GIB, Gpu, Node
@@ -153,7 +153,7 @@ def test_planning_imports_nothing_slow():
 )
 def test_a_launch_trusts_nothing(host, monkeypatch, tmp_path, options, message):
     host(2)
-    monkeypatch.setattr(engines, "_torch_has_cuda", lambda: False)
+    monkeypatch.setattr(native_planner, "_torch_has_cuda", lambda: False)
     (tmp_path / "config.json").write_text(json.dumps(SMOL))
     with pytest.raises(Refused, match=message):
         resolve(load_config(None, {"model": str(tmp_path)} | options), trust_hardware=False)

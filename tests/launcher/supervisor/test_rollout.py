@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from launcher.config.deployment import DeploymentConfig, given_options, load_config, read_config
 from launcher.planning import resolve
+from launcher.planning.engines import PLANNERS
 from launcher.supervisor import target as targets
 from launcher.supervisor.reconciler import InstanceSpec
 from launcher.supervisor.rollout import StepSummary, has_every_role, is_up_to_date, mapping_notes, plan_rollout
@@ -27,7 +28,8 @@ def gpus(number, per_node=8, island=8):
 @pytest.fixture(scope="module", autouse=True)
 def model(tiny):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(targets, "check_installed", lambda *_: None)  # the GPUs are pretended
+        for planner in PLANNERS.values():
+            patch.setattr(planner, "check_installed", lambda *_: None)  # the GPUs are simulated
         Running.model = str(tiny("llama"))
         yield tiny("llama")
 

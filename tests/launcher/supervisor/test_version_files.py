@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from disagg.checkpoint import digests
 from launcher.config.deployment import load_config
 from launcher.planning import resolve
+from launcher.planning.vllm_planner import VllmPlanner
 from launcher.ray.actors import ActorHealth
-from launcher.supervisor import target as targets
 from launcher.supervisor.actor_group import DeploymentContext
 from launcher.supervisor.instances import InstanceService
 from launcher.supervisor.reconciler import InstanceSpec
@@ -32,7 +32,7 @@ ENGINES = ["native", "vllm"]
 
 @pytest.fixture(autouse=True)
 def quick_and_without_vllm(monkeypatch):
-    monkeypatch.setattr(targets, "check_installed", lambda *_: None)
+    monkeypatch.setattr(VllmPlanner, "check_installed", lambda *_: None)
     monkeypatch.setattr(digests, "CLOCK_TICK_SECONDS", 0)
 
 

@@ -11,7 +11,7 @@ import pytest
 from launcher.accuracy.config import AccuracyOptions
 from launcher.accuracy.runner import list_runs
 from launcher.planning import resolve
-from launcher.planning.engines import find_vllm
+from launcher.planning.vllm_planner import find_vllm
 from launcher.vllm.command import preview_commands
 from tests.deployments import deploy, disagg, eventually
 from tests.launcher.accuracy.test_script import DEEPSEEK, variables
