@@ -166,7 +166,7 @@ class Deployment:
             max_num_batched_tokens=choose([16, 64]),
             prefix_caching=choose([False, True, True]),
         )
-        settings = replace(settings, host_cache_bytes=choose([0, settings.prefix_caching]))
+        settings = replace(settings, host_cache_bytes=choose([0, 1, 1]) * settings.prefix_caching)
         num_tokens = choose([MAX_MODEL_LEN + 8, 160, 400])  # so small that sequences are preempted
         engine = self.engines[name] = Engine(self.network, settings, num_tokens, self.instances[name].version, self.rng)
         self._change(name, dict(state="ready", incarnation=str(engine.address[1]), addresses=(engine.address,)))

@@ -35,17 +35,19 @@ class Device:
     def __init__(self, engine, weights, rng):
         self.receives, self.sends = {}, {}  # the open hand-offs
         self.links = set()
+        self.host_memory = {}  # by host block; a missing block fails its checksum
         self.frames_to_lose = self.frames_to_corrupt = 0
         self._engine, self._weights, self._rng = engine, weights, rng
         self._block_size, self._num_ranks = engine.settings.block_size, engine.settings.tp
-        self._memory, self._host_memory = {}, {}  # by slot
+        self._memory = {}  # by slot
         self._sequences = {}
-        self._plans = deque()
-        self._writers = {}  # by block: the hand-off that may still write to it
+        self._steps = deque()  # each launched plan, with the blocks whose copies have started since its launch
+        self._writers = {}  # by block: the hand-off or load that may still write to it
+        self._storing = set()  # the blocks that are being copied to the host
 
     def launch(self, plan):
-        self._plans.append(plan)
-        if len(self._plans) == 1:
+        self._steps.append((plan, set()))
+        if len(self._steps) == 1:
             self._start_step()
 
     def apply(self, command):
@@ -66,13 +68,14 @@ class Device:
                 self.receives[command.id] = command
                 for block in self._blocks_of(command):
                     assert self._writers.setdefault(block, command.id) == command.id, "two writers"
+                    assert block not in self._storing, "a block is reused while it is being stored"
             case messages.StartDeadline():
                 later(TIMEOUT, self._end_receive, command.id, "no frame came")
             case messages.Release():
                 self.sends.pop(command.id, None)
                 self._close_receive(command.id)
             case messages.CopyBlocks():
-                later(self._rng.uniform(0, 0.01), self._copy, command)
+                self._start_copy(command)
 
     def on_frame(self, handoff, kv, is_corrupt):
         if command := self.receives.get(handoff):
@@ -81,11 +84,14 @@ class Device:
             self._end_receive(handoff, "a frame failed its checksum" if is_corrupt else None)
 
     def _start_step(self):
-        later((0.02 if self._rng.random() < 0.002 else 0.005) + self._plans[0].num_tokens / 20_000, self._finish_step)
+        """A slow step lets transfers overtake it."""
+        plan, _ = self._steps[0]
+        is_slow = self._rng.random() < (0.002 if plan.only_decodes else 0.25)
+        later((0.05 if is_slow else 0.005) + plan.num_tokens / 20_000, self._finish_step)
 
     def _finish_step(self):
         """The work happens only now, as late as a GPU could do it."""
-        plan = self._plans.popleft()
+        plan, copied_meanwhile = self._steps.popleft()
         for removed in plan.removed_ids:
             del self._sequences[removed]
         for new in plan.new_sequences:
@@ -101,6 +107,8 @@ class Device:
             for position, slot in enumerate(self._slots(sequence.table, chunk.start, chunk.end), chunk.start):
                 block = slot // self._block_size
                 assert block not in self._writers and writers.setdefault(block, chunk.id) == chunk.id, "two writers"
+                assert block not in copied_meanwhile, "a block is copied before it has been computed"
+                assert block not in self._storing, "a block is reused while it is being stored"
                 self._memory[slot] = chain[position]
         sampled = {}
         for chunk in (each for each in plan.chunks if each.sample):
@@ -110,7 +118,7 @@ class Device:
             if chunk.id in self.sends:
                 self.sends[chunk.id].is_computed = True
                 self._send_if_ready(chunk.id)
-        if self._plans:
+        if self._steps:
             self._start_step()
         self._engine.on_event(self._engine.core.on_step_finished, StepResult(sampled))
 
@@ -144,17 +152,35 @@ class Device:
             del self._writers[block]
         return command
 
-    def _copy(self, command):
+    def _start_copy(self, command):
+        """A follower applies a command at once, so a copy must not touch a block that a launched step will write."""
+        on_device = {copy.device_block for copy in command.copies}
+        for _, copied_meanwhile in self._steps:
+            copied_meanwhile |= on_device
+        for block in on_device:
+            assert block not in self._writers and block not in self._storing, "a block is copied while it is in use"
+            if command.to_host:
+                self._storing.add(block)
+            else:
+                self._writers[block] = command.id
+                self._memory.update(dict.fromkeys(self._slots([block], 0, self._block_size), GARBAGE))
+        later(self._rng.uniform(0, 0.1 if self._rng.random() < 0.05 else 0.01), self._finish_copy, command)
+
+    def _finish_copy(self, command):
+        """The key is not checked, as a real checksum would, so that loading the wrong block changes the answer."""
+        damaged = set()
         for copy in command.copies:
-            for offset in range(self._block_size):
-                on_device, on_host = (
-                    block * self._block_size + offset for block in (copy.device_block, copy.host_block)
-                )
-                if command.to_host:
-                    self._host_memory[on_host] = self._memory[on_device]
-                else:
-                    self._memory[on_device] = self._host_memory[on_host]
-        self._report(messages.TransferDone(command.id))
+            slots = self._slots([copy.device_block], 0, self._block_size)
+            if command.to_host:
+                self._storing.remove(copy.device_block)
+                self.host_memory[copy.host_block] = [self._memory[slot] for slot in slots]
+                continue
+            del self._writers[copy.device_block]
+            if copy.host_block in self.host_memory:
+                self._memory.update(zip(slots, self.host_memory[copy.host_block], strict=True))
+            else:
+                damaged.add(copy)
+        self._report(messages.TransferDone(command.id), messages.TransferDone(command.id, damaged=frozenset(damaged)))
 
     def _report(self, event, of_one_rank=None):
         """Each rank reports in its own time."""

@@ -26,22 +26,41 @@ class Run:
         self._histories = [[1] * 9]  # later prompts continue these, so that prefixes are shared
         self._rollout = None
 
-    async def request(self):
+    def new_prompt(self):
+        """Most continue a recent prompt. Some continue an old one, which may have left the device for the host."""
         rng = self.rng
-        prompt = rng.choice(self._histories)[: rng.randrange(60)] + rng.choices(range(1, VOCAB), k=rng.randint(1, 12))
-        self._histories = [*self._histories[-15:], prompt]
+        earlier = rng.choice(self._histories if rng.random() < 0.3 else self._histories[-8:])
+        prompt = earlier[: rng.randrange(60)] + rng.choices(range(1, VOCAB), k=rng.randint(1, 12))
+        if rng.random() < 0.1:
+            prompt = rng.choices(range(1, VOCAB), k=rng.randint(8, 60))
+        self._histories = [*self._histories[-40:], prompt]
+        return prompt
+
+    async def client(self):
+        """Some send a prompt twice, so that a decode engine computes blocks that a hand-off to it also needs."""
+        rng = self.rng
+        prompt, routes = self.new_prompt(), [None]
+        if rng.random() < 0.15:
+            current = [each for each in self.deployment.instances.values() if each.version == self.deployment.version]
+            pair = [rng.choice([each.name for each in current if each.role == role]) for role in ("prefill", "decode")]
+            routes = [",".join(pair), pair[1]]
+        await asyncio.gather(*(self.request(prompt, route) for route in routes))
+
+    async def request(self, prompt, route):
+        rng = self.rng
+        await asyncio.sleep(rng.uniform(0, 0.01))
         max_tokens = rng.randint(1, MAX_MODEL_LEN - 72)
         leave_after = rng.randrange(max_tokens) if rng.random() < 0.05 else None
         patience = rng.uniform(0, 0.05) if rng.random() < 0.05 else None
         try:
             async with asyncio.timeout(patience or HANG_SECONDS):
-                request = await rng.choice(self.deployment.routers).ask(prompt, max_tokens, leave_after=leave_after)
+                request = await rng.choice(self.deployment.routers).ask(prompt, max_tokens, route, leave_after)
             self.outcomes["resumed" if len(request.times.attempts) > 1 else "answered"] += 1
         except TimeoutError:
             assert patience, "a request hangs"
             self.outcomes["abandoned"] += 1
         except ApiError:
-            self.outcomes["refused"] += 1
+            self.outcomes["refused its route" if route else "refused"] += 1
         except asyncio.CancelledError:
             self.outcomes["lost its router"] += 1
 
@@ -67,6 +86,12 @@ class Run:
         for engine in self._a_prefill():
             engine.device.frames_to_corrupt += self.rng.randint(1, 3)
 
+    def damage_host_caches(self):
+        for engine in self.deployment.engines.values():
+            blocks = list(engine.device.host_memory)
+            for block in self.rng.sample(blocks, len(blocks) // 4):
+                del engine.device.host_memory[block]
+
     def change_the_version(self):
         if not self._rollout or self._rollout.done():
             self._rollout = self._tasks.create_task(self.deployment.change_version())
@@ -77,16 +102,22 @@ class Run:
 
     async def drive(self, num_requests, num_faults):
         faults = [self.kill_an_engine, self.cut_a_connection, self.stall_a_connection] * 3
-        faults += [self.kill_a_router, self.lose_a_frame, self.corrupt_frames, self.change_the_version]
+        faults += [
+            self.kill_a_router,
+            self.lose_a_frame,
+            self.corrupt_frames,
+            self.damage_host_caches,
+            self.change_the_version,
+        ]
         fault_times = Counter(self.rng.choices(range(num_requests), k=num_faults))
         deployment = self.deployment
         await deployment.wait_until(lambda: deployment.is_ready)
-        places = asyncio.Semaphore(64)  # clients wait, as they would at a full queue
+        clients = asyncio.Semaphore(64)  # clients wait, as they would at a full queue
         async with asyncio.TaskGroup() as self._tasks:
             for number in range(num_requests):
                 await asyncio.sleep(self.rng.expovariate(REQUESTS_PER_SECOND))
-                await places.acquire()
-                self._tasks.create_task(self.request()).add_done_callback(lambda _: places.release())
+                await clients.acquire()
+                self._tasks.create_task(self.client()).add_done_callback(lambda _: clients.release())
                 for _ in range(fault_times[number]):
                     fault = self.rng.choice(faults)
                     self.outcomes[fault.__name__] += 1
