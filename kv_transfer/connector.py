@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from kv_transfer.flow_control import SendQueue
 from kv_transfer.host_store import HostStore
 from kv_transfer.layout import KVLayout, Route, routes, wire_dtype
 from kv_transfer.paths import Paths, RingConnection
-from kv_transfer.probe import LinkProbe
+from kv_transfer.probe import BANDWIDTH, LinkProbe
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Destination, Sender
 from kv_transfer.staging import StagedFrame
@@ -40,21 +41,21 @@ class Connector:
         first_heads = [layout.heads_of(rank).start for layout in layouts]
         self._layouts = layouts
         self._rank = rank
-        self._codec = _codec_for(device)(caches, block_sizes, first_heads)
+        new_codec = partial(_codec_for(device), caches, block_sizes, first_heads)
+        self._codec = new_codec()
         self._timeout = timeout
         self.paths = Paths(layouts, device, open_transport)
         self.metadata = messages.RankMetadata(self.paths.open("direct").metadata(), model, tuple(layouts))
         self._probes: dict[str, tuple[LinkProbe, _OutgoingRoutes]] = {}  # by peer
         self._events: list[messages.ConnectorEvent] = []
         self._send_queue = SendQueue(timeout)
-        self.sender = Sender(layouts, rank, self._codec, self._send_queue, self._events.append)
-        self._receiver = Receiver(layouts, rank, self._codec, timeout, self._events.append)
+        emit = self._events.append
+        self.sender = Sender(layouts, rank, self._codec, self._send_queue, emit)
+        self._receiver = Receiver(layouts, rank, self._codec, timeout, emit)
         self._host_store = None
         if host_pool_sizes:
-            codec = _codec_for(device)(caches, block_sizes, first_heads)  # its own stream, so no frame waits for it
-            self._host_store = HostStore(
-                layouts, block_sizes, host_pool_sizes, rank, codec, device, self._events.append
-            )
+            codec = new_codec()  # with its own CUDA stream, so that no hand-off waits for the host cache's copies
+            self._host_store = HostStore(layouts, block_sizes, host_pool_sizes, rank, codec, device, emit)
 
     @property
     def busy(self) -> bool:
@@ -176,7 +177,7 @@ class Connector:
             self.sender.link(peer, [[_destination(probe, *each) for each in own_routes] for own_routes in by_group])
             answer = messages.LinkReady(peer)
             if probe.chosen:
-                slowest = min(probe.chosen.values(), key=lambda timed: timed.bytes_per_second)
+                slowest = min(probe.chosen.values(), key=BANDWIDTH)
                 answer = messages.LinkReady(peer, slowest.bytes_per_second, path=slowest.connection.path.name)
         del self._probes[peer]
         self._events.append(answer)

@@ -141,22 +141,14 @@ class _CreditedFrame:
     unpacked: DeviceEvent | None = None  # set once it has been written
 
 
+@dataclass
 class ReceiveQueue:
-    def __init__(
-        self,
-        timeout: float,
-        unpack: Callable[[Frame, Tensor, Tensor], DeviceEvent | None],
-        on_done: Callable[[Frame, str | None], None],
-        is_known: Callable[[int], bool],
-    ) -> None:
-        """`unpack(frame, slot, corrupt)` returns None for an unwanted frame. `on_done` gets the error, if any.
+    timeout: float
+    unpack: Callable[[Frame, Tensor, Tensor], DeviceEvent | None]  # (frame, slot, corrupt flag); None drops the frame
+    on_done: Callable[[Frame, str | None], None]  # called with the error, if there is one
+    is_known: Callable[[int], bool]  # whether this rank has a hand-off's Receive, which may arrive after its frames
 
-        `is_known` says whether this rank has heard of a hand-off yet. Its leader's command can come after the frames.
-        """
-        self._is_known = is_known
-        self._timeout = timeout
-        self._unpack = unpack
-        self._on_done = on_done
+    def __post_init__(self) -> None:
         self._offers: list[tuple[RingConnection, Offer, float]] = []  # waiting for a free slot, since that time
         self._credited: dict[tuple[RingConnection, int], _CreditedFrame] = {}  # by remote and serial
         self.last_arrival: dict[str, float] = defaultdict(float)  # by peer
@@ -177,11 +169,11 @@ class ReceiveQueue:
         self.last_arrival[remote.peer] = now
         for (sender, serial), later in self._credited.items():
             if sender == remote and serial > written.serial:  # time spent behind earlier frames does not count
-                later.deadline = now + self._timeout
+                later.deadline = now + self.timeout
         ring = remote.path.ring
         if credited.frame:
             corrupt = ring.corrupt[credited.slot].zero_()
-            credited.unpacked = self._unpack(credited.frame, ring.slots[credited.slot], corrupt)
+            credited.unpacked = self.unpack(credited.frame, ring.slots[credited.slot], corrupt)
         if credited.unpacked is None:
             del self._credited[key]
             ring.free.append(credited.slot)
@@ -199,23 +191,23 @@ class ReceiveQueue:
         for (remote, serial), credited in list(self._credited.items()):
             if credited.unpacked is None:
                 if now > credited.deadline:
-                    self._retire(remote, serial, f"a frame was announced and did not come in {self._timeout:g} s")
+                    self._retire(remote, serial, f"a frame was announced and did not come in {self.timeout:g} s")
             elif credited.unpacked.query():
                 corrupt = remote.path.ring.corrupt[credited.slot][0]
                 self._retire(remote, serial, "a frame failed its checksum" if corrupt else None)
         offers, self._offers = self._offers, []
         for remote, offer, arrived in offers:
             free = remote.path.ring.free
-            is_early = offer.frame and not self._is_known(offer.frame.handoff) and now - arrived < EARLY_SECONDS
+            is_early = offer.frame and not self.is_known(offer.frame.handoff) and now - arrived < EARLY_SECONDS
             if not free or is_early:
                 self._offers.append((remote, offer, arrived))
                 continue
             with suppress(TransportError):  # the sender's own deadline ends that hand-off
                 remote.notify(Credit(offer.serial, free[-1]))
-                self._credited[remote, offer.serial] = _CreditedFrame(offer.frame, free.pop(), now + self._timeout)
+                self._credited[remote, offer.serial] = _CreditedFrame(offer.frame, free.pop(), now + self.timeout)
 
     def _retire(self, remote: RingConnection, serial: int, error: str | None) -> None:
         credited = self._credited.pop((remote, serial))
         remote.path.ring.free.append(credited.slot)
         if credited.frame:
-            self._on_done(credited.frame, error)
+            self.on_done(credited.frame, error)

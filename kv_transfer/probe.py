@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Generator, Iterable
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from kv_transfer.codec import CompletedEvent
@@ -16,6 +17,7 @@ PROBE_MEBIBYTES = (2, 2, 8, 32, 128, 128)  # a fast link shows its rate only on 
 PROBE_ENOUGH_SECONDS = 0.1  # a frame that takes this long has shown the rate, so the larger ones are skipped
 # Below this rate, the host path is timed too. An emulated write moves about 0.3 GB/s, and host memory 2 to 3.
 SLOW_BYTES_PER_SECOND = {"cuda": 2e9, "cpu": 0.0}
+BANDWIDTH = attrgetter("bytes_per_second")
 
 T = TypeVar("T")
 Polled = Generator[None, None, T]  # yields whenever it must wait for the connector's next poll
@@ -53,11 +55,11 @@ class LinkProbe:
         timed = yield from self._time(direct)
         slow = SLOW_BYTES_PER_SECOND[self._paths.device.type]
         if timed.bytes_per_second < slow:  # once more, since a passing stall must not condemn a fast link
-            timed = _faster(timed, (yield from self._time(direct)))
+            timed = max(timed, (yield from self._time(direct)), key=BANDWIDTH)
         if timed.bytes_per_second < slow:
             try:
                 through_host = yield from self._connect_through_host(direct)
-                timed = _faster(timed, (yield from self._time(through_host)))
+                timed = max(timed, (yield from self._time(through_host)), key=BANDWIDTH)
             except (TransportError, MemoryError) as error:
                 log.warning("a slow link cannot be staged in host memory: %s", error)
         return timed
@@ -103,7 +105,3 @@ class LinkProbe:
                 raise TransportError(errors[0])
             yield
         return durations[0]
-
-
-def _faster(first: TimedConnection, second: TimedConnection) -> TimedConnection:
-    return second if second.bytes_per_second > first.bytes_per_second else first

@@ -25,24 +25,19 @@ class _IncomingHandoff:
     num_bytes: int = 0
 
 
+@dataclass
 class Receiver:
-    def __init__(
-        self,
-        layouts: Sequence[KVLayout],
-        rank: int,
-        codec: Codec,
-        timeout: float,
-        emit: Callable[[ConnectorEvent], None],
-    ) -> None:
-        self._layouts = layouts
-        self._rank = rank
-        self._codec = codec
-        self._timeout = timeout
-        self._emit = emit
+    layouts: Sequence[KVLayout]
+    rank: int
+    codec: Codec
+    timeout: float
+    emit: Callable[[ConnectorEvent], None]
+
+    def __post_init__(self) -> None:
         self._peers: set[str] = set()
         self._handoffs: dict[int, _IncomingHandoff] = {}
         self._opened: deque[int] = deque(maxlen=1024)  # the latest, as frames may still come for one that has ended
-        self.queue = ReceiveQueue(timeout, self._unpack, self._on_frame_done, self._is_known)
+        self.queue = ReceiveQueue(self.timeout, self._unpack, self._on_frame_done, self._is_known)
 
     @property
     def busy(self) -> bool:
@@ -50,7 +45,7 @@ class Receiver:
 
     def link(self, peer: str) -> None:
         self._peers.add(peer)
-        self._emit(LinkReady(peer))
+        self.emit(LinkReady(peer))
 
     def unlink(self, peer: str) -> None:
         """Fails the hand-offs from a peer."""
@@ -62,13 +57,13 @@ class Receiver:
     def open(self, command: Receive) -> None:
         self._opened.append(command.id)
         if command.peer not in self._peers:
-            self._emit(TransferFailed(command.id, "the peer is not linked"))
+            self.emit(TransferFailed(command.id, "the peer is not linked"))
             return
         num_rows = sum(
-            layout.layers * len(layout.heads_of(self._rank)) * (end - start)
-            for layout, start, end in zip(self._layouts, command.starts, command.ends, strict=True)
+            layout.layers * len(layout.heads_of(self.rank)) * (end - start)
+            for layout, start, end in zip(self.layouts, command.starts, command.ends, strict=True)
         )
-        uploads = [cache(partial(self._codec.upload_table, block_table)) for block_table in command.block_tables]
+        uploads = [cache(partial(self.codec.upload_table, block_table)) for block_table in command.block_tables]
         self._handoffs[command.id] = _IncomingHandoff(command, uploads, num_rows)
 
     def start_deadline(self, handoff_id: int) -> None:
@@ -77,7 +72,7 @@ class Receiver:
 
     def release(self, handoff_id: int) -> None:
         if self._handoffs.pop(handoff_id, None):
-            self._codec.wait_for_unpacking()  # its blocks may be reused at once
+            self.codec.wait_for_unpacking()  # its blocks may be reused at once
 
     def advance(self) -> None:
         self.queue.advance()
@@ -86,8 +81,8 @@ class Receiver:
             if handoff.due_since is None:
                 continue
             last_progress = max(handoff.due_since, self.queue.last_arrival[handoff.command.peer])
-            if now - last_progress > self._timeout:
-                self._fail(handoff_id, f"no frame came for {self._timeout:g} s")
+            if now - last_progress > self.timeout:
+                self._fail(handoff_id, f"no frame came for {self.timeout:g} s")
 
     def _is_known(self, handoff_id: int) -> bool:
         return handoff_id in self._handoffs or handoff_id in self._opened
@@ -99,15 +94,15 @@ class Receiver:
         if not self._is_reserved(frame, handoff.command, len(slot)):
             self._fail(frame.handoff, "a frame lies outside the reserved blocks")
             return None
-        staged = StagedFrame(frame, self._layouts[frame.group], slot)
+        staged = StagedFrame(frame, self.layouts[frame.group], slot)
         handoff.num_bytes += staged.num_bytes
-        return self._codec.unpack(staged, handoff.block_tables[frame.group](), corrupt)
+        return self.codec.unpack(staged, handoff.block_tables[frame.group](), corrupt)
 
     def _is_reserved(self, frame: Frame, command: Receive, slot_bytes: int) -> bool:
-        if not 0 <= frame.group < len(self._layouts) or frame.dtype not in ITEM_BYTES:
+        if not 0 <= frame.group < len(self.layouts) or frame.dtype not in ITEM_BYTES:
             return False
-        layout = self._layouts[frame.group]
-        heads = layout.heads_of(self._rank)
+        layout = self.layouts[frame.group]
+        heads = layout.heads_of(self.rank)
         return (
             0 <= frame.layers[0] < frame.layers[1] <= layout.layers
             and heads.start <= frame.heads[0] < frame.heads[1] <= heads.stop
@@ -122,9 +117,9 @@ class Receiver:
             handoff.missing_rows -= frame.rows
             if not handoff.missing_rows:
                 del self._handoffs[frame.handoff]
-                self._emit(TransferDone(frame.handoff, handoff.num_bytes))
+                self.emit(TransferDone(frame.handoff, handoff.num_bytes))
 
     def _fail(self, handoff_id: int, reason: str) -> None:
         if handoff_id in self._handoffs:
             self.release(handoff_id)
-            self._emit(TransferFailed(handoff_id, reason))
+            self.emit(TransferFailed(handoff_id, reason))

@@ -53,20 +53,16 @@ class _OutgoingHandoff:
     num_bytes: int = 0
 
 
+@dataclass
 class Sender:
-    def __init__(
-        self,
-        layouts: Sequence[KVLayout],
-        rank: int,
-        codec: Codec,
-        queue: SendQueue,
-        emit: Callable[[ConnectorEvent], None],
-    ) -> None:
-        self._layouts = layouts
-        self._own_layers = [layout.layers_of(rank) for layout in layouts]
-        self._codec = codec
-        self._queue = queue
-        self._emit = emit
+    layouts: Sequence[KVLayout]
+    rank: int
+    codec: Codec
+    queue: SendQueue
+    emit: Callable[[ConnectorEvent], None]
+
+    def __post_init__(self) -> None:
+        self._own_layers = [layout.layers_of(self.rank) for layout in self.layouts]
         self._destinations: dict[str, list[list[Destination]]] = {}  # by peer, then by cache group
         self._handoffs: dict[int, _OutgoingHandoff] = {}
 
@@ -82,13 +78,13 @@ class Sender:
 
     def open(self, command: Send) -> None:
         if command.peer not in self._destinations:
-            self._emit(TransferFailed(command.id, "the peer is not linked"))
+            self.emit(TransferFailed(command.id, "the peer is not linked"))
             return
         groups = []
         for destinations, block_table, layers, end in zip(
             self._destinations[command.peer], command.block_tables, self._own_layers, command.ends, strict=True
         ):
-            upload = cache(partial(self._codec.upload_table, block_table))
+            upload = cache(partial(self.codec.upload_table, block_table))
             groups.append(_GroupProgress(destinations, upload, layers, 0 if layers else end, layers.start))
         self._handoffs[command.id] = _OutgoingHandoff(command.peer, groups, command.ends)
 
@@ -108,7 +104,7 @@ class Sender:
         handoff = self._handoffs.get(handoff_id)
         if handoff is None:
             return
-        for layout, group, num_tokens, layers_done in zip(self._layouts, handoff.groups, ends, num_layers, strict=True):
+        for layout, group, num_tokens, layers_done in zip(self.layouts, handoff.groups, ends, num_layers, strict=True):
             new_tokens = num_tokens - group.tokens_cut
             new_layers = layers_done - group.layers_cut
             if not (new_tokens and new_layers):
@@ -118,7 +114,7 @@ class Sender:
                 continue
             layers = (group.layers_cut, layers_done)
             tokens = (group.tokens_cut, num_tokens)
-            group.regions.append((layers, tokens, self._codec.record_event()))
+            group.regions.append((layers, tokens, self.codec.record_event()))
             group.layers_cut = layers_done
             if is_last_layer:
                 group.tokens_cut = num_tokens
@@ -127,7 +123,7 @@ class Sender:
 
     def release(self, handoff_id: int) -> None:
         if self._handoffs.pop(handoff_id, None):
-            self._queue.cancel(handoff_id)
+            self.queue.cancel(handoff_id)
 
     def _layers_per_frame(self, layout: KVLayout, destinations: list[Destination], num_tokens: int) -> int:
         wanted = []
@@ -150,7 +146,7 @@ class Sender:
                         pack = partial(self._pack, frame, group.block_table(), computed)
                         on_sent = partial(self._on_sent, handoff_id)
                         on_failed = partial(self._fail, handoff_id)
-                        self._queue.put(destination.remote, OutgoingFrame(frame, computed, pack, on_sent, on_failed))
+                        self.queue.put(destination.remote, OutgoingFrame(frame, computed, pack, on_sent, on_failed))
                         handoff.frames_unsent += 1
             group.regions.clear()
         self._finish_if_sent(handoff_id, handoff)
@@ -159,14 +155,14 @@ class Sender:
         """Frames that each fit a staging slot."""
         part, num_parts = destination.share
         tokens = tokens[len(tokens) * part // num_parts : len(tokens) * (part + 1) // num_parts]
-        token_bytes = (layers[1] - layers[0]) * _token_bytes(self._layouts[group], destination)
+        token_bytes = (layers[1] - layers[0]) * _token_bytes(self.layouts[group], destination)
         step = destination.remote.frame_bytes // token_bytes
         spans = [(first, min(first + step, tokens.stop)) for first in tokens[::step]]
         return [Frame(handoff_id, group, layers, destination.heads, span, destination.dtype) for span in spans]
 
     def _pack(self, frame: Frame, block_table: Tensor, computed: DeviceEvent, slot: Tensor) -> tuple[DeviceEvent, int]:
-        staged = StagedFrame(frame, self._layouts[frame.group], slot)
-        return self._codec.pack(staged, block_table, computed), staged.num_bytes
+        staged = StagedFrame(frame, self.layouts[frame.group], slot)
+        return self.codec.pack(staged, block_table, computed), staged.num_bytes
 
     def _on_sent(self, handoff_id: int, num_bytes: int, _seconds: float) -> None:
         if handoff := self._handoffs.get(handoff_id):
@@ -177,12 +173,12 @@ class Sender:
     def _finish_if_sent(self, handoff_id: int, handoff: _OutgoingHandoff) -> None:
         if not handoff.frames_unsent and tuple(group.tokens_cut for group in handoff.groups) == handoff.ends:
             del self._handoffs[handoff_id]
-            self._emit(TransferDone(handoff_id, handoff.num_bytes))
+            self.emit(TransferDone(handoff_id, handoff.num_bytes))
 
     def _fail(self, handoff_id: int, reason: str) -> None:
         if handoff_id in self._handoffs:
             self.release(handoff_id)
-            self._emit(TransferFailed(handoff_id, reason))
+            self.emit(TransferFailed(handoff_id, reason))
 
 
 def _token_bytes(layout: KVLayout, destination: Destination) -> int:

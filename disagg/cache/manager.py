@@ -108,15 +108,6 @@ class CacheManager:
         self._changes.clear()
         return list(map(short_hash, added)), list(map(short_hash, removed))
 
-    def find_prefix(self, block_hashes: BlockHashes, max_tokens: int, is_for_handoff: bool = False) -> PrefixHit:
-        """The longest prefix on the device, of at most `max_tokens`, that every group can reuse."""
-        return self._find_prefix(self._find_on_device, block_hashes, max_tokens, is_for_handoff)
-
-    def find_loadable_prefix(self, block_hashes: BlockHashes, max_tokens: int) -> PrefixHit:
-        """Also searches the tier, whose blocks appear as block 0. Pass the result to `load`, never to `allocate`."""
-        find = self._find_on_device_or_in_tier if self.tier else self._find_on_device
-        return self._find_prefix(find, block_hashes, max_tokens, is_for_handoff=False)
-
     def load(self, hit: PrefixHit) -> Transfer:
         """The transfer that brings the rest of a prefix to the device. Check `can_allocate` first."""
         assert self.tier
@@ -136,15 +127,21 @@ class CacheManager:
         hashes, self._unstored = self._unstored, [{} for _ in self._pools]
         return self.tier.store(hashes)
 
-    def _find_on_device(self, group: int, hashes: Iterable[bytes]) -> list[int]:
-        return self._pools[group][1].find(hashes)
+    def find_prefix(
+        self, block_hashes: BlockHashes, max_tokens: int, is_for_handoff: bool = False, include_tier: bool = False
+    ) -> PrefixHit:
+        """The longest cached prefix, of at most `max_tokens`, that every group can reuse.
 
-    def _find_on_device_or_in_tier(self, group: int, hashes: Iterable[bytes]) -> list[int]:
-        assert self.tier
-        pool, in_tier = self._pools[group][1], self.tier.hashes(group)
-        return list(pool.look_up(takewhile(lambda each: each in in_tier or each in pool.hashes, hashes)))
+        With `include_tier`, blocks that only the tier has appear as block 0. Pass that hit to `load`, not `allocate`.
+        """
 
-    def _find_prefix(self, find: Finder, block_hashes: BlockHashes, max_tokens: int, is_for_handoff: bool) -> PrefixHit:
+        def find(group: int, hashes: Iterable[bytes]) -> list[int]:
+            pool = self._pools[group][1]
+            if not (include_tier and self.tier):
+                return pool.find(hashes)
+            in_tier = self.tier.hashes(group)
+            return list(pool.look_up(takewhile(lambda each: each in in_tier or each in pool.hashes, hashes)))
+
         if not self.prefix_caching:  # so that nothing is hashed
             max_tokens = 0
         found = [

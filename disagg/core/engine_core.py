@@ -99,7 +99,7 @@ class EngineCore:
         """Acts on the events so far, and on deadlines. It may be called while a step is being launched."""
         self._outgoing.advance(now)
         self._incoming.advance(now)
-        self.scheduler.admit_receivers()
+        self.scheduler.queues.admit_receivers()
 
     # Steps
 

@@ -342,7 +342,7 @@ class IncomingLinks(_Links[_IncomingLink]):
             self._outbox.send(name, protocol.LinkAccepted(error="the other engine has restarted"))
             return
         if earlier := self._by_peer.get(request.sender):
-            self._drop(earlier, now)
+            self._on_deadline(earlier, now)  # the sender has given up on it
         link = self.by_name[name] = self._by_peer[request.sender] = _IncomingLink(name, request=request)
         self._join_queue(link, now)
 
@@ -370,8 +370,5 @@ class IncomingLinks(_Links[_IncomingLink]):
         self._outbox.send(link.name, protocol.LinkAccepted(self._info.ranks, answer.error))
 
     def _on_deadline(self, link: _IncomingLink, now: float) -> None:
-        self._drop(link, now)
-
-    def _drop(self, link: _IncomingLink, now: float) -> None:
         self._disconnect(link, CONNECTION_LOST, now)
         del self._by_peer[link.request.sender]

@@ -73,15 +73,9 @@ class BatchShape:
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's inputs on the device. BatchSections gives the tensors' shapes."""
+    """A step's inputs on the device."""
 
-    state_changes: Tensor
-    token_ids: Tensor
-    positions: Tensor
-    table_offsets: Tensor
-    decode_request_indices: Tensor
-    logits_indices: Tensor
-    sample_request_indices: Tensor
+    inputs: BatchSections[Tensor]
     # For each cache group:
     slot_mappings: list[Tensor]
     attention: list[AttentionMetadata]
@@ -243,13 +237,7 @@ class BatchBuilder:
                 for table, block_size in block_tables
             ]
         return Batch(
-            state_changes=tensors.state_changes,
-            token_ids=tensors.token_ids,
-            positions=tensors.positions,
-            table_offsets=tensors.table_offsets,
-            decode_request_indices=tensors.decode_request_indices,
-            logits_indices=tensors.logits_indices,
-            sample_request_indices=tensors.sample_request_indices,
+            inputs=tensors,
             slot_mappings=list(tensors.slot_mappings.view(len(block_tables), -1)[:, : shape.num_tokens]),
             attention=attention,
             last_layer_attention=last_layer_attention,

@@ -49,8 +49,8 @@ class EagerForward:
         self.batch = batch
         self.num_layers_done = 0  # their kernels have been launched, though a GPU may not have run them yet
         if not model.is_first_stage:
-            shape = (len(batch.token_ids), *model.hidden_shape)
-            self.hidden = batch.token_ids.new_zeros(shape, dtype=TORCH_DTYPES[model.context.dtype])
+            shape = (len(batch.inputs.token_ids), *model.hidden_shape)
+            self.hidden = batch.inputs.token_ids.new_zeros(shape, dtype=TORCH_DTYPES[model.context.dtype])
 
     @property
     def finished(self) -> bool:
@@ -75,7 +75,7 @@ class EagerForward:
             self.num_layers_done += 1
 
     def _start(self) -> None:
-        self._states.update_device(self.batch.state_changes)
+        self._states.update_device(self.batch.inputs.state_changes)
         token_ids = self._token_ids()
         if self._model.is_first_stage:
             self.hidden = self._model.embed(token_ids)
@@ -83,11 +83,11 @@ class EagerForward:
 
     def _token_ids(self) -> Tensor:
         """The decodes' tokens come from the device, as the previous step may still be sampling them."""
-        batch = self.batch
-        if num_decodes := len(batch.decode_request_indices):
+        inputs = self.batch.inputs
+        if num_decodes := len(inputs.decode_request_indices):
             # Added, not copied: in a mixed graph, the rows of absent decodes hold a prompt's tokens.
-            batch.token_ids[:num_decodes].add_(self._states.last_tokens.index_select(0, batch.decode_request_indices))
-        return batch.token_ids
+            inputs.token_ids[:num_decodes].add_(self._states.last_tokens.index_select(0, inputs.decode_request_indices))
+        return inputs.token_ids
 
     def _layer_batch(self, index: int) -> LayerBatch:
         batch = self.batch
@@ -96,18 +96,18 @@ class EagerForward:
         output_rows = None
         if batch.last_layer_attention and index == len(self._model.layers) - 1:
             attention = batch.last_layer_attention[group]
-            output_rows = batch.logits_indices
+            output_rows = batch.inputs.logits_indices
         slots = batch.slot_mappings[group]
         return LayerBatch(
-            batch.token_ids,
+            batch.inputs.token_ids,
             self._embeddings,
-            batch.positions,
+            batch.inputs.positions,
             cache,
             slots,
             attention,
             output_rows,
             batch.dp_max_tokens,
-            batch.table_offsets,
+            batch.inputs.table_offsets,
             self._paged_caches(index),
             self._picks,
         )

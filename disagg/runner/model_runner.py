@@ -185,9 +185,9 @@ class ModelRunner:
         # The rows to sample already come first if the last layer was trimmed, or if every token is sampled.
         is_trimmed = batch.last_layer_attention is not None
         if not is_trimmed and len(chunks) < step.plan.num_tokens:
-            hidden = hidden[batch.logits_indices[: len(chunks)]]
+            hidden = hidden[batch.inputs.logits_indices[: len(chunks)]]
         hidden = hidden[: len(chunks)]
-        request_indices = batch.sample_request_indices[: len(chunks)]
+        request_indices = batch.inputs.sample_request_indices[: len(chunks)]
         if masks.skipped_ids:
             kept = [row for row, chunk in enumerate(chunks) if chunk.id not in masks.skipped_ids]
             if not kept:

@@ -1,7 +1,6 @@
 """Guesses a sequence's next tokens, for speculative decoding."""
 
 from array import array
-from typing import Protocol
 
 from disagg.prompt import TOKEN_BYTES
 
@@ -11,13 +10,6 @@ NGRAM_TOKENS = 3
 MEMORY = 0.9  # the weight that a guess keeps in the hit rate when the next is made
 
 
-class Drafter(Protocol):
-    """One sequence's. It reads the sequence's own array of tokens, which grows."""
-
-    def propose(self) -> list[tuple[int, float]]:
-        """The next tokens, each with the chance that it and all before it are right."""
-
-
 class NgramDrafter:
     """Finds the last few tokens earlier in the sequence, and proposes what followed them there.
 
@@ -25,13 +17,14 @@ class NgramDrafter:
     """
 
     def __init__(self, token_ids: "array[int]") -> None:
-        self._token_ids = token_ids
+        self._token_ids = token_ids  # the sequence's own array, which grows
         self._seen = bytearray(token_ids)
         self._next: int | None = None  # where the guess for the next token is
         self._num_hits = 0.0
         self._num_guesses = 0.0
 
     def propose(self) -> list[tuple[int, float]]:
+        """The next tokens, each with the probability that it and all before it are accepted."""
         self._catch_up()
         if self._next is None:
             return []

@@ -8,14 +8,14 @@ it needs them. On decode, the sequence waits for both, and then starts to decode
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from disagg.cache.manager import CacheManager
 from disagg.cache.transfers import Direction, Outcome, Transfer, Transfers
 from disagg.protocol import BlocksReserved, EngineCounters, FirstToken, KVReceived, StartTransfer
 from disagg.scheduler.outbox import Outbox
-from disagg.scheduler.sequence import Sequence
+from disagg.scheduler.sequence import Sequence, SequenceStatus
 from kv_transfer.messages import Receive, Send, SendFrom, StartDeadline, TransferFailed
 
 log = logging.getLogger(__name__)
@@ -25,34 +25,20 @@ log = logging.getLogger(__name__)
 class Handoff:
     sequence: Sequence
     link: str  # the connection to the other engine
-    has_started: bool = False
     has_transferred: bool = False
     receiver_cached_tokens: int | None = None  # known on prefill once StartTransfer has come
     first_token: int | None = None
 
-    @property
-    def is_sending(self) -> bool:
-        return self.sequence.is_prefill_only
 
-
+@dataclass
 class HandoffManager:
-    def __init__(
-        self,
-        cache: CacheManager,
-        transfers: Transfers,
-        outbox: Outbox,
-        counters: EngineCounters,
-        start_decoding: Callable[[Sequence, int], None],  # takes a sequence that has its KV, and its first token
-        abort: Callable[[int], None],
-    ) -> None:
-        self._cache = cache
-        self._groups = cache.groups
-        self._transfers = transfers
-        self._outbox = outbox
-        self._counters = counters
-        self._start_decoding = start_decoding
-        self._abort = abort
-        self.open: dict[int, Handoff] = {}  # by id, which a hand-off shares with its sequence and its transfer
+    cache: CacheManager
+    transfers: Transfers
+    outbox: Outbox
+    counters: EngineCounters
+    start_decoding: Callable[[Sequence, int], None]  # takes a sequence that has its KV, and its first token
+    abort: Callable[[int], None]
+    open: dict[int, Handoff] = field(default_factory=dict)  # by id, which its sequence and its transfer share
 
     # From the scheduler
 
@@ -68,44 +54,43 @@ class HandoffManager:
 
         A sequence that waits blocks those behind it, so it waits only if every waiting sequence shares that prefix.
         """
-        first_missing = num_cached // self._groups.block_size
+        first_missing = num_cached // self.cache.groups.block_size
         end = sequence.block_hashes.num_full_blocks(sequence.max_reusable_tokens)
         if first_missing >= end:
             return False
         middle = (first_missing + end) // 2
 
         def shares_prefix(other: Sequence) -> bool:
-            is_long_enough = len(other.token_ids) // self._groups.block_size > middle
+            is_long_enough = len(other.token_ids) // self.cache.groups.block_size > middle
             return is_long_enough and other.block_hashes[middle] == sequence.block_hashes[middle]
 
-        arriving = (each.sequence for each in self.open.values() if each.has_started and not each.is_sending)
+        arriving = (each.sequence for each in self.open.values() if each.sequence.status is SequenceStatus.RESERVED)
         return any(map(shares_prefix, arriving)) and all(map(shares_prefix, waiting))
 
     def on_admitted(self, sequence: Sequence) -> None:
-        """The sequence has blocks, so its hand-off's transfer can start, if it has one."""
+        """Starts the transfer of a sequence that has just been given its first blocks, if it has a hand-off."""
         handoff = self.open.get(sequence.id)
-        if handoff is None or handoff.has_started:
+        if handoff is None:
             return
-        handoff.has_started = True
         pins = ExitStack()
-        pins.callback(self._cache.free, self._cache.pin(sequence.blocks))
+        pins.callback(self.cache.free, self.cache.pin(sequence.blocks))
         on_end = partial(self._on_transfer_ended, handoff)
-        block_tables = self._groups.transfer_blocks(sequence.blocks.to_bytes())
-        ends = self._groups.transfer_ends(sequence.num_submitted_tokens)
-        if handoff.is_sending:
+        block_tables = self.cache.groups.transfer_blocks(sequence.blocks.to_bytes())
+        ends = self.cache.groups.transfer_ends(sequence.num_submitted_tokens)
+        if sequence.is_prefill_only:
             send = Send(sequence.id, handoff.link, block_tables, ends)
-            self._transfers.start(Transfer(Direction.SEND, send, pins, on_end))
+            self.transfers.start(Transfer(Direction.SEND, send, pins, on_end))
         else:
-            starts = self._groups.transfer_starts(sequence.num_computed_tokens, sequence.num_submitted_tokens)
+            starts = self.cache.groups.transfer_starts(sequence.num_computed_tokens, sequence.num_submitted_tokens)
             receive = Receive(sequence.id, handoff.link, block_tables, starts, ends)
-            self._transfers.start(Transfer(Direction.RECEIVE, receive, pins, on_end))
-            self._outbox.send(handoff.link, StartTransfer(sequence.id, sequence.num_computed_tokens))
-            self._outbox.send(sequence.owner, BlocksReserved(sequence.id))
+            self.transfers.start(Transfer(Direction.RECEIVE, receive, pins, on_end))
+            self.outbox.send(handoff.link, StartTransfer(sequence.id, sequence.num_computed_tokens))
+            self.outbox.send(sequence.owner, BlocksReserved(sequence.id))
 
     def cancel(self, handoff_id: int) -> None:
         """Ends a hand-off at any stage, if it is open."""
         if self.open.pop(handoff_id, None):
-            self._transfers.cancel(handoff_id)
+            self.transfers.cancel(handoff_id)
 
     def fail_all(self, link: str, reason: str) -> None:
         for handoff in [each for each in self.open.values() if each.link == link]:
@@ -117,24 +102,24 @@ class HandoffManager:
         """Decode hears of a request only after prefill has admitted it, so the transfer has started by now."""
         if handoff := self.open.get(message.id):
             handoff.receiver_cached_tokens = message.cached_tokens
-            starts = self._groups.transfer_starts(message.cached_tokens, handoff.sequence.num_submitted_tokens)
-            self._outbox.to_connectors.append(SendFrom(message.id, starts))
+            starts = self.cache.groups.transfer_starts(message.cached_tokens, handoff.sequence.num_submitted_tokens)
+            self.outbox.to_connectors.append(SendFrom(message.id, starts))
             self._forward_first_token(handoff)
 
     def on_first_token(self, message: FirstToken) -> None:
         """On prefill, the token comes from this engine's own step."""
         if handoff := self.open.get(message.id):
             handoff.first_token = message.token
-            if handoff.is_sending:
+            if handoff.sequence.is_prefill_only:
                 self._forward_first_token(handoff)
             elif not handoff.has_transferred:  # prefill has computed everything, so the remaining frames are due
-                self._outbox.to_connectors.append(StartDeadline(message.id))
+                self.outbox.to_connectors.append(StartDeadline(message.id))
             self._close_if_complete(handoff)
 
     def _forward_first_token(self, handoff: Handoff) -> None:
         """Decode would ignore the token before it knows the sequence, and only StartTransfer shows that it does."""
         if handoff.first_token is not None and handoff.receiver_cached_tokens is not None:
-            self._outbox.send(handoff.link, FirstToken(handoff.sequence.id, handoff.first_token))
+            self.outbox.send(handoff.link, FirstToken(handoff.sequence.id, handoff.first_token))
 
     def _on_transfer_ended(self, handoff: Handoff, outcome: Outcome) -> None:
         if isinstance(outcome, TransferFailed):
@@ -142,28 +127,28 @@ class HandoffManager:
             return
         handoff.has_transferred = True
         sequence = handoff.sequence
-        if handoff.is_sending:
-            self._counters.kv_bytes_sent += outcome.num_bytes
+        if sequence.is_prefill_only:
+            self.counters.kv_bytes_sent += outcome.num_bytes
         else:
-            self._counters.kv_bytes_received += outcome.num_bytes
-            self._counters.kv_tokens_received += sequence.num_submitted_tokens - sequence.num_computed_tokens
+            self.counters.kv_bytes_received += outcome.num_bytes
+            self.counters.kv_tokens_received += sequence.num_submitted_tokens - sequence.num_computed_tokens
         self._close_if_complete(handoff)
 
     def _close_if_complete(self, handoff: Handoff) -> None:
         if handoff.has_transferred and handoff.first_token is not None:
             del self.open[handoff.sequence.id]
-            if not handoff.is_sending:
+            if not handoff.sequence.is_prefill_only:
                 self._report(handoff, KVReceived(handoff.sequence.id))
-                self._start_decoding(handoff.sequence, handoff.first_token)
+                self.start_decoding(handoff.sequence, handoff.first_token)
 
     def _fail(self, handoff: Handoff, reason: str) -> None:
         log.warning("request %s: the KV transfer failed: %s", handoff.sequence.request_id, reason)
         self._report(handoff, TransferFailed(handoff.sequence.id, reason))
-        self._abort(handoff.sequence.id)
+        self.abort(handoff.sequence.id)
 
     def _report(self, handoff: Handoff, outcome: KVReceived | TransferFailed) -> None:
         """Tells the router. Decode also tells prefill, which tracks the health of the link."""
         owner = handoff.sequence.owner
-        self._outbox.send(owner, outcome)
-        if not handoff.is_sending and handoff.link != owner:
-            self._outbox.send(handoff.link, outcome)
+        self.outbox.send(owner, outcome)
+        if not handoff.sequence.is_prefill_only and handoff.link != owner:
+            self.outbox.send(handoff.link, outcome)

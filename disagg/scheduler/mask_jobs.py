@@ -178,7 +178,8 @@ class ConstraintManager:
         if (seconds := state.compile_seconds) is not None:
             state.compile_seconds = None
             self.num_uncompiled -= 1
-            self._start(state, self._slow if seconds > SLOW_COMPILE_SECONDS else self._quick, seconds)
+            lane = self._slow if seconds > SLOW_COMPILE_SECONDS else self._quick
+            self._submit(self._new_job(state, []), lane, seconds)
 
     def limit_slow(self, states: Iterable[ConstraintState], max_slow: int) -> None:
         """Ends the slowest if too many are slow, as each holds a batch slot while it waits for its masks."""
@@ -212,7 +213,8 @@ class ConstraintManager:
             else:
                 state.holds_back = has_pending_token or not state.is_current
                 if state.holds_back and not has_pending_token:
-                    self._start_mask(state)
+                    lane = self._slow if state.is_slow else self._quick
+                    self._submit(self._new_job(state, []), lane, state.total_seconds)
 
     def compute_masks(self, drafts: dict[ConstraintState, list[int]], has_state: bool) -> None:
         """For the sequences that a launched step samples. Those whose masks are late are not current afterwards."""
@@ -257,12 +259,6 @@ class ConstraintManager:
             if job.state.constraint.grammar in stalled:  # it is likely to be as slow
                 self._submit(job, self._slow, job.state.total_seconds)
         return [job for job in unstarted if job.state.constraint.grammar not in stalled]
-
-    def _start_mask(self, state: ConstraintState) -> None:
-        self._start(state, self._slow if state.is_slow else self._quick, state.total_seconds)
-
-    def _start(self, state: ConstraintState, lane: _Lane, cost: float) -> None:
-        self._submit(self._new_job(state, []), lane, cost)
 
     def _new_job(self, state: ConstraintState, draft: list[int]) -> _Job:
         state.is_busy = True

@@ -7,6 +7,7 @@ has admitted it, so blocks that decode reserves never wait for prefill's queue.
 
 import logging
 from bisect import insort
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -29,24 +30,17 @@ class _Load(NamedTuple):
     num_tokens_on_device: int  # the sequence's prefix hit before the load
 
 
+@dataclass
 class SequenceQueues:
-    def __init__(
-        self,
-        max_num_seqs: int,
-        cache: CacheManager,
-        transfers: Transfers,
-        handoffs: HandoffManager,
-        constraints: ConstraintManager,
-        outbox: Outbox,
-        counters: EngineCounters,
-    ) -> None:
-        self._max_num_seqs = max_num_seqs
-        self._cache = cache
-        self._transfers = transfers
-        self._handoffs = handoffs
-        self._constraints = constraints
-        self._outbox = outbox
-        self._counters = counters
+    max_num_seqs: int
+    cache: CacheManager
+    transfers: Transfers
+    handoffs: HandoffManager
+    constraints: ConstraintManager
+    outbox: Outbox
+    counters: EngineCounters
+
+    def __post_init__(self) -> None:
         self._fair_queue = FairQueue()
         self._loads: dict[Sequence, _Load] = {}  # a sequence asks for at most one load while it waits
         self.sequences: dict[int, Sequence] = {}
@@ -59,69 +53,70 @@ class SequenceQueues:
         if not is_retry:
             sequence.queue_order = (sequence.params.priority, self._fair_queue.join(sequence.tenant, sequence))
         if self.running or self.waiting:  # the estimate serves only to order prompts
-            hit = self._cache.find_loadable_prefix(sequence.block_hashes, sequence.max_reusable_tokens)
+            hit = self.cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, include_tier=True)
             sequence.num_expected_cached_tokens = hit.num_tokens
         insort(self.waiting, sequence, key=QUEUE_ORDER)
 
     def admit_receivers(self) -> None:
         """Reserves blocks for incoming hand-offs, in order. They use no token budget, so they may overtake prompts."""
-        if not self._handoffs.open:
+        if not self.handoffs.open:
             return
-        for sequence in list(filter(self._handoffs.is_receiving, self.waiting)):
+        for sequence in list(filter(self.handoffs.is_receiving, self.waiting)):
             if not self.admit(sequence, self.find_prefix(sequence)):
                 break
 
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
-        is_receiving = self._handoffs.is_receiving(sequence)
-        return self._cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, is_receiving)
+        is_receiving = self.handoffs.is_receiving(sequence)
+        return self.cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, is_receiving)
 
     def waits_for_load(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether the sequence should wait for a longer prefix than `hit` to be loaded from the cache tier.
 
         The load starts once there is room to admit the sequence with that prefix.
         """
-        if not self._cache.tier:
+        if not self.cache.tier:
             return False
         if sequence not in self._loads:
-            longer = self._cache.find_loadable_prefix(sequence.block_hashes, sequence.max_reusable_tokens)
+            longer = self.cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, include_tier=True)
             if longer.num_tokens <= hit.num_tokens:
                 return False
             if not self._has_room(sequence, longer):
                 # A loaded window or state takes extra blocks. If other sequences hold those, wait for them.
-                return self._has_room(sequence, hit) and self._cache.num_free_blocks < self._cache.num_blocks
-            transfer = self._cache.load(longer)
-            self._transfers.start(transfer)
+                return self._has_room(sequence, hit) and self.cache.num_free_blocks < self.cache.num_blocks
+            transfer = self.cache.load(longer)
+            self.transfers.start(transfer)
             self._loads[sequence] = _Load(transfer.command.id, hit.num_tokens)
-        return self._loads[sequence].transfer_id in self._transfers.running
+        return self._loads[sequence].transfer_id in self.transfers.running
 
     def _has_room(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether there is a batch slot and blocks for all its tokens, with one block left for each decode."""
         num_growing = sum(not other.is_prefill_only for other in self.running)
         is_overtaking = sequence is not self.waiting[0]  # it must leave a slot and blocks for the queue's head
         reserved_tokens = len(self.waiting[0].token_ids) if is_overtaking else 0
-        if len(self.running) + is_overtaking >= self._max_num_seqs:
+        if len(self.running) + is_overtaking >= self.max_num_seqs:
             return False
-        return self._cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
+        return self.cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
         if not self._has_room(sequence, hit):
             return False
-        is_receiving = self._handoffs.is_receiving(sequence)
-        can_share = is_receiving and self._cache.handoffs_reuse_prefixes
-        if can_share and self._handoffs.should_wait_for_prefix(sequence, hit.num_tokens, self.waiting):
+        is_receiving = self.handoffs.is_receiving(sequence)
+        can_share = is_receiving and self.cache.handoffs_reuse_prefixes
+        if can_share and self.handoffs.should_wait_for_prefix(sequence, hit.num_tokens, self.waiting):
             return False
 
-        sequence.allocation = self._cache.allocate(hit, len(sequence.token_ids))
+        sequence.allocation = self.cache.allocate(hit, len(sequence.token_ids))
         sequence.num_computed_tokens = hit.num_tokens
         if not is_receiving and sequence.status is SequenceStatus.WAITING:
-            self._counters.prompt_tokens_cached += hit.num_tokens
+            self.counters.prompt_tokens_cached += hit.num_tokens
             if load := self._loads.get(sequence):
-                self._counters.prompt_tokens_from_host += max(0, hit.num_tokens - load.num_tokens_on_device)
-            self._outbox.send(sequence.owner, Scheduled(sequence.id, hit.num_tokens))
+                self.counters.prompt_tokens_from_host += max(0, hit.num_tokens - load.num_tokens_on_device)
+            self.outbox.send(sequence.owner, Scheduled(sequence.id, hit.num_tokens))
+        if sequence.status is SequenceStatus.WAITING:
+            self.handoffs.on_admitted(sequence)
         self._leave_waiting(sequence)
         insort(self.running, sequence, key=QUEUE_ORDER)
         sequence.set_status(SequenceStatus.RESERVED if is_receiving else SequenceStatus.RUNNING)
-        self._handoffs.on_admitted(sequence)
         return True
 
     def grow_running(self, has_steps_in_flight: bool) -> bool:
@@ -135,10 +130,10 @@ class SequenceQueues:
             for sequence in self.running
             if sequence.num_computed_tokens == sequence.blocks.capacity and sequence.num_schedulable_tokens
         ]
-        while not self._cache.can_append([sequence.blocks for sequence in full]):
-            if self._transfers.any_running(Direction.LOAD, Direction.STORE):
+        while not self.cache.can_append([sequence.blocks for sequence in full]):
+            if self.transfers.any_running(Direction.LOAD, Direction.STORE):
                 return False
-            if reserved := next(filter(self._handoffs.awaits_first_token, reversed(self.running)), None):
+            if reserved := next(filter(self.handoffs.awaits_first_token, reversed(self.running)), None):
                 self._revoke(reserved)
                 continue
             if has_steps_in_flight:
@@ -152,22 +147,22 @@ class SequenceQueues:
             if victim in full:
                 full.remove(victim)
         for sequence in full:
-            self._cache.append_block(sequence.blocks)
+            self.cache.append_block(sequence.blocks)
         return True
 
     def _revoke(self, sequence: Sequence) -> None:
         """Frames may be on their way to its blocks, so the router must start the hand-off again under a new id."""
         log.info("request %s gives its reserved blocks to running sequences", sequence.request_id)
-        self._counters.preemptions += 1
-        self._outbox.send(sequence.owner, ReservationRevoked(sequence.id))
+        self.counters.preemptions += 1
+        self.outbox.send(sequence.owner, ReservationRevoked(sequence.id))
         self.finish(sequence)
 
     def preempt(self, sequence: Sequence, reason: str) -> None:
         num_lost = sequence.num_computed_tokens
         log.info("request %s is preempted after %d tokens: %s", sequence.request_id, num_lost, reason)
-        self._counters.preemptions += 1
+        self.counters.preemptions += 1
         self._leave_running(sequence)
-        self._cache.free(sequence.blocks)
+        self.cache.free(sequence.blocks)
         sequence.allocation = None
         sequence.most_computed_tokens = max(sequence.most_computed_tokens, num_lost)
         sequence.num_computed_tokens = 0
@@ -180,14 +175,14 @@ class SequenceQueues:
 
     def finish(self, sequence: Sequence, keep_handoff: bool = False) -> None:
         if not keep_handoff:
-            self._handoffs.cancel(sequence.id)
+            self.handoffs.cancel(sequence.id)
         if sequence.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED):
             self._leave_waiting(sequence)
         else:
             self._leave_running(sequence)
         sequence.set_status(SequenceStatus.FINISHED)
         if sequence.constraint:
-            self._constraints.release(sequence.constraint)
+            self.constraints.release(sequence.constraint)
         self.free_if_unused(sequence)
 
     def _leave_waiting(self, sequence: Sequence) -> None:
@@ -206,4 +201,4 @@ class SequenceQueues:
             return
         del self.sequences[sequence.id]
         if sequence.allocation:
-            self._cache.free(sequence.allocation)
+            self.cache.free(sequence.allocation)

@@ -40,12 +40,12 @@ class Scheduler:
         self.handoffs = HandoffManager(
             cache, self.transfers, self.outbox, self.counters, self._start_decoding, self.abort
         )
-        self._queues = SequenceQueues(
+        self.queues = SequenceQueues(
             settings.max_num_seqs, cache, self.transfers, self.handoffs, constraints, self.outbox, self.counters
         )
-        self.sequences = self._queues.sequences
-        self.waiting = self._queues.waiting
-        self.running = self._queues.running
+        self.sequences = self.queues.sequences
+        self.waiting = self.queues.waiting
+        self.running = self.queues.running
         # Whether the next step should wait for those in flight, as it is likely to have drafts to make or to follow.
         self.needs_results = False
         self._num_steps_in_flight = 0
@@ -63,7 +63,7 @@ class Scheduler:
             reason = f"it needs KV for {needed} tokens, and the pool holds {held} for one sequence"
             self.outbox.send(sequence.owner, TransferFailed(request.id, reason))
             return
-        self._queues.add(sequence, request.is_retry)
+        self.queues.add(sequence, request.is_retry)
         if sequence.params.has_constraints:
             sequence.constraint = self.constraints.add(request, sequence.token_ids)
             if len(self.waiting) <= self._num_soon_admitted:
@@ -78,21 +78,17 @@ class Scheduler:
         self.handoffs.cancel(sequence_id)
         sequence = self.sequences.get(sequence_id)
         if sequence and sequence.status is not SequenceStatus.FINISHED:
-            self._queues.finish(sequence)
+            self.queues.finish(sequence)
 
     def abort_all(self, owner: str) -> None:
         for sequence in (*self.sequences.values(), *(each.sequence for each in self.handoffs.open.values())):
             if sequence.owner == owner:
                 self.abort(sequence.id)
 
-    def admit_receivers(self) -> None:
-        """Reserves blocks for incoming hand-offs. This may be called during a step."""
-        self._queues.admit_receivers()
-
     def schedule(self) -> StepPlan | None:
         """Plans a step: a token for each decoding sequence, then as much of the prompts as the step has room for."""
         self._advance_constraints()
-        if not self._queues.grow_running(has_steps_in_flight=self._num_steps_in_flight > 0):
+        if not self.queues.grow_running(has_steps_in_flight=self._num_steps_in_flight > 0):
             return None
         decoding = [sequence for sequence in self.running if sequence.num_schedulable_tokens == 1]
         del decoding[self.settings.max_num_batched_tokens :]
@@ -100,21 +96,20 @@ class Scheduler:
         drafts = self._choose_drafts(decoding) if self.settings.speculate else {}
         chunks: list[Chunk] = []
         for sequence in decoding:
-            guesses = (
-                start_draft(sequence, drafts[sequence], self.cache, len(self.running)) if sequence in drafts else []
-            )
+            draft = drafts.get(sequence)
+            guesses = start_draft(sequence, draft, self.cache, len(self.running)) if draft else []
             self.counters.draft_tokens += len(guesses)
             chunks += (self._schedule_chunk(sequence, 1), *guesses)
-        self._queues.admit_receivers()
+        self.queues.admit_receivers()
         self._schedule_prompts(chunks, has_streams)
         if not chunks:
             return None
 
         chunks.sort(key=lambda chunk: chunk.num_tokens > 1)
         needs_masks = any(chunk.sample and self.sequences[chunk.id].constraint for chunk in chunks)
-        plan = StepPlan(tuple(chunks), tuple(self._new_sequences), tuple(self._queues.removed_ids), needs_masks)
+        plan = StepPlan(tuple(chunks), tuple(self._new_sequences), tuple(self.queues.removed_ids), needs_masks)
         self._new_sequences.clear()
-        self._queues.removed_ids.clear()
+        self.queues.removed_ids.clear()
         self._num_steps_in_flight += 1
         return plan
 
@@ -156,7 +151,7 @@ class Scheduler:
             sequence = self.sequences[chunk.id]
             sequence.num_steps_in_flight -= 1
             if sequence.status is SequenceStatus.FINISHED:
-                self._queues.free_if_unused(sequence)
+                self.queues.free_if_unused(sequence)
                 continue
             self.cache.on_computed(sequence.blocks, chunk.end)
             if sequence.prompt_logprobs is not None:
@@ -165,7 +160,7 @@ class Scheduler:
                 sequence.num_pending_tokens -= 1
                 self._output_tokens(sequence, result)
             elif sequence.must_restart:
-                self._queues.preempt(sequence, "its grammar's mask was late")
+                self.queues.preempt(sequence, "its grammar's mask was late")
         self._store_computed_blocks()
 
     @property
@@ -209,15 +204,15 @@ class Scheduler:
             is_queued = sequence.status is not SequenceStatus.RUNNING
             if is_queued and not may_admit and sequence is not self.waiting[0]:
                 continue
-            hit = self._queues.find_prefix(sequence) if is_queued else None
-            if hit and self._queues.waits_for_load(sequence, hit):
+            hit = self.queues.find_prefix(sequence) if is_queued else None
+            if hit and self.queues.waits_for_load(sequence, hit):
                 continue
             start = hit.num_tokens if hit else sequence.num_computed_tokens
             num_tokens = self.chunking.chunk_size(load, start, len(sequence.token_ids) - start, has_streams)
             num_tokens = min(num_tokens, self.cache.groups.max_chunk_tokens)
             if not num_tokens:
                 break
-            if hit and not self._queues.admit(sequence, hit):
+            if hit and not self.queues.admit(sequence, hit):
                 may_admit = False  # the later prompts are longer, so only the queue's head is still tried
                 continue
             chunks.append(self._schedule_chunk(sequence, num_tokens))
@@ -281,9 +276,9 @@ class Scheduler:
         self.cache.on_scheduled(sequence.blocks, sequence.num_computed_tokens)
 
         if finish_reason:
-            self._queues.finish(sequence)
+            self.queues.finish(sequence)
         elif sequence.is_prefill_only:
-            self._queues.finish(sequence, keep_handoff=True)
+            self.queues.finish(sequence, keep_handoff=True)
             self.handoffs.on_first_token(FirstToken(sequence.id, tokens[0]))
 
     def _start_decoding(self, sequence: Sequence, first_token: int) -> None:
@@ -302,4 +297,4 @@ class Scheduler:
     def _fail(self, sequence: Sequence, failure: str, cause: str) -> None:
         log.warning("request %s cannot go on: %s", sequence.request_id, cause)
         self.outbox.send(sequence.owner, TokenOutput(sequence.id, 0, failure))
-        self._queues.finish(sequence)
+        self.queues.finish(sequence)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from disagg.cache.manager import Allocation
 from disagg.prompt import BlockHashes
 from disagg.protocol import AddRequest, Logprobs
-from disagg.scheduler.drafter import Drafter
+from disagg.scheduler.drafter import NgramDrafter
 from disagg.scheduler.mask_jobs import ConstraintState
 
 
@@ -51,7 +51,7 @@ class Sequence:
         self.num_expected_cached_tokens = 0  # in the prefix cache when it arrived
         self.constraint: ConstraintState | None = None
         self.must_restart = False  # its recurrent state has passed a token whose sample was skipped
-        self.drafter: Drafter | None = None
+        self.drafter: NgramDrafter | None = None
         self.draft: list[int] = []  # that a step in flight is verifying
         self.num_valid_draft_tokens = 0  # a constraint may rule out the rest
         self.accepted_tokens: tuple[int, ...] = ()  # see Chunk; kept until its next chunk is planned

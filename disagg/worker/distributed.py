@@ -11,7 +11,7 @@ import socket
 from concurrent.futures import Future
 from datetime import timedelta
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed
@@ -29,6 +29,8 @@ CHECKED_GATHER_NUMBERS = {"cuda": 4 << 20, "cpu": 1024}
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the supervisor finds a dead or frozen rank long before this
 ALL_TO_ALL_VARIABLE = "DISAGG_NCCL_ALL_TO_ALL"  # opt-in, as it has never run between GPUs
 MIN_NCCL_DISPATCH_TOKENS = 513  # a shorter step may be a CUDA graph, which cannot wait for the counts
+
+Communicators = tuple[Communicator, Communicator, Pipeline | None]  # for TP, for experts, and for pipeline stages
 
 
 class CommunicatorError(Exception):
@@ -122,12 +124,6 @@ def serve_store(host: str) -> Any:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
 
 
-class Communicators(NamedTuple):
-    tp: Communicator
-    ep: Communicator
-    pipeline: Pipeline | None
-
-
 def join_communicators(
     settings: EngineSettings,
     rank: int,
@@ -160,7 +156,7 @@ def join_communicators(
             # Each pair of neighbouring stages has a communicator, named for the earlier stage's rank.
             previous = join(f"pp{rank - settings.tp}", 1, 2) if stage else None
             following = join(f"pp{rank}", 0, 2) if stage < settings.pp - 1 else None
-            result.set_result(Communicators(tp, ep, Pipeline(previous, following) if settings.pp > 1 else None))
+            result.set_result((tp, ep, Pipeline(previous, following) if settings.pp > 1 else None))
         except Exception as error:
             result.set_exception(error)
 

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from disagg.cache.groups import CacheGroups
 from disagg.runner.model_runner import ModelRunner, Step
 from disagg.worker.pipeline import Pipeline
 from kv_transfer.connector import Connector
@@ -14,13 +13,10 @@ IDLE_POLL_SECONDS = 0.05
 
 
 class Executor:
-    def __init__(
-        self, runner: ModelRunner, connector: Connector, groups: CacheGroups, pipeline: Pipeline | None = None
-    ) -> None:
+    def __init__(self, runner: ModelRunner, connector: Connector, pipeline: Pipeline | None = None) -> None:
         self.runner = runner
         self.connector = connector
         self.pipeline = pipeline
-        self._groups = groups
         self._message_arrived = asyncio.Event()
         # Even the shortest sleep delays each stage of a hand-off, and a GPU's host has cores to spare for spinning.
         # On the CPU, spinning would take time from the other ranks.
@@ -42,9 +38,9 @@ class Executor:
             if sending:
                 # The connector counts layers within each cache group.
                 end_layer = first_layer + step.forward.num_layers_done
-                layers_by_group = [bisect_left(group.layers, end_layer) for group in self._groups]
+                layers_by_group = [bisect_left(group.layers, end_layer) for group in self.runner.groups]
                 for chunk in sending:
-                    ends = self._groups.transfer_ends(chunk.end, is_whole_prompt=chunk.sample)
+                    ends = self.runner.groups.transfer_ends(chunk.end, is_whole_prompt=chunk.sample)
                     sender.on_layers_launched(chunk.id, ends, layers_by_group)
             await asyncio.sleep(0)  # one turn of the event loop; a message takes about three to be handled
             yield

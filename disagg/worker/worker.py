@@ -86,13 +86,11 @@ class Worker:
         transfer_timeout: float = TIMEOUT,
     ) -> None:
         """`all_addresses` has an entry for each of the instance's ranks."""
-        try:
-            with torch.inference_mode(), suppress(_StopRequested):
-                model = self._load(config, folder, device, all_addresses)
-                new_executor = partial(self._new_executor, model, device, open_transport, transfer_timeout)
-                asyncio.run(self._serve(new_executor, folder, all_addresses))
-        finally:
-            self._listener.close()
+        self._folder = folder
+        self._all_addresses = all_addresses
+        with closing(self._listener), torch.inference_mode(), suppress(_StopRequested):
+            model = self._load(config, device)
+            asyncio.run(self._serve(partial(self._new_executor, model, device, open_transport, transfer_timeout)))
 
     def stop(self) -> None:
         self._stop_requested = True
@@ -122,19 +120,18 @@ class Worker:
         self.stage = "freeing the KV cache"
         self._pause_requested = False
 
-    def _load(
-        self, config: ModelConfig, folder: Path, device: torch.device, all_addresses: list[WorkerAddresses]
-    ) -> Decoder:
+    def _load(self, config: ModelConfig, device: torch.device) -> Decoder:
         settings = self._settings
+        store = self._all_addresses[0].store
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._set_stage("joining its ranks")
-        tp, ep, self._pipeline = join_communicators(settings, self._rank, self._host, all_addresses[0].store, device)
+        tp, ep, self._pipeline = join_communicators(settings, self._rank, self._host, store, device)
 
         self._set_stage("loading weights")
         model = config.build(settings, tp, ep, stage=self._engine_rank // settings.tp)
-        ranks = InstanceRanks(self._rank, settings.world_size, self._host, all_addresses[0].store, self._check_requests)
-        self.loaded = load_weights(model, settings, folder, device, ranks, self._on_loaded)
+        ranks = InstanceRanks(self._rank, settings.world_size, self._host, store, self._check_requests)
+        self.loaded = load_weights(model, settings, self._folder, device, ranks, self._on_loaded)
         return model
 
     def _new_executor(
@@ -165,16 +162,14 @@ class Worker:
             timeout,
             host_sizes,
         )
-        return Executor(runner, connector, groups, self._pipeline)
+        return Executor(runner, connector, self._pipeline)
 
-    async def _serve(
-        self, new_executor: Callable[[], Executor], folder: Path, all_addresses: list[WorkerAddresses]
-    ) -> None:
+    async def _serve(self, new_executor: Callable[[], Executor]) -> None:
         with closing(await self._listener.start()):
             while True:
                 # Whatever ends the loop, the sockets close, so the router and the other ranks learn of it at once.
                 with self._open_channels:
-                    await self._run_until_paused(new_executor(), folder, all_addresses)
+                    await self._run_until_paused(new_executor())
                     self.stage = "paused"  # with the sockets open, as other ranks may still be in their loops
                     while self._pause_requested and not self._stop_requested:
                         await asyncio.sleep(0.02)
@@ -183,12 +178,12 @@ class Worker:
                 if self._settings.device == "cuda":
                     release_cached_memory()
 
-    async def _run_until_paused(self, executor: Executor, folder: Path, all_addresses: list[WorkerAddresses]) -> None:
+    async def _run_until_paused(self, executor: Executor) -> None:
         loop: Leader | Follower
         if self._engine_rank == 0:
-            loop = self._leader = await self._lead(executor, folder, all_addresses)
+            loop = self._leader = await self._lead(executor)
         else:
-            loop = await self._follow(executor, all_addresses)
+            loop = await self._follow(executor)
         gc.freeze()  # or every full collection would pause a step to walk all of torch
         self._set_stage("ready")
         try:
@@ -200,26 +195,26 @@ class Worker:
         finally:
             self._leader = None  # it holds the KV cache
 
-    async def _follow(self, executor: Executor, all_addresses: list[WorkerAddresses]) -> Follower:
+    async def _follow(self, executor: Executor) -> Follower:
         settings = self._settings
-        leader = await self._call(self._rank - self._engine_rank, all_addresses, LeaderMessage)
+        leader = await self._call(self._rank - self._engine_rank, LeaderMessage)
         leader.send([executor.connector.metadata])
         return Follower(
             executor, leader, self._heartbeat, reports_results=self._engine_rank == settings.engine_ranks - settings.tp
         )
 
-    async def _lead(self, executor: Executor, folder: Path, all_addresses: list[WorkerAddresses]) -> Leader:
+    async def _lead(self, executor: Executor) -> Leader:
         """A leader is called by its followers. Leaders that share experts each call those of lower rank."""
         settings = self._settings
         follower_ranks = range(self._rank + 1, self._rank + settings.engine_ranks)
-        leader_ranks = range(0, len(all_addresses), settings.engine_ranks) if settings.expert_parallel else range(0)
+        leader_ranks = range(0, settings.world_size, settings.engine_ranks) if settings.expert_parallel else range(0)
         lower_leaders = [rank for rank in leader_ranks if rank < self._rank]
         higher_leaders = [rank for rank in leader_ranks if rank > self._rank]
 
-        constraints = ConstraintManager(folder, executor.runner.vocab_size)
+        constraints = ConstraintManager(self._folder, executor.runner.vocab_size)
         assert self.loaded
-        check_tokenizer(self.loaded, folder)
-        peers = [await self._call(rank, all_addresses, StepAnnouncement) for rank in lower_leaders]
+        check_tokenizer(self.loaded, self._folder)
+        peers = [await self._call(rank, StepAnnouncement) for rank in lower_leaders]
         callers = await self._accept({str(rank) for rank in (*higher_leaders, *follower_ranks)})
         peers += [self._channel(callers[str(rank)], rank, StepAnnouncement) for rank in higher_leaders]
         followers = [self._channel(callers[str(rank)], rank, FollowerMessage | RankMetadata) for rank in follower_ranks]
@@ -256,8 +251,8 @@ class Worker:
                 streams[1].close()
         return callers
 
-    async def _call(self, rank: int, all_addresses: list[WorkerAddresses], kind: Any) -> Channel[Any]:
-        streams = await connect(all_addresses[rank].control, self._secret, name=str(self._rank))
+    async def _call(self, rank: int, kind: Any) -> Channel[Any]:
+        streams = await connect(self._all_addresses[rank].control, self._secret, name=str(self._rank))
         return self._channel(streams, rank, kind)
 
     def _channel(self, streams: Streams, rank: int, kind: Any) -> Channel[Any]:

@@ -150,7 +150,7 @@ def test_faint_weights_on_small_fp8_values_survive_float16(kernel):
         got = gpu.attention((q.half(), None, None), cache, metadata, options)
     else:
         entries = PagedCache(cache, batch.slot_mappings[0], metadata.block_tables, 16)
-        rows = RowPositions(batch.positions, batch.table_offsets)
+        rows = RowPositions(batch.inputs.positions, batch.inputs.table_offsets)
         got = gpu.sparse_attention(q.half(), rows, None, entries, None, options)
     assert_close(got, reference.attention((q, None, None), cache, metadata, options))
 

@@ -24,7 +24,7 @@ def step(block_size):
         kv = KVTensor.quantize(noise(parts, 1, num_slots // min(ratio, block_size), dim), dtype, rotated_dim)
         return PagedCache(kv, batch.slot_mappings[0], batch.attention[0].block_tables, block_size, ratio, window)
 
-    return RowPositions(batch.positions, batch.table_offsets), cache
+    return RowPositions(batch.inputs.positions, batch.inputs.table_offsets), cache
 
 
 def real_picks(picks, rows, ratio):

@@ -92,11 +92,11 @@ def test_a_grammar_that_becomes_ready_while_a_step_is_planned_waits_for_its_bloc
     """The prompt fills its blocks exactly, so its first decode needs a new one."""
     compiled = hold_masks(monkeypatch, lambda _, number: number == 1)
     scheduler = Engine(tiny("llama")).scheduler
-    job_done, grow_running = threading.Event(), scheduler._queues.grow_running
+    job_done, grow_running = threading.Event(), scheduler.queues.grow_running
     scheduler.constraints.on_job_done = job_done.set
     params = SamplingParams(5, grammar=LLMatcher.grammar_from_regex("(?s:.*)"))
     scheduler.add_request(AddRequest(1, "", Prompt(array("i", [5] * 32).tobytes()), 32, params, receive_from="prefill"))
-    scheduler.admit_receivers()
+    scheduler.queues.admit_receivers()
     scheduler.transfers.on_report(TransferDone(1, 0))
     scheduler.handoffs.on_first_token(FirstToken(1, 70))
 
@@ -106,7 +106,7 @@ def test_a_grammar_that_becomes_ready_while_a_step_is_planned_waits_for_its_bloc
         assert job_done.wait(60)
         return may_schedule
 
-    scheduler._queues.grow_running = grow_and_finish_compiling
+    scheduler.queues.grow_running = grow_and_finish_compiling
     assert scheduler.schedule() is None
     [chunk] = scheduler.schedule().chunks
     assert (chunk.end, scheduler.sequences[1].blocks.capacity) == (33, 48)
@@ -114,7 +114,7 @@ def test_a_grammar_that_becomes_ready_while_a_step_is_planned_waits_for_its_bloc
 
 def test_a_chunk_with_no_block_stops_the_engine(tiny):
     engine = Engine(tiny("llama"))
-    engine.scheduler._queues.grow_running = lambda **_: True
+    engine.scheduler.queues.grow_running = lambda **_: True
     engine.add(0, stop_tokens=())
     with pytest.raises(RuntimeError, match="no KV block for token 32"):
         engine.run()

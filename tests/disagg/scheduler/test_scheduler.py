@@ -277,7 +277,7 @@ def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak
     world = World(Engine(specs, *prefill), Engine(specs, *decode), requests, num_failures, seed)
     moves = [world.submit, world.route, world.transfer, world.fail_a_transfer, world.report]
     for engine in world.engines:
-        moves += [engine.launch, engine.launch, engine.finish, engine.scheduler.admit_receivers]
+        moves += [engine.launch, engine.launch, engine.finish, engine.scheduler.queues.admit_receivers]
         moves.append(partial(engine.copy, world.random))
     aborted, turn = set(), 0
     while world.unsent or world.attempts or any(engine.is_busy for engine in world.engines):
@@ -341,7 +341,7 @@ def test_a_handoff_does_not_store_shared_blocks_whose_step_has_not_run():
     scheduler.add_request(AddRequest(1, "", Prompt(bytes(4 * 40)), 40, SamplingParams(3)))
     scheduler.schedule()
     scheduler.add_request(AddRequest(2, "", Prompt(bytes(4 * 50)), 50, SamplingParams(3), receive_from="prefill"))
-    scheduler.admit_receivers()
+    scheduler.queues.admit_receivers()
     scheduler.transfers.on_report(TransferDone(2, 1))
     scheduler.handoffs.on_first_token(FirstToken(2, 5))
     _, command = scheduler.outbox.take_commands()
@@ -380,7 +380,7 @@ def test_handoffs_wait_for_a_common_prefix_only_if_they_can_reuse_it(specs, num_
         scheduler.add_request(
             AddRequest(name, "", Prompt(bytes(4 * 50)), 50, SamplingParams(3), receive_from="prefill"), link="peer"
         )
-    scheduler.admit_receivers()
+    scheduler.queues.admit_receivers()
     assert scheduler.outbox.messages[""] == [BlocksReserved(name) for name in range(num_reserved)]
 
 

@@ -99,7 +99,8 @@ class FakeRank:
         self.paths, self.sender = SimpleNamespace(device=torch.device("cpu"), slots_in_use=0), self
         self.first_layer = 0
         self.link_answer = (1e9, None)
-        self.executor = Executor(self, self, GROUPS)
+        self.groups = GROUPS
+        self.executor = Executor(self, self)
 
     def logged(self, kind):
         return [entry for entry in self.log if isinstance(entry, kind)]
