@@ -14,9 +14,9 @@ TEKKEN = "tekken.json"  # Mistral's own format
 
 
 def load_grammar_tokenizer(folder: Path, vocab_size: int) -> LLTokenizer:
-    """Holds the GIL for about a second, so call it at start.
+    """Holds the GIL for about a second, so call it at startup.
 
-    Its `eos_token` is an added token that the model's own tokenizer lacks. It stands for a request's own stop tokens.
+    Its `eos_token` is an extra token that the model lacks. In a mask, it stands for the request's own stop tokens.
     """
     try:
         tokenizer = msgspec.json.decode(_read_tokenizer_json(folder), type=dict[str, msgspec.Raw])

@@ -29,7 +29,7 @@ MAX_RETRY_SECONDS = 30.0
 
 
 def retry_delay(num_failures: int) -> float:
-    """How long a link is left alone after that many failures in a row."""
+    """The backoff before a link is tried again, after this many consecutive failures."""
     return min(FIRST_RETRY_SECONDS * 2.0 ** min(num_failures - 1, 32), MAX_RETRY_SECONDS)
 
 
@@ -48,8 +48,8 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the answer must not contain
-    grammar: str | None = None  # in llguidance's format; it holds from the first generated token
-    grammar_seconds: float = 0.0  # that it took the router to compile
+    grammar: str | None = None  # in llguidance's format; it applies from the first generated token
+    grammar_seconds: float = 0.0  # how long the router took to compile the grammar
     priority: int = 0  # a lower one is scheduled first, and preempted last
     logprobs: int | None = None  # how many alternatives to report with each token
     prompt_logprobs: int | None = None
@@ -69,7 +69,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class Peer(Struct, frozen=True, array_like=True):
-    """How one engine reaches another."""
+    """What one engine needs to connect to another."""
 
     key: str  # as in its EngineInfo
     address: Address
@@ -86,8 +86,8 @@ class AddRequest(Message, frozen=True):
     params: SamplingParams
     send_to: Peer | None = None  # the decode engine, if this one only prefills
     receive_from: str | None = None  # the key of the prefill engine, if this one only decodes
-    tenant: str = ""  # tenants take turns in the queue
-    is_retry: bool = False  # it has waited once already, so it goes to the front of the queue
+    tenant: str = ""  # for fair queuing
+    is_retry: bool = False  # it has already waited in a queue, so it goes to the front
 
 
 class Abort(Message, frozen=True):
@@ -167,11 +167,11 @@ class EngineCounters(Struct):
     kv_bytes_received: int = 0
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
-    non_finite_logits: int = 0  # sequences that ended for that
+    non_finite_logits: int = 0  # sequences that failed because their logits were NaN or infinite
 
 
 class EngineStats(Message, frozen=True):
-    """Sent whenever a figure changes."""
+    """Sent whenever a value changes."""
 
     free_blocks: int = 0
     running: int = 0
@@ -181,14 +181,14 @@ class EngineStats(Message, frozen=True):
 
 
 class CacheChanged(Message, frozen=True):
-    """Blocks that its prefix cache has gained and lost, in either tier. The first on a connection lists them all."""
+    """Blocks that entered and left the prefix cache, host tier included. The first message lists every block."""
 
     added: list[int]  # short hashes (see prompt.py)
     removed: list[int]
 
 
 class OtherLoad(Message, frozen=True):
-    """What the other routers have given the engine. A router knows its own part sooner than any report."""
+    """The load that other routers have put on the engine. Each router tracks its own share without delay."""
 
     sequences: int = 0
     queued_tokens: int = 0  # prompt tokens yet to be computed or given blocks
@@ -201,7 +201,7 @@ class LinkStatus(Message, frozen=True):
     """A link over which the engine sends KV. It is sent whenever it changes."""
 
     receiver: str  # its key
-    # suspect: its last hand-off failed. retrying: it has been unusable for a moment. down: for longer.
+    # suspect: its last hand-off failed. retrying: it has just become unusable. down: it has stayed unusable.
     state: Literal["opening", "up", "suspect", "retrying", "down", "closed"]
     has_opened: bool = False  # at least once
     bytes_per_second: float | None = None
@@ -228,7 +228,7 @@ class LinkAccepted(Message, frozen=True):
 
 
 class LinkTimed(Message, frozen=True):
-    """The sender has finished its test transfer, so the receiver may accept its next link."""
+    """The sender has measured the link's bandwidth, so the receiver may start to open its next link."""
 
 
 class StartTransfer(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""What the launcher tells a rank and the router. Every value is final: defaults are resolved before this."""
+"""The settings that the launcher gives to ranks and routers. It has already resolved every default."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -21,7 +21,7 @@ class EngineSettings:
     max_num_batched_tokens: int
     kv_cache_bytes: int | None  # per rank; None takes what memory_fraction leaves (GPUs only)
     host_cache_bytes: int = 0  # per rank
-    memory_fraction: float = 1.0  # of the GPU's whole memory, for this rank
+    memory_fraction: float = 1.0  # this rank's share of the GPU's total memory
     tp: int = 1
     pp: int = 1
     dp: int = 1
@@ -29,16 +29,16 @@ class EngineSettings:
     dual_batch_overlap: bool = False  # only with expert_parallel
     shared_gpu: bool = False  # two of the instance's ranks share a GPU, which NCCL refuses
     dummy_weights: bool = False
-    quantization: Literal["fp8"] | None = None  # of a 16-bit checkpoint, as it loads
+    quantization: Literal["fp8"] | None = None  # applied to a 16-bit checkpoint as it loads
     hf_overrides: str = ""  # only for the fingerprint, as the model's config already has them
     enforce_eager: bool = False
     prefix_caching: bool = True
     speculate: Literal["ngram"] | None = None
-    target_gap_ms: float | None = None  # None fills every step up to max_num_batched_tokens
+    target_gap_ms: float | None = None  # the inter-token latency target; None fills steps to max_num_batched_tokens
 
     @property
     def engine_ranks(self) -> int:
-        """The consecutive ranks that one scheduler leads: a TP group for each pipeline stage."""
+        """The number of ranks that one scheduler leads: a TP group for each pipeline stage."""
         return self.tp * self.pp
 
     @property
@@ -72,4 +72,4 @@ class RouterSettings:
     tool_call_parser: str | None = None  # None detects it from the checkpoint
     reasoning_parser: str | None = None
     otlp_traces_endpoint: str | None = None
-    vllm_dtype: Dtype | None = None  # for /status, as vLLM does not tell; None if vLLM chooses
+    vllm_dtype: Dtype | None = None  # for /status, as vLLM does not report it; None if vLLM chooses

@@ -1,7 +1,7 @@
-"""Internal connections, over asyncio's streams, so that a slow reader never blocks a sender.
+"""Connections between routers and ranks. They use asyncio's streams, so a slow reader never blocks a sender.
 
-A caller first proves that it knows the deployment's secret. Both ends then send packets: a 4-byte length, and a list
-of typed messages in MessagePack.
+The client first proves that it knows the deployment's secret. Both ends then send packets: a 4-byte length, followed by
+a list of typed messages in MessagePack.
 """
 
 import asyncio
@@ -48,7 +48,7 @@ class Channel(Generic[T]):
         return self._writer.transport.get_write_buffer_size()
 
     def send(self, messages: Sequence[object]) -> None:
-        """Never waits: what the socket cannot take now is buffered. If the peer is gone, `receive` says so."""
+        """Never blocks: what the socket cannot take now is buffered. If the peer has gone, `receive` raises."""
         if not self._writer.is_closing():
             body = msgspec.msgpack.encode(messages)
             self._writer.write(len(body).to_bytes(_LENGTH_BYTES) + body)
@@ -58,7 +58,7 @@ class Channel(Generic[T]):
         await self._writer.drain()
 
     async def receive(self) -> list[T]:
-        """The next packet's messages. Raises ConnectionError once the peer is gone, or has sent anything else."""
+        """The next packet's messages. Raises ConnectionError if the peer has gone, or the packet is malformed."""
         try:
             length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
             if length > MAX_PACKET_BYTES:
@@ -74,7 +74,7 @@ class Channel(Generic[T]):
 
 
 async def connect(address: Address, secret: str, name: str) -> Streams:
-    """Calls a Listener, which learns the caller's name. It waits as long as the listener takes to start."""
+    """Connects to a Listener, and tells it this caller's name. Waits for as long as the listener takes to start."""
     reader, writer = await asyncio.open_connection(*address)
     try:
         nonce = await reader.readexactly(_NONCE_BYTES)
@@ -102,7 +102,7 @@ def keep_alive(streams: Streams, unacknowledged_seconds: int = 0) -> None:
 
 
 class Listener:
-    """Has an address from the start, and answers calls once it is started in an event loop."""
+    """A server socket that is bound at once, and accepts connections after `start` is called in an event loop."""
 
     def __init__(self, host: str, secret: str) -> None:
         self._socket = socket.create_server((host, 0))

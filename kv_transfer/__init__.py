@@ -1,1 +1,1 @@
-"""Moves KV between ranks as staged, checksummed frames. Knows no model and no request."""
+"""Moves KV between ranks as staged, checksummed frames. It knows nothing of models or requests."""

@@ -19,7 +19,7 @@ class DeviceEvent(Protocol):
 
 
 class CompletedEvent:
-    """The CPU's event: its work is done when the call returns."""
+    """An event that has always completed, as work on the CPU is synchronous."""
 
     def query(self) -> bool:
         return True
@@ -33,10 +33,10 @@ class Codec(Protocol):
         """An event for the model's work that has been launched so far."""
 
     def pack(self, staged: StagedFrame, block_table: Tensor, computed: DeviceEvent) -> DeviceEvent:
-        """Starts once the event `computed` has completed."""
+        """Gathers a frame from the cache into its staging slot, once the event `computed` has completed."""
 
     def unpack(self, staged: StagedFrame, block_table: Tensor, corrupt: Tensor) -> DeviceEvent:
-        """By the time the event completes, `corrupt[0]` has been set if a checksum was wrong."""
+        """Scatters a frame into the cache. By the returned event, `corrupt[0]` is set if a checksum was wrong."""
 
     def copy_blocks(self, staged: StagedFrame, blocks: Tensor, corrupt: Tensor | None) -> None:
         """Packs computed blocks, one into each of the first slots, or unpacks them if `corrupt` [blocks] is given.
@@ -45,7 +45,7 @@ class Codec(Protocol):
         """
 
     def copy_bytes(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        """Between the device and pinned memory, in order with the packing and unpacking."""
+        """Copies between the device and pinned memory, on the same stream as packing and unpacking."""
 
     def record_copies(self) -> DeviceEvent:
         """An event for the packing and unpacking that has been launched so far."""

@@ -1,4 +1,4 @@
-"""One rank's end of every link and hand-off. Nothing here blocks or runs by itself: the engine polls it."""
+"""One rank's end of every link and transfer. Nothing here blocks or has a thread: the engine polls it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -82,13 +82,13 @@ class Connector:
                 self._receiver.release(handoff)
             case messages.CopyBlocks():
                 assert self._host_store
-                # A store waits for the step that computes its blocks. A load fills free blocks, which no step uses,
-                # but an aborted hand-off may still be unpacking there.
+                # A store waits for the step that computes its blocks. A load fills free blocks, which no step uses, but
+                # it must wait for an aborted hand-off that may still be unpacking into them.
                 ready = self._codec.record_event() if command.to_host else self._codec.record_copies()
                 self._host_store.start(command, ready)
 
     def poll(self) -> list[messages.ConnectorEvent]:
-        """Moves every frame along as far as it can go now, and returns what has happened."""
+        """Advances every transfer as far as it can without waiting, and returns the events since the last call."""
         for remote, notification in self.paths.notifications():
             match notification:
                 case messages.Offer():
@@ -191,7 +191,7 @@ class Connector:
             direct.notify(answer)
 
     def _compile_codec(self, group: int, dtype: str, unpack: bool) -> None:
-        """Copies one token of block 0, which holds no sequence, so that no request waits for a compiler."""
+        """Packs one token of the null block, so that no request waits for Triton to compile the kernel."""
         layout = self._layouts[group]
         head = layout.heads_of(self._rank).start
         frame = messages.Frame(

@@ -1,4 +1,4 @@
-"""What staging needs from the CUDA driver itself: plain memory, pinning, and control over IPC mappings."""
+"""Direct calls to the CUDA driver: allocation outside torch, pinning, and control over IPC mappings."""
 
 import ctypes
 import weakref
@@ -66,7 +66,7 @@ class IpcHandle(Struct, frozen=True):
         return None if failed else IpcHandle(_host_id(), bytes(raw))
 
     def open(self) -> int | None:
-        """Maps the memory, and returns its address. None if this GPU cannot reach it. Opens are counted."""
+        """Maps the memory and returns its address, or None if this GPU cannot access it. The driver counts opens."""
         if self.host != _host_id():
             return None
         address = ctypes.c_uint64()

@@ -24,8 +24,8 @@ EARLY_SECONDS = 5.0  # how long an offer waits for its hand-off to be opened
 @dataclass(frozen=True)
 class OutgoingFrame:
     frame: Frame | None  # None for a link's probe
-    computed: DeviceEvent  # the frame is not offered before this, so a receiver's slot is held only while bytes move
-    pack: Callable[[Tensor], tuple[DeviceEvent, int]]  # fills a slot; returns when that is done, and the bytes used
+    computed: DeviceEvent  # it is offered only after this, so a receiver's slot is never held during compute
+    pack: Callable[[Tensor], tuple[DeviceEvent, int]]  # fills a slot; returns a completion event and the bytes used
     on_sent: Callable[[int, float], None]  # called with the bytes and the seconds of the write
     on_failed: Callable[[str], None]
 
@@ -100,14 +100,14 @@ class SendQueue:
                     if self._packed[later].deadline:
                         self._packed[later].deadline = now + self._timeout
             elif packed.deadline and time.monotonic() > packed.deadline:
-                raise TransportError(f"the peer took no frame for {self._timeout:g} s")
+                raise TransportError(f"the peer accepted no frame for {self._timeout:g} s")
 
     def _pack_frames(self, remote: RingConnection) -> None:
         queue = self._queued[remote]
         ring = remote.path.ring
         window = len(ring.slots) // 2  # so that one stalled remote cannot hold a whole ring, on either side
         while queue and ring.free and len(self._serials_for(remote)) < window:
-            # With the ring idle, a frame is packed ahead: the device then starts on it the moment it is computed.
+            # If the ring is idle, launch the pack early, so that it starts as soon as the KV has been computed.
             if self._packed and not queue[0].computed.query():
                 break
             outgoing = queue.popleft()
@@ -149,7 +149,7 @@ class ReceiveQueue:
     is_known: Callable[[int], bool]  # whether this rank has a hand-off's Receive, which may arrive after its frames
 
     def __post_init__(self) -> None:
-        self._offers: list[tuple[RingConnection, Offer, float]] = []  # waiting for a free slot, since that time
+        self._offers: list[tuple[RingConnection, Offer, float]] = []  # waiting for a slot, with arrival times
         self._credited: dict[tuple[RingConnection, int], _CreditedFrame] = {}  # by remote and serial
         self.last_arrival: dict[str, float] = defaultdict(float)  # by peer
 
@@ -191,7 +191,7 @@ class ReceiveQueue:
         for (remote, serial), credited in list(self._credited.items()):
             if credited.unpacked is None:
                 if now > credited.deadline:
-                    self._retire(remote, serial, f"a frame was announced and did not come in {self.timeout:g} s")
+                    self._retire(remote, serial, f"a frame was announced but did not arrive within {self.timeout:g} s")
             elif credited.unpacked.query():
                 corrupt = remote.path.ring.corrupt[credited.slot][0]
                 self._retire(remote, serial, "a frame failed its checksum" if corrupt else None)
@@ -202,7 +202,7 @@ class ReceiveQueue:
             if not free or is_early:
                 self._offers.append((remote, offer, arrived))
                 continue
-            with suppress(TransportError):  # the sender's own deadline ends that hand-off
+            with suppress(TransportError):  # the sender will time out
                 remote.notify(Credit(offer.serial, free[-1]))
                 self._credited[remote, offer.serial] = _CreditedFrame(offer.frame, free.pop(), now + self.timeout)
 

@@ -1,7 +1,7 @@
-"""Blocks of KV in host memory. Each is a frame, packed and checked by the same codec as those of a hand-off.
+"""Blocks of KV in host memory. Each is a frame, packed and checked by the same codec as a hand-off's frames.
 
-They pass through a buffer on the device, from which its copy engine takes them. A kernel that wrote to the host itself
-would hold up the model's kernels for as long as the bytes take to cross the bus.
+Blocks are packed into a buffer on the device, and the copy engine moves them from there. A kernel that wrote straight
+to host memory would stall the model's kernels for as long as the bytes take to cross PCIe.
 """
 
 from array import array
@@ -21,8 +21,8 @@ from kv_transfer.layout import KVLayout
 from kv_transfer.messages import BlockCopy, CopyBlocks, Frame, TransferDone
 from kv_transfer.staging import StagedFrame, align, frame_offsets
 
-BUFFER_BYTES = 40 << 20  # about 1 ms on the bus, and a load may wait for two batches of stores
-MAX_BLOCKS_AT_ONCE = 32  # each is a copy to launch, and the engine's thread has steps to launch too
+BUFFER_BYTES = 40 << 20  # about 1 ms over PCIe; a load may wait for two such batches of stores
+MAX_BLOCKS_AT_ONCE = 32  # each block is a copy to launch, on the thread that also launches steps
 MAX_BATCHES_IN_FLIGHT = 2
 INT32_MAX = (1 << 31) - 1
 
@@ -31,7 +31,7 @@ INT32_MAX = (1 << 31) - 1
 class _Job:
     command: CopyBlocks
     ready: DeviceEvent  # earlier work that may still write to its blocks
-    unlaunched: list[BlockCopy]  # by cache group
+    unlaunched: list[BlockCopy]  # sorted by cache group
     damaged: frozenset[BlockCopy] = frozenset()
 
 
@@ -44,7 +44,7 @@ class _Batch(NamedTuple):
 
 
 def stored_block_bytes(layout: KVLayout, block_size: int) -> int:
-    """One rank's part of a block, with its checksums."""
+    """The size of one rank's shard of a block in host memory, checksums included."""
     *_, num_bytes = frame_offsets(_frame(0, layout, 0, block_size), layout)
     return align(num_bytes)
 
@@ -122,7 +122,7 @@ class HostStore:
         return _Batch(job, copies, not job.unlaunched, corrupt, self._codec.record_copies())
 
     def _upload(self, copies: Sequence[BlockCopy]) -> Tensor:
-        """The checksum depends on the key, so a block that holds other tokens fails it."""
+        """Returns [copies, 2]: device block and key. The key seeds the checksum, so a block of other tokens fails."""
         pairs = array("i", [number for copy in copies for number in (copy.device_block, copy.key & INT32_MAX)])
         return self._codec.upload_table(pairs.tobytes()).view(-1, 2)
 

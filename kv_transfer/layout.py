@@ -21,7 +21,7 @@ class KVLayout(Struct, frozen=True):
     dtype: str
     tp: int
     stage_starts: tuple[int, ...] = (0,)  # the first layer of each pipeline stage, which has `tp` consecutive ranks
-    # A latent ends in this many numbers that RoPE has turned. In fp8 they stay in bfloat16, as in DeepSeek's own code.
+    # The size of the RoPE part at the end of an MLA latent. An fp8 cache keeps it in bfloat16, as DeepSeek's code does.
     rotated_dim: int = 0
 
     @property
@@ -32,7 +32,7 @@ class KVLayout(Struct, frozen=True):
         return heads_of_rank(self.heads, rank % self.tp, self.tp)
 
     def layers_of(self, rank: int) -> range:
-        """Empty if the rank's stage has no layer of this group."""
+        """The layers that a rank holds. Empty if its pipeline stage has no layer of this group."""
         stage = rank // self.tp
         return range(*(*self.stage_starts, self.layers)[stage : stage + 2])
 
@@ -42,7 +42,7 @@ class KVLayout(Struct, frozen=True):
         return max(len(self.layers_of(rank)) for rank in range(0, self.num_ranks, self.tp))
 
     def index_in_cache(self, layer: int) -> int:
-        """A layer's place in the cache of the ranks that hold it."""
+        """A layer's index in the cache tensor of the ranks that hold it."""
         return layer - self.stage_starts[bisect_right(self.stage_starts, layer) - 1]
 
     def row_bytes(self, dtype: str) -> int:
@@ -50,7 +50,7 @@ class KVLayout(Struct, frozen=True):
         return self.parts * sum(self.vector_bytes(dtype))
 
     def vector_bytes(self, dtype: str) -> tuple[int, int, int]:
-        """What a vector takes in each of a KVTensor's tensors: its values, its scale and its rotated part."""
+        """A vector's bytes in each of a KVTensor's tensors: its values, its scale and its RoPE part."""
         if dtype != "fp8":
             return self.dim * ITEM_BYTES[dtype], 0, 0
         return self.dim - self.rotated_dim, SCALE_BYTES, self.rotated_dim * ITEM_BYTES[ROTATED_DTYPE]
@@ -61,7 +61,7 @@ class KVLayout(Struct, frozen=True):
         return self.rank_layers * len(self.heads_of(0)) * self.row_bytes(self.dtype)
 
     def mismatch(self, other: "KVLayout") -> str | None:
-        """Why KV of the other layout is of no use here. Dtype, TP size and stages may differ freely."""
+        """Why KV in the other layout cannot be used here, if so. Dtype, TP size and pipeline stages may differ."""
         for field in ("layers", "parts", "heads", "dim", "rotated_dim"):
             if getattr(self, field) != getattr(other, field):
                 return f"{field} is {getattr(self, field)} here and {getattr(other, field)} there"
@@ -80,7 +80,7 @@ class Route(NamedTuple):
     source: int
     target: int
     heads: range
-    share: tuple[int, int]  # which of how many equal parts of the tokens
+    share: tuple[int, int]  # (index, count): which of that many equal parts of the tokens it sends
 
 
 def routes(source: KVLayout, target: KVLayout) -> list[Route]:
@@ -91,7 +91,7 @@ def routes(source: KVLayout, target: KVLayout) -> list[Route]:
 
 
 def _routes_from_one_stage(source: KVLayout, target: KVLayout) -> list[Route]:
-    """Ranks that hold copies share the sending."""
+    """If several source ranks hold copies of a head, they divide its tokens among them."""
     holders = [[rank for rank in range(source.tp) if head in source.heads_of(rank)] for head in range(source.heads)]
     copies_needed = max(1, target.tp // target.heads)
     found = []

@@ -17,11 +17,11 @@ PathName = Literal["direct", "host"]  # where frames are staged: on the cache's 
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    """Travels with its class's name, so that a union of messages can be decoded."""
+    """Encoded with its class name as a tag, so that a union of messages can be decoded."""
 
 
 class RingMetadata(Struct, frozen=True, array_like=True):
-    """How to reach one staging ring."""
+    """What a peer needs to connect to one staging ring."""
 
     name: str  # of its transport
     transport: bytes
@@ -33,7 +33,7 @@ class RankMetadata(Message, frozen=True):
     """All that a peer needs to exchange frames with one rank."""
 
     ring: RingMetadata  # of the direct path
-    model: str  # a fingerprint: KV means nothing to other weights
+    model: str  # the fingerprint of the weights, which both sides must share
     layouts: tuple[KVLayout, ...]  # one for each cache group
 
 
@@ -79,7 +79,7 @@ class Send(Message, frozen=True):
     id: int
     peer: str
     block_tables: tuple[bytes, ...]  # int32 block ids, for each cache group
-    ends: tuple[int, ...]  # the tokens in each. A recurrent state travels in the same way, with its rows as tokens.
+    ends: tuple[int, ...]  # the tokens in each group. A recurrent state is sent with its rows as tokens.
 
 
 class SendFrom(Message, frozen=True):
@@ -100,13 +100,13 @@ class Receive(Message, frozen=True):
 
 
 class StartDeadline(Message, frozen=True):
-    """The sender has computed everything: from now on, a long silence fails the hand-off."""
+    """The sender has computed everything, so from now on the hand-off times out if no frame arrives."""
 
     id: int
 
 
 class Release(Message, frozen=True):
-    """End a hand-off at any stage, any number of times. Its blocks may then be reused."""
+    """Cancel a hand-off at any stage. It is idempotent, and the hand-off's blocks may be reused afterwards."""
 
     id: int
 
@@ -115,7 +115,7 @@ class BlockCopy(Struct, frozen=True, array_like=True):
     group: int
     device_block: int
     host_block: int
-    key: int  # stands for the block's tokens, in its checksum
+    key: int  # the block's short hash, which seeds its checksum
 
 
 class CopyBlocks(Message, frozen=True):
@@ -188,7 +188,7 @@ class LinkReady(Message, frozen=True):
     peer: str
     bytes_per_second: float | None = None  # None if this rank timed nothing
     error: str | None = None
-    path: PathName | None = None  # the one that was timed
+    path: PathName | None = None  # the path that was chosen
 
 
 ConnectorEvent = TransferDone | TransferFailed | LinkReady

@@ -29,14 +29,14 @@ class _NixlMetadata(msgspec.Struct):
 
 
 class NixlTransport:
-    """For one thread only. NIXL's progress thread would spin, so it is off, and `notifications` does its work."""
+    """Not thread-safe. NIXL's progress thread would spin, so it is off, and `notifications` drives progress."""
 
     def __init__(self, ring: Tensor) -> None:
         # UCX's cache would keep a dead rank's ring mapped, and its GPU memory taken, until this process ends. Without
         # the cache, UCX maps the ring for each write. That costs little while we hold a mapping of our own.
         if ring.is_cuda:  # a build without CUDA would warn of the variable
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
-        self._ipc_mappings: dict[str, int | None] = {}  # by remote; None where CUDA IPC does not reach
+        self._ipc_mappings: dict[str, int | None] = {}  # by remote; None if CUDA IPC cannot map its ring
         self.name = uuid.uuid4().hex
         self._agent = nixl.nixl_agent(self.name, nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "peer"})
@@ -58,7 +58,7 @@ class NixlTransport:
         self._add_remote(remote)
 
     def disconnect(self, remote: str) -> None:
-        """The agent keeps the remote until that has died: UCX leaks a socket whenever a live one is removed."""
+        """The NIXL agent keeps the remote until it dies, as UCX leaks a socket whenever a live remote is removed."""
         self._remotes.pop(remote, None)
         if address := self._ipc_mappings.pop(remote, None):
             close_ipc_mapping(address)

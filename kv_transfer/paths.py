@@ -33,7 +33,7 @@ class Path:
 
 @dataclass(eq=False)
 class RingConnection:
-    """From one of this rank's rings to the ring of one rank of a peer."""
+    """A connection from one of this rank's staging rings to the ring of one rank of another engine."""
 
     peer: str
     path: Path
@@ -41,7 +41,7 @@ class RingConnection:
 
     @property
     def frame_bytes(self) -> int:
-        """The most that fits both sides' slots."""
+        """The largest frame that fits both sides' slots."""
         return min(self.path.ring.frame_bytes, self.remote.frame_bytes)
 
     def notify(self, notification: Notification) -> None:
@@ -73,7 +73,7 @@ class Paths:
         return {connection.peer for connection in self._connections.values()}
 
     def open(self, name: PathName) -> Path:
-        """A path takes memory from its first use on. Raises MemoryError if there is none."""
+        """Allocates the path's ring at its first use. Raises MemoryError if there is no room."""
         if name not in self._paths:
             ring = StagingRing(self._layouts, self.device, name)
             self._paths[name] = Path(name, ring, self._open_transport(ring.memory))
@@ -94,7 +94,7 @@ class Paths:
         del self._connections[connection.remote.name]
 
     def notifications(self) -> Iterator[tuple[RingConnection, Notification]]:
-        """Calling this also drives the writes in progress."""
+        """The notifications that have arrived. Calling this also drives the writes in progress."""
         arrived = [each for path in self._paths.values() for each in path.transport.notifications()]
         for remote, data in arrived:
             if remote not in self._connections:
@@ -102,6 +102,6 @@ class Paths:
             try:
                 notification = _NOTIFICATIONS.decode(data)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                log.warning("a malformed notification is ignored: %s", error)  # its frame's deadline will pass
+                log.warning("a malformed notification is ignored: %s", error)  # its frame will time out
                 continue
             yield self._connections[remote], notification

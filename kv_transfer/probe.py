@@ -1,4 +1,4 @@
-"""Times a new link and chooses its path. This also pays for the first contact before any request does."""
+"""Measures a new link's bandwidth and chooses its path. This also warms up the connection for the first request."""
 
 import logging
 import time
@@ -13,8 +13,8 @@ from kv_transfer.paths import Paths, RingConnection
 from kv_transfer.transport import TransportError
 
 log = logging.getLogger(__name__)
-PROBE_MEBIBYTES = (2, 2, 8, 32, 128, 128)  # a fast link shows its rate only on large frames
-PROBE_ENOUGH_SECONDS = 0.1  # a frame that takes this long has shown the rate, so the larger ones are skipped
+PROBE_MEBIBYTES = (2, 2, 8, 32, 128, 128)  # a fast link reaches its full bandwidth only with large frames
+PROBE_ENOUGH_SECONDS = 0.1  # after a frame that takes this long, the larger ones are skipped
 # Below this rate, the host path is timed too. An emulated write moves about 0.3 GB/s, and host memory 2 to 3.
 SLOW_BYTES_PER_SECOND = {"cuda": 2e9, "cpu": 0.0}
 BANDWIDTH = attrgetter("bytes_per_second")
@@ -54,7 +54,7 @@ class LinkProbe:
     def _choose_path(self, direct: RingConnection) -> Polled[TimedConnection]:
         timed = yield from self._time(direct)
         slow = SLOW_BYTES_PER_SECOND[self._paths.device.type]
-        if timed.bytes_per_second < slow:  # once more, since a passing stall must not condemn a fast link
+        if timed.bytes_per_second < slow:  # measure again, in case the first result was a brief stall
             timed = max(timed, (yield from self._time(direct)), key=BANDWIDTH)
         if timed.bytes_per_second < slow:
             try:
@@ -73,7 +73,7 @@ class LinkProbe:
             yield
         answer = self._answers[direct]
         if answer.ring is None:
-            raise TransportError(f"the peer has failed: {answer.error}")
+            raise TransportError(f"the peer could not open a host path: {answer.error}")
         return self._paths.connect(direct.peer, "host", answer.ring)
 
     def _time(self, connection: RingConnection) -> Polled[TimedConnection]:
@@ -89,7 +89,7 @@ class LinkProbe:
         return TimedConnection(connection, best)
 
     def _send(self, connection: RingConnection, size: int) -> Polled[float]:
-        """Sends whatever a slot holds. Returns the seconds that the write took."""
+        """Writes `size` arbitrary bytes. Returns the seconds that the write took."""
         durations: list[float] = []
         errors: list[str] = []
         outgoing = OutgoingFrame(

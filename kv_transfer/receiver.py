@@ -18,7 +18,7 @@ from kv_transfer.staging import StagedFrame, frame_offsets
 @dataclass
 class _IncomingHandoff:
     command: Receive
-    # For each cache group. It is uploaded at first use, as on a shared GPU a copy would interrupt prefill's step.
+    # For each cache group. Each is uploaded at first use, as on a shared GPU a copy would interrupt prefill's step.
     block_tables: Sequence[Callable[[], Tensor]]
     missing_rows: int
     due_since: float | None = None  # None while the sender may still be queueing or computing
@@ -36,7 +36,7 @@ class Receiver:
     def __post_init__(self) -> None:
         self._peers: set[str] = set()
         self._handoffs: dict[int, _IncomingHandoff] = {}
-        self._opened: deque[int] = deque(maxlen=1024)  # the latest, as frames may still come for one that has ended
+        self._opened: deque[int] = deque(maxlen=1024)  # recent ids, as frames may arrive after a hand-off ends
         self.queue = ReceiveQueue(self.timeout, self._unpack, self._on_frame_done, self._is_known)
 
     @property

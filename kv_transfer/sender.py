@@ -14,8 +14,8 @@ from kv_transfer.messages import ConnectorEvent, Frame, Send, SendFrom, Span, Tr
 from kv_transfer.paths import RingConnection
 from kv_transfer.staging import StagedFrame
 
-# With small frames, little is left to send when the forward pass ends. But each frame slows that pass a little. So a
-# frame has an eighth of the layers, or as many as the link moves in a millisecond if that is more.
+# Small frames leave little to send after the forward pass, but each frame slows that pass a little. So a frame has an
+# eighth of the layers, or as many as the link moves in a millisecond if that is more.
 FRAMES_PER_PASS = 8
 MIN_FRAME_SECONDS = 1e-3
 
@@ -33,11 +33,11 @@ class Destination:
 
 @dataclass
 class _GroupProgress:
-    """How far one cache group of a hand-off has been cut into regions: some layers of one chunk's tokens."""
+    """How much of one cache group has been cut into regions. A region is some layers of one chunk's tokens."""
 
     destinations: list[Destination]
     block_table: Callable[[], Tensor]  # uploads it at first use, so that the forward pass starts sooner
-    layers: range  # those that this rank holds
+    layers: range  # the layers that this rank holds
     tokens_cut: int  # the tokens before this one are cut in every layer
     layers_cut: int  # the chunk after those tokens is cut up to this layer
     regions: list[tuple[Span, Span, DeviceEvent]] = field(default_factory=list)  # not yet queued: layers, tokens, ready
@@ -152,7 +152,7 @@ class Sender:
         self._finish_if_sent(handoff_id, handoff)
 
     def _split(self, handoff_id: int, group: int, layers: Span, tokens: range, destination: Destination) -> list[Frame]:
-        """Frames that each fit a staging slot."""
+        """Splits a region into frames that each fit a staging slot."""
         part, num_parts = destination.share
         tokens = tokens[len(tokens) * part // num_parts : len(tokens) * (part + 1) // num_parts]
         token_bytes = (layers[1] - layers[0]) * _token_bytes(self.layouts[group], destination)

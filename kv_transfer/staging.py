@@ -1,4 +1,4 @@
-"""Staging is the only memory that peers write to. No remote write touches the cache, so a late one cannot harm it."""
+"""Staging buffers: the only memory that peers write to. So a late remote write cannot corrupt the KV cache."""
 
 import math
 from collections.abc import Sequence
@@ -76,7 +76,7 @@ class StagedFrame:
         return self._slot[: self._checksums_offset]
 
     def in_slot(self, index: int, handoff: int) -> "StagedFrame":
-        """The frame in one of the slots."""
+        """Views of the frame in slot `index`, with another hand-off id. Only for a StagedFrame over several slots."""
         staged = copy(self)
         staged.frame = replace(self.frame, handoff=handoff)
         staged.kv, staged.checksums, staged._slot = self.kv[index], self.checksums[index], self._slot[index]

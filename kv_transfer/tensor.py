@@ -36,7 +36,7 @@ class KVTensor:
 
     @staticmethod
     def quantize(values: Tensor, dtype: torch.dtype, rotated_dim: int = 0) -> "KVTensor":
-        """Converts [..., dim] to `dtype`. In fp8, each vector but for its rotated part is scaled to fill the range."""
+        """Converts [..., dim] to `dtype`. In fp8, each vector except its RoPE part is scaled to fill the range."""
         if dtype != torch.float8_e4m3fn:
             return KVTensor(values.to(dtype), None)
         rotated = None

@@ -15,7 +15,7 @@ class Write(Protocol):
 
 
 class Transport(Protocol):
-    """`remote` is always the name of another rank's transport."""
+    """In every method, `remote` is the name of another rank's transport."""
 
     name: str  # new in every process, so that a restarted rank is never mistaken for its predecessor
 

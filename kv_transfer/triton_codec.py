@@ -74,7 +74,7 @@ def copy_frame(
     num_frames, slot_bytes = (len(block_table), staged.checksums.stride(0) * CHECKSUM_BYTES) if slots else (1, 0)
     _, _, cache_heads, cache_slots, _ = cache.values.shape
     seed = frame.seed | 1 << 62  # always an int64, or a small seed would compile a second kernel
-    # triton.cdiv and next_power_of_2 are slow to call, and a token waits for this.
+    # triton.cdiv and next_power_of_2 are slow to call, and this launch is on a token's critical path.
     _copy_frame[(math.ceil(tokens / TILE_TOKENS), layers * parts * heads, num_frames)](
         cache.values, cache.scales, cache.rotated, staged.kv.values, staged.kv.scales, staged.kv.rotated,
         staged.checksums, block_table, corrupt, seed, staged.first_cache_layer * parts, frame.heads[0] - first_head,
@@ -158,7 +158,7 @@ def _copy_frame(
 def _rotated_parts(
     values: tl.tensor, rotated: tl.tensor, row: tl.tensor, DIM: tl.constexpr, ROTATED: tl.constexpr
 ) -> tl.tensor:
-    """Where those of some rows begin."""
+    """Pointers to the RoPE parts of these rows."""
     return values + row * (DIM + ROTATED) + DIM if rotated is None else rotated + row * ROTATED
 
 
@@ -206,7 +206,7 @@ def _store(
 def _checksum(
     values: tl.tensor, scales: tl.tensor, row: tl.tensor, column: tl.tensor, mask: tl.tensor, seed: tl.tensor
 ) -> tl.tensor:
-    """The sum of each number's hash, salted with its place and the seed."""
+    """The sum of each element's hash, salted with its row, its column and the seed."""
     if values.dtype.primitive_bitwidth == 32:
         bits = values.to(tl.uint32, bitcast=True)
     elif values.dtype.primitive_bitwidth == 16:
@@ -232,7 +232,7 @@ def store_vectors(
     vectors: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor, row: tl.tensor, row_mask: tl.tensor,
     DIM: tl.constexpr, ROTATED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Writes float32 [n, DIM padded] to the rows [n] of a KVTensor, and returns what those then stand for."""
+    """Writes float32 [n, DIM padded] to the rows [n] of a KVTensor. Returns the values as they will be read back."""
     column = tl.arange(0, vectors.shape[1])[None, :]
     is_value = column < DIM - ROTATED
     if scales is not None:
@@ -254,6 +254,6 @@ def store_vectors(
 
 @triton.jit
 def fp8_scale(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The scale at which each vector fills fp8's range. NaN makes it infinite, or it would come back as a number."""
+    """The scale at which each vector fills fp8's range. It is infinite for NaN, which would otherwise be lost."""
     magnitudes = tl.where(values == values, tl.abs(values), float("inf"))
     return tl.maximum(tl.max(magnitudes, AXIS), 1e-12) / _FP8_MAX

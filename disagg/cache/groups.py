@@ -1,12 +1,12 @@
-"""Cache groups. Layers that cache the same kind of thing form a group, with its own tensor, pool and block tables.
+"""KV cache groups. Layers with the same kind of cache form a group, with its own tensor, block pool and block tables.
 
-A group answers what differs between kinds of cache: its sizes, which blocks a sequence needs, and what a hand-off
-moves. So the scheduler need not know the kinds, and the planner and the engine take their sizes from the same place.
+A group knows what differs between kinds of cache: sizes, which blocks a sequence needs, and what a hand-off moves. So
+the scheduler need not know the kinds, and the planner and the engine compute sizes with the same code.
 
-In every group, entry i of a block table is for the tokens from i * block_size on. A window or a recurrent state looks
-back only a little way, so there several entries may name one block, and early entries are given up.
+In every group, entry i of a block table covers the tokens from i * block_size on. A sliding window or a recurrent state
+needs only recent tokens, so there several entries may share one block, and early entries are freed.
 
-A group's block size is the engine's, or for a window, a divisor of that. Prefix hits are multiples of the engine's.
+A group's block size is the engine's, or for a window a divisor of it. Prefix hits are whole blocks of the engine's.
 """
 
 from array import array
@@ -20,11 +20,11 @@ from kv_transfer.layout import KVLayout
 from topology.errors import Refused
 
 TYPICAL_LENGTH = 4096  # memory is divided so that all groups fill up together with sequences of this length
-# Windows and state give up their share so that the longest context fits. They regain it this many times as fast as
-# full attention grows beyond that context.
+# When memory is tight, windows and state shrink so that max_model_len fits in full attention. They grow back this many
+# times as fast as full attention grows beyond that length.
 CATCH_UP = 16
-MAX_WINDOW_CHUNK = 4096  # a window layer must hold a whole chunk, and a longer one computes no faster
-# A sequence holds a few blocks of a window, however short that is. Large blocks would be mostly empty.
+MAX_WINDOW_CHUNK = 4096  # a window layer must hold a whole prefill chunk, and longer chunks are no faster
+# A sequence holds a few blocks however short the window is, so large blocks would be mostly empty.
 MIN_WINDOW_BLOCK = 16
 # A chat's next turn repeats this prompt, but its template may rewrite the last few tokens.
 REWRITTEN_TOKENS = 8
@@ -40,7 +40,7 @@ class AttentionSpec:
     window: int = 0  # how many tokens a query sees, its own included; 0 for all
     ratio: int = 1  # this many tokens are pooled into each entry
     is_exact: bool = False  # it keeps the model's dtype, whatever the KV cache's is
-    rotated_dim: int = 0  # the end of a latent, which an fp8 cache keeps in bfloat16
+    rotated_dim: int = 0  # the RoPE part at the end of an MLA latent, which an fp8 cache keeps in bfloat16
 
 
 @dataclass(frozen=True)
@@ -70,42 +70,42 @@ CacheSpec = AttentionSpec | CompositeSpec | StateSpec | SharedKVSpec
 
 
 def caches_of(spec: CacheSpec) -> Sequence[AttentionSpec | StateSpec]:
-    """Those that a layer writes."""
+    """The caches that a layer writes to."""
     if isinstance(spec, CompositeSpec):
         return spec.caches
     return () if isinstance(spec, SharedKVSpec) else (spec,)
 
 
 class CacheGroup:
-    """Full attention, which needs every earlier token. The other kinds derive from it."""
+    """Full attention, which needs the KV of every earlier token. The other kinds of group are its subclasses."""
 
-    lookback = 0  # how far back from a position its cache is needed; 0 for all the way
-    is_recurrent = False  # a sequence grows within its one block, and no token can be computed twice
+    lookback = 0  # how many earlier tokens a position needs from the cache; 0 means all
+    is_recurrent = False  # if true, a sequence updates one block in place, so a token cannot be recomputed
 
     def __init__(self, layers: list[int], layout: KVLayout, block_size: int, block_slots: int) -> None:
         self.layers = layers  # the model's layers that belong to this group
         self.layout = layout
         self.block_size = block_size  # in tokens
-        self.block_slots = block_slots  # of the cache's tensor
+        self.block_slots = block_slots  # the slots that a block takes in the cache tensor
         self.block_bytes = layout.token_bytes * block_slots  # on one rank
 
     def first_needed(self, num_computed: int) -> int:
         """The first entry of its block table that a sequence still needs."""
         return max(0, num_computed - self.lookback) // self.block_size if self.lookback else 0
 
-    def assign_blocks(self, entries: range, checkpoints: Sequence[int]) -> Sequence[int]:
-        """Numbers the new blocks of a prompt from 0, and says which serves each entry.
+    def assign_blocks(self, entries: range, snapshots: Sequence[int]) -> Sequence[int]:
+        """Maps a prompt's new block table entries to new blocks, which are numbered from 0.
 
-        What a later prompt needs to resume at one of the `checkpoints` (in tokens) is never overwritten.
+        `snapshots` are token positions at which a later prompt may resume. The blocks needed there are never shared.
         """
         return range(len(entries))
 
     def peak_blocks(self, num_tokens: int) -> int:
-        """The most that a sequence of this length ever holds."""
+        """The most blocks that a sequence of this length ever holds."""
         return ceil(num_tokens / self.block_size)
 
     def typical_blocks(self, num_tokens: int) -> int:
-        """What one takes while it decodes, with its share of the prefix cache."""
+        """The blocks that a sequence of this length takes while it decodes, including its share of the prefix cache."""
         return ceil(num_tokens / self.block_size)
 
     def transfer_start(self, num_cached: int, num_tokens: int) -> int:
@@ -113,18 +113,18 @@ class CacheGroup:
         return num_cached
 
     def transfer_end(self, num_computed: int, is_whole_prompt: bool) -> int:
-        """The slots up to here are final, and may leave."""
+        """The end of the slots that are final, and so may be sent."""
         return num_computed
 
     def transfer_blocks(self, block_table: bytes) -> bytes:
-        """The block table in which those slots are counted."""
+        """The block table that `transfer_start` and `transfer_end` refer to."""
         return block_table
 
-    def _assign_ring(self, entries: range, checkpoints: Sequence[int], ring_size: int) -> list[int]:
-        """The entries that no checkpoint needs take turns in a ring of blocks."""
-        kept = {entry for each in checkpoints for entry in range(self.first_needed(each), each // self.block_size)}
+    def _assign_ring(self, entries: range, snapshots: Sequence[int], ring_size: int) -> list[int]:
+        """Entries that a snapshot needs get blocks of their own. The others cycle through a ring buffer of blocks."""
+        kept = {entry for each in snapshots for entry in range(self.first_needed(each), each // self.block_size)}
         in_ring = [entry for entry in entries if entry not in kept]
-        blocks = {entry: turn % ring_size for turn, entry in enumerate(in_ring)}
+        blocks = {entry: index % ring_size for index, entry in enumerate(in_ring)}
         own_blocks = iter(range(min(ring_size, len(in_ring)), len(entries)))
         return [blocks[entry] if entry in blocks else next(own_blocks) for entry in entries]
 
@@ -132,15 +132,15 @@ class CacheGroup:
 class WindowGroup(CacheGroup):
     def __init__(self, layers: list[int], layout: KVLayout, block_size: int, window: int, max_chunk: int) -> None:
         super().__init__(layers, layout, block_size, block_size)
-        self.lookback = window  # one token more than the next needs, so that the last can be computed again
+        self.lookback = window  # one token more than attention needs, so that the last token can be recomputed
         self._window_blocks = ceil(window / block_size) + 1
         self._ring_size = ceil((window + max_chunk) / block_size) + 1
 
-    def assign_blocks(self, entries: range, checkpoints: Sequence[int]) -> Sequence[int]:
-        return self._assign_ring(entries, checkpoints, self._ring_size)
+    def assign_blocks(self, entries: range, snapshots: Sequence[int]) -> Sequence[int]:
+        return self._assign_ring(entries, snapshots, self._ring_size)
 
     def peak_blocks(self, num_tokens: int) -> int:
-        """The ring, and the windows of a prefix hit and two checkpoints."""
+        """The ring buffer, plus one window each for a prefix hit and two snapshots."""
         return min(super().peak_blocks(num_tokens), self._ring_size + 3 * self._window_blocks)
 
     def typical_blocks(self, num_tokens: int) -> int:
@@ -151,7 +151,7 @@ class WindowGroup(CacheGroup):
 
 
 class PooledGroup(CacheGroup):
-    """Full attention with one slot for every `ratio` tokens, in the block of the last of them."""
+    """Full attention with one slot for every `ratio` tokens. The slot is in the block of the last of those tokens."""
 
     def __init__(self, layers: list[int], layout: KVLayout, block_size: int, ratio: int) -> None:
         if block_size % ratio and ratio % block_size:
@@ -169,22 +169,22 @@ class PooledGroup(CacheGroup):
         return num_computed // self._ratio
 
     def transfer_blocks(self, block_table: bytes) -> bytes:
-        """Only the blocks in which an entry ends, and then the last, so that the table is never empty."""
+        """Only the blocks that hold a pooled slot, followed by the last block so that the table is never empty."""
         step = ceil(self._ratio / self.block_size)
         return array("i", block_table)[step - 1 :: step].tobytes() + block_table[-4:]
 
 
 class StateGroup(CacheGroup):
-    """A block holds the state after the last token that was computed for its entry."""
+    """Recurrent state. A block holds the state after the last token that was computed for its entry."""
 
     lookback = 1
     is_recurrent = True
 
-    def assign_blocks(self, entries: range, checkpoints: Sequence[int]) -> Sequence[int]:
-        return self._assign_ring(entries, checkpoints, ring_size=1)
+    def assign_blocks(self, entries: range, snapshots: Sequence[int]) -> Sequence[int]:
+        return self._assign_ring(entries, snapshots, ring_size=1)
 
     def peak_blocks(self, num_tokens: int) -> int:
-        """Its running state, and the snapshots of a prefix hit and two checkpoints."""
+        """The running state, plus the states of a prefix hit and two snapshots."""
         return min(super().peak_blocks(num_tokens), 4)
 
     def typical_blocks(self, num_tokens: int) -> int:
@@ -203,7 +203,7 @@ class StateGroup(CacheGroup):
 class CacheGroups:
     """All of a model's groups, in the order of their first layers.
 
-    A cache's size is given as `num_blocks`: those of a full-attention group. The other groups' sizes follow from it.
+    `num_blocks` always counts the blocks of a full-attention group. The other groups' sizes follow from it.
     """
 
     def __init__(
@@ -220,14 +220,14 @@ class CacheGroups:
 
         layers_by_spec: dict[AttentionSpec | StateSpec, list[int]] = {}
         # For each cache of each layer: its group, and its index among that group's layers.
-        self.places: list[list[tuple[int, int]]] = []
+        self.cache_locations: list[list[tuple[int, int]]] = []
         for layer, spec in enumerate(specs):
-            self.places.append(self.places[spec.layer] if isinstance(spec, SharedKVSpec) else [])
+            self.cache_locations.append(self.cache_locations[spec.layer] if isinstance(spec, SharedKVSpec) else [])
             for cache in caches_of(spec):
                 layers = layers_by_spec.setdefault(cache, [])
-                self.places[layer].append((list(layers_by_spec).index(cache), len(layers)))
+                self.cache_locations[layer].append((list(layers_by_spec).index(cache), len(layers)))
                 layers.append(layer)
-        # The router tracks the blocks of full attention. In a model with none, it tracks a window's, which stay whole.
+        # Routers track full attention's blocks. If the model has none they track a window's, which must be full size.
         has_full_attention = any(isinstance(spec, AttentionSpec) and not spec.window for spec in layers_by_spec)
         self._window_block_size = _window_block_size(self.block_size) if has_full_attention else self.block_size
         self._groups = [self._new_group(spec, layers, settings) for spec, layers in layers_by_spec.items()]
@@ -238,7 +238,7 @@ class CacheGroups:
         return iter(self._groups)
 
     def pool_sizes(self, num_blocks: int) -> list[int]:
-        """Each group's blocks. One sequence of `num_blocks` blocks always fits."""
+        """The number of blocks in each group's pool. One sequence of `num_blocks` blocks always fits."""
         typical_full_blocks = ceil(self._typical_length / self.block_size)
         num_spare = num_blocks - self._context_blocks
         share = num_blocks if num_spare < 0 else min(num_blocks, CATCH_UP * num_spare)
@@ -251,12 +251,12 @@ class CacheGroups:
         ]
 
     def sequence_bytes(self, num_tokens: int) -> int:
-        """The smallest cache, on one rank, that holds a sequence of this length."""
+        """The size, on one rank, of the smallest cache that holds a sequence of this length."""
         num_blocks = ceil(num_tokens / self.block_size)
         return min(self._cache_bytes(num_blocks), self._cache_bytes(max(num_blocks, self._context_blocks)))
 
     def blocks_within(self, num_bytes: int) -> int:
-        # The size drops where the longest context first fits, and grows on either side of that.
+        # The cache's size drops where max_model_len first fits, and increases on either side of that point.
         fewest = self._context_blocks if self._cache_bytes(self._context_blocks) <= num_bytes else 0
         candidates = range(fewest + 1, fewest + num_bytes + 1)  # no block takes less than a byte
         return fewest + bisect_right(candidates, num_bytes, key=self._cache_bytes)
@@ -265,7 +265,7 @@ class CacheGroups:
         return self.blocks_within(num_bytes) * self.block_size
 
     def resume_point(self, num_tokens: int) -> int:
-        """Where the prompt that follows this one in a conversation is expected to leave the prefix cache."""
+        """Where the prefix hit of this conversation's next turn is expected to end."""
         return max(0, num_tokens - REWRITTEN_TOKENS) // self.block_size * self.block_size
 
     def transfer_starts(self, num_cached: int, num_tokens: int) -> tuple[int, ...]:

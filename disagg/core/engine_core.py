@@ -1,6 +1,6 @@
-"""One engine as a state machine. `worker/leader.py` feeds it from sockets and a device, and a simulation from neither.
+"""One engine as a state machine with no I/O. `worker/leader.py` drives it, and so does the simulation in the tests.
 
-Every connection, to a router or to another engine, has a name. What the core wants sent is in its outbox.
+Connections to routers and to other engines are identified by name. The core puts all that it sends in its outbox.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ from disagg.scheduler.plan import StepPlan, StepResult, TokenMasks
 from disagg.scheduler.scheduler import Scheduler
 from kv_transfer.messages import ConnectorEvent, LinkReady, Message, TransferFailed
 
-LOAD_REPORT_SECONDS = 0.025  # counting each router's load takes a pass over all sequences
+LOAD_REPORT_SECONDS = 0.025  # counting each router's load iterates over all sequences, so it is rate-limited
 
 
 class EngineCore:
@@ -30,19 +30,19 @@ class EngineCore:
         self._info = info
         self._outgoing = OutgoingLinks(scheduler, info)
         self._incoming = IncomingLinks(scheduler, info)
-        self._routers: dict[str, OtherLoad] = {}  # with what each was last told
+        self._routers: dict[str, OtherLoad] = {}  # each with the last load report that it was sent
         self._last_stats = EngineStats()
         self._next_load_report = 0.0
 
     @property
     def is_idle(self) -> bool:
-        """A sequence is kept until its last step has finished. A dummy batch for other DP ranks has no sequences."""
+        """`steps` matters for a data-parallel dummy batch, which has no sequences."""
         return not (self.scheduler.sequences or self.scheduler.transfers.running or self.steps)
 
     # Connections
 
     def on_router_connected(self, name: str) -> None:
-        """Queues all that a router must know, beginning with EngineInfo."""
+        """Queues the engine's whole state for a new router, beginning with EngineInfo."""
         self._routers[name] = OtherLoad()
         self._outgoing.has_routers = True
         cached = CacheChanged(self.scheduler.cache.all_hashes(), [])
@@ -75,7 +75,7 @@ class EngineCore:
             self._incoming.on_request(name, message, now)
 
     def on_connection_lost(self, name: str, now: float) -> None:
-        """A router's clients went with it, so their sequences end."""
+        """When a router is lost, so are its clients, and their sequences are aborted."""
         if self._routers.pop(name, None) is not None:
             self._outgoing.has_routers = bool(self._routers)
             self._outgoing.abort_all(name)
@@ -96,7 +96,7 @@ class EngineCore:
                 self._outgoing.on_transfer_failed(handoff.link, event, now)
 
     def advance(self, now: float) -> None:
-        """Acts on the events so far, and on deadlines. It may be called while a step is being launched."""
+        """Handles deadlines, and reserves blocks for hand-offs. It may be called while a step is being launched."""
         self._outgoing.advance(now)
         self._incoming.advance(now)
         self.scheduler.queues.admit_receivers()
@@ -104,7 +104,7 @@ class EngineCore:
     # Steps
 
     def next_plan(self, now: float) -> StepPlan | None:
-        """Deliver the commands before the plan, and call `on_launched` before the next call."""
+        """Deliver the outbox's commands before the plan, and call `on_launched` before calling this again."""
         if not self.steps.may_plan(now) or (self.steps and self.scheduler.needs_results):
             return None
         return self.lockstep.next_plan(self.scheduler.schedule) if self.lockstep else self.scheduler.schedule()
@@ -114,8 +114,8 @@ class EngineCore:
         return self.scheduler.token_masks(plan)
 
     def on_launched(self, plan: StepPlan, launch_time: float) -> None:
-        # We plan the next step only when this one is nearly over, so that a hand-off or a prompt that arrives meanwhile
-        # can join it. Steady decoding has no need of that, and the first stage of a pipeline is free at once.
+        # Plan the next step only when this one is nearly over, so that a hand-off, a load or a prompt that arrives
+        # meanwhile can join it. Steady decoding does not need that, and a pipeline's first stage is free at once.
         scheduler = self.scheduler
         is_worth_waiting = (
             scheduler.handoffs.open or not plan.only_decodes or scheduler.transfers.any_running(Direction.LOAD)
@@ -133,14 +133,14 @@ class EngineCore:
     # Output
 
     def take_messages(self, staging_in_use: int, now: float) -> dict[str, list[Message]]:
-        """By connection. Those for a connection that has closed are to be dropped."""
+        """The messages to send, by connection. The caller drops those for connections that have closed."""
         messages = self.outbox.take_messages()
         # These come first, so a client that has its last token finds the counters and the prefix cache up to date.
-        if news := self._take_news(staging_in_use):
+        if updates := self._take_updates(staging_in_use):
             for router in self._routers:
                 own = messages.setdefault(router, [])
                 is_new = bool(own) and own[0] is self._info  # EngineInfo must stay first
-                messages[router] = own + news if is_new else news + own
+                messages[router] = own + updates if is_new else updates + own
         if now >= self._next_load_report and (len(self._routers) > 1 or any(self._routers.values())):
             self._next_load_report = now + LOAD_REPORT_SECONDS
             for router, load in self._other_loads().items():
@@ -149,10 +149,10 @@ class EngineCore:
                     messages.setdefault(router, []).append(load)
         return messages
 
-    def _take_news(self, staging_in_use: int) -> list[Message]:
-        """What every router is told."""
+    def _take_updates(self, staging_in_use: int) -> list[Message]:
+        """The updates that go to every router: statistics, prefix cache changes and link statuses."""
         scheduler = self.scheduler
-        news: list[Message] = []
+        updates: list[Message] = []
         stats = EngineStats(
             scheduler.cache.num_free_blocks,
             len(scheduler.running),
@@ -162,14 +162,14 @@ class EngineCore:
         )
         if stats != self._last_stats:
             self._last_stats = replace(stats, counters=copy(stats.counters))
-            news.append(self._last_stats)
+            updates.append(self._last_stats)
         added, removed = scheduler.cache.take_changes()
         if added or removed:
-            news.append(CacheChanged(added, removed))
+            updates.append(CacheChanged(added, removed))
         if self._outgoing.changes:
-            news += self._outgoing.changes
+            updates += self._outgoing.changes
             self._outgoing.changes = []
-        return news
+        return updates
 
     def _other_loads(self) -> dict[str, OtherLoad]:
         sequences: Counter[str] = Counter()

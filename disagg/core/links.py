@@ -32,24 +32,24 @@ from kv_transfer.messages import Link, LinkReady, TransferFailed, Unlink
 
 log = logging.getLogger(__name__)
 
-OPEN_SECONDS = 60.0  # a rank may compile its kernels for packing KV, and then takes 20 s to give up on a silent peer
+OPEN_SECONDS = 60.0  # a rank may first compile its packing kernels, and then waits 20 s for a silent peer
 # When a connection closes, its hand-offs fail only after this delay. If the peer has crashed, the router must see that
 # first, or its quarantine would miss the request that caused the crash.
 LOST_SECONDS = 1.0
 GRACE_SECONDS = 5.0  # from retrying to down; requests wait this long, as the peer may only be restarting
-FORGET_SECONDS = 600.0  # a link that has been down for this long is dropped, as its peer may be gone for good
+FORGET_SECONDS = 600.0  # a link that is down for this long is dropped, as its peer may never return
 CONNECTION_LOST = "the connection between the engines failed"
 
 
 def _test_request(handoff: int) -> AddRequest:
-    """A prompt of two tokens, so that no client's request has to find out whether a link works."""
+    """The request of a test hand-off, which checks a link without risking a client's request."""
     params = protocol.SamplingParams(max_tokens=2)
     prompt = Prompt(bytes(2 * TOKEN_BYTES), cache_salt=str(handoff))  # a new salt, so that no prefix cache is hit
     return AddRequest(handoff, "link-test", prompt, len(prompt), params, is_retry=True)
 
 
 class Stage(Enum):
-    QUEUED = auto()  # for its turn to be opened
+    QUEUED = auto()  # waiting for other links to finish opening
     WAITING = auto()  # for the other side's LinkAccepted or LinkTimed
     CONNECTING = auto()  # this engine's ranks are setting up
     OPEN = auto()
@@ -62,8 +62,8 @@ class Stage(Enum):
 class _Link:
     name: str = ""
     stage: Stage = Stage.QUEUED
-    deadline: float = math.inf  # of the stage
-    answers: list[LinkReady] = field(default_factory=list)  # of the ranks that have connected so far
+    deadline: float = math.inf  # for leaving the current stage
+    answers: list[LinkReady] = field(default_factory=list)  # from the ranks that have connected so far
 
 
 LinkT = TypeVar("LinkT", bound=_Link)
@@ -78,7 +78,7 @@ class _Links(ABC, Generic[LinkT]):
         self._info = info
         self.by_name: dict[str, LinkT] = {}
         self._by_peer: dict[str, LinkT] = {}  # by the peer's key
-        self._queue: list[LinkT] = []  # the first is being opened
+        self._queue: list[LinkT] = []  # links to open, in order; the first is being opened
         self.next_deadline = math.inf  # `advance` has nothing to do before then
 
     @abstractmethod
@@ -105,7 +105,7 @@ class _Links(ABC, Generic[LinkT]):
             self._leave_queue(link, now)
 
     def on_rank_connected(self, answer: LinkReady, now: float) -> None:
-        """A link is as good as its worst rank: one with an error, or else the slowest."""
+        """Once every rank has answered, the link takes the worst answer: an error, or else the lowest bandwidth."""
         link = self.by_name.get(answer.peer)
         if link and link.stage is Stage.CONNECTING:
             link.answers.append(answer)
@@ -132,7 +132,7 @@ class _Links(ABC, Generic[LinkT]):
                 self._start_opening(self._queue[0], now)
 
     def _disconnect(self, link: LinkT, reason: str, now: float) -> None:
-        """Also fails the hand-offs that are waiting on it, so that their routers retry them elsewhere."""
+        """Closes the link and fails its hand-offs, so that their routers retry them elsewhere."""
         self._leave_queue(link, now)
         if self.by_name.pop(link.name, None):
             self._scheduler.abort_all(link.name)
@@ -145,8 +145,8 @@ class _Links(ABC, Generic[LinkT]):
 class _OutgoingLink(_Link):
     peer: Peer
     status: LinkStatus
-    waiting: dict[int, tuple[AddRequest, str]] = field(default_factory=dict)  # until it is open, with their routers
-    num_failures: int = 0  # since it last carried a client's request
+    waiting: dict[int, tuple[AddRequest, str]] = field(default_factory=dict)  # with their routers, until it opens
+    num_failures: int = 0  # consecutive failures since a client's hand-off last succeeded
     down_since: float | None = None
     test: int | None = None  # the id of the test hand-off
 
@@ -160,7 +160,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
 
     def __init__(self, scheduler: Scheduler, info: EngineInfo) -> None:
         super().__init__(scheduler, info)
-        self.changes: list[LinkStatus] = []  # for the routers
+        self.changes: list[LinkStatus] = []  # status changes that the routers have yet to be sent
         self.has_routers = False
         self._serials = itertools.count()
 
@@ -225,7 +225,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         if link and link.stage is Stage.TESTING and failure.id == link.test:
             self._fail(link, failure.reason, now)
         elif link and link.stage is Stage.OPEN and link.status.state == "up":
-            # A link that passes the test but fails real requests is left alone for longer each time.
+            # Back off exponentially if a link passes its tests but fails real requests.
             link.num_failures += 1
             self._enter(link, Stage.OPEN, now + retry_delay(link.num_failures))
             self._report(link, state="suspect", error=failure.reason)
@@ -263,7 +263,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
     def _on_deadline(self, link: _OutgoingLink, now: float) -> None:
         if link.status.error and not self.has_routers:  # the engine may be about to pause, so it must start no test
             self._forget(link, now)
-        elif link.stage is Stage.OPEN:  # it is suspect
+        elif link.stage is Stage.OPEN:  # the backoff of a suspect link has ended
             self._start_test(link)
         elif link.stage is Stage.LOST and link.status.state in ("up", "suspect"):  # its peer has stopped or died
             self._forget(link, now)
@@ -277,7 +277,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
             self._join_queue(link, now)
 
     def _start_test(self, link: _OutgoingLink) -> None:
-        """No router takes part. The receiver gets this sequence's outputs, and adds its own sequence at Scheduled."""
+        """Starts a test hand-off. The receiver acts as the router: on Scheduled, it adds its own sequence."""
         # The id is unique to this engine and this test, and negative, unlike those that routers give.
         serial = next(self._serials) % (1 << 14)
         link.test = ~(serial << 48 | int(self._info.key, 16))
@@ -327,10 +327,10 @@ class _IncomingLink(_Link):
 
 
 class IncomingLinks(_Links[_IncomingLink]):
-    """The links over which this engine receives KV. Their senders judge and retry them."""
+    """The links over which this engine receives KV. Their senders track their health, and retry them."""
 
     def add_request(self, request: AddRequest, router: str) -> None:
-        """A router sends it only once prefill has scheduled the request, and prefill had opened the link by then."""
+        """A router sends this only after prefill has scheduled the request, so the link should already be open."""
         link = self._by_peer.get(request.receive_from or "")
         if link and link.stage is not Stage.QUEUED:
             self._scheduler.add_request(request, router, link.name)

@@ -1,7 +1,7 @@
-"""Keeps data-parallel ranks in step when they share experts, as each step's collectives then need them all.
+"""Keeps data-parallel ranks in lockstep under expert parallelism, where every rank must join each step's collectives.
 
-Before a step, every leader announces its batch to every other. An idle leader announces only in reply, and then runs a
-dummy batch. So when no leader has work, none sends anything.
+Before a step, every leader announces its batch to the others. An idle leader announces only in reply, and then runs a
+dummy batch. So when all leaders are idle, none sends anything.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from disagg.scheduler.plan import StepPlan
 class StepAnnouncement(NamedTuple):
     num_tokens: int
     only_decodes: bool
-    half_tokens: int | None  # of a microbatch under dual-batch overlap; if any rank has None, none splits
+    half_tokens: int | None  # its microbatch size for dual-batch overlap; if any rank has None, no rank splits
 
 
 class Lockstep:
@@ -28,7 +28,7 @@ class Lockstep:
         self._unsent: list[StepAnnouncement] = []
 
     def take_announcements(self) -> list[StepAnnouncement]:
-        """For every peer."""
+        """The announcements to send to every peer."""
         announcements, self._unsent = self._unsent, []
         return announcements
 

@@ -11,13 +11,13 @@ MAX_STEPS_IN_FLIGHT = 2  # the next step is planned and launched while the GPU r
 class _Step(NamedTuple):
     plan: StepPlan
     launch_time: float
-    planning_delay: float  # from its start until the next step may be planned
+    planning_delay: float  # seconds from its start until the next step may be planned
 
 
 class StepsInFlight:
     def __init__(self, pipeline_stages: int) -> None:
         self._steps: deque[_Step] = deque()
-        self._limit = MAX_STEPS_IN_FLIGHT + pipeline_stages - 1  # one more for each later stage
+        self._limit = MAX_STEPS_IN_FLIGHT + pipeline_stages - 1  # one more for each further pipeline stage
         self._last_finish_time = 0.0
 
     def __len__(self) -> int:

@@ -1,6 +1,6 @@
-"""Turns a step's chunks into the tensors that the model reads. They all reach the device in one int32 buffer.
+"""Turns a step's chunks into the model's input tensors, which are all copied to the device in one int32 buffer.
 
-A "row" is a token's place in the step's tensors. A "decode" is any chunk of one token, even of a prompt.
+A "row" is a token's index in the step's tensors. A "decode" is any one-token chunk, even if it is part of a prompt.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class BatchSections(NamedTuple, Generic[T]):
     state_changes: T  # [STATE_CHANGE_INTS], for RequestStates.update_device
     token_ids: T  # [tokens]; those of decodes are filled in on the device
     positions: T  # [tokens]
-    table_offsets: T  # [tokens]: where the blocks of each one's sequence begin in the block tables
+    table_offsets: T  # [tokens]: where each token's sequence begins in the block tables
     slot_mappings: T  # [cache groups, tokens], each row aligned
     decode_request_indices: T  # [decodes]: their indices in RequestStates
     decode_splits: T  # [splits, 6]
@@ -37,7 +37,7 @@ class BatchSections(NamedTuple, Generic[T]):
     sequences: T  # [sequences, 4]: QuerySpans
     logits_indices: T  # [samples]: the rows whose logits are needed
     sample_request_indices: T  # [samples]: their indices in RequestStates
-    sample_splits: T  # those tokens as decodes, for the last layer
+    sample_splits: T  # the sampled rows as decodes, for the last layer
     sample_merges: T
 
 
@@ -53,7 +53,7 @@ class BatchShape:
     num_tiles: int = 0
     num_samples: int = 0
     num_sequences: int = 0
-    one_dense_prefill: bool = False  # the whole batch is a prompt's first chunk, for dense attention
+    one_dense_prefill: bool = False  # the batch is a single prompt's first chunk, which uses dense attention
     halves: "tuple[BatchShape, BatchShape] | None" = None  # see dual_batch.py
 
     def holds(self, other: "BatchShape") -> bool:
@@ -87,7 +87,7 @@ class Batch:
 class Halves(NamedTuple):
     first: Batch
     second: Batch
-    rows: Tensor  # [tokens]: where each row of the whole batch is, once the halves' outputs are concatenated
+    rows: Tensor  # [tokens]: each row's index in the concatenation of the halves' outputs
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ class BatchLayout:
     """What all of a runner's batches have in common."""
 
     states: RequestStates
-    tile_tokens: int  # the most that one program of paged attention takes
+    tile_tokens: int  # the most query tokens that one program of the paged attention kernel takes
     decode_splits: int  # about this many splits of decodes fill the device
-    prefill_splits: int  # and this many of prompts' tiles
+    prefill_splits: int  # the same for prefill tiles
     dense_lengths: range = range(0)  # a chunk uses dense attention if it has one of these lengths
 
     def splitters(self, shape: BatchShape) -> tuple[Splitter, Splitter]:
@@ -131,7 +131,7 @@ def _sections(shape: BatchShape, num_groups: int, decodes: Splitter, tiles: Spli
 
 
 class BatchBuilder:
-    """Sorts a step's chunks by the attention kernel that suits them, packs them, and views the result as a Batch."""
+    """Groups a step's chunks by attention kernel, packs them into a buffer, and views that buffer as a Batch."""
 
     def __init__(self, layout: BatchLayout, chunks: tuple[Chunk, ...], may_be_dense: bool = True) -> None:
         self._layout = layout
@@ -182,7 +182,7 @@ class BatchBuilder:
         num_decodes = self.shape.num_decodes
         spans = _as_array(self._spans)
 
-        # Each token gets a copy of its span's numbers.
+        # Repeat each span's fields for each of its tokens.
         _, lengths, _, _ = spans.T
         first_rows, _, first_positions, table_offsets = spans.repeat(lengths, axis=0).T
         positions = np.arange(len(first_rows), dtype=np.int32) + first_positions - first_rows
@@ -212,7 +212,7 @@ class BatchBuilder:
         return buffer
 
     def view(self, buffer: Tensor, shape: BatchShape, trim_last_layer: bool, dp_max_tokens: int) -> Batch:
-        """The packed buffer, once it is on the device, as tensors."""
+        """Views of the packed buffer, once it is on the device."""
         layout = self._layout
         block_tables = list(zip(layout.states.block_tables, layout.states.block_sizes, strict=True))
         tensors = BatchSections(*(buffer[section] for section in layout.sections(shape)))

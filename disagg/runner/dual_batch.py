@@ -1,6 +1,6 @@
-"""Dual-batch overlap: a step as two halves, so that one computes while the other's tokens travel to their experts.
+"""Dual-batch overlap: a step runs as two microbatches, so one computes during the other's all-to-all.
 
-The halves go through each layer in order. So a prompt may be cut between them, as it may between steps.
+The first half goes through each layer before the second, so a prompt may be split between them like any chunks.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from disagg.scheduler.plan import Chunk
 
 
 def split_shape(decodes: BatchShape) -> BatchShape:
-    """For a graph. Its size alone says whether it is split, so ranks that replay the same graph agree."""
+    """A decode graph's shape under overlap. Only its size decides whether it is split, so all ranks agree."""
     if decodes.num_tokens < MIN_SPLIT_TOKENS:
         return decodes
     size = ceil(decodes.num_tokens / 2)
@@ -26,7 +26,7 @@ def split_shape(decodes: BatchShape) -> BatchShape:
 
 
 class DualBatchBuilder(BatchBuilder):
-    """Its buffer has the whole batch, which sampling reads, then each half, then the rows that join their outputs."""
+    """Its buffer holds the whole batch (for sampling), then each half, then the rows that join their outputs."""
 
     def __init__(self, layout: BatchLayout, chunks: tuple[Chunk, ...]) -> None:
         super().__init__(layout, chunks)

@@ -1,7 +1,7 @@
 """The forward pass, which can be paused between layers so that the worker can send KV and serve its sockets.
 
-Decode steps, short prefills and mixes of the two would be bound by launching kernels, so they replay CUDA graphs.
-A step that fits no graph's shape runs eagerly.
+Decode steps, short prefills and small mixed batches would be bound by kernel launches, so they replay CUDA graphs. A
+step that fits no graph runs eagerly.
 """
 
 from collections.abc import Callable
@@ -25,11 +25,11 @@ from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 MAX_DECODE_SIZE = 512
 PREFILL_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
 MIXED_SIZES: tuple[int, ...] = (*range(64, 1024, 64), *range(1024, 1536, 128), *range(1536, 4097, 256))
-# With this hidden size, a step of more tokens takes longer to run than to launch.
+# At this hidden size, a step with more tokens takes longer to run than to launch, so it needs no graph.
 LAUNCH_BOUND_TOKENS, LAUNCH_BOUND_HIDDEN_SIZE = 1536, 4096
 MAX_PROMPTS_PER_GRAPH = 8
-FEW_DECODES = 64  # a mixed step with no more has graphs of its own, as even padding takes time in attention
-MAX_UNSPLIT_TOKENS = 512  # a longer prompt's graph is split into pieces, so that its KV can leave between them
+FEW_DECODES = 64  # mixed batches with at most this many decodes get their own graphs, as padding slows attention
+MAX_UNSPLIT_TOKENS = 512  # a larger graph is captured in pieces, so that KV can be sent between them
 
 
 class LayerCache(NamedTuple):
@@ -41,7 +41,7 @@ class EagerForward:
     hidden: Tensor  # once finished: [tokens, hidden], or [samples, hidden] if the last layer is trimmed
 
     def __init__(self, model: Decoder, caches: list[list[LayerCache]], states: RequestStates, batch: Batch) -> None:
-        """`caches` has each layer's. On a later pipeline stage, the caller fills `hidden` before it advances."""
+        """`caches` has an entry for each layer. On a later pipeline stage, the caller fills `hidden` first."""
         self._model = model
         self._caches = caches
         self._states = states
@@ -66,7 +66,7 @@ class EagerForward:
         self.num_layers_done += 1
 
     def run_pausing(self) -> Pausing[None]:
-        """All that `advance` would do, but it pauses wherever tokens are on their way between ranks."""
+        """Runs every layer, and yields whenever an expert all-to-all is in flight."""
         self._start()
         for index, layer in enumerate(self._model.layers):
             layer_batch = self._layer_batch(index)
@@ -85,7 +85,7 @@ class EagerForward:
         """The decodes' tokens come from the device, as the previous step may still be sampling them."""
         inputs = self.batch.inputs
         if num_decodes := len(inputs.decode_request_indices):
-            # Added, not copied: in a mixed graph, the rows of absent decodes hold a prompt's tokens.
+            # Add rather than copy: in a mixed graph, the rows of absent decodes hold a prompt's tokens.
             inputs.token_ids[:num_decodes].add_(self._states.last_tokens.index_select(0, inputs.decode_request_indices))
         return inputs.token_ids
 
@@ -124,7 +124,7 @@ class EagerForward:
 
 
 class DualBatchForward(EagerForward):
-    """The halves take turns, so that one's attention and experts run while the other's tokens travel."""
+    """Alternates between two microbatches, so that one computes while the other's all-to-all is in flight."""
 
     def __init__(self, model: Decoder, caches: list[list[LayerCache]], states: RequestStates, batch: Batch) -> None:
         super().__init__(model, caches, states, batch)
@@ -135,7 +135,7 @@ class DualBatchForward(EagerForward):
         self._passes = (self._first.run_pausing(), self._second.run_pausing())
 
     def advance(self) -> None:
-        """Until the second half has finished another layer. The first is then in a later one, or finished."""
+        """Runs until the second half has finished another layer. The first is then in a later layer, or finished."""
         if not self.num_layers_done and not self._model.is_first_stage:
             self._first.hidden, rest = self.hidden.tensor_split([len(self._first.hidden)])
             self._second.hidden[: len(rest)] = rest  # an empty half has a row of padding
@@ -166,13 +166,13 @@ def prefill_shapes(max_tokens: int, layout: BatchLayout) -> list[BatchShape]:
 
 
 def launch_bound_tokens(hidden_size: int, tp: int) -> int:
-    """The largest mixed step that gains from a graph. A token's work in a layer goes with the hidden size squared."""
+    """The largest mixed batch that gains from a graph. A token's work in a layer grows as hidden_size squared."""
     num_tokens = LAUNCH_BOUND_TOKENS * max(1, tp * (LAUNCH_BOUND_HIDDEN_SIZE / hidden_size) ** 2)
     return max(size for size in MIXED_SIZES if size <= num_tokens)
 
 
 def mixed_shapes(max_tokens: int, max_decodes: int, layout: BatchLayout) -> list[BatchShape]:
-    """Decodes beside prompts. These take the paged kernel whatever their length, as cuDNN's would be fixed."""
+    """Graphs for decodes mixed with prefills. They always use the paged kernel, as cuDNN's has fixed lengths."""
     shapes = [
         _paged_shape(size, min(num_decodes, max_decodes, size), layout)
         for size in MIXED_SIZES
@@ -241,7 +241,7 @@ def capture_graphs(
     pool = torch.cuda.graph_pool_handle()
 
     def capture(shape: BatchShape) -> CapturedPass:
-        buffer.zero_()  # a pass adds to its token ids in place
+        buffer.zero_()  # a forward pass changes its token ids in place
         batch = graph_inputs(layout, shape, buffer, in_lockstep)
         forward = start_forward(batch)
         while not forward.finished:  # compiles kernels, which must not happen during a capture
@@ -260,7 +260,7 @@ def capture_graphs(
             graph.capture_end()
             pieces.append((graph, forward.num_layers_done))
         buffer.zero_()
-        for graph, _ in pieces:  # the first replay uploads it
+        for graph, _ in pieces:  # the first replay uploads the graph to the GPU
             graph.replay()
         return CapturedPass(shape, pieces, buffer, batch, forward.hidden)
 

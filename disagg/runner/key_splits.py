@@ -1,6 +1,6 @@
-"""Splits attention's keys among several programs, as FlashDecoding does, so that a few long spans fill the GPU.
+"""Splits attention's keys among several programs, as FlashDecoding does, so that a few long sequences fill the GPU.
 
-Those are decodes, and the tiles of a short chunk after a long context, such as a chat's next turn.
+This applies to decodes, and to the tiles of a short chunk after a long context, such as a chat's next turn.
 """
 
 from typing import NamedTuple
@@ -20,17 +20,17 @@ MIN_TILE_KEYS = 1024
 
 class Splitter(NamedTuple):
     target: int  # about this many splits fill the device
-    min_keys: int  # of a split
-    max_parts: int  # of a span
+    min_keys: int  # in one split
+    max_parts: int  # the most splits for one span
 
     @classmethod
     def for_decodes(cls, target: int) -> "Splitter":
-        """For a lone sequence, a third of the target is already as fast."""
+        """A single sequence is already at full speed with a third of the target."""
         return cls(target, MIN_DECODE_KEYS, max(1, target // 3))
 
     @classmethod
     def for_tiles(cls, target: int, num_tiles: int) -> "Splitter":
-        """Tiles that fill the device as they are stay whole, and need no merge."""
+        """If there are enough tiles to fill the device, they are not split, and need no merge."""
         return cls(target, MIN_TILE_KEYS, target) if num_tiles <= target else cls(0, MIN_TILE_KEYS, 1)
 
     def split_ints(self, num_spans: int) -> int:
@@ -40,14 +40,14 @@ class Splitter(NamedTuple):
         return MERGE_INTS * min(num_spans, self.target // 2)
 
     def split(self, spans: NDArray[np.int32], splits_out: NDArray[np.int32], merges_out: NDArray[np.int32]) -> None:
-        """Gives each span its share of the splits by its keys, so that one long sequence does not hold up the rest.
+        """Shares the splits among spans [n, 4] by their keys, so that one long sequence does not delay the rest.
 
-        spans is [n, 4]. The GPU starts programs in order, so the longest splits come first.
+        The GPU starts programs in order, so the longest splits come first.
         """
         if not len(spans):
             return
         num_keys = spans[:, 2].astype(np.int64) + spans[:, 1]
-        # With half a split to spare, spans of almost equal length all get the same share.
+        # The extra half split gives spans of almost equal length the same share.
         shares = num_keys * (2 * self.target + 1) // (2 * num_keys.sum())
         shares = np.minimum(shares, -(-num_keys // self.min_keys))
         num_parts = np.maximum(np.minimum(shares, self.max_parts), 1)

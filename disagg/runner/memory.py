@@ -23,8 +23,8 @@ def count_blocks(model: Decoder, groups: CacheGroups, settings: EngineSettings, 
     if not budget:
         peak_bytes = _run_largest_step(model, groups, settings, device)
         free_bytes, total_bytes = torch.cuda.mem_get_info()
-        # A rank takes its share of the GPU, unless less is there. What is free now allows for NCCL's buffers, which
-        # that step has made, and for whatever other processes hold.
+        # A rank takes its share of the GPU, or what is free if that is less. The free memory already excludes NCCL's
+        # buffers, which the profiling step allocated, and whatever other processes hold.
         share = int(total_bytes * settings.memory_fraction) - CUDA_CONTEXT_BYTES
         available = free_bytes + torch.cuda.memory_reserved()
         budget = min(share, available) - peak_bytes - STAGING_AND_GRAPH_BYTES - _expanded_bytes(model)
@@ -38,13 +38,13 @@ def count_blocks(model: Decoder, groups: CacheGroups, settings: EngineSettings, 
 
 
 def _expanded_bytes(model: Decoder) -> int:
-    """A long product expands a quantized matrix, and graphs keep room for that in a pool of their own."""
+    """A large GEMM dequantizes a whole weight matrix, and CUDA graphs keep room for that in their own pool."""
     sizes = (math.prod(module.weight.shape) for module in model.modules() if isinstance(module, PackedLinear))
     return max(sizes, default=0) * ITEM_BYTES[model.context.dtype]
 
 
 def _run_largest_step(model: Decoder, groups: CacheGroups, settings: EngineSettings, device: torch.device) -> int:
-    """Returns the most memory that torch held, weights included."""
+    """Profiles the largest possible step. Returns torch's peak memory, weights included."""
     num_sequences = min(settings.max_num_seqs, settings.max_num_batched_tokens)
     num_tokens = min(
         settings.max_num_batched_tokens,
@@ -53,7 +53,7 @@ def _run_largest_step(model: Decoder, groups: CacheGroups, settings: EngineSetti
     )
     release_cached_memory()
     torch.cuda.reset_peak_memory_stats()
-    # The all-gather needs the most memory. Dispatch would send these equal tokens to only a few ranks.
+    # Force the experts' all-gather, which needs the most memory. Dispatch would send identical tokens to few ranks.
     ep = model.context.ep
     min_dispatch_tokens, ep.min_dispatch_tokens = ep.min_dispatch_tokens, None
     ModelRunner(model, groups, 0, settings, device).dummy_run(num_tokens, num_sequences, EVERY_SAMPLING_FEATURE)

@@ -41,7 +41,7 @@ from kv_transfer.codec import DeviceEvent
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
 LONG_CONTEXT = 8192
-PINNED_SIZES = [1 << power for power in range(2, 23)] * 4  # of what steps in flight copy to and from the device
+PINNED_SIZES = [1 << power for power in range(2, 23)] * 4  # pinned buffers for the copies of steps in flight
 PROMPT_LOGPROBS_AT_ONCE = 256  # bounds the memory of their logits
 EVERY_SAMPLING_FEATURE = SamplingParams(
     1,
@@ -53,7 +53,7 @@ EVERY_SAMPLING_FEATURE = SamplingParams(
     allowed_token_ids=(0,),
     logprobs=1,
 )
-# With those, these cover each variant of the sampling kernels.
+# Together with EVERY_SAMPLING_FEATURE, these compile every variant of the sampling kernels.
 OTHER_SAMPLING_VARIANTS = (
     SamplingParams(1, temperature=1),
     SamplingParams(1, temperature=1, top_p=0.5),
@@ -86,8 +86,8 @@ class ModelRunner:
         ]
         layouts = [group.layout for group in groups]
         self._layer_caches = [
-            [LayerCache(group, self.caches[group][layouts[group].index_in_cache(index)]) for group, index in places]
-            for places in (groups.places[layer] for layer in model.layer_range)
+            [LayerCache(group, self.caches[group][layouts[group].index_in_cache(index)]) for group, index in own]
+            for own in (groups.cache_locations[layer] for layer in model.layer_range)
         ]
 
         self._states = RequestStates(settings, groups.block_sizes, device)
@@ -101,14 +101,14 @@ class ModelRunner:
         self._layout = BatchLayout(self._states, tile_tokens, decode_splits, prefill_splits)
         self._graphs: list[CapturedPass] = []
         self._max_mixed_tokens = LAUNCH_BOUND_TOKENS
-        if {len(cache.values) for _, cache, _ in kinds} == {2}:  # a long chunk of latents is far slower in a graph
+        if {len(cache.values) for _, cache, _ in kinds} == {2}:  # MLA's long chunks are far slower in a graph
             self._max_mixed_tokens = launch_bound_tokens(model.config.hidden_size, settings.tp)
 
     # A step
 
     def prepare(self, plan: StepPlan) -> Step:
         """Updates the sequences' state, and puts the step's inputs on the device."""
-        # State changes travel with the batch, and the forward pass applies them. A copy of their own would delay a
+        # State changes are copied with the batch, and the forward pass applies them. A separate copy would delay a
         # request's first two tokens, and on a shared GPU would cost a time slice.
         changes = self._states.update(plan)
         if len(changes) > STATE_CHANGE_INTS:
@@ -150,14 +150,14 @@ class ModelRunner:
         return pending
 
     def run(self, plan: StepPlan, masks: TokenMasks | None = None) -> PendingResult:
-        """A whole step, with no pause."""
+        """Runs a whole step without pausing between layers."""
         step = self.prepare(plan)
         while not step.forward.finished:
             step.forward.advance()
         return self.sample(step, masks)
 
     def _suits_mixed_graph(self, plan: StepPlan) -> bool:
-        """Dense attention would make such a step run eagerly. That pays only for a chunk with a long context."""
+        """Whether to prefer a mixed graph to dense attention, which runs eagerly and wins only with a long context."""
         if self.in_lockstep or not self._graphs or plan.num_tokens > self._max_mixed_tokens:
             return False
         has_context = any(chunk.start for chunk in plan.chunks)
@@ -245,7 +245,7 @@ class ModelRunner:
         on_gpu = self._device.type == "cuda"
         max_tokens = min(self.groups.max_chunk_tokens, settings.max_model_len)
 
-        # Every kind of attention must be able to take a dense prefill, or none is given one.
+        # Dense prefill is used only if every attention layer supports it.
         attentions = [layer.attention for layer in self._model.layers]
         if all(each.can_be_dense for each in attentions if isinstance(each, PagedAttention)):
             lengths = [self._model.kernels.prepare_dense(*kind, max_tokens) for kind in self._attention_kinds()]
@@ -279,15 +279,15 @@ class ModelRunner:
             self.dummy_run(max_tokens, num_sequences=1, params=EVERY_SAMPLING_FEATURE)
 
     def _warm_up_around_graphs(self) -> None:
-        """Loading a kernel or pinning memory waits for the GPU. Within a step, that would delay tokens."""
+        """Loads the head's kernels and pins memory now. Both wait for the GPU, which would delay a step's tokens."""
         hidden = max((graph.hidden for graph in self._graphs if not graph.shape.has_prompts), key=len)
-        for num_rows in range(len(hidden), 0, -1):  # cuBLAS chooses its kernel by the rows
+        for num_rows in range(len(hidden), 0, -1):  # cuBLAS chooses its kernel by the number of rows
             self._model.local_logits(hidden[:num_rows])
         pinned = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in PINNED_SIZES]
         pinned.clear()  # torch keeps them for reuse
 
     def graph_shapes(self) -> list[BatchShape]:
-        """In the order in which a step tries them."""
+        """The shapes of the CUDA graphs, in the order in which a step tries them."""
         settings = self._settings
         max_decodes = max(settings.max_num_seqs, MAX_SPECULATIVE_ROWS if settings.speculate else 0)
         shapes = decode_shapes(max_decodes)
@@ -300,7 +300,7 @@ class ModelRunner:
         return shapes
 
     def dummy_run(self, num_tokens: int, num_sequences: int, params: SamplingParams, start: int = 0) -> None:
-        """A step of prompts that all live in block 0, each from position `start`."""
+        """Runs a step of dummy prompts, each from position `start`. All their KV goes to the null block."""
         new_sequences = []
         chunks = []
         for index in range(num_sequences):

@@ -1,4 +1,4 @@
-"""What the runner remembers of each sequence between steps. Its `index` is its place in every table."""
+"""The runner's persistent state for each sequence. A sequence's `index` is its batch slot: its row in every table."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -18,14 +18,14 @@ from disagg.settings import EngineSettings
 class RequestState:
     index: int
     params: SamplingParams
-    token_ids: NDArray[np.int32]  # those that it came with; later ones are sampled, and stay on the device
+    token_ids: NDArray[np.int32]  # the tokens that it arrived with; sampled tokens stay on the device
     num_prompt_tokens: int
     num_blocks: list[int]  # in each cache group
 
 
 class RequestStates:
     def __init__(self, settings: EngineSettings, block_sizes: tuple[int, ...], device: torch.device) -> None:
-        """`block_sizes` has one for each cache group."""
+        """`block_sizes` has an entry for each cache group."""
         num_groups = len(block_sizes)
         max_num_seqs = settings.max_num_seqs
         self.block_sizes = block_sizes
@@ -35,7 +35,7 @@ class RequestStates:
 
         # The device's tables share one buffer, so that one operation applies all of a step's changes.
         self._table_ints = max_num_seqs * self.max_blocks  # for one cache group
-        self._tables_offset = aligned(1)  # padding changes index 0
+        self._tables_offset = aligned(1)  # padding in the state changes writes to index 0
         self._last_tokens_offset = self._tables_offset + num_groups * self._table_ints
         self._buffer = torch.zeros(self._last_tokens_offset + max_num_seqs + 1, dtype=torch.int32, device=device)
         # For each cache group: [max_num_seqs * max_blocks]
@@ -90,5 +90,5 @@ def aligned(num_ints: int) -> int:
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Copies through pinned memory, as a copy from other memory would wait for the previous step."""
+    """Copies through pinned memory, as a copy from pageable memory would wait for the previous step."""
     return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)

@@ -1,7 +1,7 @@
-"""Logits to tokens and logprobs, and their way to the host. Nothing here waits for the device.
+"""Samples tokens, computes logprobs, and starts copying them to the host. Nothing here waits for the device.
 
-Sampling is Gumbel-max, and its noise is a hash of the seed, the position and the token. So a seed gives the same
-tokens on every rank, in every batch, and after a preemption or a retry.
+Sampling is Gumbel-max, and its noise is a hash of the seed, the position and the token. So a seed gives the same tokens
+on every rank, in every batch, and after a preemption or a retry.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ class SampleRequest(NamedTuple):
 
     state: RequestState
     num_output_tokens: int  # before this one
-    draft_token: int | None = None  # this row follows the one before it, if that samples this token
+    draft_token: int | None = None  # if set, this row counts only if the row before it samples this token
 
 
 class Sampler:
@@ -55,7 +55,7 @@ class Sampler:
         self._output_counts[state.index] = counts.clamp(max=MAX_COUNT)
 
     def count_accepted(self, state: RequestState, token_ids: tuple[int, ...]) -> None:
-        """What a sequence outputs in a step with drafts, or in a pipeline, is counted only now."""
+        """Counts output tokens for penalties, where `sample` could not: after drafts, or with pipeline stages."""
         if state.params.has_penalties:
             self._count([(state.index, token) for token in token_ids], 1)
             self._output_counts[state.index].clamp_(max=MAX_COUNT)
@@ -110,7 +110,7 @@ class Sampler:
         self._count(assumed, -1)
 
     def _count(self, outputs: list[tuple[int, int]], amount: int) -> None:
-        """`outputs` are request indices, each with a token."""
+        """Adds `amount` to the output count of each (request index, token)."""
         if outputs:
             table = self._upload([(*output, count * amount) for output, count in Counter(outputs).items()])
             request_indices, tokens, amounts = table.T
@@ -121,7 +121,7 @@ class Sampler:
 
 
 def is_plain_greedy(request: SampleRequest) -> bool:
-    """Whether all that it needs of the logits is their best token."""
+    """Whether the request needs only the argmax of the raw logits."""
     params = request.state.params
     changes_logits = params.temperature or params.has_penalties or params.has_constraints or _biases(request)
     return not changes_logits and params.logprobs is None
@@ -149,7 +149,7 @@ def _biases(request: SampleRequest) -> tuple[tuple[int, float], ...]:
 
 
 class PendingLogprobs:
-    """Logprobs of the model itself: before temperature, penalties and biases."""
+    """Logprobs of the raw logits, before temperature, penalties and biases."""
 
     def __init__(self, logits: Tensor, token_ids: Tensor, sequence_ids: list[int], num_top: list[int]) -> None:
         """logits is [rows, vocab]. The rest give each row's token, its sequence, and how many alternatives it wants."""
@@ -173,7 +173,7 @@ class PendingLogprobs:
 @dataclass
 class PendingResult:
     sampled_ids: list[int] = field(default_factory=list)  # the sequence of each chunk that sampled
-    token_ids: Tensor | None = None  # one for each of those
+    token_ids: Tensor | None = None  # [len(sampled_ids)]
     logprobs: PendingLogprobs | None = None
     prompt_logprobs: list[PendingLogprobs] = field(default_factory=list)
     copied: DeviceEvent = field(default_factory=CompletedEvent)

@@ -1,1 +1,1 @@
-"""Decides what each step computes, and follows each hand-off. Plain Python, with no tensors."""
+"""Decides what each step computes, and tracks hand-offs. Plain Python, with no tensors."""

@@ -1,16 +1,16 @@
-"""Which prompts a step takes, how much of each, and when the step is planned."""
+"""Chunked prefill: which prompts a step takes, how many tokens of each, and when the step is planned."""
 
 from disagg.scheduler.cost_model import CostModel, StepLoad
 from disagg.scheduler.plan import StepPlan
 from disagg.scheduler.sequence import Sequence
 from disagg.settings import EngineSettings
 
-# A step with this many prompt tokens keeps a GPU busy. More would compute no faster, and keep others waiting longer.
+# This many prompt tokens saturate a GPU. A larger step has no more throughput, and delays other requests.
 SATURATING_TOKENS = 4096
-TOKEN_MULTIPLE = 128  # matrix tiles pad a step to this, so a prompt is cut where nothing is wasted
-LARGE_STEP_TOKENS = 1024  # from here on, tiles are twice as large
-MAX_OVERTAKING = 4  # with less, a burst makes most requests late, and not only the few longest
-# A step is planned when the one before it has this far to go: a share of its predicted time, and time to launch.
+TOKEN_MULTIPLE = 128  # GEMM tiles pad a step to a multiple of this, so chunks are cut there
+LARGE_STEP_TOKENS = 1024  # from this step size on, GEMM tiles are twice as large
+MAX_OVERTAKING = 4  # with a lower limit, a burst raises the TTFT of most requests, not only of the longest
+# The next step is planned this long before the running one ends: a share of its predicted time, plus launch time.
 LEAD_SHARE = 0.15
 LEAD_SECONDS = 0.003
 
@@ -21,14 +21,14 @@ class ChunkPolicy:
         self.cost_model = CostModel()
 
     def record(self, plan: StepPlan, seconds: float) -> None:
-        """Takes the time of a finished step."""
+        """Gives the cost model the duration of a finished step."""
         self.cost_model.record(_load(plan), seconds)
 
     def order(self, prompts: list[Sequence], oldest: Sequence) -> list[Sequence]:
-        """The shortest first, within each priority.
+        """Orders prompts by priority, and then shortest first.
 
-        Once the oldest has been passed by a few times its own tokens, it gets one for each that others get. So a short
-        prompt waits for one step of a long one at most, and none starves.
+        To prevent starvation, once other prompts have been given MAX_OVERTAKING times as many tokens as the oldest
+        prompt has, that prompt gets half of all prefill tokens. A short prompt waits for at most one chunk of it.
         """
         ordered = sorted(prompts, key=lambda each: (each.params.priority, each.num_remaining_tokens, each.queue_order))
         if oldest.num_overtaking_tokens > MAX_OVERTAKING * len(oldest.token_ids) + oldest.num_computed_tokens:
@@ -37,27 +37,27 @@ class ChunkPolicy:
         return ordered
 
     def chunk_size(self, load: StepLoad, start: int, num_remaining: int, has_streams: bool) -> int:
-        """How many of a prompt's remaining tokens join a step that already has `load`."""
+        """How many of a prompt's remaining tokens to add to a step that already has `load`."""
         settings = self._settings
         room = settings.max_num_batched_tokens - load.tokens
-        # Ranks that share experts step together, so one without streams must still think of the others'.
+        # Expert-parallel ranks step together, so a rank with no decodes must still keep the others' latency target.
         if settings.target_gap_ms and (has_streams or settings.expert_parallel):
             room = min(room, self.cost_model.largest_chunk(load, start, settings.target_gap_ms / 1e3))
             if num_remaining <= room:
                 return num_remaining
-            # The step ends on a whole tile, unless that would cost its first prompt half of its chunk.
+            # Round the step down to whole GEMM tiles, unless that would halve its first prompt's chunk.
             step_tokens = load.tokens + room
             in_last_tile = step_tokens % (TOKEN_MULTIPLE * (2 if step_tokens >= LARGE_STEP_TOKENS else 1))
             if load.prompt_keys or room > 2 * in_last_tile:
                 return max(0, room - in_last_tile)
             return room
-        if load.prompt_keys:  # cutting a prompt slows its attention, and a long one would delay the others' tokens
+        if load.prompt_keys:  # add a further prompt only whole, as chunked attention is slower, and only if it is short
             return num_remaining if num_remaining <= min(room, SATURATING_TOKENS) else 0
-        # Only a first chunk has cuDNN's attention, the fastest, so only that gains from being as long as it can.
+        # Only a prompt's first chunk uses cuDNN's attention, the fastest, so only that chunk gains from being longer.
         return min(num_remaining, room, SATURATING_TOKENS if start else room)
 
     def planning_delay(self, plan: StepPlan) -> float:
-        """How long after this step starts the next should be planned. Whatever arrives until then can join it."""
+        """How long after this step starts to plan the next one. Requests that arrive until then can join the next."""
         return (1 - LEAD_SHARE) * self.cost_model.slowdown * self.cost_model.predict(_load(plan)) - LEAD_SECONDS
 
 

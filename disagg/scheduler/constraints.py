@@ -1,4 +1,4 @@
-"""Limits on which token a sequence may sample next: a grammar, allowed tokens and bad words, as bitmasks."""
+"""Structured output: turns a grammar, allowed tokens and bad words into a bitmask over the next token."""
 
 import time
 from functools import cache
@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from disagg.protocol import GRAMMAR_TOO_COSTLY, NO_TOKEN_FITS, SamplingParams
 from disagg.scheduler.grammar_pool import CompiledGrammar
 
-MAX_CONSUME_SECONDS = 0.05  # llguidance holds the GIL while it consumes a token, so that stops the whole engine
+MAX_CONSUME_SECONDS = 0.05  # llguidance holds the GIL while it consumes a token, which stalls the whole engine
 
 
 class ConstraintFailed(Exception):
@@ -22,7 +22,7 @@ class ConstraintFailed(Exception):
 class Bitmask:
     """A set of tokens: t is in it if bit t % 8 of byte t // 8 is set.
 
-    It is filled in place, as making a new one for each token would cost more than the grammar's own work.
+    It is filled in place, as allocating one for each token would cost more than evaluating the grammar.
     """
 
     def __init__(self, vocab_size: int, grammar_vocab_size: int = 0) -> None:
@@ -55,7 +55,7 @@ def _zeros(length: int) -> bytes:
 
 
 class TokenConstraint:
-    """One sequence's. `compute_masks` may run on another thread, and `close` must not be called meanwhile."""
+    """One sequence's constraint. `compute_masks` may run on another thread; do not call `close` meanwhile."""
 
     def __init__(self, params: SamplingParams, vocab_size: int, grammar: CompiledGrammar | None) -> None:
         self.grammar = params.grammar
@@ -69,7 +69,7 @@ class TokenConstraint:
         self._grammar_vocab_size = tokenizer.vocab_size if tokenizer else 0
         self._end_of_grammar = tokenizer.eos_token if tokenizer else 0
 
-        # A tokenizer may have tokens that the model lacks, and so can never write.
+        # The tokenizer may have ids beyond the model's vocabulary, which can never be sampled.
         bad_words = [word for word in params.bad_words if max(word) < vocab_size]
         self._always_allowed: np.ndarray | None = None
         if params.allowed_token_ids or bad_words:
@@ -77,7 +77,7 @@ class TokenConstraint:
             is_allowed[list(params.allowed_token_ids)] = True
             is_allowed[[word[0] for word in bad_words if len(word) == 1]] = False
             self._always_allowed = np.packbits(is_allowed, bitorder="little")
-        self._bad_endings: dict[tuple[int, ...], list[int]] = {}  # by the tokens before them
+        self._bad_endings: dict[tuple[int, ...], list[int]] = {}  # bad words' last tokens, by their prefix
         for word in bad_words:
             if len(word) > 1:
                 self._bad_endings.setdefault(word[:-1], []).append(word[-1])
@@ -86,9 +86,9 @@ class TokenConstraint:
         self._mask = Bitmask(vocab_size, self._grammar_vocab_size)
 
     def compute_masks(self, new_tokens: list[int], draft: list[int]) -> list[memoryview]:
-        """The next token's mask, and the one after each token of the draft for as long as some token can follow.
+        """The mask for the next token, and one after each draft token for as long as the draft is allowed.
 
-        The next call overwrites the first. Raises ConstraintFailed if the sequence cannot go on.
+        The next call overwrites the first mask. Raises ConstraintFailed if no token can follow.
         """
         if self.compiled and not self._matcher:
             self._matcher = self.compiled.new_matcher()
@@ -116,13 +116,13 @@ class TokenConstraint:
         self._matcher = self.compiled = None
 
     def _consume(self, matcher: LLMatcher, token: int) -> None:
-        """The first long call may only have been descheduled. After it, calls are timed by the costlier CPU clock."""
+        """One slow call may be the OS's fault. After it, calls are timed by the CPU clock, which costs more."""
         clock = time.thread_time if self._was_slow_to_consume else time.perf_counter
         started = clock()
         matcher.consume_token(token)
         if (seconds := clock() - started) > MAX_CONSUME_SECONDS:
             if self._was_slow_to_consume:
-                raise ConstraintFailed(GRAMMAR_TOO_COSTLY, f"its grammar took {seconds:.2f} s over one token")
+                raise ConstraintFailed(GRAMMAR_TOO_COSTLY, f"its grammar took {seconds:.2f} s to consume one token")
             self._was_slow_to_consume = True
 
     def _fill_mask(self, mask: Bitmask, matcher: LLMatcher | None, new_tokens: list[int], draft: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Predicts how long a step will take, from this engine's own recent steps. So it fits any model and any device."""
+"""Predicts a step's duration from this engine's own recent steps, so it needs no profile of the model or the GPU."""
 
 from bisect import bisect_right
 from collections import deque
@@ -9,14 +9,15 @@ import numpy as np
 
 from disagg.scheduler.plan import Chunk
 
-NUM_SAMPLES = 64  # of steps with prompts, and as many without, so that a long run of one kind keeps the other
+NUM_SAMPLES = 64  # kept for steps with prefill and for steps without, so that one kind cannot displace the other
 REFIT_ERROR = 0.03
-COMPUTE_BOUND_TOKENS = 256  # a GPU's matrix products take about as long for any fewer: they only read the weights
+COMPUTE_BOUND_TOKENS = 256  # below this, GEMMs are bound by reading the weights, and take about constant time
 MIN_CHUNK_TOKENS = 16
-# If even the smallest chunk misses the target, a step may take this much longer than with that chunk.
+# If even the smallest chunk misses the latency target, a step may take this many times as long as with that chunk.
 SMALLEST_STEP_ALLOWANCE = 1.25
-# Steps aim below the target by what the model misses, so that this share of them keep it. Stalls count only so far.
-KEPT_SHARE = 0.95
+# The share of steps that must meet the latency target. We lower the target by this quantile of the cost model's error,
+# but by no more than a factor of MAX_HEADROOM, so that stalls do not shrink every chunk.
+ON_TARGET_SHARE = 0.95
 MAX_HEADROOM = 1.2
 MAX_SLOWDOWN = 2.0
 
@@ -25,9 +26,9 @@ class StepLoad(NamedTuple):
     """What a step's time depends on."""
 
     tokens: int = 0
-    decode_keys: int = 0  # the lengths of the decoding sequences
-    prompt_keys: int = 0  # the same for prompts, whose kernel reads them at another rate
-    prompt_pairs: int = 0  # of a prompt's query and a key
+    decode_keys: int = 0  # the summed context lengths of the decodes
+    prompt_keys: int = 0  # the same for prefill chunks, whose kernel reads keys at another rate
+    prompt_pairs: int = 0  # the query-key pairs of the prefill chunks
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk]) -> "StepLoad":
@@ -51,7 +52,7 @@ class StepLoad(NamedTuple):
 
 
 class CostModel:
-    """A step's seconds are a weighted sum of its load's terms. No weight is negative, so more work never costs less."""
+    """Duration is linear in `StepLoad.terms`. No weight is negative, so more work never predicts less time."""
 
     def __init__(self) -> None:
         self._decode_steps: deque[tuple[StepLoad, float]] = deque(maxlen=NUM_SAMPLES)
@@ -59,18 +60,18 @@ class CostModel:
         self._weights = [0.0] * len(StepLoad().terms)
         self._headroom = 1.0
         self._is_stale = False
-        self.slowdown = 1.0  # of the last step over its prediction, as when another process is using the GPU
+        self.slowdown = 1.0  # the last step's duration over its prediction; it rises if another process shares the GPU
 
     def record(self, load: StepLoad, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         (self._prompt_steps if load.prompt_keys else self._decode_steps).append((load, seconds))
-        predicted = self._predict_from_last_fit(load)  # a fit takes time, so it waits until a prediction is needed
+        predicted = self._predict_from_last_fit(load)  # refitting is slow, so it waits until a prediction is needed
         self._is_stale |= abs(predicted - seconds) > REFIT_ERROR * seconds
         if predicted:
             self.slowdown = min(max(seconds / predicted, 1), MAX_SLOWDOWN)
 
     def predict(self, load: StepLoad) -> float:
-        """0 until a step has been recorded."""
+        """In seconds. Returns 0 until a step has been recorded."""
         if self._is_stale:
             self._fit()
         return self._predict_from_last_fit(load)
@@ -78,7 +79,7 @@ class CostModel:
     def largest_chunk(self, load: StepLoad, start: int, target_seconds: float) -> int:
         """How many tokens of a prompt, from position `start`, fit in a step that already has `load`.
 
-        A step's first prompt always gets some, or it would starve whenever decoding alone takes the target.
+        A step's first prompt always gets some tokens, or it would starve whenever decodes alone exceed the target.
         """
         if self._is_stale:
             self._fit()
@@ -87,7 +88,7 @@ class CostModel:
         if is_first:
             smallest_step = self.predict(load.with_prompt(start, MIN_CHUNK_TOKENS))
             target_seconds = max(target_seconds, SMALLEST_STEP_ALLOWANCE * smallest_step)
-        # The model is trusted only near what it has seen.
+        # Do not extrapolate beyond twice the largest step that has been measured.
         most_seen = max((seen.tokens for seen, _ in self._prompt_steps), default=0)
         limit = max(2 * most_seen - load.tokens, MIN_CHUNK_TOKENS if is_first else 0)
         sizes = range(1, limit + 1)
@@ -97,7 +98,7 @@ class CostModel:
         return sum(weight * term for weight, term in zip(self._weights, load.terms, strict=True))
 
     def _fit(self) -> None:
-        """Least squares on the relative errors, which also keeps one stalled step from counting for much."""
+        """Non-negative least squares on relative errors, which also limits the influence of one stalled step."""
         samples = [*self._decode_steps, *self._prompt_steps]
         terms = np.array([load.terms for load, _ in samples]) / np.array([[seconds] for _, seconds in samples])
         scales = np.maximum(terms.max(0), 1e-9)
@@ -112,7 +113,7 @@ class CostModel:
             is_used[most_negative] = False
         self._weights = (weights / scales).tolist()
         if self._prompt_steps:
-            predicted_shares = np.sort(terms[len(self._decode_steps) :] @ self._weights)  # of the real times
-            underestimate = float(predicted_shares[int((1 - KEPT_SHARE) * len(predicted_shares))])
+            predicted_shares = np.sort(terms[len(self._decode_steps) :] @ self._weights)  # predicted / measured
+            underestimate = float(predicted_shares[int((1 - ON_TARGET_SHARE) * len(predicted_shares))])
             self._headroom = 1 / min(max(underestimate, 1 / MAX_HEADROOM), 1)
         self._is_stale = False

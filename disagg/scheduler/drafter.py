@@ -1,25 +1,25 @@
-"""Guesses a sequence's next tokens, for speculative decoding."""
+"""Proposes draft tokens for speculative decoding, by n-gram lookup."""
 
 from array import array
 
 from disagg.prompt import TOKEN_BYTES
 
 MAX_DRAFT_TOKENS = 8
-MIN_CHANCE = 0.3  # that a draft token is accepted
+MIN_CHANCE = 0.3  # a draft ends where the probability of acceptance falls below this
 NGRAM_TOKENS = 3
-MEMORY = 0.9  # the weight that a guess keeps in the hit rate when the next is made
+HIT_RATE_DECAY = 0.9  # the hit rate is a moving average, which decays by this factor with each token
 
 
 class NgramDrafter:
-    """Finds the last few tokens earlier in the sequence, and proposes what followed them there.
+    """Finds an earlier occurrence of the sequence's last tokens, and proposes what followed them there.
 
-    It makes a guess for every token, drafted or not. So it knows how good its guesses are, at no cost to the device.
+    It predicts every token, whether or not that is drafted, so it knows its hit rate at no cost to the GPU.
     """
 
     def __init__(self, token_ids: "array[int]") -> None:
         self._token_ids = token_ids  # the sequence's own array, which grows
         self._seen = bytearray(token_ids)
-        self._next: int | None = None  # where the guess for the next token is
+        self._next: int | None = None  # the position of the token that is predicted to come next
         self._num_hits = 0.0
         self._num_guesses = 0.0
 
@@ -29,7 +29,7 @@ class NgramDrafter:
         if self._next is None:
             return []
         chance = self._num_hits / (self._num_guesses + 0.5)
-        period = len(self._token_ids) - self._next  # a text that repeats itself goes on doing so
+        period = len(self._token_ids) - self._next  # the draft wraps around, as repeating text tends to keep repeating
         draft: list[tuple[int, float]] = []
         while len(draft) < MAX_DRAFT_TOKENS and chance ** (len(draft) + 1) >= MIN_CHANCE:
             draft.append((self._token_ids[self._next + len(draft) % period], chance ** (len(draft) + 1)))
@@ -41,8 +41,8 @@ class NgramDrafter:
         for token in new_tokens:
             if self._next is not None:
                 is_hit = self._token_ids[self._next] == token
-                self._num_hits = MEMORY * self._num_hits + is_hit
-                self._num_guesses = MEMORY * self._num_guesses + 1
+                self._num_hits = HIT_RATE_DECAY * self._num_hits + is_hit
+                self._num_guesses = HIT_RATE_DECAY * self._num_guesses + 1
                 self._next = self._next + 1 if is_hit else None
         if self._next is None and new_tokens:
             self._next = self._search()

@@ -1,10 +1,10 @@
-"""The order in which an engine serves requests: tenants take turns, and each tenant's requests keep their order."""
+"""Fair queuing between tenants: round robin across tenants, and FIFO within each."""
 
 from collections import OrderedDict, defaultdict
 
 
 class FairQueue:
-    """Start-time fair queuing. A tenant with nothing waiting joins at the head of the queue, and not at its end."""
+    """Start-time fair queuing. A tenant with no waiting request joins at the head of the queue, not at its end."""
 
     def __init__(self) -> None:
         self._waiting: defaultdict[str, OrderedDict[object, int]] = defaultdict(OrderedDict)  # positions, by tenant
@@ -23,5 +23,5 @@ class FairQueue:
         return position
 
     def leave(self, tenant: str, request: object) -> None:
-        """It may be called more than once."""
+        """Does nothing if the request has already left."""
         self._waiting[tenant].pop(request, None)

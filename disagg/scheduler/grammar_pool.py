@@ -1,7 +1,7 @@
-"""Compiled grammars, which an engine keeps for the next request with the same one.
+"""A cache of compiled grammars, for later requests that use the same grammar.
 
-The matchers of one compiled grammar share its lexer, which grows as they use it, has a lock, and fails for all of them
-once it has grown too far. So a compiled grammar serves one sequence at a time.
+The matchers of a compiled grammar share its lexer, which has a lock, grows with use, and fails for all of them once it
+is too large. So a compiled grammar serves one sequence at a time.
 """
 
 from collections import OrderedDict
@@ -10,13 +10,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would put the answer's text in the log
 MAX_IDLE_BYTES = 128 << 20
-SMALLEST_BYTES = 128 << 10  # what a grammar is taken to need besides the growth that was measured
-MAX_USES = 100  # after that, its lexer may have grown by steps too small to measure
+SMALLEST_BYTES = 128 << 10  # a grammar's assumed size, before any measured growth
+MAX_USES = 100  # by then, the lexer may have grown in increments too small to measure
 
 
 class CompiledGrammar:
     def __init__(self, text: str, cache_salt: str, tokenizer: LLTokenizer | None) -> None:
-        self.key = (cache_salt, text)  # tenants share nothing, or the time taken would reveal their schemas
+        self.key = (cache_salt, text)  # per tenant, or timing would reveal other tenants' schemas
         self.tokenizer = tokenizer
         self.num_bytes = len(text) + SMALLEST_BYTES
         self.num_uses = 0
@@ -43,7 +43,7 @@ class GrammarPool:
         return grammar
 
     def give_back(self, grammar: CompiledGrammar) -> int:
-        """For one whose sequence has ended without an error. Returns the bytes that this has freed."""
+        """Takes back the grammar of a sequence that ended without an error. Returns the bytes evicted."""
         if grammar.num_uses >= MAX_USES or grammar.num_bytes > MAX_IDLE_BYTES // 4:
             return grammar.num_bytes
         self._idle.setdefault(grammar.key, []).append(grammar)

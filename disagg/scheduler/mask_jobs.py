@@ -1,11 +1,11 @@
-"""Computes the constraints' bitmasks on other threads, so that a slow grammar delays or ends only its own sequence.
+"""Computes grammar bitmasks on other threads, so that a slow grammar delays or fails only its own sequence.
 
-A mask depends on the token before it. Quick masks, which take tens of microseconds, are computed while the device runs
-the step's forward pass, and the step waits for them only until a deadline. A sequence with slow masks is not scheduled
-until its mask is ready.
+A mask depends on the previous token. Fast masks, which take tens of microseconds, are computed during the step's
+forward pass, and the step waits for them only until a deadline. A sequence whose masks are slow is not scheduled until
+its mask is ready.
 
-A thread owns a constraint from the start of its job to the end. The scheduler learns of that end only in `collect`, so
-nothing that it reads changes while it plans a step.
+A job's thread owns the constraint until the job ends. The scheduler sees the result only in `collect`, so nothing that
+it reads changes while it plans a step.
 """
 
 import ctypes
@@ -31,10 +31,10 @@ from topology.errors import Refused
 
 log = logging.getLogger(__name__)
 
-STEP_BUDGET_SECONDS = 0.01  # the predicted time of all the masks that are computed within one step
-IN_STEP_SECONDS = 0.002  # of any one of them
-DEADLINE_SECONDS = 0.02  # a step waits this long for masks that take longer than was predicted
-STATE_DEADLINE_SECONDS = 0.1  # with recurrent state, as a late mask then costs its sequence a preemption
+STEP_BUDGET_SECONDS = 0.01  # for the predicted total time of the masks that are computed within one step
+IN_STEP_SECONDS = 0.002  # a mask that is predicted to take longer is computed outside the step
+DEADLINE_SECONDS = 0.02  # how long a step waits for masks that are slower than predicted
+STATE_DEADLINE_SECONDS = 0.1  # the same with recurrent state, where a late mask preempts its sequence
 MAX_STALLS_IN_STEP = 2
 COMPILE_WAIT_SECONDS = 0.005
 SLOW_MASK_SECONDS = 0.01
@@ -42,7 +42,7 @@ SLOW_COMPILE_SECONDS = 0.1
 DRAFT_SECONDS = 5e-4  # a sequence whose masks take longer gets no drafts
 MAX_GRAMMAR_BYTES = 1 << 30  # for all of an engine's sequences
 TRIM_FROM_BYTES = 16 << 20
-MAX_BYTES_PER_SECOND = 1 << 30  # more than llguidance allocates; any further growth is another thread's
+MAX_BYTES_PER_SECOND = 1 << 30  # faster than llguidance allocates, so any growth beyond it is another thread's
 _PROCESS = psutil.Process()
 
 
@@ -52,21 +52,21 @@ class ConstraintState:
     def __init__(self, constraint: TokenConstraint, token_ids: "array[int]", num_prompt_tokens: int) -> None:
         self.constraint = constraint
         self.token_ids = token_ids
-        self.compile_seconds: float | None = None  # expected, until its grammar has begun to compile
-        self.is_busy = False  # a job has the constraint
+        self.compile_seconds: float | None = None  # the expected compile time; None once compiling has begun
+        self.is_busy = False  # a job owns the constraint
         self.is_released = False
-        self.holds_back = False  # the step that is being planned must not decode this sequence
+        self.is_deferred = False  # the step that is being planned must not decode this sequence
         self.masks: list[memoryview] = []  # for its next token, and after each token of a draft
-        self.num_tokens_seen = num_prompt_tokens  # by its latest job
+        self.num_tokens_seen = num_prompt_tokens  # the sequence's length when its latest job began
         self.error: ConstraintFailed | None = None
-        self.seconds = 0.0  # of CPU time, for its last mask
+        self.seconds = 0.0  # the CPU time of its last mask
         self.total_seconds = 0.0
         self.num_slow_masks = 0
         self.slow_until = 0  # its masks count as slow until the sequence has this many tokens
 
     @property
     def is_ready(self) -> bool:
-        """Whether its grammar is compiled, and no job has it."""
+        """Whether its grammar is compiled, and no job is running."""
         return not self.is_busy and self.compile_seconds is None
 
     @property
@@ -102,9 +102,9 @@ class _Job:
 
 
 def _run(jobs: Iterable[_Job], on_done: Callable[[_Job], object]) -> None:
-    """Runs jobs in turn, and measures them. Only a long one is worth the system calls for its CPU time and memory.
+    """Runs jobs in order, and measures them. Only long jobs are worth the system calls for CPU time and memory.
 
-    llguidance does not tell a matcher's size, so such a job is charged the process's growth meanwhile.
+    llguidance does not report a matcher's size, so a long job is charged for the growth of the process's memory.
     """
     cpu_seconds, resident_bytes = time.thread_time(), _resident_bytes()
     for job in jobs:
@@ -113,8 +113,8 @@ def _run(jobs: Iterable[_Job], on_done: Callable[[_Job], object]) -> None:
             if not (job.state.is_released or job.state.error):
                 job.outcome = job.state.constraint.compute_masks(job.new_tokens, job.draft)
         except ConstraintFailed as error:
-            job.outcome = error.with_traceback(None)  # which would keep the matcher
-        except Exception as error:  # it must end the sequence, and its message may quote the client
+            job.outcome = error.with_traceback(None)  # a traceback would keep the matcher alive
+        except Exception as error:  # this must fail only the sequence, and its message may quote the request
             job.outcome = ConstraintFailed(NO_TOKEN_FITS, f"its grammar raised {type(error).__name__}")
         job.seconds = time.perf_counter() - started
         if job.seconds < DRAFT_SECONDS:
@@ -128,7 +128,7 @@ def _run(jobs: Iterable[_Job], on_done: Callable[[_Job], object]) -> None:
 
 
 class _Lane:
-    """Threads that always start the cheapest job that is waiting."""
+    """A thread pool that always starts the cheapest waiting job."""
 
     def __init__(self, num_threads: int, name: str) -> None:
         self.threads = ThreadPoolExecutor(num_threads, name)
@@ -149,15 +149,15 @@ class ConstraintManager:
         except Refused as error:  # the router then refuses every grammar, for the same reason
             log.info("%s", error)
         self._grammars = GrammarPool(tokenizer)
-        self._states: set[ConstraintState] = set()  # those that hold a grammar
+        self._states: set[ConstraintState] = set()  # the constraints that have a grammar
         self._results: SimpleQueue[_Job] = SimpleQueue()
-        self._in_step = ThreadPoolExecutor(16, "step-mask")  # each stall strands a thread until its mask is done
+        self._in_step = ThreadPoolExecutor(16, "step-mask")  # a late mask occupies its thread until it is done
         self._quick = _Lane(2, "mask")
         self._slow = _Lane(1, "slow-mask")
         self._resident_without_grammars = 0
         self._bytes_freed = 0
         self.num_uncompiled = 0
-        self.on_job_done: Callable[[], object] = lambda: None  # called on those threads
+        self.on_job_done: Callable[[], object] = lambda: None  # called on the job's thread
 
     def add(self, request: AddRequest, token_ids: "array[int]") -> ConstraintState:
         """`token_ids` is the sequence's own array, which grows."""
@@ -174,7 +174,7 @@ class ConstraintManager:
         return state
 
     def compile(self, state: ConstraintState) -> None:
-        """Starts on its grammar, if that has not begun. Call it when the sequence is about to be admitted."""
+        """Starts to compile the grammar, unless that has begun. Call it when the sequence is about to be admitted."""
         if (seconds := state.compile_seconds) is not None:
             state.compile_seconds = None
             self.num_uncompiled -= 1
@@ -182,10 +182,10 @@ class ConstraintManager:
             self._submit(self._new_job(state, []), lane, seconds)
 
     def limit_slow(self, states: Iterable[ConstraintState], max_slow: int) -> None:
-        """Ends the slowest if too many are slow, as each holds a batch slot while it waits for its masks."""
+        """Fails the slowest sequence if too many are slow, as each holds a batch slot while it waits for masks."""
         slow = [state for state in states if state.num_slow_masks > 1 and state.is_slow and not state.error]
         if len(slow) > max_slow:
-            self._end(max(slow, key=lambda state: state.seconds), "its masks are slow, and others wait for its slot")
+            self._end(max(slow, key=lambda state: state.seconds), "its grammar is slow, and others need its batch slot")
 
     def release(self, state: ConstraintState) -> None:
         state.is_released = True
@@ -193,32 +193,32 @@ class ConstraintManager:
             self._free(state)
 
     def collect(self, timeout: float = 0) -> None:
-        """Takes in the jobs that have ended. It waits up to `timeout` for the first."""
+        """Applies the results of finished jobs. Waits up to `timeout` for the first."""
         with suppress(Empty):
             while timeout or not self._results.empty():
                 self._apply(self._results.get(timeout=timeout))
                 timeout = 0
 
     def plan_step(self, decoding: Iterable[tuple[ConstraintState, bool]]) -> None:
-        """Decides which sequences the next step must leave out. Each comes with whether a token of it is in flight."""
+        """Sets `is_deferred` on each constraint. Each is paired with whether its sequence has a token in flight."""
         budget = STEP_BUDGET_SECONDS
         for state, has_pending_token in sorted(decoding, key=lambda each: each[0].seconds):
-            if state.error:  # the step that samples it ends it
-                state.holds_back = False
+            if state.error:  # schedule it, so that `Scheduler.token_masks` fails it
+                state.is_deferred = False
             elif state.is_busy:
-                state.holds_back = True
+                state.is_deferred = True
             elif state.seconds <= min(budget, IN_STEP_SECONDS) and not state.was_slow:
                 budget -= state.seconds
-                state.holds_back = False
+                state.is_deferred = False
             else:
-                state.holds_back = has_pending_token or not state.is_current
-                if state.holds_back and not has_pending_token:
+                state.is_deferred = has_pending_token or not state.is_current
+                if state.is_deferred and not has_pending_token:
                     lane = self._slow if state.is_slow else self._quick
                     self._submit(self._new_job(state, []), lane, state.total_seconds)
 
     def compute_masks(self, drafts: dict[ConstraintState, list[int]], has_state: bool) -> None:
-        """For the sequences that a launched step samples. Those whose masks are late are not current afterwards."""
-        # A short prompt's step is launched before its grammar is compiled, and the device has yet to run it.
+        """Computes the masks for a launched step. A constraint whose mask is late is not `is_current` afterwards."""
+        # A short prompt's step may be launched before its grammar is compiled, so wait briefly for that.
         for state in drafts:
             self.compile(state)
         self.collect()
@@ -233,7 +233,7 @@ class ConstraintManager:
                 continue
             job = self._new_job(state, draft)
             (plain if state.constraint.grammar is None else jobs).append(job)
-        if plain:  # these are always quick
+        if plain:  # masks without a grammar are always fast
             _run(plain, self._apply)
         for _ in range(MAX_STALLS_IN_STEP):
             if jobs:
@@ -246,7 +246,7 @@ class ConstraintManager:
             threads.shutdown(cancel_futures=True)
 
     def _run_in_step(self, jobs: list[_Job], seconds: float) -> list[_Job]:
-        """Returns the jobs that a slow one has kept from starting."""
+        """Runs jobs on one thread for up to `seconds`. Returns those that a slow job kept from starting."""
         queue = deque(jobs)
         running = self._in_step.submit(_run, _take_all(queue.popleft), self._results.put)
         unstarted: list[_Job] = []
@@ -256,7 +256,7 @@ class ConstraintManager:
         self.collect()
         stalled = {job.state.constraint.grammar for job in jobs[: len(jobs) - len(unstarted)] if job.state.is_busy}
         for job in unstarted:
-            if job.state.constraint.grammar in stalled:  # it is likely to be as slow
+            if job.state.constraint.grammar in stalled:  # the same grammar is likely to be as slow
                 self._submit(job, self._slow, job.state.total_seconds)
         return [job for job in unstarted if job.state.constraint.grammar not in stalled]
 
@@ -294,16 +294,16 @@ class ConstraintManager:
             self._enforce_memory_limit()
 
     def _mark_slow(self, state: ConstraintState) -> None:
-        """Each slow mask doubles the time out of the step, or a grammar could stall every other step."""
+        """Each slow mask doubles the tokens for which masks are computed outside the step, so stalls become rare."""
         state.num_slow_masks += 1
         state.slow_until = state.num_tokens_seen + (4 << min(state.num_slow_masks, 20))
-        if state.num_slow_masks == 1:  # the request's other choices are likely to be next
+        if state.num_slow_masks == 1:  # the request's other choices (n > 1) are likely to be slow next
             for other in self._states:
                 if other.constraint.grammar == state.constraint.grammar:
                     other.slow_until = max(other.slow_until, other.num_tokens_seen + 4)
 
     def _enforce_memory_limit(self) -> None:
-        """The charges include what other threads allocated meanwhile, so the process's own growth must agree."""
+        """A grammar's size may include other threads' allocations, so the process's total growth is checked too."""
         live = [state for state in self._states if not state.error]
         charged = sum(state.num_bytes for state in live)
         if charged > MAX_GRAMMAR_BYTES and _resident_bytes() - self._resident_without_grammars > MAX_GRAMMAR_BYTES:
@@ -322,7 +322,7 @@ class ConstraintManager:
             self.num_uncompiled -= 1
         if state.constraint.compiled and not (state.error or state.num_slow_masks):
             self._bytes_freed += self._grammars.give_back(state.constraint.compiled)
-        else:  # slow masks are what makes a lexer large
+        else:  # slow masks mean a large lexer, which is not worth caching
             self._bytes_freed += state.num_bytes
         state.constraint.close()  # this must drop the last reference, or the trim would come too early
         if self._bytes_freed >= TRIM_FROM_BYTES:
@@ -341,5 +341,5 @@ def _resident_bytes() -> int:
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep it, and the next grammar could then grow into it without being charged."""
+    """glibc would keep freed memory, and the next grammar could then grow into it without being measured."""
     ctypes.CDLL(None).malloc_trim(0)

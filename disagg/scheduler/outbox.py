@@ -1,4 +1,4 @@
-"""What an engine has decided to say, until its leader delivers it."""
+"""The messages and commands that the engine core has produced, until its leader delivers them."""
 
 from collections import defaultdict
 
@@ -7,12 +7,12 @@ from kv_transfer.messages import ConnectorCommand, Message
 
 
 class Outbox:
-    """A connection, to a router or to another engine, is known by its name."""
+    """Connections to routers and to other engines are identified by name."""
 
     def __init__(self) -> None:
         self.messages: defaultdict[str, list[Message]] = defaultdict(list)  # by connection
-        self.to_connectors: list[ConnectorCommand] = []  # these are delivered before any later step plan
-        self.to_call: list[tuple[str, Address]] = []  # new connections, which take messages at once
+        self.to_connectors: list[ConnectorCommand] = []  # for every rank, before any later step plan
+        self.to_call: list[tuple[str, Address]] = []  # connections to open; messages may be queued for them at once
         self.to_close: list[str] = []
 
     def send(self, connection: str, message: Message) -> None:

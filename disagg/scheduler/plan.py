@@ -1,6 +1,6 @@
-"""What the scheduler gives the model runner for a step, and what comes back.
+"""The scheduler's output for a step, and the model runner's result.
 
-The runner keeps each sequence's tokens, sampling parameters and block tables, so a plan says only what has changed.
+The runner keeps each sequence's tokens, sampling parameters and block tables, so a plan holds only what has changed.
 """
 
 from msgspec import Struct, field
@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from disagg.protocol import Logprobs, SamplingParams
 from kv_transfer.messages import Message
 
-NO_TOKEN = -1  # sampled from logits that are NaN or infinite
+NO_TOKEN = -1  # the sampler returns this if the logits are NaN or infinite
 
 
 class NewSequence(Struct, frozen=True, array_like=True):
@@ -21,16 +21,16 @@ class NewSequence(Struct, frozen=True, array_like=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """The consecutive tokens of one sequence that a step computes: a part of a prompt, or one token to decode."""
+    """The consecutive tokens of one sequence that a step computes: a prefill chunk, or one token to decode."""
 
-    id: int  # the sequence's
+    id: int  # of the sequence
     start: int  # the position of its first token
     num_tokens: int
     sample: bool  # the chunk reaches the sequence's end, so the next token is sampled
     new_blocks: tuple[bytes, ...] = ()  # int32 ids to append to each cache group's block table
     num_prompt_logprobs: int = 0  # for this many of its tokens, report the logprob of the prompt's next token
-    draft_token: int | None = None  # its token is a guess at what the chunk before it will sample
-    # What the sequence's last step output, where the device does not know: after drafts, or in a pipeline.
+    draft_token: int | None = None  # if set, the chunk verifies this guess at what the chunk before it samples
+    # The tokens that the sequence's last step output, if the device lacks them: after drafts, or with pipeline stages.
     accepted_tokens: tuple[int, ...] = ()
 
     @property
@@ -39,7 +39,7 @@ class Chunk(Struct, frozen=True, array_like=True):
 
 
 class StepPlan(Message, frozen=True):
-    chunks: tuple[Chunk, ...] = ()  # those of one token come first
+    chunks: tuple[Chunk, ...] = ()  # one-token chunks come first
     new_sequences: tuple[NewSequence, ...] = ()
     removed_ids: tuple[int, ...] = ()  # dropped before the new ones are added
     needs_masks: bool = False  # a TokenMasks follows, which sampling must wait for
@@ -58,15 +58,15 @@ class StepPlan(Message, frozen=True):
 
 
 class TokenMasks(Message, frozen=True):
-    """What the constrained sequences of a step may sample. It is made while the step's forward pass runs."""
+    """The token bitmasks of a step's constrained sequences, which are computed during its forward pass."""
 
-    sequence_ids: tuple[int, ...] = ()  # one that comes n times gives the masks of its first n chunks
+    sequence_ids: tuple[int, ...] = ()  # a sequence that appears n times has masks for its first n chunks
     masks: bytes = b""  # uint8 [sequences, ceil(vocab / 8)]: a bit for each token, set if it is allowed
-    skipped_ids: tuple[int, ...] = ()  # these sample nothing after all
+    skipped_ids: tuple[int, ...] = ()  # sequences whose masks were late, so they sample nothing in this step
 
 
 class StepResult(Message, frozen=True):
-    """All by sequence id. A sequence with drafts has a token for each of its chunks."""
+    """Each field is keyed by sequence id. A sequence with draft tokens has one sampled token for each chunk."""
 
     token_ids: dict[int, list[int]]
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # one for each token, if they are wanted

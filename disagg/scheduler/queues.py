@@ -151,8 +151,8 @@ class SequenceQueues:
         return True
 
     def _revoke(self, sequence: Sequence) -> None:
-        """Frames may be on their way to its blocks, so the router must start the hand-off again under a new id."""
-        log.info("request %s gives its reserved blocks to running sequences", sequence.request_id)
+        """Takes back a hand-off's blocks. Frames may be in flight, so the router must retry under a new id."""
+        log.info("request %s loses its reserved KV blocks to running sequences", sequence.request_id)
         self.counters.preemptions += 1
         self.outbox.send(sequence.owner, ReservationRevoked(sequence.id))
         self.finish(sequence)

@@ -1,7 +1,7 @@
-"""Turns sequences and free blocks into step plans. The same scheduler serves prefill, decode and both at once.
+"""Turns sequences and free blocks into step plans. The same scheduler serves prefill, decode and colocated engines.
 
-The next step is planned while the last one still runs. So a sequence may be decoded from a token that the scheduler
-has not seen yet, and a finished sequence keeps its blocks until no launched step uses them.
+Scheduling is asynchronous: the next step is planned while the last one runs. So a sequence may be decoded from a token
+that the scheduler has not seen yet, and a finished sequence keeps its blocks until no launched step uses them.
 """
 
 import logging
@@ -24,7 +24,7 @@ from disagg.settings import EngineSettings
 from kv_transfer.messages import TransferFailed
 
 log = logging.getLogger(__name__)
-COMPILED_AHEAD = 16  # waiting sequences, beyond those for which there are free slots
+COMPILED_AHEAD = 16  # grammars are compiled for this many more waiting sequences than there are free batch slots
 
 
 class Scheduler:
@@ -46,20 +46,20 @@ class Scheduler:
         self.sequences = self.queues.sequences
         self.waiting = self.queues.waiting
         self.running = self.queues.running
-        # Whether the next step should wait for those in flight, as it is likely to have drafts to make or to follow.
+        # Whether to plan the next step only after those in flight have finished, as it is likely to have drafts.
         self.needs_results = False
         self._num_steps_in_flight = 0
         self._new_sequences: list[NewSequence] = []  # for the next plan
 
     def add_request(self, request: AddRequest, owner: str = "", link: str = "") -> None:
-        """Its outputs go to the connection `owner`. If it is one half of a hand-off, `link` leads to the other."""
+        """Queues a request. Outputs go to the connection `owner`. For a hand-off, `link` leads to the other engine."""
         sequence = Sequence(request, owner, self.settings.block_size, self._is_pipelined)
         needed = request.num_prompt_tokens + request.params.max_tokens - 1  # the last token gets no KV
         if sequence.is_prefill_only:
             needed = sequence.num_submitted_tokens
         held = min(self.cache.capacity, self.settings.max_model_len)
         if needed > held:
-            # It would block the queue for ever. The router treats this as a failed transfer, and tries other engines.
+            # It could never be admitted. The router treats this like a failed transfer, and tries other engines.
             reason = f"it needs KV for {needed} tokens, and the pool holds {held} for one sequence"
             self.outbox.send(sequence.owner, TransferFailed(request.id, reason))
             return
@@ -86,7 +86,7 @@ class Scheduler:
                 self.abort(sequence.id)
 
     def schedule(self) -> StepPlan | None:
-        """Plans a step: a token for each decoding sequence, then as much of the prompts as the step has room for."""
+        """Plans a step: a token for each decoding sequence, and then prefill chunks up to the step's budget."""
         self._advance_constraints()
         if not self.queues.grow_running(has_steps_in_flight=self._num_steps_in_flight > 0):
             return None
@@ -97,9 +97,9 @@ class Scheduler:
         chunks: list[Chunk] = []
         for sequence in decoding:
             draft = drafts.get(sequence)
-            guesses = start_draft(sequence, draft, self.cache, len(self.running)) if draft else []
-            self.counters.draft_tokens += len(guesses)
-            chunks += (self._schedule_chunk(sequence, 1), *guesses)
+            draft_chunks = start_draft(sequence, draft, self.cache, len(self.running)) if draft else []
+            self.counters.draft_tokens += len(draft_chunks)
+            chunks += (self._schedule_chunk(sequence, 1), *draft_chunks)
         self.queues.admit_receivers()
         self._schedule_prompts(chunks, has_streams)
         if not chunks:
@@ -114,7 +114,7 @@ class Scheduler:
         return plan
 
     def token_masks(self, plan: StepPlan) -> TokenMasks:
-        """Call it once every earlier step has been through `update`, and before the next `schedule`."""
+        """The masks for a plan. Call it after `update` for every earlier step, and before the next `schedule`."""
         sampling = [self.sequences[chunk.id] for chunk in plan.chunks if chunk.sample]
         constraints = {
             sequence: sequence.constraint
@@ -128,7 +128,7 @@ class Scheduler:
         for sequence, constraint in constraints.items():
             if constraint.error:
                 self._fail(sequence, constraint.error.failure, str(constraint.error))
-            elif not constraint.is_current:  # a later step computes its last token again
+            elif not constraint.is_current:  # the mask is late, so a later step recomputes the last token
                 sequence.num_pending_tokens -= 1
                 sequence.num_computed_tokens -= 1
                 sequence.draft = []
@@ -142,11 +142,11 @@ class Scheduler:
         return TokenMasks(tuple(masked_ids), b"".join(masks), tuple(skipped_ids))
 
     def update(self, plan: StepPlan, result: StepResult) -> None:
-        """Takes in a finished step's result. Steps finish in the order in which they were planned."""
-        if plan.chunks:  # or it was only padding, for other data-parallel ranks
+        """Applies a finished step's result. Steps finish in the order in which they were planned."""
+        if plan.chunks:  # an empty plan is a dummy batch for data parallelism, which `schedule` did not count
             self._num_steps_in_flight -= 1
         for chunk in plan.chunks:
-            if chunk.draft_token is not None:  # it is settled with the sequence's first chunk
+            if chunk.draft_token is not None:  # drafts are verified with the sequence's first chunk
                 continue
             sequence = self.sequences[chunk.id]
             sequence.num_steps_in_flight -= 1
@@ -168,10 +168,10 @@ class Scheduler:
         return self.settings.max_num_seqs - len(self.running) + COMPILED_AHEAD
 
     def _advance_constraints(self) -> None:
-        """Takes in what other threads have finished. A constraint then stays as it is until the step is planned."""
+        """Collects the mask threads' results. Constraints then do not change until the step has been planned."""
         constraints = self.constraints
         constraints.collect()
-        if constraints.num_uncompiled:  # not the whole queue's grammars, as each takes memory
+        if constraints.num_uncompiled:  # compile only for sequences near admission, as each grammar takes memory
             for sequence in (*self.running, *self.waiting[: self._num_soon_admitted]):
                 if sequence.constraint:
                     constraints.compile(sequence.constraint)
@@ -181,7 +181,7 @@ class Scheduler:
         constraints.plan_step(running)
 
     def _choose_drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
-        """A draft starts from the last token. While that is in flight, drafts only make the next step wait."""
+        """A draft needs the last sampled token. While that is in flight, this only makes the next step wait for it."""
         drafts = choose_drafts(decoding, self.settings.max_num_batched_tokens, self.chunking.cost_model)
         self.needs_results = bool(drafts)
         return {} if self._num_steps_in_flight else drafts
@@ -190,7 +190,7 @@ class Scheduler:
         prompts = [sequence for sequence in self.running if sequence.num_schedulable_tokens > 1]
         if len(self.running) < self.settings.max_num_seqs:
             prompts += [sequence for sequence in self.waiting if not self.handoffs.is_receiving(sequence)]
-        if self.cache.groups.has_state:  # a late mask would make it compute the whole prompt again
+        if self.cache.groups.has_state:  # wait for the grammar, as a late mask would recompute the whole prompt
             prompts = [sequence for sequence in prompts if not sequence.constraint or sequence.constraint.is_ready]
         if not prompts:
             return
@@ -295,6 +295,6 @@ class Scheduler:
             self.transfers.start(transfer)
 
     def _fail(self, sequence: Sequence, failure: str, cause: str) -> None:
-        log.warning("request %s cannot go on: %s", sequence.request_id, cause)
+        log.warning("request %s failed: %s", sequence.request_id, cause)
         self.outbox.send(sequence.owner, TokenOutput(sequence.id, 0, failure))
         self.queues.finish(sequence)

@@ -1,4 +1,4 @@
-"""One request as a scheduler sees it."""
+"""The scheduler's state for one request."""
 
 from array import array
 from enum import Enum, auto
@@ -14,7 +14,7 @@ class SequenceStatus(Enum):
     WAITING = auto()  # in the queue, with no blocks
     RESERVED = auto()  # has a batch slot and blocks, and waits for its hand-off to complete
     RUNNING = auto()
-    PREEMPTED = auto()  # back in the queue, to be computed again
+    PREEMPTED = auto()  # back in the queue, to be recomputed
     FINISHED = auto()  # it keeps its blocks until no launched step uses them
 
 
@@ -36,7 +36,7 @@ class Sequence:
         self.tenant = request.tenant
         self.queue_order = (request.params.priority, 0)  # the lowest is served first
         self.is_prefill_only = request.send_to is not None  # it finishes at its first token, and decode takes over
-        # In a pipeline, only the last stage has a sampled token, so the next step waits until the host has it too.
+        # With pipeline stages, only the last has the sampled token, so the next step waits until the leader has it.
         self._waits_for_token = self.is_prefill_only or is_pipelined
         self.status = SequenceStatus.WAITING
 
@@ -44,15 +44,15 @@ class Sequence:
         self.num_prompt_tokens = request.num_prompt_tokens
         self.num_submitted_tokens = len(self.token_ids)  # more than the prompt, if this resumes an earlier attempt
         self.num_computed_tokens = 0  # their KV is in the cache, or will be before any later step runs
-        self.most_computed_tokens = 0  # before a preemption or a skipped sample set it back
-        self.num_pending_tokens = 0  # being sampled by steps in flight, so not in token_ids yet
+        self.most_computed_tokens = 0  # its peak, which a preemption does not reset
+        self.num_pending_tokens = 0  # tokens that steps in flight are sampling, so not in token_ids yet
         self.num_steps_in_flight = 0
-        self.num_overtaking_tokens = 0  # of shorter prompts that went ahead while this one was the oldest
-        self.num_expected_cached_tokens = 0  # in the prefix cache when it arrived
+        self.num_overtaking_tokens = 0  # given to shorter prompts while this one was the oldest
+        self.num_expected_cached_tokens = 0  # its prefix hit when it arrived
         self.constraint: ConstraintState | None = None
-        self.must_restart = False  # its recurrent state has passed a token whose sample was skipped
+        self.must_restart = False  # its recurrent state includes a token that must be recomputed
         self.drafter: NgramDrafter | None = None
-        self.draft: list[int] = []  # that a step in flight is verifying
+        self.draft: list[int] = []  # the draft tokens that a step in flight is verifying
         self.num_valid_draft_tokens = 0  # a constraint may rule out the rest
         self.accepted_tokens: tuple[int, ...] = ()  # see Chunk; kept until its next chunk is planned
 
@@ -80,7 +80,7 @@ class Sequence:
 
     @property
     def num_schedulable_tokens(self) -> int:
-        """The tokens that the next step could compute."""
+        """How many of its tokens the next step could compute."""
         if self.status is not SequenceStatus.RUNNING or self.must_restart:
             return 0
         if self.num_pending_tokens:
@@ -88,32 +88,32 @@ class Sequence:
             if pending_is_last or self._waits_for_token or self.draft:
                 return 0
         num_tokens = len(self.token_ids) + self.num_pending_tokens - self.num_computed_tokens
-        if num_tokens == 1 and self.constraint and self.constraint.holds_back:
+        if num_tokens == 1 and self.constraint and self.constraint.is_deferred:
             return 0
         return num_tokens
 
     @property
     def num_remaining_tokens(self) -> int:
-        """To compute before it samples. It is an estimate while the sequence is in the queue."""
+        """The tokens to compute before it samples. This is an estimate while the sequence is waiting."""
         done = self.num_computed_tokens if self.allocation else self.num_expected_cached_tokens
         return len(self.token_ids) - done
 
     @property
     def num_queued_tokens(self) -> int:
-        """Of its prompt: those that have yet to be computed, or to be given blocks for a hand-off."""
+        """The prompt tokens that it has yet to compute, or to reserve blocks for. Routers count these as load."""
         if self.status is SequenceStatus.RESERVED or len(self.token_ids) > self.num_submitted_tokens:
             return 0
         return max(self.num_remaining_tokens, 0)
 
     @property
     def is_streaming(self) -> bool:
-        """Whether its client has a token, or is about to, and waits for the next one from this engine."""
+        """Whether its client has a token, or is about to, so that inter-token latency on this engine matters."""
         has_token = self.num_pending_tokens or len(self.token_ids) > self.num_submitted_tokens
         return bool(has_token) and not self.is_prefill_only
 
     @property
     def max_reusable_tokens(self) -> int:
-        """The most that may come from the prefix cache. A token whose logits are needed must be computed."""
+        """The longest prefix hit that it can use. A token whose logits are needed must be computed."""
         return len(self.token_ids) - 1 if self.prompt_logprobs is None else 0
 
     def propose_draft(self) -> list[tuple[int, float]]:
@@ -122,7 +122,7 @@ class Sequence:
         return self.drafter.propose()[: self.params.max_tokens - self.num_output_tokens - 1]
 
     def verify_draft(self, sampled: list[int]) -> list[int]:
-        """Takes what was sampled before and after each token of the draft. Returns those up to its first mistake."""
+        """Takes the tokens sampled before and after each draft token. Returns them up to the first rejection."""
         num_right = 0
         while num_right < self.num_valid_draft_tokens and sampled[num_right] == self.draft[num_right]:
             num_right += 1
@@ -132,7 +132,7 @@ class Sequence:
         return sampled[: num_right + 1]
 
     def append_token(self, token: int) -> str | None:
-        """Returns the reason to finish, if there is one."""
+        """Returns the finish reason, if this token ends the sequence."""
         self.token_ids.append(token)
         if token in self.params.stop_tokens:
             return "stop"

@@ -1,10 +1,10 @@
-"""Speculative decoding: drafts of a sequence's next tokens, which one step verifies.
+"""Speculative decoding: choosing how many draft tokens a step verifies.
 
-A draft token is one more decode in the step. Sampling noise depends only on the seed, the position and the token, so a
-draft is right exactly when it equals the token that is sampled there. The text is the same as without drafts.
+Each draft token is one more decode in the batch. Sampling noise depends only on the seed, the position and the token,
+so a draft token is accepted exactly when it equals the token sampled there, and the text is unchanged.
 
-A draft starts from the sequence's last token, so that step cannot be planned while the one before it runs. Drafts are
-made only when they are expected to be worth that, and their rows.
+A draft needs the sequence's last token, so its step cannot be planned while the previous step runs. Drafts are made
+only when their expected gain exceeds that loss and the cost of the larger batch.
 """
 
 from disagg.cache.manager import CacheManager
@@ -12,12 +12,12 @@ from disagg.scheduler.cost_model import CostModel, StepLoad
 from disagg.scheduler.plan import Chunk
 from disagg.scheduler.sequence import Sequence
 
-MAX_SPECULATIVE_ROWS = 64  # in a step with drafts; beyond this, a row is no longer nearly free
-UNOVERLAPPED_SECONDS = 1e-3  # the host's part of a step, which the step before it usually hides
+MAX_SPECULATIVE_ROWS = 64  # the largest batch with drafts; beyond this, extra tokens are no longer nearly free
+UNOVERLAPPED_SECONDS = 1e-3  # the CPU time to prepare a step, which normally overlaps the previous step
 
 
 def choose_drafts(decoding: list[Sequence], max_tokens: int, cost_model: CostModel) -> dict[Sequence, list[int]]:
-    """For a step of at most `max_tokens`. Sequences that get no draft are left out."""
+    """The drafts for a step of at most `max_tokens`. Sequences that get no draft are left out."""
     max_rows = min(MAX_SPECULATIVE_ROWS, max_tokens)
     if len(decoding) >= max_rows:
         return {}
@@ -30,7 +30,7 @@ def choose_drafts(decoding: list[Sequence], max_tokens: int, cost_model: CostMod
 
 
 def start_draft(sequence: Sequence, draft: list[int], cache: CacheManager, num_running: int) -> list[Chunk]:
-    """A chunk for as many of its tokens as there are blocks to spare for."""
+    """A chunk for each draft token. The draft is cut short if there are no blocks to spare."""
     start = len(sequence.token_ids)
     while sequence.blocks.capacity < start + len(draft) and cache.can_append([sequence.blocks], num_running):
         cache.append_block(sequence.blocks)
@@ -42,7 +42,7 @@ def start_draft(sequence: Sequence, draft: list[int], cache: CacheManager, num_r
 def best_draft_lengths(
     proposals: list[list[tuple[int, float]]], lengths: list[int], max_rows: int, cost_model: CostModel
 ) -> list[int]:
-    """How many tokens of each decoding sequence's proposal give the most tokens a second. Often, that is none."""
+    """The draft length for each decoding sequence that maximizes expected throughput. It is often 0."""
     load = StepLoad(tokens=len(lengths), decode_keys=sum(lengths))
     expected_tokens = float(len(lengths))
     best_rate = expected_tokens / max(cost_model.predict(load), 1e-6)

@@ -1,1 +1,1 @@
-"""The process of one rank: its start, and the loops of an engine's leader and followers."""
+"""One rank's process: its startup, and the loops of an engine's leader and followers."""

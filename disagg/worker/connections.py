@@ -15,8 +15,8 @@ from disagg.wire import Channel, Listener, Streams, connect, keep_alive
 from kv_transfer.messages import Message
 
 log = logging.getLogger(__name__)
-MAX_READ_SECONDS = 0.25  # between two steps, so that a flood of requests cannot stop the running ones
-PARTITION_SECONDS = 20  # hand-offs have no deadline of their own until the engines have exchanged their messages
+MAX_READ_SECONDS = 0.25  # the limit between two steps, so that a flood of requests cannot stall running ones
+PARTITION_SECONDS = 20  # for TCP, as a hand-off has no deadline until the engines have exchanged messages
 
 
 class _Call(NamedTuple):
@@ -26,13 +26,13 @@ class _Call(NamedTuple):
 
 class Connections:
     def __init__(self, core: EngineCore, listener: Listener, wake: Callable[[], None]) -> None:
-        """`wake` is called when the core has had an event."""
+        """`wake` is called after each event that is passed to the core."""
         self._core = core
         self._listener = listener
         self._wake = wake
         self._routers: dict[str, Channel[EngineRequest]] = {}
         self._peers: dict[str, Channel[PeerMessage]] = {}
-        self._calls: dict[str, _Call] = {}  # those that have not been answered yet
+        self._calls: dict[str, _Call] = {}  # outgoing connections that are still being opened
         self._tasks = asyncio.TaskGroup()
 
     async def serve(self) -> None:
@@ -43,7 +43,7 @@ class Connections:
                 self._tasks.create_task(serve(f"from-{serial}", streams))
 
     async def catch_up(self) -> None:
-        """An abort may be behind megabytes of requests, and each turn of the event loop reads only 256 KiB."""
+        """Reads all pending messages, as asyncio reads 256 KiB at once and an abort may be behind megabytes."""
         deadline = time.monotonic() + MAX_READ_SECONDS
         while self._has_unread_bytes() and time.monotonic() < deadline:
             for _ in range(3):  # the socket is read, the reader is woken, and it handles the messages
@@ -85,7 +85,7 @@ class Connections:
                     self._core.on_router_message(name, message, now)
                 self._wake()
                 for message in messages:
-                    if isinstance(message, AddRequest):  # later, so that an idle engine starts its step first
+                    if isinstance(message, AddRequest):  # log later, so that an idle engine launches its step first
                         asyncio.get_running_loop().call_soon(_log_request, message)
         del self._routers[name]
         self._on_lost(name)

@@ -1,9 +1,9 @@
-"""Joins an instance's ranks into communicators, and proves that they can reach each other.
+"""Creates the communicators between an instance's ranks, and checks that their collectives work.
 
-NCCL serves between GPUs. Gloo serves on the CPU, and for ranks that share a GPU, which NCCL refuses.
+GPUs use NCCL. Gloo is used on the CPU, and for ranks that share a GPU, which NCCL refuses.
 
-These use torch's back ends directly. `init_process_group` and the functions built on it keep process-wide state, so
-they allow only one rank in a process, and the tests run whole deployments in one.
+This uses torch's backends directly. `init_process_group` keeps process-wide state and so allows one rank in a process,
+whereas the tests run a whole deployment in one.
 """
 
 import os
@@ -24,11 +24,11 @@ from disagg.worker.pipeline import Pipeline
 dist: Any = torch.distributed  # its back ends have no type annotations
 
 JOIN_SECONDS = 120.0
-# NCCL takes other algorithms for large messages, and one of them, NVLS, has gathered in the order of the devices.
+# NCCL switches algorithm for large messages, and NVLS has been seen to gather in device order, not in rank order.
 CHECKED_GATHER_NUMBERS = {"cuda": 4 << 20, "cpu": 1024}
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the supervisor finds a dead or frozen rank long before this
 ALL_TO_ALL_VARIABLE = "DISAGG_NCCL_ALL_TO_ALL"  # opt-in, as it has never run between GPUs
-MIN_NCCL_DISPATCH_TOKENS = 513  # a shorter step may be a CUDA graph, which cannot wait for the counts
+MIN_NCCL_DISPATCH_TOKENS = 513  # a smaller step may be a CUDA graph, which cannot wait for the experts' token counts
 
 Communicators = tuple[Communicator, Communicator, Pipeline | None]  # for TP, for experts, and for pipeline stages
 
@@ -38,7 +38,7 @@ class CommunicatorError(Exception):
 
 
 class _TorchCommunicator(Communicator):
-    """All-gather and reduce-scatter are all-to-alls of equal parts: as many bytes as a ring moves, in one hop."""
+    """All-gather and reduce-scatter are done as all-to-alls, which move as many bytes as a ring, in one hop."""
 
     _backend: Any
 
@@ -118,7 +118,7 @@ def _in_flight(work: Any, out: Tensor) -> InFlight:
 
 
 def serve_store(host: str) -> Any:
-    """The store where ranks meet. It gets a socket of ours, as torch's own would listen on every interface."""
+    """The ranks' rendezvous store. It gets our socket, as torch's own would listen on every interface."""
     server = socket.create_server((host, 0))
     port = server.getsockname()[1]
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())

@@ -1,4 +1,4 @@
-"""What every rank of an engine does for its scheduler: run steps, and stream their KV while they run."""
+"""The work that every rank does, leader or follower: running steps, and streaming their KV while they run."""
 
 import asyncio
 from bisect import bisect_left
@@ -23,11 +23,11 @@ class Executor:
         self._busy_poll_seconds = 0.0 if connector.paths.device.type == "cuda" else 1e-3
 
     async def run_layers(self, step: Step) -> AsyncIterator[None]:
-        """Launches a step's forward pass a piece at a time. After each piece, the caller gets a turn to poll."""
+        """Launches a forward pass a layer or a graph at a time, and yields after each so that the caller can poll."""
         first_layer = self.runner.first_layer
         if self.pipeline and first_layer:
             arriving = self.pipeline.start_receiving(step.forward.hidden)
-            while not arriving.is_done():  # the last chunk's KV is still leaving
+            while not arriving.is_done():  # keep polling, as the previous chunk's KV is still being sent
                 await self.sleep(steps_in_flight=True)
                 yield
             arriving.wait()
@@ -42,7 +42,7 @@ class Executor:
                 for chunk in sending:
                     ends = self.runner.groups.transfer_ends(chunk.end, is_whole_prompt=chunk.sample)
                     sender.on_layers_launched(chunk.id, ends, layers_by_group)
-            await asyncio.sleep(0)  # one turn of the event loop; a message takes about three to be handled
+            await asyncio.sleep(0)  # one iteration of the event loop; handling a message takes about three
             yield
         if self.pipeline:
             self.pipeline.send(step.forward.hidden)

@@ -22,7 +22,7 @@ class Follower:
         heartbeat: Callable[[], None],
         reports_results: bool = False,
     ) -> None:
-        """One rank of a pipeline's last stage reports results, as the leader does not sample."""
+        """`reports_results` is for one rank of a pipeline's last stage, as the leader then does not sample."""
         self._executor = executor
         self._leader = leader
         self._heartbeat = heartbeat

@@ -36,7 +36,7 @@ class Leader:
         self._followers = followers
         self._lockstep_peers = lockstep_peers
         self._heartbeat = heartbeat
-        self._results: deque[PendingResult | LastStageResults] = deque()  # of the steps in flight
+        self._results: deque[PendingResult | LastStageResults] = deque()  # one for each step in flight
         self._last_stage_results = LastStageResults()
 
     async def run(self) -> None:
@@ -101,14 +101,14 @@ class Leader:
 
         Tokens are sent at once. Other messages stay in the outbox, so that sending them does not delay the next step.
         """
-        if not self._results:  # a step that never ends must not look alive
+        if not self._results:  # a hung step must stop the heartbeat
             self._heartbeat()
         is_timed = True
         while self._results and self._results[0].is_ready():
             now = time.monotonic()
             self.core.on_step_finished(self._results.popleft().result(), now, is_timed)
             self._send_messages()
-            is_timed = False  # if the next has finished too, this poll came late
+            is_timed = False  # if the next step has finished too, this poll is too late to time it
             self._heartbeat()
         self._send_commands()
         events = self._executor.connector.poll()

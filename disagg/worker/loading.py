@@ -1,7 +1,7 @@
-"""Loads one rank's shard of a model, and finds out which files it came from.
+"""Loads one rank's shard of a model, and fingerprints the files that it came from.
 
-A fingerprint covers whole files, so that it is the same in every layout. Ranks that see the very same files divide the
-hashing among them, so an instance hashes the checkpoint once on each of its nodes.
+The fingerprint covers whole files, so it does not depend on the parallel layout. Ranks that see the same files share
+the hashing, so an instance hashes the checkpoint once on each of its nodes.
 """
 
 import json
@@ -66,7 +66,7 @@ def load_weights(
             model.load(DummyLoader(device, on_loaded), kernels_for(device))
         else:
             loader = SafetensorsLoader(folder, device, on_loaded)
-            loader.stored.check(model.wanted_tensors())  # the plan may have had no headers to check
+            loader.stored.check(model.wanted_tensors())  # the planner may not have had the files' headers to check
             model.load(loader, kernels_for(device))
             if weight_files_by_name(folder) != weights:
                 raise Refused(f"The files in {folder} changed while they were being read. Try again.")

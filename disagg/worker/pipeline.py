@@ -15,7 +15,7 @@ from disagg.scheduler.plan import StepResult
 
 class Pipeline:
     def __init__(self, previous: Communicator | None, following: Communicator | None) -> None:
-        """Each pairs this rank with the same TP rank of a neighbouring stage. In a pair, rank 0 is the earlier."""
+        """Each communicator pairs this rank with the same TP rank of an adjacent stage. The earlier is its rank 0."""
         self._previous = previous
         self._following = following
         self._sends: deque[InFlight] = deque()
@@ -26,14 +26,14 @@ class Pipeline:
         return self._previous.start_broadcast(hidden)
 
     def send(self, hidden: Tensor) -> None:
-        """Starts to pass [tokens, ...] on, unless this is the last stage."""
+        """Starts to send [tokens, ...] to the next stage, if there is one."""
         while self._sends and self._sends[0].is_done():
             self._sends.popleft().wait()  # raises its error, if it has one
         if self._following:
             self._sends.append(self._following.start_broadcast(hidden.contiguous()))
 
     def minimum(self, x: Tensor) -> Tensor:
-        """The least of every stage's number. It travels to the last stage, and back."""
+        """The minimum of a scalar over all stages. It is passed along to the last stage, and back."""
         for neighbour in (self._previous, self._following, self._following, self._previous):
             if neighbour:
                 x = torch.min(neighbour.all_gather(x))

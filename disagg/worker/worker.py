@@ -54,7 +54,7 @@ class _PauseRequested(Exception):
 
 
 class Worker:
-    """Made on any thread. `run` then owns its thread and the device, until the rank fails or is stopped."""
+    """It may be created on any thread. `run` then owns its thread and the device, until the rank stops or fails."""
 
     def __init__(self, settings: EngineSettings, rank: int, host: str, secret: str) -> None:
         self._settings = settings
@@ -73,7 +73,7 @@ class Worker:
         self.addresses = WorkerAddresses(self._listener.address, (host, self._store.port) if self._store else None)
         # Read by the supervisor, from another thread:
         self.stage = "starting"
-        self.last_heartbeat = time.monotonic()  # when it last made progress, while starting too
+        self.last_heartbeat = time.monotonic()  # when it last made progress, during startup too
         self.loaded: LoadedFiles | None = None
 
     def run(
@@ -97,7 +97,7 @@ class Worker:
 
     @property
     def fingerprint(self) -> str:
-        """Of the model, once it is loaded."""
+        """The fingerprint of the weights, once they are loaded."""
         assert self.loaded
         return self.loaded.fingerprint
 
@@ -108,13 +108,13 @@ class Worker:
         return leader is None or leader.core.is_idle
 
     def pause(self) -> None:
-        """Once all of the instance's ranks are idle, has this one leave its loop. Its stage then becomes "paused"."""
+        """Makes this rank leave its loop, and set `stage` to "paused". All of the instance's ranks must be idle."""
         self._pause_requested = True
 
     def reconfigure(self, settings: EngineSettings) -> None:
-        """Once all of the instance's ranks are paused, has this one start again with the weights that it holds.
+        """Restarts this rank with the weights that it holds. All of the instance's ranks must be paused.
 
-        The settings may differ only in the cache and the scheduler.
+        Only the cache's and the scheduler's settings may change.
         """
         self._settings = settings
         self.stage = "freeing the KV cache"
@@ -137,7 +137,7 @@ class Worker:
     def _new_executor(
         self, model: Decoder, device: torch.device, open_transport: Callable[[Tensor], Transport], timeout: float
     ) -> Executor:
-        """The KV cache and all that depends on it, ready for steps."""
+        """Allocates the KV cache, warms up the runner, and creates the connector."""
         settings = self._settings
         self._set_stage("sizing the KV cache")
         groups = CacheGroups(model.cache_specs, settings, model.stage_starts)
@@ -170,7 +170,7 @@ class Worker:
                 # Whatever ends the loop, the sockets close, so the router and the other ranks learn of it at once.
                 with self._open_channels:
                     await self._run_until_paused(new_executor())
-                    self.stage = "paused"  # with the sockets open, as other ranks may still be in their loops
+                    self.stage = "paused"  # the sockets stay open, as other ranks may still be in their loops
                     while self._pause_requested and not self._stop_requested:
                         await asyncio.sleep(0.02)
                 gc.unfreeze()
@@ -184,7 +184,7 @@ class Worker:
             loop = self._leader = await self._lead(executor)
         else:
             loop = await self._follow(executor)
-        gc.freeze()  # or every full collection would pause a step to walk all of torch
+        gc.freeze()  # otherwise each full garbage collection would stall a step to scan torch's objects
         self._set_stage("ready")
         try:
             await loop.run()
@@ -204,7 +204,7 @@ class Worker:
         )
 
     async def _lead(self, executor: Executor) -> Leader:
-        """A leader is called by its followers. Leaders that share experts each call those of lower rank."""
+        """Followers connect to their leader. Under expert parallelism, each leader connects to those of lower rank."""
         settings = self._settings
         follower_ranks = range(self._rank + 1, self._rank + settings.engine_ranks)
         leader_ranks = range(0, settings.world_size, settings.engine_ranks) if settings.expert_parallel else range(0)
@@ -247,7 +247,7 @@ class Worker:
             name, streams = await self._listener.accept()
             if name in names:
                 callers[name] = streams
-            else:  # a router or another engine, while this rank was paused; it will call again
+            else:  # a router or an engine connected while this rank was paused; it will reconnect
                 streams[1].close()
         return callers
 
@@ -282,7 +282,7 @@ class Worker:
 
 
 def _host_pool_sizes(groups: CacheGroups, settings: EngineSettings) -> list[int]:
-    """Empty if there is no host cache. Its blocks are a little larger than the device's, as they have checksums."""
+    """The host cache's blocks for each group, or []. They are a little larger than the device's, for checksums."""
     share = min(group.block_bytes / stored_block_bytes(group.layout, group.block_slots) for group in groups)
     num_blocks = groups.blocks_within(int(settings.host_cache_bytes * share))
     return groups.pool_sizes(num_blocks) if num_blocks else []
