@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from disagg.prompt import Prompt
 from disagg.protocol import Abort, AddRequest, EngineOutput, EngineRequest, Logprobs, SamplingParams, TokenOutput
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.wire import MAX_PACKET_BYTES, Channel, Listener, connect
@@ -20,9 +21,10 @@ from tests.kv_transfer.test_connector import Pair
 IDS, FLOATS = st.integers(0, 2**63 - 1), st.floats(allow_nan=False)
 PARAMS = st.builds(SamplingParams, IDS, FLOATS, seed=st.integers(0, 2**64 - 1), logprobs=st.none() | IDS)
 LOGPROBS = st.builds(Logprobs, FLOATS, st.lists(st.tuples(IDS, FLOATS), max_size=3))
+PROMPTS = st.builds(Prompt, st.binary(), st.text(), st.text())
 CHUNKS = st.builds(Chunk, IDS, IDS, IDS, st.booleans(), st.tuples(st.binary()))
 MESSAGES = {
-    EngineRequest: st.builds(AddRequest, IDS, st.text(), st.binary(), IDS, PARAMS) | st.builds(Abort, IDS),
+    EngineRequest: st.builds(AddRequest, IDS, st.text(), PROMPTS, IDS, PARAMS) | st.builds(Abort, IDS),
     EngineOutput: st.builds(TokenOutput, IDS, IDS, logprobs=LOGPROBS) | st.builds(TransferFailed, IDS, st.text()),
     StepPlan | ConnectorCommand: st.builds(
         StepPlan, st.tuples(CHUNKS), st.tuples(st.builds(NewSequence, IDS, st.binary(), IDS, PARAMS))
