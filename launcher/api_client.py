@@ -25,8 +25,8 @@ KEY_REMEDY = (
     "only to a deployment that you launched on this host"
 )
 COUNTER_LAG = 1.5  # seconds to wait for /status, whose counters are at most one second old
-MAX_SENDING_SECONDS = 3.0  # to wait for hand-offs after that; under other clients' traffic, they never end
-VOCABULARY_SIZES = (4000, 1000, 500, 250, 120, 60, 30)  # to try in turn; only test models have under 4000 tokens
+MAX_SENDING_SECONDS = 3.0  # then wait this long for KV transfers, which never stop if other clients are active
+VOCABULARY_SIZES = (4000, 1000, 500, 250, 120, 60, 30)  # tried in order; only test models have under 4000 tokens
 
 
 class RequestFailed(Failed):
@@ -170,7 +170,7 @@ class ApiClient:
 
 
 def run_requests(coroutine: Coroutine[Any, Any, None]) -> None:
-    """As asyncio.run. A signal's SystemExit may be raised inside any task, which asyncio would log as a lost error."""
+    """Like asyncio.run, but does not log the SystemExit that a signal may raise inside any task."""
 
     def log_unless_stopped(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not isinstance(context.get("exception"), SystemExit):
@@ -183,7 +183,7 @@ def run_requests(coroutine: Coroutine[Any, Any, None]) -> None:
 
 @asynccontextmanager
 async def connect(endpoint: Endpoint, model: str | None, timeout: float) -> AsyncIterator[ApiClient]:
-    """With no `model`, takes the one that the server has. `timeout` is the longest silence within a request."""
+    """Without a `model`, uses the one that the server lists. `timeout` is the longest silence within a request."""
     async with aiohttp.ClientSession(
         # Idle connections are dropped before the server drops them.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=_certificate_check(endpoint)),

@@ -46,7 +46,7 @@ class TransferTiming:
 
 
 def run_checks(device: str) -> Iterator[Finding]:
-    """Cheapest first."""
+    """Runs the checks, cheapest first."""
     gpus: tuple[Gpu, ...] = ()
     try:
         gpus = apply_visible_devices(local_node(with_gpus=device != "cpu"), os.environ).gpus
@@ -113,13 +113,13 @@ def check_locked_memory() -> Finding:
     if limit == resource.RLIM_INFINITY:
         return Finding("locked memory", "ok", "unlimited")
     if not rdma_ports():
-        return Finding("locked memory", "ok", f"{format_size(limit)}, which only RDMA would find too little")
+        return Finding("locked memory", "ok", f"{format_size(limit)}, which is enough without RDMA")
     remedy = "Run `ulimit -l unlimited`; in Docker, add --ulimit memlock=-1."
     return Finding("locked memory", "warn", f"{format_size(limit)}, but RDMA locks what it registers. {remedy}")
 
 
 def check_transfer(gpus: Sequence[Gpu]) -> Finding:
-    """Between the first two GPUs, within the only one, or in host memory."""
+    """Transfers KV between the first two GPUs, or within the only GPU, or else in host memory."""
     ends = [RankPlan("here", gpus[index % len(gpus)] if gpus else None) for index in range(2)]
     path = " to ".join(f"GPU {end.gpu.id}" if end.gpu else "host memory" for end in ends)
     try:
@@ -174,7 +174,7 @@ def _receive_timing(pipe: Connection) -> TransferTiming:
 
 def _transfer_process(sending: bool, visible_gpus: str, peer: Connection, parent: Connection) -> None:
     """One end of the transfer. Sends the parent its timing, or an error message."""
-    os.dup2(2, 1)  # UCX logs to stdout, which --json needs for itself
+    os.dup2(2, 1)  # UCX logs to stdout, which must hold only the JSON
     _, network = choose_network(None, os.environ)
     os.environ.update(network, CUDA_VISIBLE_DEVICES=visible_gpus)
     try:

@@ -1,4 +1,4 @@
-"""Where `accuracy` and `bench` send their requests, with which API key, and which certificate they accept there."""
+"""The server that `accuracy` and `bench` call: its URL, its API key, and the certificate to expect."""
 
 import socket
 from contextlib import suppress
@@ -23,8 +23,8 @@ class Endpoint:
 def find_own_deployment(url: str) -> Endpoint | None:
     """This user's deployment on this host, if `url` names it.
 
-    The result has the address that the deployment listens on. A name such as localhost may also stand for others,
-    where another user can listen on the same port.
+    The result has the exact address that the deployment listens on. A name such as localhost may also resolve to other
+    addresses, on which another user could listen on the same port.
     """
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -34,12 +34,12 @@ def find_own_deployment(url: str) -> Endpoint | None:
         status = call_launcher(port, "/status")
         settings = status["settings"]
         own = urlsplit(status["url"])
-        addresses = _listening_addresses(settings.get("host") or own.hostname)
+        addresses = _listening_addresses(settings["host"])
         named = [each[4][0] for each in socket.getaddrinfo(parts.hostname, port)]
         address = next((str(each) for each in named if each in addresses), None)
         if address and own.scheme == parts.scheme:
             host = f"[{address}]" if ":" in address else address
-            return Endpoint(f"{own.scheme}://{host}:{port}", certfile=settings.get("ssl_certfile"))
+            return Endpoint(f"{own.scheme}://{host}:{port}", certfile=settings["ssl_certfile"])
     return None
 
 

@@ -30,7 +30,7 @@ class ServerUnderTest:
 
     config: DeploymentConfig
     url: str | None = None
-    key_is_flag: bool = False  # the user gave the config's keys with this command, so they are meant for `url`
+    key_is_flag: bool = False  # the keys came from this command's flags, so they may be sent to `url`
 
     @property
     def model(self) -> str | None:
@@ -44,11 +44,11 @@ class ServerUnderTest:
 
     @contextmanager
     def serving(self) -> Iterator[Endpoint]:
-        """A key from the environment or a file is a deployment's, and goes to no other server."""
+        """A key from the environment or a config file is sent only to the user's own deployment."""
         from launcher.processes import signals_raise
         from launcher.supervisor.deployment import launched
 
-        key = next(iter(self.config.api_key), None)  # only the first may choose a route
+        key = next(iter(self.config.api_key), None)  # only the first key may use X-Disagg-Route
         if self.url:
             own = find_own_deployment(self.url)
             with signals_raise():  # as a launch does, so that a cancelled job still saves its results
@@ -76,19 +76,19 @@ def base_url(url: str) -> str:
 
 
 def refuse_launch_options(overrides: Overrides, *also_allowed: str) -> None:
-    """With --url they would have no effect, yet the report would seem to be about them."""
+    """With --url, launch options would have no effect, yet the report would seem to measure them."""
     for name, value in overrides.items():
         if name not in (*CLIENT_OPTIONS, *also_allowed):
             path = (name, next(iter(value))) if isinstance(value, dict) else (name,)
             raise Refused(
-                f"{flag_name(path)} shapes a launch, but --url names a server that already runs. Leave one of them out."
+                f"{flag_name(path)} is for a launch, but --url names a running server. Leave one of them out."
             )
 
 
 class JsonlRecord(Schema):
     """One line of a JSONL file."""
 
-    model_config = ConfigDict(str_strip_whitespace=False)  # white space in a prompt is tokens
+    model_config = ConfigDict(str_strip_whitespace=False)  # whitespace in a prompt is significant
 
     @classmethod
     def read_file(cls, path: Path) -> list[Self]:
@@ -125,14 +125,14 @@ def printable(text: str) -> str:
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[], object]]:
     """Yields the function that counts one more request."""
-    from tqdm import tqdm  # type: ignore[import-untyped]  # here, as every command imports this module
+    from tqdm import tqdm  # type: ignore[import-untyped]  # slow to import
 
     with tqdm(desc=title, total=total, unit="req", mininterval=0.1 if sys.stderr.isatty() else 30) as bar:
         yield bar.update
 
 
 def check_output_paths(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
-    """A long run must not end at a file that cannot be written, nor overwrite what it read. `outputs` is by flag."""
+    """Checks before a long run that each output is writable and is not also an input. `outputs` is by flag."""
     taken = {path.resolve() for path in inputs if path}
     for flag, path in outputs.items():
         if path is None:

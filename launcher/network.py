@@ -12,7 +12,7 @@ from topology.plan import RankPlan
 
 HOST_IP_VARIABLE = "DISAGG_HOST_IP"
 GB = 1e9
-# NCCL registers the buffers of a CUDA graph as if each were one allocation. With torch's expandable_segments it is not.
+# NCCL assumes that each CUDA graph buffer it registers is one allocation, which torch's expandable_segments breaks.
 NCCL_DEFAULTS = {"NCCL_GRAPH_REGISTER": "0"}
 
 
@@ -31,7 +31,7 @@ def choose_network(node_address: str | None, environ: Mapping[str, str]) -> tupl
         ucx_devices = [*rdma_ports(), interface]
     variables = {
         "UCX_NET_DEVICES": ",".join(ucx_devices),
-        "UCX_TLS": "^sysv",  # its segments are open to the user's whole group; those of UCX's `posix` are not
+        "UCX_TLS": "^sysv",  # UCX makes System V segments readable by the user's group, unlike its POSIX ones
         "NCCL_SOCKET_IFNAME": interface,
         "GLOO_SOCKET_IFNAME": interface,
     }

@@ -1,6 +1,6 @@
-"""Ends every process that we started, and no other.
+"""Tracks the processes that we start, so that we can kill all of them and never a stranger's.
 
-`ProcessTree` runs this file as a script, the subreaper, so it must import nothing of this project.
+`ProcessTree` runs this file as a script, the subreaper, so it must not import anything from this project.
 """
 
 import ctypes
@@ -59,7 +59,7 @@ def shell_status(wait_status: int) -> int:
 
 
 def make_own_logs_private() -> None:
-    """A cluster's Ray keeps each process's logs where every user can read them, in files named after its pid."""
+    """A shared Ray cluster writes each process's logs to world-readable files, which are named after its pid."""
     for file in psutil.Process().open_files():
         if re.search(rf"[-_]{os.getpid()}\.(out|err|log)$", file.path):
             with suppress(OSError):  # it has been rotated
@@ -68,19 +68,19 @@ def make_own_logs_private() -> None:
 
 @dataclass(frozen=True)
 class ProcessActivity:
-    """What the kernel says of a process. Unlike a health check, this needs no answer from it."""
+    """The kernel's view of a process. Unlike a health check, this needs no answer from the process."""
 
-    stopped: bool = False  # by a signal
+    stopped: bool = False  # it, or one of its workers, is stopped by a signal
     runnable: bool = False  # one of its threads is on a core, or waits for one
     cpu_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class ProcessId:
-    """A pid with its start time. Unlike a bare pid, it never comes to mean another process."""
+    """A pid with its start time. Unlike a bare pid, it cannot refer to a later process that reuses the pid."""
 
     pid: int
-    birth: str
+    birth: str  # see _start_time
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
@@ -90,12 +90,12 @@ class ProcessId:
     def alive(self) -> bool:
         return _start_time(self.pid) == self.birth
 
-    def activity(self) -> ProcessActivity:
+    def activity(self, worker_pids: Sequence[int] = ()) -> ProcessActivity:
         with suppress(psutil.Error, OSError):  # it has ended
-            process = psutil.Process(self.pid)
-            times = process.cpu_times()
-            stopped = process.status() == psutil.STATUS_STOPPED
-            return ProcessActivity(stopped, _has_runnable_thread(self.pid), times.user + times.system)
+            times = psutil.Process(self.pid).cpu_times()
+            stopped = any(_stat_fields(f"/proc/{pid}")[:1] == [b"T"] for pid in (self.pid, *worker_pids))
+            runnable = any(_stat_fields(thread)[:1] == [b"R"] for thread in Path(f"/proc/{self.pid}/task").iterdir())
+            return ProcessActivity(stopped, runnable, times.user + times.system)
         return ProcessActivity()
 
     def signal(self, number: int) -> None:
@@ -111,24 +111,19 @@ class ProcessId:
         return not self.alive
 
 
-def _has_runnable_thread(pid: int) -> bool:
-    for thread in os.listdir(f"/proc/{pid}/task"):
-        with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb") as stat:
-            if stat.read().rpartition(b")")[2].startswith(b" R"):
-                return True
-    return False
+def _stat_fields(folder: Path | str) -> list[bytes]:
+    """The fields after the command's name in a process's or thread's `stat`; see proc(5). Empty if it has ended."""
+    try:
+        return Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return []
 
 
 def _start_time(pid: int) -> str | None:
-    """The boot id and the ticks since boot, which setting the clock does not change. None if the process has ended."""
-    try:
-        stat = Path(f"/proc/{pid}/stat").read_bytes()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    fields = stat.rpartition(b")")[2].split()  # those after the command's name; see proc(5)
-    is_zombie = fields[0] in (b"Z", b"X")
-    threads = int(fields[17])
-    if is_zombie and threads <= 1:  # a zombie's other threads may still hold a GPU
+    """The boot id and the start time in ticks, which changing the clock does not affect. None once it has ended."""
+    fields = _stat_fields(f"/proc/{pid}")
+    # A zombie has ended only once its thread count is 1, since its other threads may still hold a GPU.
+    if not fields or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
         return None
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot_id}/{int(fields[19])}"
@@ -164,7 +159,7 @@ class ProcessTree:
             pass_fds=[write_end],
         )
         os.close(write_end)
-        self.subreaper = ProcessId.of(int(self._pipe.readline() or self._popen.pid))  # it ends after all below it
+        self.subreaper = ProcessId.of(int(self._pipe.readline() or self._popen.pid))  # it exits last
 
     @property
     def exit_status(self) -> int | None:

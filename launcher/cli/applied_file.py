@@ -1,4 +1,4 @@
-"""What `disagg apply FILE` does with the file's API keys, and which settings in force still differ from the file."""
+"""For `disagg apply FILE`: whether to apply the file's API keys, and which settings in force differ from the file."""
 
 import json
 from collections.abc import Collection
@@ -10,7 +10,6 @@ from disagg.checkpoint.hub import absolute_location, resolve_commit
 from launcher.config.access import KEY_VARIABLE, keys_from_environment
 from launcher.config.deployment import DeploymentConfig
 from launcher.config.settings import flat_settings, public_value
-from launcher.supervisor.key_history import are_remembered
 from launcher.supervisor.record import LaunchRecord
 from topology.errors import Refused
 
@@ -30,15 +29,15 @@ class Difference:
 
 
 def keys_to_apply(record: LaunchRecord, from_file: DeploymentConfig, unsets_keys: bool) -> list[str]:
-    """The file's keys, if they have been edited since the launch or the last `apply`, or are asked for."""
-    is_edited = not are_remembered(record, "in-file", from_file.api_key)
+    """The file's keys, if they have been edited since the launch or the last `apply`, or with `--unset api_key`."""
+    is_edited = not record.has_keys("in-file", from_file.api_key)
     return from_file.api_key if is_edited or unsets_keys else []
 
 
 def unapplied_variable_note(record: LaunchRecord) -> str | None:
-    """A shell's DISAGG_API_KEY may be stale, or another deployment's. So `apply` takes it only when told to."""
+    """The shell's DISAGG_API_KEY may be stale, or belong to another deployment. So `apply` only mentions it."""
     keys = _keys_in_shell()
-    if not keys or are_remembered(record, "in-force", keys):
+    if not keys or record.has_keys("in-force", keys):
         return None
     return f"{KEY_VARIABLE} does not hold the keys in force. To serve its keys, add --api-key-env {KEY_VARIABLE}."
 
@@ -55,7 +54,7 @@ def differences(
     else:
         ignored |= {"revision", "served_model_name"}  # both follow from the model, which is listed
     if from_file.revision:
-        ignored.add("revision")  # it has just been applied, and is in force as a commit
+        ignored.add("revision")  # it was just applied, but the setting in force is the commit that it resolved to
     elif from_file.model and in_force["revision"]:
         with suppress(Refused):
             in_file["revision"] = resolve_commit(from_file.model, None)
@@ -66,7 +65,7 @@ def differences(
 
     differs = {name: value != in_file[name] for name, value in in_force.items() if name in in_file}
     launch_keys = _keys_in_shell() or from_file.api_key
-    differs["api_key"] = not any(are_remembered(record, "in-force", keys) for keys in (from_file.api_key, launch_keys))
+    differs["api_key"] = not any(record.has_keys("in-force", keys) for keys in (from_file.api_key, launch_keys))
     return [
         Difference(name, in_force[name], in_file[name]) for name in differs if differs[name] and name not in ignored
     ]

@@ -1,4 +1,4 @@
-"""`disagg apply` and `disagg restart`. The launcher plans and makes the change; these commands only follow it."""
+"""`disagg apply` and `disagg restart`. The launcher plans and makes the change; these commands only report on it."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ INTERRUPTED_STATUS = 130
 UNCHANGED = "The deployment already has these settings."
 DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")]
 UnsetOption = Annotated[
-    list[str] | None, typer.Option(metavar="KEY", help="Put an option back to its default, such as decode.block_size.")
+    list[str] | None, typer.Option(metavar="KEY", help="Reset an option to its default, such as decode.block_size.")
 ]
 
 
@@ -36,12 +36,12 @@ def apply(
     dry: DryRunFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change a running deployment's options, sizes or weights, and lose no request. --port says which deployment."""
+    """Change options, instance counts or weights with a rolling update. --port selects the deployment."""
     from_file = read_config(config)
     options = given_options(from_file, overrides)
     port = find_port(options.pop("port", None), None)
     record = running_record(port)
-    if "model" in options:  # the launcher has another working folder
+    if "model" in options:  # the launcher has another working directory
         options["model"] = absolute_location(options["model"])
     unsets_keys = any(key.replace("-", "_") == "api_key" for key in unset or ())
     keys = options.pop("api_key", [])
@@ -70,27 +70,32 @@ def apply(
 def restart(
     arguments: InstanceAndConfig = None, dry: DryRunFlag = False, as_json: JsonFlag = False, port: PortOption = None
 ) -> None:
-    """Replace one instance, or each in turn, with new processes, and lose no request."""
+    """Restart one instance, or all of them one at a time, without losing requests."""
     instance, config = split_arguments(arguments)
     port = find_port(port, config)
     _report(_follow(port, call_launcher(port, "/restart", {"instance": instance, "dry_run": dry}), as_json), as_json)
 
 
 def _follow(port: int, change: dict[str, Any], as_json: bool) -> dict[str, Any]:
-    """Returns the change once it is over. Ctrl-C takes it back; any other end of this command leaves it going."""
+    """Polls the change until it ends. Ctrl-C rolls it back; if this command dies otherwise, the change continues."""
     path = f"/changes/{change['id']}"
-    printer = ChangePrinter(as_json)
-    interrupted = False
+    has_shown_plan = interrupted = False
+    last_progress = None
     while not change["ended"]:
         try:
             time.sleep(POLL_SECONDS)
             change = call_launcher(port, path)
-            printer.show(change)
+            if not has_shown_plan and change["state"] != "refused" and (change["options"] or change["steps"]):
+                has_shown_plan = True
+                _print_plan(change, as_json)
+            if (progress := describe_progress(change)) and progress != last_progress:
+                last_progress = progress
+                note(progress[0].upper() + progress[1:])
         except Failed as error:
             raise Failed(f"The change has not finished. {error}") from None
         except KeyboardInterrupt:
             if interrupted:
-                note(f"The launcher goes on by itself. `disagg status --port {port}` shows how far it is.")
+                note(f"The launcher continues the rollback. `disagg status --port {port}` shows its progress.")
                 raise typer.Exit(INTERRUPTED_STATUS) from None
             interrupted = True
             note("Cancelling. A second Ctrl-C stops waiting for that.")
@@ -115,28 +120,9 @@ def _report(change: dict[str, Any], as_json: bool, if_unchanged: str = UNCHANGED
         note("Done.")
 
 
-class ChangePrinter:
-    """Prints each thing once: the plan on stdout, unless that is kept for JSON, and the progress on stderr."""
-
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
-        self._has_shown_plan = False
-        self._last_progress: str | None = None
-
-    def show(self, change: dict[str, Any]) -> None:
-        is_planned = change["state"] not in ("waiting", "planning", "refused")
-        if is_planned and not self._has_shown_plan and (change["options"] or change["steps"]):
-            self._has_shown_plan = True
-            print(_describe_plan(change), file=sys.stderr if self._as_json else sys.stdout, flush=True)
-            for text in change["notes"]:
-                note(f"note: {text}")
-        progress = describe_progress(change)
-        if progress and progress != self._last_progress:
-            self._last_progress = progress
-            note(progress[0].upper() + progress[1:])
-
-
-def _describe_plan(change: dict[str, Any]) -> str:
+def _print_plan(change: dict[str, Any], as_json: bool) -> None:
     lines = [each["text"] for each in change["options"]]
     lines += [f"{number}. {step['text']}" for number, step in enumerate(change["steps"], 1)]
-    return "\n".join(lines)
+    print("\n".join(lines), file=sys.stderr if as_json else sys.stdout, flush=True)
+    for text in change["notes"]:
+        note(f"note: {text}")

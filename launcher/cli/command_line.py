@@ -1,4 +1,4 @@
-"""Lets a command that takes a deployment's options be typed like `vllm serve`: with a MODEL, vLLM's flags and `--`."""
+"""Lets commands be typed like `vllm serve`: with a positional MODEL, vLLM's flag names, and `--` before extra flags."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ class VllmStyleCommand(TyperCommand):
 
 
 def rewrite(args: list[str], takes_value: Mapping[str, bool]) -> list[str]:
-    """The same command line in our own flags. `takes_value` has each of those, and whether it takes a value."""
+    """Rewrites a command line to use only our own flags. `takes_value` says, for each of them, if it takes a value."""
     from_vllm = []  # these go first, so that --prefill-tp wins over --tensor-parallel-size
     own = []
     files: list[str] = []
@@ -70,7 +70,7 @@ def rewrite(args: list[str], takes_value: Mapping[str, bool]) -> list[str]:
                 from_vllm += _translate(flag, values, bool(equals_sign), takes_value)
 
     if after_key and not models and "--model" not in own:
-        # A key that was taken for a model would be printed, and sent to the hub.
+        # Do not guess: a key mistaken for a model would be printed, and sent to the hub.
         needs_model = not files and "--url" not in own and "--unset" not in takes_value
         if len(after_key) > 1 or not (needs_model or os.path.isdir(os.path.expanduser(after_key[0]))):
             raise Refused(
@@ -88,7 +88,7 @@ def rewrite(args: list[str], takes_value: Mapping[str, bool]) -> list[str]:
 
 
 def _is_config_file(word: str) -> bool:
-    """A folder or a hub name is a model. So is a file of weights, for which planning has the better message."""
+    """A folder or a hub name is a model. So is a weights file, which planning refuses with a clearer error."""
     path = os.path.expanduser(word)
     suffix = Path(word).suffix.lower()
     if os.path.isdir(path) or suffix in WEIGHT_SUFFIXES:
@@ -104,7 +104,7 @@ def _value_of(flag: str, values: Iterator[str]) -> str:
 
 
 def _translate(flag: str, values: Iterator[str], has_value: bool, takes_value: Mapping[str, bool]) -> list[str]:
-    """Our words for a flag that is not ours."""
+    """Translates a vLLM flag into ours, or raises Refused with advice."""
     negated = flag.startswith("--no-")
     name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
     ours = [flag_name(path) for path in RENAMED.get(name, ())]

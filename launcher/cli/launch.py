@@ -24,7 +24,6 @@ from launcher.planning import ResolvedConfig, plan_json, plan_table, resolve
 from launcher.planning.resolution import safety_notes
 from launcher.processes import STOP_SIGNALS, Stopped, shell_status
 from launcher.text import note
-from launcher.vllm.command import preview_commands
 
 if TYPE_CHECKING:
     from launcher.supervisor.deployment import Deployment
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 
 @deployment_options
 def plan(overrides: Overrides, config: ConfigFile = None, as_json: JsonFlag = False) -> None:
-    """Show who gets which GPU. Starts nothing and loads no weights."""
+    """Show which GPUs each instance gets. Starts nothing and loads no weights."""
     print_plan(dry_run(load_config(config, overrides)), as_json=as_json)
 
 
@@ -58,7 +57,7 @@ def print_plan(resolved: ResolvedConfig, *, as_json: bool = False, more: dict[st
 def launch(
     overrides: Overrides,
     config: ConfigFile = None,
-    detached: Annotated[bool, typer.Option("--detach", help="Return once ready, and serve on.")] = False,
+    detached: Annotated[bool, typer.Option("--detach", help="Run in the background once ready.")] = False,
     dry: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and any vLLM commands; start nothing.")
     ] = False,
@@ -78,21 +77,23 @@ def launch(
     try:
         with launched(settings, from_file.api_key) as deployment:
             if not detached:
-                deployment.show_logs()
+                deployment.log_echo.start()
             print(_ready_json(deployment) if as_json else _ready_text(deployment, detached), flush=True)
             if ready_pipe is not None:
-                _leave_terminal(ready_pipe, deployment.record.write_private("launcher.stderr", b""))
+                _leave_terminal(ready_pipe, deployment.context.record.write_private("launcher.stderr", b""))
             ready = True
             with suppress(Stopped):
                 deployment.wait()
     except Stopped:
-        # Once it is ready, this is a second signal that has cut the drain short: still a normal end.
+        # After the deployment was ready, this is a second signal that cut the drain short, which is a normal exit.
         if not ready:
             raise
 
 
 def _print_dry_run(resolved: ResolvedConfig, as_json: bool) -> None:
-    commands = preview_commands(resolved)
+    from launcher.supervisor.backends import backend_of
+
+    commands = backend_of(resolved).preview_commands()
     listed = [{"name": name, "command": command.words, "env": command.env} for name, command in commands.items()]
     print_plan(resolved, as_json=as_json, more={"commands": listed} if listed else None)
     if not as_json:
@@ -136,24 +137,24 @@ def _leave_terminal(ready_pipe: int, output_path: Path) -> None:
 
 
 def _ready_json(deployment: "Deployment") -> str:
-    addresses = {"url": deployment.url, "port": deployment.record.port, "dashboard": deployment.dashboard}
-    certificate = {"ssl_certfile": deployment.resolved.config.ssl_certfile}
-    return json.dumps(plan_json(deployment.resolved) | addresses | certificate)
+    context = deployment.context
+    addresses = {"url": deployment.url, "port": context.record.port, "dashboard": context.dashboard}
+    return json.dumps(plan_json(deployment.resolved) | addresses | {"ssl_certfile": context.config.ssl_certfile})
 
 
 def _ready_text(deployment: "Deployment", detached: bool) -> str:
     config = deployment.resolved.config
-    port = deployment.record.port
+    port = deployment.context.record.port
     rows = {"API": f"{deployment.url}/v1"}
-    if deployment.dashboard:
+    if deployment.context.dashboard:
         token_file = deployment.dashboard_token
         token_command = f"cat {shlex.quote(str(token_file))}" if token_file else "ray get-auth-token"
-        rows["Dashboard"] = deployment.dashboard
+        rows["Dashboard"] = deployment.context.dashboard
         rows["  sign in"] = f"with the token from: {token_command}"
     elif config.dashboard and config.address is None:
         rows["Dashboard"] = "none, as Ray could not start it. It needs: pip install 'ray[default]'"
     if "SSH_CONNECTION" in os.environ:
-        urls = [urlsplit(url) for url in (deployment.url, deployment.dashboard) if url]
+        urls = [urlsplit(url) for url in (deployment.url, deployment.context.dashboard) if url]
         forwards = " ".join(f"-L {url.port}:{url.netloc}" for url in urls)
         rows["SSH tunnel"] = f"ssh -N {forwards} {getpass.getuser()}@{socket.gethostname()}"
     rows["Try"] = _example_request(deployment)

@@ -21,7 +21,9 @@ from launcher.planning import ResolvedConfig, plan_json
 ConfigFiles = Annotated[
     list[Path] | None, typer.Argument(metavar="[CONFIG...]", help="Configs or vLLM's eval files, run in turn.")
 ]
-ScriptBufferFlag = Annotated[str | None, typer.Option("--kv_buffer_device", hidden=True)]  # as vLLM's script spells it
+ScriptBufferFlag = Annotated[
+    str | None, typer.Option("--kv_buffer_device", hidden=True)
+]  # the name in vLLM's test script
 
 
 @deployment_options

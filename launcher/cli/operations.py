@@ -40,7 +40,7 @@ ConfigArgument = Annotated[
 ]
 InstanceAndConfig = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[INSTANCE] [CONFIG]", help="Such as decode-0; and the config file, for its port."),
+    typer.Argument(metavar="[INSTANCE] [CONFIG]", help="An instance such as decode-0; a config file, for its port."),
 ]
 CountOption = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_RANKS)]
 
@@ -52,7 +52,7 @@ def find_port(port: int | None, config: Path | None) -> int:
 
 
 def split_arguments(words: list[str] | None) -> tuple[str | None, Path | None]:
-    """An instance's name and a config file, in either order."""
+    """Splits the arguments into an instance's name and a config file, which may come in either order."""
     names = []
     files = []
     for word in words or ():
@@ -100,17 +100,16 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
     routers = f"Routers: {states.count('ready')} of {len(states)} ready" if states[1:] else f"Router: {states[0]}"
     readiness = "ready" if report["ready"] else "not ready"
     lines = [
-        f"{report['model']} at {report['url']}: {readiness}, {report.get('active_requests', 0)} active requests",
+        f"{report['model']} at {report['url']}: {readiness}, {report['active_requests']} active requests",
         f"{routers}, {router['restarts']} restarts. Dashboard: {report['dashboard'] or 'none'}",
         "",
         *table([_instance_row(instance) for instance in report["instances"]]),
         "",
     ]
     for link in report["links"]:
-        path = link["path"]
-        rate = format_link(link["bytes_per_second"], path) if link["bytes_per_second"] else "not timed"
+        rate = format_link(link["bytes_per_second"], link["path"]) if link["bytes_per_second"] else "not timed"
         lines.append(f"{link['source']} -> {link['target']}: {link['error'] or rate}")
-    if report.get("dummy_weights"):
+    if report["dummy_weights"]:
         lines.append(f"warning: {DUMMY_WEIGHTS_NOTE}")
     lines += [f"warning: {link['warning']}" for link in report["links"] if link["warning"]]
     for service in [*router["processes"], *report["instances"]]:
@@ -121,17 +120,16 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
 
 
 def _describe_changes(report: dict[str, Any]) -> list[str]:
-    """A launcher of version 0.1.0 reports none of this."""
     lines = [""]
-    if report.get("revision"):
+    if report["revision"]:
         lines.append(f"Weights: {report['weights']} at {report['revision']}")
-    elif report.get("weights") and any(instance["version"] > 1 for instance in report["instances"]):
+    elif any(instance["version"] > 1 for instance in report["instances"]):
         lines.append(f"Weights: {report['weights']}")
-    if autoscale := report.get("autoscale"):
+    if autoscale := report["autoscale"]:
         bounds = [f"{autoscale[role]['min']} to {autoscale[role]['max']} {role}" for role in ("prefill", "decode")]
-        obstacle = f" It is held up: {autoscale['obstacle']}" if autoscale["obstacle"] else ""
+        obstacle = f" It is blocked: {autoscale['obstacle']}" if autoscale["obstacle"] else ""
         lines.append(f"Autoscaling keeps {' and '.join(bounds)} instances.{obstacle}")
-    for change in report.get("changes", ())[-CHANGES_SHOWN:]:
+    for change in report["changes"][-CHANGES_SHOWN:]:
         began = time.strftime("%H:%M:%S", time.localtime(change["time"]))
         what = "; ".join(each["text"] for each in change["options"] or change["steps"])
         because = f", because {change['reason']}" if change["reason"] else ""
@@ -147,21 +145,21 @@ def describe_progress(change: dict[str, Any]) -> str | None:
     done = change["steps_done"]
     if change["state"] == "running" and done < len(steps):
         return f"step {done + 1} of {len(steps)}: {steps[done]['text']}"
-    return {"waiting": "waiting for an earlier change", "rolling back": "going back"}.get(change["state"])
+    return {"waiting": "waiting for an earlier change", "rolling back": "rolling back"}.get(change["state"])
 
 
 def _instance_row(instance: dict[str, Any]) -> dict[str, str]:
     state = instance["state"]
     if state in ("starting", "restarting") and instance["stage"] != "ready":
         state += f": {instance['stage']}"
-    total_blocks = instance.get("total_blocks")
+    total_blocks = instance["total_blocks"]
     return {
         "INSTANCE": instance["name"],
         "STATE": state,
         "NODE": instance["node"],
         "GPUS": format_gpu_ids(instance["gpus"]) or "-",
-        "RUNNING": str(instance.get("running", 0)),
-        "WAITING": str(instance.get("waiting", 0)),
+        "RUNNING": str(instance["running"]),
+        "WAITING": str(instance["waiting"]),
         "KV USED": f"{1 - instance['free_blocks'] / total_blocks:.0%}" if total_blocks else "-",
         "PREFILLED": f"{instance.get('prompt_tokens_computed', 0):,}",
         "RECEIVED": f"{instance.get('kv_tokens_received', 0):,}",
@@ -172,7 +170,7 @@ def _instance_row(instance: dict[str, Any]) -> dict[str, str]:
 
 def logs(
     arguments: InstanceAndConfig = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the deployment ends.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the deployment ends.")] = False,
     port: PortOption = None,
 ) -> None:
     """Print the logs of the deployment on a port, or of the last one there. INSTANCE can be router, launcher or ray."""
@@ -189,7 +187,7 @@ def logs(
 
     reader = LogReader(folder, lambda name: instance in (None, name), with_names=instance is None)
     while True:
-        more_to_come = follow and record.running  # asked before reading, so that the last lines are not missed
+        more_to_come = follow and record.running  # check before reading, so that the last lines are not missed
         reader.copy_to(sys.stdout)
         if not more_to_come:
             return
@@ -203,7 +201,7 @@ def scale(
     as_json: JsonFlag = False,
     port: PortOption = None,
 ) -> None:
-    """Add, remove or convert instances, and return when that is done. Replaces any that have failed for good."""
+    """Add, remove or convert instances, and wait until they serve. Also replaces instances that are `failed`."""
     if prefill_instances is None and decode_instances is None:
         raise Refused("Give --prefill-instances, --decode-instances, or both.")
     counts = {"prefill": prefill_instances, "decode": decode_instances}
@@ -212,7 +210,7 @@ def scale(
 
 
 def down(config: ConfigArgument = None, port: PortOption = None) -> None:
-    """Let requests finish, then end every process of a deployment."""
+    """Drain the requests, then stop every process of a deployment."""
     port = find_port(port, config)
     record = find_running(port)
     if record is None:

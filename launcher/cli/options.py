@@ -15,15 +15,15 @@ from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions
 from launcher.config.parsing import Schema, flag_name, option
 from topology.errors import Refused
 
-# command_line.py has turned a MODEL into --model by the time that this is read.
+# command_line.py has turned a MODEL into --model before Typer parses this argument.
 ConfigFile = Annotated[
     Path | None,
     typer.Argument(metavar="MODEL|CONFIG", help="A hub name or a folder; or a YAML file, which flags override."),
 ]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 
 CommandFunction = Callable[..., None]
-Fields = dict[tuple[str, ...], FieldInfo]  # by their keys in the file, such as ("prefill", "tp")
+Fields = dict[tuple[str, ...], FieldInfo]  # by their key in a config file, such as ("prefill", "tp")
 
 # The keys of each section that also have a flag, such as --prefill-tp.
 SHARED_ROLE_FLAGS = ("gpus", "block_size", "kv_cache_memory", "kv_layout", "min_instances", "max_instances")
@@ -43,7 +43,7 @@ def deployment_options(command: CommandFunction) -> CommandFunction:
             fields[(name,)] = field
     # The engine options come last, so that --help starts with --model. Only a file can set `env`.
     fields |= {(name,): field for name, field in EngineOptions.model_fields.items() if name != "env"}
-    fields[("api_key_env",)] = option(None, "NAME", "As --api-key, with the keys in this variable, one on each line.")
+    fields[("api_key_env",)] = option(None, "NAME", "Read the API keys from this environment variable, one per line.")
 
     @functools.wraps(command)
     def with_keys_from_variable(overrides: dict[str, Any], **arguments: Any) -> None:
@@ -103,6 +103,6 @@ def _flag_parameter(path: tuple[str, ...], field: FieldInfo) -> inspect.Paramete
     extra = field.json_schema_extra
     also = [str(extra["also"])] if isinstance(extra, dict) and extra["also"] else []
     option = typer.Option(flag, *also, metavar=field.title or None, help=help_text, show_default=False)
-    name = "_".join(("flag", *path))  # the prefix keeps it apart from the command's own parameters
+    name = "_".join(("flag", *path))  # the prefix avoids a clash with the command's own parameters
     annotation = Annotated[value_type | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

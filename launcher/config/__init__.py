@@ -1,1 +1,1 @@
-"""What the user writes: the deployment's options, and the files that hold them."""
+"""The deployment's options, and the parsing of flags and config files."""

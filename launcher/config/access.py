@@ -1,4 +1,4 @@
-"""The options that guard the API: its keys and its TLS files. No message here may quote a key."""
+"""The options that protect the API: its keys and its TLS files. Error messages here must never quote a key."""
 
 import os
 import ssl
@@ -37,7 +37,7 @@ def _to_keys(value: Any) -> list[str]:
 
 
 def keys_from_environment(variable: str = KEY_VARIABLE) -> list[str]:
-    """The variable has a key on each line. A line break is the one separator that no usable key contains."""
+    """The variable has one key per line, since a newline is the only separator that no valid key can contain."""
     if variable not in os.environ:
         return []
     try:
@@ -76,7 +76,7 @@ def check_tls_files(certfile: str | None, keyfile: str | None) -> None:
 
 def read_certificate(certfile: str) -> "Certificate":
     """The server's own certificate, which is the first in the file."""
-    from cryptography.x509 import load_pem_x509_certificate  # here, as every command imports this module
+    from cryptography.x509 import load_pem_x509_certificate  # slow to import, and most commands do not need it
 
     try:
         return load_pem_x509_certificate(Path(certfile).read_bytes())
@@ -85,5 +85,5 @@ def read_certificate(certfile: str) -> "Certificate":
 
 
 ApiKeys = Annotated[list[str], BeforeValidator(_to_keys)]
-# The router has another working folder. Links are not resolved, because renewal tools point them at the new files.
+# Absolute, as the router has another working directory. Symlinks are kept, as certificate renewal tools update them.
 AbsolutePath = Annotated[NonEmptyStr, AfterValidator(lambda path: str(Path(os.path.expanduser(path)).absolute()))]

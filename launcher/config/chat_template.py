@@ -1,4 +1,4 @@
-"""--chat-template: a file, or as in vLLM the template itself."""
+"""--chat-template: a path or, as in vLLM, the template's text."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pydantic import AfterValidator, StringConstraints
 from topology.errors import Refused
 
 JINJA_SYNTAX = re.compile(r"\{[{%]")
-GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")  # transformers' own, which only marks a span
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")  # a transformers extension that only marks a span
 
 
 def _is_literal(value: str) -> bool:
@@ -18,7 +18,7 @@ def _is_literal(value: str) -> bool:
 
 
 def _absolute_if_path(value: str) -> str:
-    """`apply` runs in another working folder than the launcher."""
+    """A path must be absolute, because `apply` and the launcher have different working directories."""
     return value if _is_literal(value) else os.path.abspath(os.path.expanduser(value.strip()))
 
 
@@ -41,7 +41,7 @@ def read_chat_template(value: str) -> str:
 
 
 def _checked(text: str, source: str) -> str:
-    from jinja2 import Environment, TemplateSyntaxError  # here, as every command imports this module
+    from jinja2 import Environment, TemplateSyntaxError  # slow to import, and most commands do not need it
 
     if "\0" in text:  # as in UTF-16 with no byte-order mark
         raise Refused(f"{source} is not UTF-8 text; save it as UTF-8.")

@@ -31,7 +31,7 @@ from launcher.config.parsing import (
     option,
     read_mapping,
 )
-from launcher.config.vllm_options import FIT_TO_MEMORY, AcceptsVllmKeys, vllm_flag_values
+from launcher.config.vllm_options import FIT_TO_MEMORY, advice_for, translate_vllm_keys, vllm_flag_values
 from topology.errors import Refused
 from topology.plan import Section
 
@@ -64,7 +64,7 @@ def _check_quantization(value: Any) -> str:
 
 
 def _auto_to_none(value: Any) -> Any:
-    """None is the default. Given in this way it counts as set, so it overrides an earlier value."""
+    """`auto` becomes the default, None, but still counts as set, so that it overrides an earlier value."""
     return None if str(value).strip().lower() in FIT_TO_MEMORY else value
 
 
@@ -80,42 +80,42 @@ KVDtypeName = Annotated[
 class EngineOptions(Schema):
     """Set at the top level for both roles, or in a section for one. None leaves the choice to the engine."""
 
-    block_size: Positive | None = option(None, "N", "Tokens in a KV block.")
-    kv_cache_memory: Size | None = option(None, "SIZE", "KV memory of each rank, such as 10GiB.")
+    block_size: Positive | None = option(None, "N", "Tokens per KV cache block.")
+    kv_cache_memory: Size | None = option(None, "SIZE", "KV cache size per rank, such as 10GiB.")
     kv_cache_dtype: KVDtypeName = option("auto", "TYPE", "auto, float32, bfloat16, float16 or fp8.")
-    max_num_seqs: Positive | None = option(None, "N", "The most sequences in one step.")
-    max_num_batched_tokens: Positive | None = option(None, "N", "The most tokens in one step.")
+    max_num_seqs: Positive | None = option(None, "N", "Maximum number of sequences in a batch.")
+    max_num_batched_tokens: Positive | None = option(None, "N", "Maximum number of tokens in a batch.")
     target_gap_ms: float | None = option(
-        None, "MS", "The gap between tokens to keep while an engine also computes prompts.", ge=0, allow_inf_nan=False
+        None, "MS", "Inter-token latency target for an engine that also runs prefills.", ge=0, allow_inf_nan=False
     )
     speculate: Annotated[Literal["ngram"], Lowercase] | None = option(
-        None, "ngram", "Draft tokens from a sequence's own history, and verify several in one step."
+        None, "ngram", "Speculative decoding, with drafts from n-grams in the sequence itself."
     )
-    host_cache_memory: Size | None = option(None, "SIZE", "Host memory for each rank's prefix cache, such as 64GiB.")
+    host_cache_memory: Size | None = option(None, "SIZE", "Host memory per rank for prefix caching, such as 64GiB.")
     dual_batch_overlap: bool = option(
-        False, "", "With sharded experts, compute one half of a step while the other's tokens travel."
+        False, "", "With --expert-parallel, overlap one half-batch's compute with the other's communication."
     )
-    enforce_eager: bool = option(False, "", "Use no CUDA graphs.")
-    prefix_caching: bool = option(True, "", "Reuse the KV of prompt prefixes.")
+    enforce_eager: bool = option(False, "", "Disable CUDA graphs.")
+    prefix_caching: bool = option(True, "", "Reuse the KV cache of shared prompt prefixes.")
     env: EnvVars = option({}, "", "Environment variables of the workers.")
-    vllm_args: ShellWords = option([], "ARG", "One more argument for `vllm serve`; repeat it for several.")
+    vllm_args: ShellWords = option([], "ARG", "An extra argument for `vllm serve`. Repeat it for several.")
 
 
 class RoleConfig(EngineOptions):
     """The `prefill:` or `decode:` section."""
 
     instances: Count = option(1, "N", "Number of instances.")
-    min_instances: Positive = option(1, "N", "The fewest instances that --autoscale keeps.")
-    max_instances: Positive | None = option(None, "N", "The most instances that --autoscale runs.")
-    tp: Positive = option(1, "N", "Tensor-parallel ranks in an instance.")
-    pp: Positive = option(1, "N", "Pipeline stages in an instance.")
-    dp: Positive = option(1, "N", "Data-parallel ranks in an instance.")
-    gpus: GpuIds | None = option(None, "LIST", "GPUs set aside for the role.")
+    min_instances: Positive = option(1, "N", "Minimum number of instances with --autoscale.")
+    max_instances: Positive | None = option(None, "N", "Maximum number of instances with --autoscale.")
+    tp: Positive = option(1, "N", "Tensor-parallel size of each instance.")
+    pp: Positive = option(1, "N", "Pipeline-parallel size of each instance.")
+    dp: Positive = option(1, "N", "Data-parallel size of each instance.")
+    gpus: GpuIds | None = option(None, "LIST", "GPUs reserved for this role.")
     kv_layout: Annotated[Literal["HND", "NHD"], Uppercase] | None = option(None, "HND|NHD", "KV layout (vLLM).")
 
     @property
     def world_size(self) -> int:
-        """The ranks in one instance."""
+        """The number of ranks in one instance."""
         return self.tp * self.dp * self.pp
 
     @classmethod
@@ -125,27 +125,27 @@ class RoleConfig(EngineOptions):
         return top_level | vllm_names | super().key_suggestions()
 
 
-class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
+class DeploymentConfig(EngineOptions):
     model: NonEmptyStr | None = option(None, "NAME", "A Hugging Face name, or a folder.")
     revision: NonEmptyStr | None = option(None, "REF", "A hub model's branch, tag or commit.")
     served_model_name: NonEmptyStr | None = option(None, "NAME", "The model's name in the API, if not --model.")
     dtype: DtypeName = option("auto", "TYPE", "auto, float32, bfloat16 or float16.")
     quantization: QuantizationName | None = option(None, "fp8", "Quantize a 16-bit checkpoint as it loads.")
-    max_model_len: ContextLength = option(None, "N", "The most tokens in a prompt and its answer.")
+    max_model_len: ContextLength = option(None, "N", "Context length: prompt plus output tokens.")
     load_format: Annotated[Literal["auto", "dummy"], Lowercase] = option("auto", "auto|dummy", "dummy: random weights.")
-    trust_remote_code: bool = option(False, "", "Let the model's own Python code run.")
+    trust_remote_code: bool = option(False, "", "Allow Python code from the model's repository to run.")
     hf_overrides: JsonObject | None = option(None, "JSON", "Values that replace those in the model's config.json.")
     rope_scaling: JsonObject | None = option(None, "JSON", "Replaces the model's RoPE scaling, for a longer context.")
     chat_template: ChatTemplateOption | None = option(None, "FILE", "A Jinja template that replaces the model's.")
     engine: Annotated[Literal["auto", "native", "vllm"], Lowercase] = option(
-        "auto", "auto|native|vllm", "auto: the built-in engine where it can, else vLLM."
+        "auto", "auto|native|vllm", "auto: the built-in engine if it supports the config, otherwise vLLM."
     )
 
     prefill: RoleConfig = Field(default_factory=lambda: RoleConfig())
     decode: RoleConfig = Field(default_factory=lambda: RoleConfig())
-    expert_parallel: bool = option(False, "", "Split the experts over an instance's data-parallel ranks.")
-    colocated: bool = option(False, "", "The same instances, each doing both jobs: the baseline.")
-    autoscale: bool = option(False, "", "Let each role's number of instances follow the load.")
+    expert_parallel: bool = option(False, "", "Shard the experts over an instance's data-parallel ranks.")
+    colocated: bool = option(False, "", "No disaggregation: every instance runs both prefill and decode.")
+    autoscale: bool = option(False, "", "Scale each role's number of instances with the load.")
     autoscale_queued_tokens: Positive | None = option(
         None, "N", "Add a prefill instance once each has this many prompt tokens queued."
     )
@@ -157,33 +157,31 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
         "auto", "auto|cuda|cpu", "auto: GPUs, if any."
     )
     gpus: GpuIds | None = option(None, "LIST", "The GPUs to use, such as 0,1,4-7, or UUIDs.")
-    num_gpus: Positive | None = option(None, "N", "Use N GPUs; a plan assumes that they exist.", le=16384)
+    num_gpus: Positive | None = option(None, "N", "Use N GPUs. `plan` assumes that they exist.", le=16384)
     gpu_memory: Size | None = option(None, "SIZE", "Plan for GPUs with this much memory, such as 80GiB.")
     inventory: Path | None = option(None, "FILE", "Plan for the nodes that this file describes.")
     share_gpus: bool = option(False, "", "Let ranks share a GPU when there are too few.")
-    gpu_memory_utilization: float = option(0.9, "FRACTION", "How much of each GPU's memory to use.", gt=0, le=1)
+    gpu_memory_utilization: float = option(0.9, "FRACTION", "Fraction of each GPU's memory to use.", gt=0, le=1)
     address: NonEmptyStr | None = option(None, "HOST:PORT", "Join this running Ray cluster.")
 
-    host: NonEmptyStr = option("127.0.0.1", "ADDRESS", "Where the API listens.")
+    host: NonEmptyStr = option("127.0.0.1", "ADDRESS", "The address that the API listens on.")
     port: int = option(8192, "N", "The API's port.", ge=0, le=65535)
-    routers: Positive = option(1, "N", "Router processes that serve the port together.", le=64)
+    routers: Positive = option(1, "N", "Number of router processes that share the port.", le=64)
     api_key: ApiKeys = option(
         [], "KEY", "Clients must send this key. Repeat it for several tenants. Also DISAGG_API_KEY.", repr=False
     )
     require_api_key: bool = option(False, "", "Refuse to serve with no key, such as when DISAGG_API_KEY is not set.")
     ssl_certfile: AbsolutePath | None = option(None, "FILE", "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: AbsolutePath | None = option(None, "FILE", "Its private key, if that is not in --ssl-certfile.")
-    local_prefill_tokens: Count = option(0, "N", "Decode itself computes prompts of up to N uncached tokens.")
-    local_prefill_backlog: Count = option(
-        0, "N", "Decode also computes prompts while prefill has over N tokens queued."
-    )
+    local_prefill_tokens: Count = option(0, "N", "Prefill on decode if at most N prompt tokens are uncached.")
+    local_prefill_backlog: Count = option(0, "N", "Prefill on decode while prefill has over N tokens queued.")
     tool_call_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for tool calls, if not detected.")
     reasoning_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for reasoning, if not detected.")
-    max_queued_requests: Positive = option(1024, "N", "Requests beyond these get a 429.")
+    max_queued_requests: Positive = option(1024, "N", "Requests beyond this number get a 429.")
     otlp_traces_endpoint: OtlpEndpoint | None = option(None, "URL", "Send each request's trace to this collector.")
-    drain_timeout: float = option(30.0, "SECONDS", "How long a stop waits for requests.", ge=0, allow_inf_nan=False)
+    drain_timeout: float = option(30.0, "SECONDS", "How long to wait for requests to end.", ge=0, allow_inf_nan=False)
     start_timeout: Positive = option(300, "SECONDS", "How long a start or a download may make no progress.")
-    max_restarts: Count = option(5, "N", "How often a failed instance is restarted.")
+    max_restarts: Count = option(5, "N", "Maximum consecutive restarts of a failing instance.")
     dashboard: bool = option(True, "", "Start Ray's dashboard.")
 
     vllm_command: ShellCommand = option("vllm", "COMMAND", "How to run vLLM, which may live in another environment.")
@@ -193,7 +191,7 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
     )
 
     def role(self, section: Section) -> RoleConfig:
-        """The section, with the top level's engine options wherever it sets none. `env` and `vllm_args` add up."""
+        """The section, with the top level's engine options wherever it sets none. `env` and `vllm_args` merge."""
         own: RoleConfig = getattr(self, section)
         unset = EngineOptions.model_fields.keys() - own.model_fields_set
         inherited = {name: getattr(self, name) for name in unset}
@@ -207,10 +205,15 @@ class DeploymentConfig(EngineOptions, AcceptsVllmKeys):
 
     @classmethod
     def translate_keys(cls, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Other keys with no value count as absent. Those that guard the API count as empty, which is refused."""
+        """A key with no value counts as absent, except that an empty api_key or ssl_certfile is refused."""
         guards = ("apikey", "sslcertfile")
         empty = {key: "" for key, value in data.items() if value is None and normalize_key(key) in guards}
-        return super().translate_keys({**data, **empty})
+        return translate_vllm_keys({**data, **empty})
+
+    @classmethod
+    def explain_unknown_key(cls, key: object) -> str:
+        advice = advice_for(key, "give it as a flag under 'vllm_args', which makes vLLM the engine")
+        return f"it is vLLM's: {advice}" if advice else super().explain_unknown_key(key)
 
     @classmethod
     def key_suggestions(cls) -> dict[str, str]:
@@ -225,7 +228,7 @@ def load_config(path: Path | None, overrides: Overrides) -> DeploymentConfig:
 
 
 def read_config(path: Path | None) -> DeploymentConfig:
-    """The file alone, which need not make a whole deployment. Call it once, because the file may be a pipe."""
+    """Reads the file without checking combinations of options. Call it only once, as the file may be a pipe."""
     return DeploymentConfig.from_data(read_mapping(path), path) if path else DeploymentConfig()
 
 
@@ -237,13 +240,13 @@ def with_flags(from_file: DeploymentConfig, overrides: Overrides) -> DeploymentC
 
 
 def override(config: DeploymentConfig, overrides: Overrides) -> DeploymentConfig:
-    """A copy of the config with the overrides applied. `env` and `vllm_args` add up; other values are replaced."""
-    merged = _overlay(_explicit_options(config), _explicit_options(DeploymentConfig.from_flags(overrides)))
+    """A copy of the config with the overrides applied. `env` and `vllm_args` are merged; other values are replaced."""
+    merged = given_options(config, overrides)
     return _checked(merged, given=merged)
 
 
 def given_options(from_file: DeploymentConfig, overrides: Overrides) -> dict[str, Any]:
-    """Only what the file and the flags set, for `amend`."""
+    """Only the options that the file or the flags set explicitly."""
     return _overlay(_explicit_options(from_file), _explicit_options(DeploymentConfig.from_flags(overrides)))
 
 
@@ -263,7 +266,7 @@ def amend(config: DeploymentConfig, options: Overrides, unset: Iterable[str] = (
 
 
 def _remove_option(options: dict[str, Any], key: str) -> None:
-    """`key` is such as block_size, which covers the sections too, or decode.block_size."""
+    """A key such as decode.block_size resets one section. A key such as block_size resets both, and the top level."""
     section, _, name = key.replace("-", "_").rpartition(".")
     if section in SECTIONS and name in RoleConfig.model_fields:
         levels = [options.get(section, {})]
@@ -290,7 +293,7 @@ def _overlay(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked(options: dict[str, Any], given: dict[str, Any]) -> DeploymentConfig:
-    """With --autoscale, a count that is not `given` moves to within its bounds."""
+    """Validates the options. With --autoscale, an instance count that is not in `given` is clamped to its bounds."""
     config = DeploymentConfig.model_validate(options)
     for section in SECTIONS:
         role = config.role(section)
@@ -321,7 +324,7 @@ def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_combination(config: DeploymentConfig) -> None:
-    """The rules between options. A file alone may break them, as long as the flags put that right."""
+    """The rules that involve several options. A file alone may break them, as long as the flags fix that."""
     counts = (config.prefill.instances, config.decode.instances)
     enough_instances = any(counts) if config.colocated else all(counts)
     if not enough_instances:
@@ -330,7 +333,7 @@ def _check_combination(config: DeploymentConfig) -> None:
         raise Refused("Only prefill has pipeline parallelism (pp); for decode, raise --decode-tp.")
     prefill = config.role("prefill")
     if config.colocated and prefill.instances and prefill.pp > 1 and prefill.target_gap_ms:
-        raise Refused("--target-gap-ms cannot be kept by instances that decode through --prefill-pp. Leave one out.")
+        raise Refused("--target-gap-ms cannot be met by instances that decode through --prefill-pp. Leave one out.")
     _check_overlap(config)
     for flag, is_given in (
         ("--hf-overrides", config.hf_overrides or config.rope_scaling),
@@ -342,19 +345,19 @@ def _check_combination(config: DeploymentConfig) -> None:
     if config.inventory and config.address:
         raise Refused("--inventory and --address both say what hardware there is; give one.")
     if config.autoscale and config.colocated:
-        raise Refused("--autoscale weighs prefill against decode, and --colocated has neither. Leave one of them out.")
+        raise Refused("--autoscale balances prefill and decode, and --colocated has neither. Leave one of them out.")
     check_bounds(config)
 
 
 def _check_overlap(config: DeploymentConfig) -> None:
-    """At the top level, it applies to whichever role shards its experts. In a section, that role must."""
+    """At the top level, dual_batch_overlap needs some role to shard its experts. In a section, it needs that role."""
     sharding = [section for section in SECTIONS if config.expert_parallel and config.role(section).dp > 1]
     missing = [f"--{each}-dp" for each in SECTIONS if getattr(config, each).dual_batch_overlap and each not in sharding]
     if config.dual_batch_overlap and not sharding:
         missing = ["--prefill-dp or --decode-dp"]
     if missing:
         raise Refused(
-            f"--dual-batch-overlap hides the traffic of sharded experts, so it needs --expert-parallel, and "
+            f"--dual-batch-overlap overlaps expert communication with compute, so it needs --expert-parallel, and "
             f"{missing[0]} above 1."
         )
 

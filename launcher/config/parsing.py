@@ -29,7 +29,7 @@ KeyPath = tuple[int | str, ...]  # such as ("prefill", "tp")
 Overrides = Mapping[str, Any]  # the flags that were given, shaped like the file: {"prefill": {"tp": 2}}
 
 SIZE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-JSON_OPTIONS = ("hfoverrides", "ropescaling")  # their values have no schema, so YAML must keep their types
+JSON_OPTIONS = ("hfoverrides", "ropescaling")  # free-form JSON, so the YAML loader must keep numbers and booleans
 JSON_TAG = "!json"
 OTLP_GRPC_PORT = 4317
 
@@ -60,7 +60,7 @@ class Schema(BaseModel):
 
     @classmethod
     def translate_keys(cls, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        """For a schema that also takes another program's keys."""
+        """A hook for a schema that also accepts another program's keys."""
         return data
 
     @classmethod
@@ -96,7 +96,7 @@ class Schema(BaseModel):
 
 
 def option(default: Any, metavar: str, description: str, also: str = "", **field: Any) -> Any:
-    """A field of a Schema that is also a flag, with what --help shows for it. `also` is a second name for the flag."""
+    """Declares a Schema field that is also a flag, with its --help text. `also` is an alias for the flag."""
     return Field(default, title=metavar, description=description, json_schema_extra={"also": also}, **field)
 
 
@@ -113,7 +113,7 @@ def normalize_key(key: object) -> str:
 
 
 def _describe_mistake(error: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, as the end of a sentence about a key."""
+    """Rewords a pydantic error so that it can follow the key's name."""
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     if error["type"] == "missing":
@@ -147,7 +147,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise Refused(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise Refused(f"{path}: {error}.") from None
-    # A failed export leaves such a file. Running on the defaults would drop its API key and its layout.
+    # An empty file usually comes from a failed script. Using the defaults would silently drop its API key and layout.
     if data is None or (isinstance(data, dict) and all(value is None for value in data.values())):
         raise Refused(f"{path} is empty: it sets nothing. Fill it in, or leave it out of the command.")
     if not isinstance(data, dict):
@@ -157,7 +157,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _invisible_cause(error: yaml.MarkedYAMLError) -> str:
-    """Editors and web pages leave characters that look like spaces, which YAML does not take for them."""
+    """Finds a tab or a no-break space, which looks like a space but is not one to YAML."""
     text = error.problem_mark.buffer if error.problem_mark else None
     for number, line in enumerate((text or "").splitlines(), 1):
         if found := re.match(r"[^#]*?([\t\N{NO-BREAK SPACE}])", line):
@@ -215,7 +215,7 @@ def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_size(value: Any) -> int:
-    """Every unit is a power of 1024, as memory is sold: an "80 GB" GPU has 80 GiB."""
+    """Every unit is a power of 1024, since an "80 GB" GPU has 80 GiB. pydantic's ByteSize would read GB as 10**9."""
     match = re.fullmatch(r"(?P<number>[0-9]+(\.[0-9]+)?) *((?P<unit>[kmgt])i?)?b?", str(value).strip().lower())
     if not match or ("." in match["number"] and not match["unit"]):
         raise ValueError(f"{value!r} is not a size; write it like 10GiB, 512M or a whole number of bytes")

@@ -1,4 +1,4 @@
-"""A config as a flat list of settings, which `status` and `apply` can show without revealing a secret."""
+"""Flattens a config into settings that `status` and `apply` can show without revealing a secret."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ def flat_settings(config: DeploymentConfig) -> dict[str, Any]:
 
 
 def public_value(name: str, value: Any) -> Any:
-    """API keys are only counted. Variables and vLLM's flags may hold secrets, so only their names are shown."""
+    """Shows only the number of API keys, and only the names of variables and vLLM flags, which may hold secrets."""
     match name.rpartition(".")[2]:
         case "api_key":
             return f"{len(value)} key{'s' if len(value) > 1 else ''}" if value else None

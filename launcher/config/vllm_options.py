@@ -1,6 +1,6 @@
-"""The options of `vllm serve`: those that have another name here, or none, and how to read the words of `vllm_args`.
+"""Translates the options of `vllm serve` into ours, and parses `vllm_args`.
 
-Flags and YAML keys both go by these tables.
+The same tables apply to flags and to YAML keys.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from launcher.config.parsing import Schema, normalize_key
+from launcher.config.parsing import normalize_key
 from topology.errors import Refused
 
 KV_TRANSFER_FLAG = "--kv-transfer-config"
@@ -22,7 +22,7 @@ SHORT_FLAGS = {
     "-ep": "--enable-expert-parallel",
     "-q": "--quantization",
 }
-# vLLM's name, and our keys that it sets.
+# Each vLLM option that has another name here, and the keys that it sets.
 RENAMED: dict[str, tuple[tuple[str, ...], ...]] = {
     "tensor_parallel_size": (("prefill", "tp"), ("decode", "tp")),
     "data_parallel_size": (("decode", "dp"),),
@@ -31,7 +31,7 @@ RENAMED: dict[str, tuple[tuple[str, ...], ...]] = {
     "enable_prefix_caching": (("prefix_caching",),),
     "kv_cache_memory_bytes": (("kv_cache_memory",),),
 }
-# Switches that ask for what disagg does anyway, with the value that does so.
+# Switches that are accepted and ignored if they have this value, because disagg always behaves that way.
 IMPLIED = {
     "enable_chunked_prefill": True,
     "enable_auto_tool_choice": True,
@@ -41,7 +41,7 @@ IMPLIED = {
     "enable_log_requests": False,
     "disable_uvicorn_access_log": True,
 }
-# The other common options, under what to do about them. None is for those that only vLLM itself can honour.
+# Other common options, keyed by the advice to give. Those under None can only be passed on to vLLM.
 ADVICE = {
     "leave it out: disagg sets up the connector itself, and has --kv-connector": "kv_transfer_config",
     "leave it out: disagg starts the processes itself, and joins a Ray cluster with --address": (
@@ -75,28 +75,15 @@ def parse_token_count(value: Any) -> Any:
 
 
 def advice_for(key: object, how_to_pass_on: str) -> str | None:
-    """What to do about one of vLLM's options that we lack. None if it is not a common one."""
+    """Advice for a vLLM option that disagg lacks, or None if the option is not listed."""
     for advice, names in ADVICE.items():
         if normalize_key(key) in map(normalize_key, names.split()):
             return advice or how_to_pass_on
     return how_to_pass_on if normalize_key(key) in map(normalize_key, IMPLIED) else None
 
 
-class AcceptsVllmKeys(Schema):
-    """The top level of a deployment's config, which may have been written for `vllm serve --config`."""
-
-    @classmethod
-    def translate_keys(cls, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        return _translate_keys(data)
-
-    @classmethod
-    def explain_unknown_key(cls, key: object) -> str:
-        advice = advice_for(key, "give it as a flag under 'vllm_args', which makes vLLM the engine")
-        return f"it is vLLM's: {advice}" if advice else super().explain_unknown_key(key)
-
-
-def _translate_keys(data: Mapping[str, Any]) -> dict[str, Any]:
-    """A section's own key wins over vLLM's key for both roles."""
+def translate_vllm_keys(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates a config written for `vllm serve --config`. A section's own key wins over vLLM's shared key."""
     names = {normalize_key(name): name for name in (*RENAMED, *IMPLIED, *TOKEN_COUNTS, "load_format")}
     translated: dict[str, Any] = {}
     renamed = []
@@ -135,7 +122,7 @@ def _is_switched(value: Any, wanted: bool) -> bool:
 
 
 def vllm_flag_name(word: str) -> str:
-    """The flag in a word of vllm_args, or "" if the word is a value. vLLM takes `_` for `-`, and a value after `=`."""
+    """The flag's name in one word of vllm_args, or "" if the word is a value. vLLM treats `_` as `-`."""
     return word.partition("=")[0].replace("_", "-") if word.startswith("-") else ""
 
 

@@ -1,4 +1,4 @@
-"""The changes worth trying when a deployment does not fit its hardware. remedies.py plans each before it is named."""
+"""Candidate config changes for a deployment that does not fit. remedies.py tests each before it is suggested."""
 
 from collections.abc import Iterator
 
@@ -12,14 +12,14 @@ from topology.plan import Section
 
 COMMON_TPS = (1, 2, 4, 8, 16, 32)  # for a model whose heads are unknown
 COMMON_GPU_MEMORY = (80 * GIB, 140 * GIB, 180 * GIB, 268 * GIB)  # H100, H200, B200 and B300
-WIDER_BY = (2, 4, 8)  # pipeline stages or data-parallel ranks, for a model that TP alone does not divide enough
+WIDER_BY = (2, 4, 8)  # PP or DP sizes to try, for a model that is too large for TP alone
 NODE_GPUS = 8
 HIGHEST_UTILIZATION = 0.95
 NO_REMEDY = "No layout that was tried fits. Use a smaller model, or larger GPUs."
 
 
 def capacity_refusal(error: DoesNotFit, config: DeploymentConfig, model: ModelInfo, hardware: Inventory) -> Fixable:
-    """`hardware` may grow with the layout, if --gpu-memory is all that describes it."""
+    """Adds candidate fixes to a DoesNotFit. With only --gpu-memory given, a layout may use any number of GPUs."""
     layouts = larger_layouts(config, model)
     if isinstance(error, NotEnoughGpus):
         here = [*_smaller_layouts(config, model, hardware.gpu_count), [{"share_gpus": True}]]
@@ -39,7 +39,7 @@ def capacity_refusal(error: DoesNotFit, config: DeploymentConfig, model: ModelIn
 
 
 def other_tps(config: DeploymentConfig, model: ModelInfo, section: Section) -> list[Ladder]:
-    """The nearest TP sizes that the heads allow, below and above the role's own. Roles of one TP change together."""
+    """The valid TP sizes below and above the role's own, nearest first. Roles with equal TP change together."""
     own = config.role(section).tp
     alike = [each for each in _sections_in_use(config) if config.role(each).tp == own]
     tps = model.valid_tps or COMMON_TPS
@@ -48,7 +48,7 @@ def other_tps(config: DeploymentConfig, model: ModelInfo, section: Section) -> l
 
 
 def larger_layouts(config: DeploymentConfig, model: ModelInfo) -> list[Change]:
-    """Larger instances, smallest first: by TP, or also by prefill's pipeline stages and decode's sharded experts."""
+    """Layouts with larger instances, smallest first: more TP, or also PP for prefill and EP for decode."""
     roles = {section: config.role(section) for section in _sections_in_use(config)}
     tps = [tp for tp in model.valid_tps or COMMON_TPS if tp <= COMMON_TPS[-1]]
     layouts: list[Change] = []
@@ -67,12 +67,12 @@ def larger_layouts(config: DeploymentConfig, model: ModelInfo) -> list[Change]:
 
 def _smaller_layouts(config: DeploymentConfig, model: ModelInfo, num_gpus: int) -> Iterator[Ladder]:
     roles = {section: config.role(section) for section in SECTIONS}
-    if config.colocated and all(role.instances for role in roles.values()):  # each section's instances do both jobs
+    if config.colocated and all(role.instances for role in roles.values()):  # either section alone can serve
         kept, dropped = SECTIONS if roles["prefill"].world_size >= roles["decode"].world_size else SECTIONS[::-1]
         yield [{dropped: {"instances": 0}}, {kept: {"instances": 0}}]
     ladder: list[Change] = []
     while len(ladder) < 8 and (shrinkable := [each for each in roles if _num_ranks(roles[each]) > 1]):
-        # Fewer instances is the milder change, as smaller ones may not hold the model.
+        # Prefer fewer instances to smaller ones, which may not hold the model.
         section = max(shrinkable, key=lambda each: (roles[each].instances > 1, _num_ranks(roles[each])))
         roles[section] = _shrunk(roles[section], model)
         if sum(map(_num_ranks, roles.values())) <= num_gpus:
@@ -90,7 +90,7 @@ def _shrunk(role: RoleConfig, model: ModelInfo) -> RoleConfig:
 
 
 def _smaller_needs(config: DeploymentConfig, model: ModelInfo, on_gpus: bool) -> Iterator[Ladder]:
-    """Changes that keep the layout."""
+    """Changes that need less memory with the same layout."""
     roles = [config.role(section) for section in _sections_in_use(config)]
     if model.has_experts and not config.expert_parallel and any(role.dp > 1 for role in roles):
         yield [{"expert_parallel": True}]
@@ -114,7 +114,7 @@ def _one_of_each(config: DeploymentConfig) -> Change:
 
 
 def _one_instance(config: DeploymentConfig, model: ModelInfo, num_gpus: int) -> Ladder:
-    """Where there is no room for two copies of the weights, one instance can do both jobs."""
+    """If two copies of the weights do not fit, one colocated instance may."""
     own = config.prefill
     alone = {"colocated": True, "prefill": {"instances": 1}, "decode": {"instances": 0}}
     tps = [own.tp, *(tp for tp in model.valid_tps or COMMON_TPS if own.tp < tp <= num_gpus)]
@@ -122,7 +122,7 @@ def _one_instance(config: DeploymentConfig, model: ModelInfo, num_gpus: int) -> 
 
 
 def _on_gpus(config: DeploymentConfig, layout: Change, gpu_memory: int) -> Change:
-    """The layout on as many GPUs as it takes. `gpu_memory` is 0 if it is not known."""
+    """The layout, plus options that describe as many GPUs as it needs. `gpu_memory` is 0 if it is not known."""
     hardware: Change = {"num_gpus": _total_ranks(config, layout)}
     if gpu_memory:
         hardware["gpu_memory"] = write_size(gpu_memory // MIB * MIB)
@@ -132,7 +132,7 @@ def _on_gpus(config: DeploymentConfig, layout: Change, gpu_memory: int) -> Chang
 
 
 def _only_new(config: DeploymentConfig, change: Change) -> Change:
-    """Without the values that the config already has."""
+    """Drops the values that the config already has."""
     new = {}
     for name, value in change.items():
         present = getattr(config, name)

@@ -1,7 +1,7 @@
-"""Finds the remedies that a refusal names. Each candidate is planned, and only those that the plan accepts are named.
+"""Finds the fixes that an error message suggests. Each candidate is planned, and only those that pass are shown.
 
-A check raises `Fixable` with its cause and some changes to try. A change may run into the next check, and then takes
-up that one's candidates too. So the flags that are shown can be added to the command as they are.
+A check raises `Fixable` with its cause and some changes to try. If a change then fails another check, that check's
+candidates are tried on top of it. So the user can add the suggested flags to the command exactly as shown.
 """
 
 import shlex
@@ -13,11 +13,11 @@ from launcher.config.parsing import flag_name
 from topology.errors import Refused
 
 Change = dict[str, Any]  # some flags, shaped like the config file
-Ladder = Sequence[Change]  # ever stronger changes of one kind, of which only the first that works is named
+Ladder = Sequence[Change]  # increasingly strong changes of one kind; only the first that works is suggested
 
 MAX_REMEDIES = 4
-MAX_DEPTH = 3  # checks that one remedy may have to satisfy in turn
-MAX_PLANS = 120  # keeps a refusal within seconds
+MAX_DEPTH = 3  # how many failed checks one remedy may fix in a row
+MAX_PLANS = 120  # limits the search to a few seconds
 HARDWARE_OPTIONS = {"gpu_memory", "num_gpus"}
 
 
@@ -36,12 +36,12 @@ class Fixable(Refused):
         self.cause = cause
         self.ladders: list[Ladder] = [[each] if isinstance(each, dict) else each for each in candidates]
         self.elsewhere = list(elsewhere)
-        self.is_capacity = is_capacity  # its candidates already combine what is worth combining
+        self.is_capacity = is_capacity  # if so, its candidates are complete, and no further changes are added to them
 
 
 class Remedy(NamedTuple):
     change: Change
-    description: str  # of its plan, such as "takes 8 GPUs"; may be empty
+    description: str  # a remark about its plan, such as "takes 8 GPUs"; may be empty
 
     @property
     def is_elsewhere(self) -> bool:
@@ -85,7 +85,7 @@ class RemedySearch:
                 return
 
     def _climb(self, ladder: Ladder, base: Change, refusal: Fixable, depth: int) -> Remedy | None:
-        """Prefers a change that works alone to one that needs more changes."""
+        """Finds the ladder's first change that works alone, or else one that works with further changes."""
         unfinished = None
         for step in ladder:
             change = merge_changes(base, step)
@@ -110,7 +110,7 @@ class RemedySearch:
 
 
 def for_both_roles(name: str, value: object) -> Change:
-    """For an option that has a flag for each role. The top level's flag would lose to those in the same command."""
+    """Sets the option with each role's own flag, since the user's per-role flags would override the shared one."""
     return {section: {name: value} for section in SECTIONS}
 
 

@@ -1,6 +1,6 @@
-"""How much memory a rank of vLLM takes, for any model and with any `vllm_args`.
+"""Estimates the memory of one vLLM rank, for any model and with any `vllm_args`.
 
-Only what is certain can refuse a plan, so each size here is a lower bound. What is only likely gives a note.
+Each size is a lower bound, so a plan is refused only if it certainly does not fit. A likely problem gives a note.
 """
 
 import json
@@ -37,13 +37,13 @@ class VllmCacheSizes:
 
     def tokens_within(self, num_bytes: int) -> int:
         num_blocks = int(num_bytes // (self.token_bytes * self.block_size))
-        return max(num_blocks - 1, 0) * self.block_size  # vLLM holds one block back
+        return max(num_blocks - 1, 0) * self.block_size  # vLLM reserves a null block
 
 
 @dataclass(frozen=True)
 class VllmFootprint(RankFootprint):
     kv_is_certain: bool = False  # whether vLLM is known to cache every token in every layer, as `cache` says
-    utilization: float | None = None  # a --gpu-memory-utilization in vllm_args, which vLLM takes over ours
+    utilization: float | None = None  # a --gpu-memory-utilization in vllm_args, which overrides ours
     notes: tuple[str, ...] = ()
 
     def requirement(self, max_model_len: int) -> RankMemory:
@@ -91,7 +91,7 @@ def vllm_footprint(
 
 
 def vllm_max_model_len(config: DeploymentConfig, role: RoleConfig) -> int | None:
-    """The context that vLLM is asked for. 0 if it is told to fit that to its memory by itself."""
+    """The max_model_len that vLLM is given. 0 stands for `auto`, with which vLLM fits it to its memory."""
     given = vllm_flag_values(role.vllm_args).get("--max-model-len", "")
     if given in FIT_TO_MEMORY:
         return 0
@@ -100,7 +100,7 @@ def vllm_max_model_len(config: DeploymentConfig, role: RoleConfig) -> int | None
 
 
 def check_vllm_context(cache: SmallestCache, wanted: int, *, is_requested: bool) -> list[str]:
-    """A note if one sequence may not fit. vLLM would then refuse to start, unless it is told to shorten the context."""
+    """Returns a note if one full-length sequence may not fit. vLLM then fails to start, unless it gets `auto`."""
     footprint = cache.footprint
     assert isinstance(footprint, VllmFootprint) and footprint.cache
     if cache.tokens >= wanted:
@@ -147,13 +147,13 @@ def _attention_layers(model: ModelInfo) -> list[AttentionSpec]:
 
 
 def _items_per_token(layer: AttentionSpec, tp: int, context: int) -> float:
-    """The numbers that one rank caches for a token, averaged over a full-length sequence."""
+    """How many KV elements one rank caches for a token, averaged over a full-length sequence."""
     cached_share = min(layer.window / context, 1) if layer.window and context else 1
     return layer.parts * max(layer.num_heads // tp, 1) * layer.dim * cached_share
 
 
 def _has_plain_kv(model: ModelInfo, kv_dtype: str) -> bool:
-    """How vLLM caches windows, state and unknown families is not certain. A quantized checkpoint may ask for fp8."""
+    """Whether the KV size is certain: every layer has full attention, and the checkpoint does not select fp8 KV."""
     is_full = [isinstance(each, AttentionSpec) and not each.window for each in model.cache_specs]
     has_kv_scales = any(name.endswith((".k_scale", ".kv_scale")) for name in model.headers)
     asks_for_fp8 = re.search(r'"kv_cache\w*": (?!null)', json.dumps(model.quantization_config))

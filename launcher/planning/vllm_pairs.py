@@ -1,4 +1,4 @@
-"""Refuses the pairs of vLLM instances that its NIXL connectors cannot join. vLLM would find out only at a request."""
+"""Refuses prefill and decode settings that vLLM's NIXL connectors cannot pair. vLLM would fail only at a request."""
 
 import json
 from typing import Literal
@@ -23,7 +23,7 @@ def connector_setting(config: DeploymentConfig, name: Literal["kv_connector", "k
 
 
 def uses_nixl(config: DeploymentConfig) -> bool:
-    """Also as one of a MultiConnector's."""
+    """Whether a NIXL connector is in use, alone or inside a MultiConnector."""
     settings, _ = split_kv_transfer_config(config.role("prefill").vllm_args)
     return not config.colocated and "Nixl" in json.dumps({"kv_connector": config.kv_connector} | settings)
 
@@ -66,7 +66,7 @@ def _check_pull_connector(config: DeploymentConfig, model: ModelInfo, dtype: str
 def _check_recurrent_state(config: DeploymentConfig, model: ModelInfo) -> None:
     prefill, decode = roles = [config.role(section) for section in SECTIONS]
     flags = [vllm_flag_values(role.vllm_args) for role in roles]
-    cannot = f"vLLM cannot hand the recurrent state of {config.model} over"
+    cannot = f"vLLM cannot transfer the recurrent state of {config.model}"
     if any(role.env.get(CONV_LAYOUT_VARIABLE, CONV_LAYOUT) != CONV_LAYOUT for role in roles):
         raise Refused(f"{cannot} unless {CONV_LAYOUT_VARIABLE} is {CONV_LAYOUT}. Leave it out of env.")
     if any("--disable-hybrid-kv-cache-manager" in each for each in flags):
@@ -75,8 +75,8 @@ def _check_recurrent_state(config: DeploymentConfig, model: ModelInfo) -> None:
         changes = [{"prefill": {"tp": prefill.tp * prefill.pp, "pp": 1}}, BUILT_IN]
         raise Fixable(f"{cannot} from pipeline stages.", changes, "Leave --prefill-pp out.")
 
-    # vLLM lengthens an attention block until it is as large as a rank's state. TP shrinks both alike, except that it
-    # replicates KV heads once it has too few. With prefix caching, both sides must end up with the same length.
+    # vLLM grows the attention block size until a page is as large as a rank's recurrent state. TP shrinks both
+    # equally, until it has to replicate KV heads. With prefix caching, both roles must end up with the same size.
     pages = [
         (each.get("--block-size") or str(role.block_size), max(role.tp / (model.num_kv_heads or 1), 1))
         for role, each in zip(roles, flags, strict=True)

@@ -120,27 +120,25 @@ def _check_supported(config: DeploymentConfig, model: ModelInfo, chat_template: 
         )
     if chat_template and len(chat_template.encode()) > MAX_ARGUMENT_BYTES:
         raise Refused("--chat-template is too long for vLLM's command line. Give vLLM the file itself, after `--`.")
-    for flag, value in (
-        ("--local-prefill-tokens", config.local_prefill_tokens),
-        ("--local-prefill-backlog", config.local_prefill_backlog),
+    roles = [config.role(section) for section in SECTIONS]
+    uncounted = ", as the router does not count vLLM's tokens"
+    unshared = ", as vLLM does not tell a router about the other routers' requests and failed transfers"
+    for flag, is_given, reason in (
+        ("--local-prefill-tokens", config.local_prefill_tokens, uncounted),
+        ("--local-prefill-backlog", config.local_prefill_backlog, uncounted),
+        (f"--routers {config.routers}", config.routers > 1, unshared),
+        ("--speculate", any(role.speculate for role in roles), ""),
+        ("--host-cache-memory", any(role.host_cache_memory for role in roles), ""),
     ):
-        if value:
-            raise Refused(
-                f"{flag} needs the built-in engine, as the router does not count vLLM's tokens. "
-                "Leave it out, or use --engine native."
-            )
-    if config.routers > 1:
-        raise Refused(
-            f"--routers {config.routers} needs the built-in engine, as vLLM does not tell a router of the other "
-            "routers' requests and failed transfers. Leave it out, or use --engine native."
-        )
+        if is_given:
+            raise Refused(f"{flag} needs the built-in engine{reason}. Leave it out, or use --engine native.")
     if config.prefill.dp > 1:
         changes: list[Change] = [
             {"prefill": {"dp": 1, "tp": config.prefill.tp * config.prefill.dp}},
             {"prefill": {"dp": 1, "instances": config.prefill.instances * config.prefill.dp}},
         ]
         raise Fixable("--prefill-dp needs the built-in engine.", changes, "Leave it out.")
-    for role in map(config.role, SECTIONS):
+    for role in roles:
         if role.target_gap_ms and not config.autoscale:
             raise Refused(
                 "--target-gap-ms needs the built-in engine, as vLLM does not size its steps by time. "
@@ -150,9 +148,6 @@ def _check_supported(config: DeploymentConfig, model: ModelInfo, chat_template: 
             raise Refused(
                 "--dual-batch-overlap needs the built-in engine. For vLLM's, end the command with `-- --enable-dbo`."
             )
-        for flag, is_given in (("--speculate", role.speculate), ("--host-cache-memory", role.host_cache_memory)):
-            if is_given:
-                raise Refused(f"{flag} needs the built-in engine. Leave it out, or use --engine native.")
         _, arguments = split_kv_transfer_config(role.vllm_args)
         given = {vllm_flag_name(word) for word in arguments} | role.env.keys()
         for remedy, names in RESERVED_VLLM_OPTIONS.items():

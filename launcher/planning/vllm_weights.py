@@ -24,9 +24,9 @@ LAYER_NUMBER = re.compile(r"^(?:model\.)?layers\.(\d+)\.")
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 NEVER_QUANTIZED = re.compile(r"embed|lm_head|wte")
 REPLICATED = re.compile(r"q_a_proj|kv_a_proj|\.(gate|router)\.")
-FOUR_BIT_FLOATS = {"NVFP4": 4 + 8 / 16, "MXFP4": 4 + 8 / 32}  # bits for each weight, with its group's one-byte scale
+FOUR_BIT_FLOATS = {"NVFP4": 4 + 8 / 16, "MXFP4": 4 + 8 / 32}  # bits per weight, including the group's one-byte scale
 
-BitsOf = Callable[[str], float | None]  # for each weight of the module with this name; None if it is not quantized
+BitsOf = Callable[[str], float | None]  # a module's name to its bits per weight, or None if it is not quantized
 
 
 class UnknownSize(Exception):
@@ -34,7 +34,7 @@ class UnknownSize(Exception):
 
 
 class WeightBytes(NamedTuple):
-    """A whole model's, by how ranks divide them."""
+    """The whole model's weights, grouped by how they are sharded."""
 
     replicated: float
     by_tp: float
@@ -42,7 +42,7 @@ class WeightBytes(NamedTuple):
 
 
 def rank_weight_bytes(model: ModelInfo, role: RoleConfig, flags: dict[str, str], float_bytes: int) -> float:
-    """Raises UnknownSize. vLLM divides experts over the TP and DP ranks together, even without expert parallelism."""
+    """Raises UnknownSize. vLLM shards experts over the TP and DP ranks together, even without expert parallelism."""
     text_only = bool(TEXT_ONLY_FLAGS & {flag.partition(".")[0] for flag in flags})
     whole = _weight_bytes(model, flags.get("--quantization"), float_bytes, text_only)
     return (whole.replicated + whole.by_tp / role.tp + whole.of_experts / (role.tp * role.dp)) / role.pp
@@ -50,7 +50,7 @@ def rank_weight_bytes(model: ModelInfo, role: RoleConfig, flags: dict[str, str],
 
 @lru_cache(maxsize=4)
 def _weight_bytes(model: ModelInfo, method: str | None, float_bytes: int, text_only: bool) -> WeightBytes:
-    # A layer's experts are alike, so we count them and look at one.
+    # A layer's experts are alike, so we size one and multiply.
     tensors = Counter((EXPERT_NUMBER.sub("0", name), dtype, shape) for name, dtype, shape in _tensors(model))
     is_packed = any(dtype not in FLOATS and len(shape) > 1 for _, dtype, shape in tensors)
     bits_of = None if is_packed else _quantized_bits(model, method)

@@ -28,9 +28,9 @@ from topology.inventory import Gpu, GpuId, Inventory, Node, parse_gpu_ids
 from topology.plan import InstancePlan, RankPlan
 
 READ_BYTES = 64 << 10  # small enough that Ray sends it inline, not through the object store
-SHARED_GPU_FRACTION = 0.01  # what a rank asks of Ray with --share-gpus; the plan divides the memory, not Ray
+SHARED_GPU_FRACTION = 0.01  # a rank's Ray resource with --share-gpus; our plan divides the memory, not Ray
 DENIED_STATES = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES", "REMOVED")
-IDENTIFY_SECONDS = 120  # for a process to start on each free GPU, and say which it is
+IDENTIFY_SECONDS = 120  # for a task to start on each reserved GPU, and report its id
 SCHEDULER_LAG_SECONDS = 1.0  # Ray's scheduler learns a little late that a GPU has come free
 
 
@@ -63,7 +63,7 @@ class NodeAgent:
             return await asyncio.to_thread(download, model, revision, weights=weights, on_progress=on_progress)
 
     async def copy_text_files(self, folder: Path, trust_remote_code: bool) -> tuple[Path, Digests]:
-        """Into a folder that only this user can read, and that is removed with Ray's session."""
+        """Copies them into an owner-only folder, which is removed with Ray's session."""
         if self._copies is None:
             context = ray.get_runtime_context()
             session = Path(context.get_temp_dir(), context.get_session_name())
@@ -82,8 +82,8 @@ class NodeAgent:
         except FileNotFoundError:
             return b""
 
-    def activity(self, process: ProcessId) -> ProcessActivity:
-        return process.activity()
+    def activity(self, process: ProcessId, worker_pids: tuple[int, ...]) -> ProcessActivity:
+        return process.activity(worker_pids)
 
     async def kill(self, process: ProcessId, subreapers: tuple[ProcessId, ...]) -> None:
         """Uses a signal, since a frozen actor ignores Ray. Its subreapers then end their process trees, and exit."""
@@ -97,7 +97,7 @@ class NodeAgent:
 
 @dataclass(frozen=True)
 class ClusterNode:
-    name: str  # as plans call it
+    name: str  # its name in plans
     node_id: str
     address: str
     gpu_count: int
@@ -132,7 +132,7 @@ def cluster_nodes() -> dict[str, ClusterNode]:
 
 
 def lost_nodes(nodes: Mapping[str, ClusterNode]) -> frozenset[str]:
-    """The names of those that Ray has declared dead. That is final: a host that rejoins is a new node."""
+    """The nodes that Ray has declared dead. That is final: a host that rejoins is a new node."""
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
     return frozenset(name for name, node in nodes.items() if node.node_id not in alive)
 
@@ -149,7 +149,7 @@ class GpuReservation:
         self._groups: dict[str, dict[GpuId, PlacementGroup]] = {name: {} for name in nodes}
 
     def reserve_free(self) -> None:
-        """Adds every GPU that no other job holds."""
+        """Reserves every GPU that no other job holds."""
         requested: dict[PlacementGroup, str] = {}
         for name, node in self._nodes.items():
             for _ in range(node.gpu_count - len(self._groups[name])):
@@ -180,8 +180,8 @@ class GpuReservation:
 
     def keep_only(self, instances: Iterable[InstancePlan]) -> None:
         """Releases every GPU that these instances do not use."""
-        gpus = {place for instance in instances for place in instance.node_gpus if place.node in self._nodes}
-        needed = {self._group_of(place.node, place.gpu) for place in gpus}
+        gpus = {each for instance in instances for each in instance.node_gpus if each.node in self._nodes}
+        needed = {self._group_of(each.node, each.gpu) for each in gpus}
         for groups in self._groups.values():
             for gpu_id, group in list(groups.items()):
                 if group not in needed:
@@ -219,7 +219,7 @@ class GpuReservation:
 
 
 def _assigned_gpu_id() -> GpuId:
-    """Ray's ids are the entries of its node's CUDA_VISIBLE_DEVICES, where a UUID may be cut short."""
+    """Ray's ids are the entries of its node's CUDA_VISIBLE_DEVICES, where a UUID may be abbreviated."""
     return parse_gpu_ids(str(ray.get_gpu_ids()[0]))[0]
 
 
@@ -268,5 +268,5 @@ def reserve_inventory(nodes: Mapping[str, ClusterNode], reservation: GpuReservat
 
 
 def _find_gpu(node: Node, ray_id: GpuId) -> Gpu:
-    """Ray may have been told of GPUs that NVML does not list. Of those, we know only the id."""
+    """Ray may be configured with GPUs that NVML does not list. For those, we know only the id."""
     return next((gpu for gpu in node.gpus if gpu.matches(ray_id)), Gpu(ray_id))

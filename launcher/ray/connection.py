@@ -25,7 +25,7 @@ from launcher.ray.actors import count_threads
 from topology.errors import Refused
 from topology.inventory import Gpu
 
-USER_UMASK_VARIABLE = "DISAGG_USER_UMASK"  # the private Ray's own umask shuts other users out
+USER_UMASK_VARIABLE = "DISAGG_USER_UMASK"  # the user's umask, since the private Ray runs with 077
 PRIVATE_RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
@@ -96,14 +96,14 @@ def connected(address: str, token: str | None = None) -> Iterator[str | None]:
     """Yields the dashboard's URL, if there is a dashboard. Without `token`, Ray looks for the user's."""
     on_loopback = address != "auto" and _probe(address).startswith("127.")
     env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
-    env["RAY_task_events_shutdown_flush_timeout_ms"] = "100"  # or the driver waits 5 s for a Ray that has ended
+    env["RAY_task_events_shutdown_flush_timeout_ms"] = "100"  # else the driver waits 5 s for a Ray that has ended
     if token:
         env["RAY_AUTH_TOKEN"] = token
     with (
         patch.dict(os.environ, env),
         # Otherwise Ray replaces a loopback address with the host's external one.
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", not on_loopback),
-        # Otherwise Ray reports each actor's death on stdout, which --json needs for itself.
+        # Otherwise Ray reports each actor's death on stdout, which must hold only the JSON.
         patch("ray._private.worker._worker_logs_enabled", False),
     ):
         AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier deployment's token

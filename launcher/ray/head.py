@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ray
 
-OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts: no tensor passes through it
+OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum, since no tensor passes through the object store
 
 
 def serve(folder: Path, cpus: int, gpus: int, dashboard: bool) -> None:

@@ -3,92 +3,58 @@
 import asyncio
 import os
 import secrets
-import time
-from collections import defaultdict
-from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from disagg.checkpoint.digests import LoadedFiles
+from disagg.checkpoint.hub import absolute_location
+from launcher.config.deployment import DeploymentConfig
 from launcher.errors import Failed
-from launcher.planning import ResolvedConfig
 from launcher.processes import ProcessActivity, ProcessId
 from launcher.ray.actors import HUNG_SECONDS, ActorConfig, ActorHealth, SupervisedActor
 from launcher.ray.cluster import ClusterNode, GpuReservation
+from launcher.supervisor.reconciler import DesiredState
 from launcher.supervisor.record import LaunchRecord
-from launcher.supervisor.rollout import base_name
-from launcher.supervisor.version_files import VersionFiles, list_names
+from launcher.supervisor.rolling_update import base_name
+from launcher.supervisor.tasks import ProgressDeadline, run_all
 from topology.errors import Refused
 from topology.inventory import format_size
 from topology.plan import RankPlan
 
-T = TypeVar("T")
-
 FROZEN_SECONDS = 10  # an actor has failed if it is stopped for this long, or is ready and takes longer to answer
-BUSY_CPU_SECONDS = 0.1  # a process that uses this much between two checks, a second apart, is at work
+BUSY_CPU_SECONDS = 0.1  # a process that uses this much CPU time in one second counts as busy
 READ_AT_PROCESS_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_")  # prefixes of environment variables
 LOG_ROTATE_BYTES = 64 << 20
 RAY_LOG_MARKERS = (b":job_id:", b":actor_name:", b":task_name:", b":task_attempt")
 
 
-@dataclass(frozen=True)
+@dataclass
 class DeploymentContext:
     """What all of a deployment's services share."""
 
-    resolved: ResolvedConfig
-    nodes: Mapping[str, ClusterNode]  # the launcher's comes first
+    desired: DesiredState  # only the Supervisor replaces it
+    nodes: Mapping[str, ClusterNode]  # the launcher's node comes first
     reservation: GpuReservation
     record: LaunchRecord
+    dashboard: str | None = None  # its URL
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
-    files: dict[int, VersionFiles] = field(default_factory=lambda: defaultdict(VersionFiles))  # by version
 
-    def with_resolved(self, resolved: ResolvedConfig) -> "DeploymentContext":
-        """The context of a service that runs with these options. During a rollout, services differ in theirs."""
-        return replace(self, resolved=resolved)
+    @property
+    def config(self) -> DeploymentConfig:
+        return self.desired.target.config
 
     @property
     def user_env(self) -> dict[str, str]:
-        """The user's variables that an actor needs and does not inherit."""
-        if self.resolved.config.address is None:
-            return {"HOME": str(Path.home())}  # the private Ray runs with another home
-        if "HF_TOKEN" in os.environ:
-            return {"HF_TOKEN": os.environ["HF_TOKEN"]}
-        return {}
-
-
-async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs them concurrently. The first error cancels the others, and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
-
-
-class ProgressDeadline:
-    """Fails a wait once the thing that it waits for has not changed for `seconds`."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._progress: Hashable = None
-        self._stalled_seconds = 0.0
-        self._checked_at = time.monotonic()
-
-    def expired(self, progress: Hashable) -> bool:
-        """Call it at least once a second. A longer gap counts as one: a suspended launcher must not blame others."""
-        now = time.monotonic()
-        self._stalled_seconds += min(now - self._checked_at, 1)
-        self._checked_at = now
-        if progress != self._progress:
-            self._progress = progress
-            self._stalled_seconds = 0
-        return self._stalled_seconds >= self._seconds
+        """The user's environment variables that an actor needs and does not inherit."""
+        if self.config.address is None:
+            return {"HOME": str(Path.home())}  # the private Ray runs with another HOME
+        return {"HF_TOKEN": os.environ["HF_TOKEN"]} if "HF_TOKEN" in os.environ else {}
 
 
 class LogCopier:
@@ -135,7 +101,7 @@ class SpawnedActor:
     log: LogCopier | None = None
     health: ActorHealth = field(default_factory=lambda: ActorHealth("starting"))
     busy: bool = False
-    stopped_checks: int = 0  # in a row
+    stopped_checks: int = 0  # consecutive checks that found it stopped by a signal
     cpu_seconds: float = 0.0
 
     async def check_process(self) -> None:
@@ -143,7 +109,7 @@ class SpawnedActor:
         if self.process:
             with suppress(RayError, TimeoutError):  # the node itself may be gone
                 async with asyncio.timeout(5):
-                    activity = await self.node.agent.activity.remote(self.process)
+                    activity = await self.node.agent.activity.remote(self.process, self.health.pids)
         self.busy = activity.runnable or activity.cpu_seconds - self.cpu_seconds >= BUSY_CPU_SECONDS
         self.stopped_checks = self.stopped_checks + 1 if activity.stopped else 0
         self.cpu_seconds = activity.cpu_seconds
@@ -157,18 +123,17 @@ class SpawnedActor:
 
 
 class ActorGroup:
-    """A restart makes a new group. A method that waits for an actor raises Failed, or the actor's own Refused."""
+    """Each restart gets a new group. Methods that wait for an actor raise Failed, or the actor's own Refused."""
 
     def __init__(self, context: DeploymentContext, name: str) -> None:
         self.context = context
         self.name = name
         self.stage = "starting"
         self._actors: list[SpawnedActor] = []
-        self._start_timeout = context.resolved.config.start_timeout
         self.new_incarnation()
 
     def new_incarnation(self) -> None:
-        """Tells the router that these are new engines, with empty caches and no links."""
+        """A new incarnation tells the routers that these are new engines, with empty caches and no links."""
         self.incarnation = secrets.token_hex(4)
 
     @property
@@ -197,9 +162,10 @@ class ActorGroup:
             env.setdefault("OMP_NUM_THREADS", threads)
         node_address = node.address if len(context.nodes) > 1 else None
 
-        options = context.reservation.actor_options(rank, context.resolved.config.share_gpus)
+        options = context.reservation.actor_options(rank, context.config.share_gpus)
         options |= {"name": f"{label} ({self.incarnation})", "enable_task_events": False}
-        # Ray expands `$` in a runtime_env and shows its values, secrets included. So the actor sets all that it can.
+        # Ray expands `$` in a runtime_env and displays its values, secrets included. So it gets only the variables
+        # that must be set before the process starts, and the actor sets the rest itself.
         early_env = {name: value for name, value in env.items() if name.startswith(READ_AT_PROCESS_START)}
         if early_env:
             options["runtime_env"] = {"env_vars": early_env}
@@ -212,17 +178,17 @@ class ActorGroup:
         return handle
 
     async def get(self, call: Awaitable[Any], timeout: int | None = None, *, patient: bool = False) -> Any:
-        """The result of an actor's method, like `ray.get`.
+        """Waits for the result of an actor's method, like `ray.get`.
 
-        The default timeout is a start's, because imports and compilers hold the GIL. If `patient`, the seconds in
-        which the actor's process is at work do not count, until there are HUNG_SECONDS of them.
+        The default timeout is --start-timeout, because imports and compilers hold the GIL. If `patient`, time in which
+        the actor's process is busy counts towards HUNG_SECONDS instead.
         """
-        timeout = timeout or self._start_timeout
+        timeout = timeout or self.context.config.start_timeout
         future = asyncio.ensure_future(call)
         idle_seconds = 0
         busy_seconds = 0
         try:
-            # Count seconds, not clock time: a launcher that was suspended must not blame its actors.
+            # Count one-second waits rather than reading the clock, as the launcher itself may have been suspended.
             while idle_seconds < timeout and busy_seconds < HUNG_SECONDS:
                 await asyncio.wait([future], timeout=1)
                 if future.done():
@@ -245,24 +211,21 @@ class ActorGroup:
         raise Failed(f"it is frozen: no answer for {timeout} s")
 
     async def watch_processes(self) -> NoReturn:
-        """Keeps track of which actors are at work. Raises Failed if one stays stopped, even while it starts."""
+        """Tracks which actors are busy. Raises Failed if one stays stopped by a signal, even during its start."""
         while True:
             await asyncio.sleep(1)
             await run_all(actor.check_process() for actor in self._actors)
             for actor in self._actors:
                 if actor.stopped_checks > FROZEN_SECONDS:
-                    raise Failed(
-                        f"it is frozen: {actor.title or 'its process'} has been stopped for {FROZEN_SECONDS} s"
-                    )
+                    raise Failed(f"it is frozen: {actor.title or 'a process'} has been stopped for {FROZEN_SECONDS} s")
 
-    async def download_model(self, node: str, *, weights: bool) -> Path:
-        """Returns the model's folder on that node."""
-        context = self.context
-        agent = context.nodes[node].agent
-        resolved = context.resolved
-        call = agent.download.remote(resolved.model_location, resolved.config.revision, weights, context.user_env)
+    async def download_model(self, node: str, config: DeploymentConfig, *, weights: bool) -> Path:
+        """Has the node's agent fetch the config's model. Returns its folder on that node."""
+        agent = self.context.nodes[node].agent
+        model = absolute_location(config.model or "")
+        call = agent.download.remote(model, config.revision, weights, self.context.user_env)
         download = asyncio.ensure_future(call)
-        deadline = ProgressDeadline(self._start_timeout)
+        deadline = ProgressDeadline(config.start_timeout)
         while True:
             await asyncio.wait([download], timeout=0.5)
             if download.done():
@@ -272,19 +235,7 @@ class ActorGroup:
                 self.stage = f"downloading ({done / total:.0%} of {format_size(total)})"
             if deadline.expired(done):
                 ray.cancel(call)  # so that the next attempt does not queue behind this one
-                raise self._stalled("fetching the model")
-
-    async def copy_tokenizer(self, node: str, version: int) -> Path:
-        """Returns a folder on that node with the version's text files, which never changes."""
-        resolved = self.context.resolved
-        folder = await self.download_model(node, weights=False)
-        call = self.context.nodes[node].agent.copy_text_files.remote(folder, resolved.config.trust_remote_code)
-        copy, digests = await self.get(call)
-        files = self.context.files[version]
-        if changed := files.changed({}, digests):
-            raise Refused(f"{list_names(changed)} in {folder} changed after the plan was made. Try again.")
-        files.text |= digests
-        return Path(copy)
+                raise _stalled("fetching the model", config.start_timeout)
 
     async def check_health(self, timeout: int = FROZEN_SECONDS, *, patient: bool = False) -> None:
         """Updates `stage` and `pids`. Raises Failed if any actor has failed."""
@@ -296,24 +247,22 @@ class ActorGroup:
             if health.error:
                 errors.append(f"{actor.title}: {health.error}" if actor.title else health.error)
         if errors:
-            # A rank with a connection error has probably only lost the peer that failed first.
+            # A rank with a connection error has probably just lost the peer that failed first, so prefer other errors.
             causes = [error for error in errors if "Connection" not in error]
             raise Failed(causes[0] if causes else errors[0])
         self.stage = next((health.stage for health in reports if health.stage != "ready"), "ready")
 
     async def wait_until_ready(self, poll_seconds: float) -> None:
         """Progress by any actor counts, since the others may be waiting for that one."""
-        deadline = ProgressDeadline(self._start_timeout)
+        timeout = self.context.config.start_timeout
+        deadline = ProgressDeadline(timeout)
         while True:
-            await self.check_health(self._start_timeout)
+            await self.check_health(timeout)
             if self.stage == "ready":
                 return
             if deadline.expired(tuple(actor.health.progress for actor in self._actors)):
-                raise self._stalled(self.stage)
+                raise _stalled(self.stage, timeout)
             await asyncio.sleep(poll_seconds)
-
-    def _stalled(self, stage: str) -> Failed:
-        return Failed(f"it made no progress for {self._start_timeout} s while {stage}; --start-timeout sets that limit")
 
     def announce(self, state: str) -> None:
         """Shows the state in each actor's log, and as the name of its latest task in Ray's dashboard."""
@@ -330,3 +279,7 @@ class ActorGroup:
         await run_all(actor.kill() for actor in self._actors)
         await self.copy_logs(final=True)
         self._actors = []
+
+
+def _stalled(stage: str, seconds: int) -> Failed:
+    return Failed(f"it made no progress for {seconds} s while {stage}; --start-timeout sets that limit")

@@ -1,22 +1,21 @@
-"""The autoscaler's loop: it samples the router's load, and asks for the sizes that the policy proposes."""
+"""The autoscaler's loop: it samples the router's load, and queues the changes that the policy proposes."""
 
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from typing import Any, NoReturn
 
+from disagg.router.status import InstanceState
 from launcher.config.deployment import SECTIONS
-from launcher.errors import Failed
-from launcher.ray.actors import GapTotals
+from launcher.ray.router_actor import RouterReport
 from launcher.supervisor.autoscaling import AutoscaleLimits, AutoscalePolicy, LoadSample, Proposal
 from launcher.supervisor.changes import ChangeQueue
 from launcher.supervisor.supervisor import Supervisor
 from launcher.text import first_sentence
 
 SAMPLE_SECONDS = 0.5
-REFUSED_PAUSE_SECONDS = 15  # before a size that did not fit is tried again, as planning holds every free GPU
-FAILED_PAUSE_SECONDS = 300  # the same, for a size whose new instance could not start
+REFUSED_PAUSE_SECONDS = 15  # before retrying counts that did not fit, since planning reserves every free GPU
+FAILED_PAUSE_SECONDS = 300  # before retrying counts whose new instance failed to start
 log = logging.getLogger(__name__)
 
 
@@ -27,12 +26,12 @@ class Autoscaler:
         self._supervisor = supervisor
         self._queue = queue
         self._policy: AutoscalePolicy | None = None
-        self._last_totals: tuple[float, GapTotals] | None = None
+        self._last_report: tuple[float, RouterReport] | None = None  # with its time
         self._paused_until: dict[tuple[int, ...], float] = {}  # by counts
-        self._obstacle: str | None = None
+        self._obstacle: str | None = None  # why it cannot scale as it wants to
 
-    def status(self) -> dict[str, Any] | None:
-        """None while it is off. Its decisions are among the deployment's changes."""
+    def to_json(self) -> dict[str, Any] | None:
+        """For `disagg status`. None while autoscaling is off."""
         target = self._queue.target
         if not target.config.autoscale:
             return None
@@ -44,8 +43,7 @@ class Autoscaler:
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
             if self._queue.target.config.autoscale:
-                with suppress(Failed):  # the router has died, and is being restarted
-                    await self._step()
+                await self._step()
 
     async def _step(self) -> None:
         sample = await self._sample()
@@ -66,24 +64,24 @@ class Autoscaler:
                 return
 
     async def _sample(self) -> LoadSample | None:
-        """None while instances come and go, as their load then says little."""
+        """None while instances or routers are starting or stopping, since the load is not representative then."""
         routers = self._supervisor.routers
-        totals = await routers.gap_totals()
+        report = await routers.fetch_report()
         now = time.monotonic()
-        earlier = self._last_totals
-        self._last_totals = (now, totals)
+        earlier = self._last_report
+        self._last_report = (now, report) if report.status.instances else None
 
-        rows = [row for row in routers.report.get("instances", ()) if row["state"] != "failed"]
-        is_steady = self._supervisor.launched and routers.in_sync and all(row["state"] == "ready" for row in rows)
-        if earlier is None or self._queue.busy or not is_steady or {row["role"] for row in rows} != set(SECTIONS):
+        rows = [row for row in report.status.instances if row.state is not InstanceState.FAILED]
+        all_ready = all(row.state is InstanceState.READY for row in rows) and {row.role for row in rows} == {*SECTIONS}
+        if earlier is None or self._queue.busy or not (self._supervisor.launched and routers.in_sync and all_ready):
             return None
         then, before = earlier
-        num_gaps = totals.num_gaps - before.num_gaps
-        gap_ms = 1000 * (totals.seconds - before.seconds) / num_gaps if num_gaps else 0
-        return LoadSample.of(now, rows, num_gaps / (now - then), gap_ms)
+        num_tokens = report.itl_count - before.itl_count
+        itl_ms = 1000 * (report.itl_seconds - before.itl_seconds) / num_tokens if num_tokens else 0
+        return LoadSample.of(now, rows, num_tokens / (now - then), itl_ms)
 
     async def _try(self, proposal: Proposal) -> bool:
-        """Returns False if the instances were left alone, so that the next proposal can be tried."""
+        """Returns False if nothing was changed, so that the next proposal can be tried."""
         key = tuple(proposal.counts[section] for section in SECTIONS)
         if time.monotonic() < self._paused_until.get(key, 0):
             return False
@@ -96,8 +94,8 @@ class Autoscaler:
         pause = REFUSED_PAUSE_SECONDS if change.state == "refused" else FAILED_PAUSE_SECONDS
         self._paused_until[key] = time.monotonic() + pause
         was_known = self._obstacle is not None
-        cause = first_sentence(str(change.error))  # what follows is advice for a command's user
+        cause = first_sentence(str(change.error))  # the rest is advice for someone who runs a command
         self._obstacle = f"it wants {key[0]} prefill and {key[1]} decode instances, as {proposal.reason}. {cause}."
         if not was_known:
-            log.info("The autoscaler is held up: %s", self._obstacle)
+            log.info("The autoscaler is blocked: %s", self._obstacle)
         return change.state != "refused"

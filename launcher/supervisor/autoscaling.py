@@ -1,14 +1,15 @@
-"""The autoscaler's policy: from samples of the load to the sizes worth trying. Pure: no clock, no I/O.
+"""The autoscaler's policy: it turns load samples into proposed instance counts. It is pure: no clock, no I/O.
 
-A role is short of instances once one of its signals has been over its limit for most of UP_SECONDS. It has one to
-spare if the others would be well under every limit without it. The room between the two keeps it from flapping.
+A role needs another instance once one of its signals has been over its limit for most of UP_SECONDS. It has a spare
+instance if the others would stay well under every limit without it. The margin between the two prevents flapping.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from disagg.router.status import InstanceStatus
 from launcher.config.deployment import SECTIONS
 from launcher.planning import ResolvedConfig
 from launcher.supervisor.replanning import can_change_role
@@ -16,9 +17,9 @@ from topology.plan import Section
 
 UP_SECONDS = 10
 FULL_KV = 0.85
-HEADROOM = 0.7  # how near to a limit the instances that stay may come
-QUEUED_STEPS = 2  # the default limit of prefill's queue, in steps of max_num_batched_tokens
-MIN_BATCH = 2  # with fewer sequences on an engine, more engines would not narrow the gap
+HEADROOM = 0.7  # after a scale-down, the remaining instances must be below this share of each limit
+QUEUED_STEPS = 2  # the default limit of prefill's queue, as a multiple of max_num_batched_tokens
+MIN_BATCH = 2  # below this batch size, more engines would not lower the inter-token latency
 
 
 @dataclass(frozen=True)
@@ -27,34 +28,31 @@ class LoadSample:
 
     time: float
     ready: Mapping[Section, int]
-    queued_tokens: float = 0  # on prefill, with those being computed
+    queued_tokens: float = 0  # on prefill, including those being computed
     busy_prefills: float = 0
-    kv_used: float = 0  # on decode, in whole instances' caches
+    kv_used: float = 0  # on decode; one instance's full cache counts as 1
     sequences: float = 0  # on decode, running or waiting
     token_rate: float = 0  # tokens a second, since the last sample
-    gap_ms: float = 0  # the mean gap between those
+    itl_ms: float = 0  # the mean inter-token latency, since the last sample
 
     @classmethod
-    def of(cls, time: float, rows: Sequence[Mapping[str, Any]], token_rate: float, gap_ms: float) -> "LoadSample":
+    def of(cls, time: float, rows: Sequence[InstanceStatus], token_rate: float, itl_ms: float) -> "LoadSample":
         """`rows` are the ready instances in the router's status."""
-        prefills, decodes = ([row for row in rows if row["role"] == role] for role in SECTIONS)
-        # A prefill instance also fills up when decode has no room for its KV. More of them would not help then.
-        decode_is_full = all(row["waiting"] and _kv_used(row) > FULL_KV for row in decodes)
-        queues = [row["queued_tokens"] for row in prefills if not (decode_is_full and _kv_used(row) > FULL_KV)]
+        prefills = [row for row in rows if row.role == "prefill"]
+        decodes = [row.stats for row in rows if row.role == "decode"]
+        # Prefill also backs up when decode has no room for its KV. More prefill instances would not help then.
+        decode_is_full = all(each.waiting and each.kv_usage > FULL_KV for each in decodes)
+        queues = [row.queued_tokens for row in prefills if not (decode_is_full and row.stats.kv_usage > FULL_KV)]
         return cls(
             time,
             ready={"prefill": len(prefills), "decode": len(decodes)},
             queued_tokens=sum(queues),
             busy_prefills=sum(map(bool, queues)),
-            kv_used=sum(map(_kv_used, decodes)),
-            sequences=sum(row["running"] + row["waiting"] for row in decodes),
+            kv_used=sum(each.kv_usage for each in decodes),
+            sequences=sum(each.running + each.waiting for each in decodes),
             token_rate=token_rate,
-            gap_ms=gap_ms,
+            itl_ms=itl_ms,
         )
-
-
-def _kv_used(row: Mapping[str, Any]) -> float:
-    return 1 - row["free_blocks"] / row["total_blocks"] if row["total_blocks"] else 0.0
 
 
 def _kv_per_sequence(window: Sequence[LoadSample]) -> float:
@@ -96,10 +94,11 @@ class AutoscalePolicy:
     def __init__(self, limits: AutoscaleLimits) -> None:
         self.limits = limits
         self._samples: list[LoadSample] = []
-        # KV use and the gap both fall by more than an added instance's share, as requests then finish sooner. So they
-        # cannot tell when it is spare again. The rate of tokens can: this is each instance's when it last was short.
+        # An added decode instance makes requests finish sooner, so KV usage and inter-token latency fall by more than
+        # its share, and would make it look spare. The token rate does not have that problem. So we remember the rate
+        # for each instance at which decode was last overloaded.
         self._decode_capacity: float | None = None
-        self._kv_per_sequence = 0.0  # when decode was last short
+        self._kv_per_sequence = 0.0  # when decode was last overloaded
 
     def observe(self, sample: LoadSample) -> None:
         if self._samples and self._samples[-1].ready != sample.ready:
@@ -119,21 +118,24 @@ class AutoscalePolicy:
         self._samples = []
 
     def proposals(self, counts: Mapping[Section, int]) -> list[Proposal]:
-        """Best first: whoever takes them goes on to the next if one does not fit."""
+        """Best first. The caller tries the next proposal if one does not fit."""
         recent = self._window(UP_SECONDS)
         if not recent:
             return []
         shortages = {"prefill": self._prefill_shortage(recent), "decode": self._decode_shortage(recent)}
+        # A shortage shows once it has lasted for half of the window. The other half may still hold the load from before
+        # a shift, which would hide that the other role now has an instance to spare.
+        since_shortage = self._window(UP_SECONDS / 2)
         proposals = []
-        for section, other in (SECTIONS[::-1], SECTIONS):  # decode first, as a full decode holds prefill up too
+        for section, other in (SECTIONS[::-1], SECTIONS):  # decode first, as a full decode also stalls prefill
             shortage = shortages[section]
             if not shortage or counts[section] >= self.limits.bounds[section][1]:
                 continue
             grown = {**counts, section: counts[section] + 1}
             options = [Proposal(grown, shortage)]
-            if not shortages[other] and (surplus := self._surplus(other, recent)):
+            if not shortages[other] and (surplus := self._surplus(other, since_shortage)):
                 conversion = Proposal(grown | {other: counts[other] - 1}, f"{shortage}, and {surplus}")
-                options.insert(0 if self.limits.converts_in_place else 1, conversion)  # in place, nothing is loaded
+                options.insert(0 if self.limits.converts_in_place else 1, conversion)  # in place is quickest
             proposals += options
 
         lasting = self._window(self.limits.down_seconds)
@@ -145,7 +147,7 @@ class AutoscalePolicy:
         return proposals
 
     def _window(self, seconds: float) -> list[LoadSample]:
-        """Empty until the samples reach that far back."""
+        """The samples of the last `seconds`. Empty until the samples cover that much time."""
         if not self._samples or self._samples[-1].time - self._samples[0].time < seconds:
             return []
         return [each for each in self._samples if each.time >= self._samples[-1].time - seconds]
@@ -162,21 +164,21 @@ class AutoscalePolicy:
     def _decode_overload(
         self, window: Sequence[LoadSample], average: Callable[[list[float]], float], instances: int, margin: float
     ) -> str | None:
-        """The limit that this many instances would exceed, if each limit were `margin` times what it is."""
+        """Describes a limit that this many instances would exceed, with every limit scaled by `margin`."""
         limits = self.limits
         kv_used = average([each.kv_used for each in window]) / instances
         batch = average([each.sequences for each in window]) / instances / limits.decode_dp
-        gap_ms = median(each.gap_ms for each in window)
+        itl_ms = median(each.itl_ms for each in window)
         if kv_used > margin * FULL_KV:
             return f"decode's KV cache is {kv_used:.0%} full (over {FULL_KV:.0%})"
         if batch > margin * limits.max_num_seqs:
             return f"each decode engine has {batch:.0f} sequences (over {limits.max_num_seqs})"
-        if limits.target_gap_ms and gap_ms > margin * limits.target_gap_ms and batch > margin * MIN_BATCH:
-            return f"the gap between tokens is {gap_ms:.0f} ms (over {limits.target_gap_ms:g})"
+        if limits.target_gap_ms and itl_ms > margin * limits.target_gap_ms and batch > margin * MIN_BATCH:
+            return f"the inter-token latency is {itl_ms:.0f} ms (over {limits.target_gap_ms:g})"
         return None
 
     def _surplus(self, section: Section, window: Sequence[LoadSample]) -> str | None:
-        """Why the role can do with one instance less, if it can."""
+        """If the role could manage with one instance fewer, says why."""
         ready = window[-1].ready[section]
         left = ready - 1
         if left < self.limits.bounds[section][0]:

@@ -1,4 +1,4 @@
-"""Carries out the changes to a running deployment, one at a time: `apply`, `restart`, `scale` and the autoscaler's."""
+"""Runs the changes that `apply`, `restart`, `scale` and the autoscaler ask for, one at a time, with rollback."""
 
 import asyncio
 import logging
@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from itertools import count, pairwise
 from typing import Any, Literal
 
+from disagg.router.status import InstanceState
 from launcher.config.parsing import Overrides
-from launcher.errors import Failed
-from launcher.supervisor.actor_group import ActorGroup, run_all
-from launcher.supervisor.key_history import remember_keys
-from launcher.supervisor.reconciler import ServicePhase, Specs
-from launcher.supervisor.rollout import StepSummary, is_up_to_date, mapping_notes, plan_rollout
+from launcher.errors import Failed, as_failure
+from launcher.supervisor.actor_group import ActorGroup
+from launcher.supervisor.reconciler import Specs
+from launcher.supervisor.rolling_update import StepSummary, is_up_to_date, mapping_notes, plan_rolling_update
 from launcher.supervisor.supervisor import Supervisor
 from launcher.supervisor.target import OptionChange, Target
+from launcher.supervisor.tasks import run_all
 from launcher.supervisor.version_files import VersionFiles
 from topology.errors import Refused
 from topology.inventory import Inventory, unique
@@ -26,8 +27,9 @@ Cause = Literal["apply", "restart", "scale", "autoscale"]
 ChangeState = Literal[
     "waiting", "planning", "running", "rolling back", "planned", "done", "refused", "failed", "cancelled"
 ]
+MakeTarget = Callable[[Inventory], Target]  # runs on a thread when the change is planned, and gets the usable hardware
 MAX_CHANGES_KEPT = 50
-NEWEST_CHANGES_KEPT = 10  # whatever they did, as a command may still be polling one
+NEWEST_CHANGES_KEPT = 10  # always kept, as a command may still be polling one
 log = logging.getLogger(__name__)
 
 
@@ -37,12 +39,13 @@ class Change:
     cause: Cause
     reason: str = ""
     dry_run: bool = False
+    instance: str | None = None  # the one to restart; None for all
     keys_in_file: Sequence[str] = field(default=(), repr=False)  # of the config file that is being applied
     state: ChangeState = "waiting"
     options: list[OptionChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     steps: list[StepSummary] = field(default_factory=list)
-    has_begun: bool = False  # it got beyond its plan, and had something to change
+    has_begun: bool = False  # it passed planning, and had something to change
     steps_done: int = 0
     error: Refused | Failed | None = None
     began: float = field(default_factory=time.time)
@@ -77,16 +80,18 @@ class Change:
 
 
 class ChangeQueue:
-    """Each change is made on top of the one before it. It goes on even if whoever asked for it has gone."""
+    """Each change builds on the one before it, and continues even if the command that asked for it has exited."""
 
     def __init__(self, supervisor: Supervisor) -> None:
-        self.target = Target.at_launch(supervisor.context.resolved)  # as of the last change that succeeded
         self.changes: dict[int, Change] = {}  # by id, oldest first
         self._supervisor = supervisor
-        supervisor.context.files[self.target.version] = self.target.files
         self._ids = count(1)
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def target(self) -> Target:
+        return self._supervisor.desired.in_force
 
     @property
     def busy(self) -> bool:
@@ -99,19 +104,11 @@ class ChangeQueue:
         return self._submit(Change(next(self._ids), "apply", dry_run=dry_run, keys_in_file=keys_in_file), make_target)
 
     def restart(self, name: str | None, dry_run: bool) -> Change:
-        """With no name, every instance is replaced."""
-
         def make_target(_: Inventory) -> Target:
             self.target.check_files()
             return self.target
 
-        def chosen() -> list[int]:
-            names = {uid: spec.plan.name for uid, spec in self._supervisor.desired.instances.items()}
-            if name is not None and name not in names.values():
-                raise Refused(f"There is no instance {name!r}. Choose from: {', '.join(sorted(names.values()))}.")
-            return [uid for uid in names if name in (None, names[uid])]
-
-        return self._submit(Change(next(self._ids), "restart", dry_run=dry_run), make_target, chosen)
+        return self._submit(Change(next(self._ids), "restart", dry_run=dry_run, instance=name), make_target)
 
     def scale(self, counts: dict[Section, int], cause: Cause = "scale", reason: str = "") -> Change:
         """A role that is left out keeps its count."""
@@ -122,43 +119,37 @@ class ChangeQueue:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _submit(
-        self, change: Change, make_target: Callable[[Inventory], Target], restart: Callable[[], list[int]] = list
-    ) -> Change:
+    def _submit(self, change: Change, make_target: MakeTarget) -> Change:
         if not self._supervisor.launched:
             raise Refused("The deployment is still starting. Change it once it is ready.")
-        # Those that changed nothing are forgotten first: an autoscaler that is short of GPUs makes many.
+        # Forget the changes that did nothing first, since an autoscaler with no free GPUs makes many of them.
         ended = [each for each in self.changes.values() if each.ended.is_set()]
         if len(ended) > MAX_CHANGES_KEPT:
             older = ended[:-NEWEST_CHANGES_KEPT]
             del self.changes[min(older, key=lambda each: each.has_begun).id]
         self.changes[change.id] = change
-        task = asyncio.create_task(self._run(change, make_target, restart))
+        task = asyncio.create_task(self._run(change, make_target))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return change
 
-    async def _run(
-        self, change: Change, make_target: Callable[[Inventory], Target], restart: Callable[[], list[int]]
-    ) -> None:
+    async def _run(self, change: Change, make_target: MakeTarget) -> None:
         try:
             async with self._lock:
                 if change.cancelled.is_set():
                     return
                 change.state = "planning"
                 async with self._supervisor.changing():
-                    target, steps = await self._plan(change, make_target, restart())
+                    target, steps = await self._plan(change, make_target)
                     if change.cancelled.is_set():
                         return
                     if not change.dry_run:
-                        await self._roll_out(change, target, steps)
+                        await self._carry_out(change, target, steps)
                 if not change.dry_run and change.cause != "autoscale":
-                    await self._supervisor.wait_until_all_usable()  # one that was left alone may be in trouble too
+                    await self._supervisor.wait_until_all_usable()  # including the instances that it did not touch
             change.end("planned" if change.dry_run else "done")
-        except Exception as error:
-            if not isinstance(error, Refused | Failed):
-                log.exception("Change %d went wrong", change.id)
-                error = Failed(f"{type(error).__name__}: {error}")
+        except Exception as raised:
+            error = as_failure(raised, log)
             if change.state == "planning" and isinstance(error, Refused):
                 change.end("refused", error)
             elif not change.ended.is_set():
@@ -167,15 +158,14 @@ class ChangeQueue:
             if not change.ended.is_set():
                 change.end("failed", Failed("The deployment was stopped before the change was complete."))
 
-    async def _plan(
-        self, change: Change, make_target: Callable[[Inventory], Target], restart: Collection[int]
-    ) -> tuple[Target, list[Specs]]:
+    async def _plan(self, change: Change, make_target: MakeTarget) -> tuple[Target, list[Specs]]:
         supervisor = self._supervisor
+        restart = self._uids_named(change.instance) if change.cause == "restart" else []
         async with supervisor.free_hardware() as inventory:
             target = await asyncio.to_thread(make_target, inventory)
-            # The autoscaler must not undo --max-restarts.
+            # The autoscaler must not replace failed instances, as that would defeat --max-restarts.
             running = self._running(target, keep_failed=change.cause == "autoscale")
-            steps = await asyncio.to_thread(plan_rollout, target, running, inventory, supervisor.uids, restart)
+            steps = await asyncio.to_thread(plan_rolling_update, target, running, inventory, supervisor.uids, restart)
             supervisor.keep_gpus_of(steps)
 
         change.options = target.changes_from(self.target)
@@ -184,11 +174,17 @@ class ChangeQueue:
         change.notes = _notes(self.target, target) + mapping_notes(target, [supervisor.desired.instances, *steps])
         return target, steps
 
+    def _uids_named(self, name: str | None) -> list[int]:
+        names = {uid: spec.plan.name for uid, spec in self._supervisor.desired.instances.items()}
+        if name is not None and name not in names.values():
+            raise Refused(f"There is no instance {name!r}. Choose from: {', '.join(sorted(names.values()))}.")
+        return [uid for uid in names if name in (None, names[uid])]
+
     def _running(self, target: Target, keep_failed: bool) -> Specs:
-        """Ready instances come first, so that they are the ones to stay. A failed one that is left out is replaced."""
+        """The instances to plan from, ready ones first so that they stay. A failed one is left out to be replaced."""
         instances = self._supervisor.instances_by_uid
-        uids = sorted(instances, key=lambda uid: instances[uid].state != "ready")
-        running = {uid: instances[uid].spec for uid in uids if instances[uid].phase is not ServicePhase.FAILED}
+        uids = sorted(instances, key=lambda uid: instances[uid].state is not InstanceState.READY)
+        running = {uid: instances[uid].spec for uid in uids if instances[uid].state is not InstanceState.FAILED}
         present = Counter(spec.plan.section for spec in running.values() if is_up_to_date(spec, target))
         for uid in uids:
             spec = instances[uid].spec
@@ -198,8 +194,8 @@ class ChangeQueue:
                 present[spec.plan.section] += 1
         return running
 
-    async def _roll_out(self, change: Change, target: Target, steps: list[Specs]) -> None:
-        routers = self._supervisor.routers
+    async def _carry_out(self, change: Change, target: Target, steps: list[Specs]) -> None:
+        in_force = self.target
         change.state = "running"
         change.has_begun = bool(change.options or change.steps)
         options = ", ".join(map(str, change.options)) or "the same options"
@@ -211,15 +207,11 @@ class ChangeQueue:
             await self._roll_back(change, error)
         else:
             self._remember_keys(change, target)
-            self.target = target
+            in_force = target
             log.info("Change %d is done", change.id)
         finally:
-            self._supervisor.adopt(self.target.resolved)
-
-        # The target comes last, so its API keys are in force even if a later version could not be rolled back.
-        in_use = {spec.version for spec in self._supervisor.desired.instances.values()} - {self.target.version}
-        versions = {version: resolved for version, resolved in routers.versions.items() if version in in_use}
-        await routers.configure(versions | {self.target.version: self.target.resolved}, is_final=True)
+            self._supervisor.end_change(in_force)
+        await self._supervisor.routers.configure(in_force, is_final=True)
         if change.error:
             raise change.error
 
@@ -227,9 +219,9 @@ class ChangeQueue:
         record = self._supervisor.context.record
         try:
             if target.config.api_key != self.target.config.api_key:
-                remember_keys(record, "in-force", target.config.api_key)
+                record.remember_keys("in-force", target.config.api_key)
             if change.keys_in_file:
-                remember_keys(record, "in-file", change.keys_in_file)
+                record.remember_keys("in-file", change.keys_in_file)
         except Refused as error:  # the disk is full, but the change has been made
             log.warning("Change %d could not record its API keys: %s", change.id, error)
 
@@ -237,10 +229,9 @@ class ChangeQueue:
         supervisor = self._supervisor
         expected = supervisor.desired.instances
         trial_version = target.version if target.version != self.target.version else None
-        supervisor.context.files[target.version] = target.files
-        if trial_version is not None and target.resolved.engine == "native":
+        if trial_version is not None and target.backend.needs_download:
             await self._download(target, steps[-1])
-        await supervisor.routers.configure(supervisor.routers.versions | {target.version: target.resolved})
+        await supervisor.routers.configure(target)
 
         before = expected
         for step in steps:
@@ -253,16 +244,16 @@ class ChangeQueue:
 
     async def _download(self, target: Target, final: Specs) -> None:
         """Fetches the new model before any instance stops, so that no request waits for the download."""
-        fetcher = ActorGroup(self._supervisor.context.with_resolved(target.resolved), "model")
+        fetcher = ActorGroup(self._supervisor.context, "model")
         nodes = unique(node for spec in final.values() for node in spec.plan.nodes)
-        await run_all(fetcher.download_model(node, weights=target.config.load_format != "dummy") for node in nodes)
+        await run_all(fetcher.download_model(node, target.config, weights=True) for node in nodes)
 
     async def _take_step(self, step: Specs, target: Target, before: Specs, trial_version: int | None = None) -> None:
         """Returns once every instance that has changed since `before` serves."""
         supervisor = self._supervisor
         if summary := str(StepSummary.between(supervisor.desired.instances, step)):
             log.info("Next: %s", summary)
-        supervisor.set_desired(step, target.config, trial_version)
+        supervisor.begin_step(target, step, trial_version)
         await supervisor.wait_until_serving([uid for uid, spec in step.items() if before.get(uid) != spec])
         supervisor.end_trial()
 
@@ -270,23 +261,21 @@ class ChangeQueue:
         """Sets the change's error. A failed instance that is needed stays, so that `status` shows the cause."""
         supervisor = self._supervisor
         change.state = "rolling back"
-        change.error = error if isinstance(error, Refused | Failed) else Failed(f"{type(error).__name__}: {error}")
-        log.warning("Change %d goes back: %s", change.id, change.error)
+        change.error = as_failure(error, log)
+        log.warning("Change %d is rolling back: %s", change.id, change.error)
         try:
             async with supervisor.free_hardware() as inventory:
                 running = self._running(self.target, keep_failed=True)
-                steps = await asyncio.to_thread(plan_rollout, self.target, running, inventory, supervisor.uids)
+                steps = await asyncio.to_thread(plan_rolling_update, self.target, running, inventory, supervisor.uids)
                 supervisor.keep_gpus_of(steps)
             for step in steps:
                 await self._take_step(step, self.target, before=running)
         except (Refused, Failed) as second_error:
-            log.warning("Change %d cannot go back: %s", change.id, second_error)
-            change.error = Failed(f"{change.error}\nGoing back failed too: {second_error}")
+            log.warning("Change %d cannot roll back: %s", change.id, second_error)
+            change.error = Failed(f"{change.error}\nThe rollback failed too: {second_error}")
         else:
             if change.cause in ("apply", "restart"):
                 change.error = Failed(f"{change.error}\nThe deployment is back at its earlier settings.")
-        finally:
-            supervisor.end_trial()
 
 
 async def _unless_cancelled(change: Change, work: Coroutine[Any, Any, None]) -> None:
@@ -303,7 +292,7 @@ async def _unless_cancelled(change: Change, work: Coroutine[Any, Any, None]) -> 
 
 
 def _overwrites(new: VersionFiles, old: VersionFiles) -> bool:
-    """Options such as --trust-remote-code change which text files count, so an added one proves nothing."""
+    """Options such as --trust-remote-code change which text files count, so ignore added and removed ones."""
     return bool(old.changed(new.weights, new.text, all_text=False))
 
 
@@ -311,11 +300,11 @@ def _notes(old: Target, new: Target) -> list[str]:
     notes = []
     model = new.resolved.model_location
     if model != old.resolved.model_location:
-        notes.append(f"Clients go on asking for the model {new.resolved.served_model_name!r}.")
+        notes.append(f"Clients keep using the model name {new.resolved.served_model_name!r}.")
     elif new.config.revision == old.config.revision and _overwrites(new.files, old.files):
         notes.append(f"The old files in {model} are overwritten, so an instance that has stopped cannot come back.")
     if new.version != old.version:
         notes.append(f"This is version {new.version}. A request that began on version {old.version} ends there.")
-    if new.resolved.plan is not old.resolved.plan:  # it was resolved again
+    if new.resolved.plan is not old.resolved.plan:  # the config was planned again
         notes += new.resolved.notes
     return notes

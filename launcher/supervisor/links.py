@@ -1,52 +1,39 @@
-"""The KV links, as the router reports them. A link ends at an instance, or at one of its data-parallel ranks."""
+"""Questions about the KV links that the router reports."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
+from disagg.router.status import LinkReport
 from launcher.network import link_warning
 from launcher.text import format_rate
 from topology.plan import InstancePlan, RankPlan
 
-LinkStatus = dict[str, Any]  # an entry of `links` in /status
+
+def instances_of(link: LinkReport) -> set[str]:
+    return {end.partition("/")[0] for end in (link.source, link.target)}
 
 
-def describe_links(links: Iterable[LinkStatus], instances: Iterable[InstancePlan]) -> list[LinkStatus]:
-    """The links between these instances, each with a `warning` that is None unless it is slow."""
-    plans = {plan.name: plan for plan in instances}
-    described = []
-    for link in links:
-        if not _instances_of(link) <= plans.keys():
-            continue
-        source = link["source"]
-        target = link["target"]
-        rate = link["bytes_per_second"]
-        warning = link_warning(_ranks_at(source, plans) + _ranks_at(target, plans), rate)
-        if warning:
-            warning = f"KV moves from {source} to {target} at {format_rate(rate)}, {warning}"
-        described.append(link | {"warning": warning})
-    return described
+def links_of(names: Collection[str], links: Iterable[LinkReport]) -> list[LinkReport]:
+    """The links that have an end at one of these instances."""
+    return [link for link in links if not instances_of(link).isdisjoint(names)]
 
 
-def links_of(names: Collection[str], links: Iterable[LinkStatus]) -> list[LinkStatus]:
-    """Those with an end at one of these instances."""
-    return [link for link in links if not _instances_of(link).isdisjoint(names)]
-
-
-def link_failure(links: Iterable[LinkStatus]) -> str:
-    """Why these links do not all work."""
-    unusable = [link for link in links if link["error"] or not link["bytes_per_second"]]
+def link_failure(links: Collection[LinkReport]) -> str:
+    """Explains why these links do not all work."""
+    unusable = [link for link in links if link.error] or [link for link in links if not link.bytes_per_second]
     if not unusable:
         return "the router cannot connect to the engine"
-    link = next((link for link in unusable if link["error"]), unusable[0])
-    return f"{link['source']} cannot send KV to {link['target']}: {link['error'] or 'its test transfer does not end'}"
+    link = unusable[0]
+    return f"{link.source} cannot send KV to {link.target}: {link.error or 'its test transfer does not end'}"
 
 
-def _instances_of(link: LinkStatus) -> set[str]:
-    return {link[end].partition("/")[0] for end in ("source", "target")}
+def slow_link_warning(link: LinkReport, plans: Mapping[str, InstancePlan]) -> str | None:
+    rate = link.bytes_per_second
+    if rate and (warning := link_warning(_ranks_at(link.source, plans) + _ranks_at(link.target, plans), rate)):
+        return f"KV moves from {link.source} to {link.target} at {format_rate(rate)}, {warning}"
+    return None
 
 
 def _ranks_at(end: str, plans: Mapping[str, InstancePlan]) -> tuple[RankPlan, ...]:
-    """`end` is INSTANCE or INSTANCE/DP_RANK."""
     name, _, dp_rank = end.partition("/")
     plan = plans[name]
     if not dp_rank:

@@ -39,7 +39,7 @@ class LogReader:
 
 
 class LogEcho:
-    """Copies the services' logs to stderr. It has its own thread, as the terminal may be slower than they are."""
+    """Copies the services' logs to stderr. It has its own thread, so that a slow terminal blocks nothing else."""
 
     def __init__(self, folder: Path) -> None:
         self._reader = LogReader(folder, lambda name: name not in NOT_ECHOED, with_names=True)
@@ -57,9 +57,9 @@ class LogEcho:
             self._thread.join(2)
 
     def _run(self) -> None:
-        # Not through sys.stderr: a write that blocks would hold its lock, and Python could not exit.
+        # Bypass sys.stderr, because a blocked write would hold its lock and keep Python from exiting.
         with (
-            suppress(OSError),  # nobody reads it any more
+            suppress(OSError),  # the terminal or pipe has closed
             open(sys.stderr.fileno(), "w", buffering=1, errors="backslashreplace", closefd=False) as terminal,
         ):
             is_last = False

@@ -24,21 +24,15 @@ class ElapsedTimeFormatter(logging.Formatter):
         return f"[{time.monotonic() - self._start:5.1f} s] {prefix}{super().format(record)}"
 
 
-class BestEffortFileHandler(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """On a full disk, the line is lost. By default, each would print a traceback."""
-        if not isinstance(sys.exception(), OSError):
-            super().handleError(record)
-
-
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     terminal = logging.StreamHandler(sys.stderr)
     terminal.setFormatter(ElapsedTimeFormatter())
     terminal.setLevel(logging.INFO)
     with refusing_unwritable(path.parent):
-        file = BestEffortFileHandler(path, errors="backslashreplace")
+        file = logging.FileHandler(path, errors="backslashreplace")
     file.setFormatter(logging.Formatter(LOG_FORMAT))
+    logging.raiseExceptions = False  # on a full disk, drop each line instead of printing a traceback for it
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.handlers = [terminal, file]
@@ -54,7 +48,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 class StartupProgress:
-    """Logs a service's new stage at once. A change in brackets, as in "downloading (40% of 2 GiB)", can wait."""
+    """Logs each new stage at once, but rate-limits changes in brackets, as in "downloading (40% of 2 GiB)"."""
 
     def __init__(self) -> None:
         self._last_shown: dict[str, tuple[str, float]] = {}

@@ -1,8 +1,10 @@
-"""A launch's state file, by which `status`, `down` and the other commands find its launcher and talk to it.
+"""A launch's state file, which `status`, `down` and the other commands use to find the launcher and call it.
 
-Each launch has an owner-only folder with the state file and the logs. It stays for a while after the launch has ended.
+Each launch has an owner-only folder with the state file and the logs, which is kept for a while after it has ended.
+This module imports no Ray, so that those commands start quickly.
 """
 
+import hmac
 import os
 import secrets
 import shutil
@@ -10,10 +12,11 @@ import signal
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import psutil
@@ -22,22 +25,23 @@ from launcher.errors import Failed, refusing_unwritable
 from launcher.processes import ProcessId
 from topology.errors import Refused
 
+KeySource = Literal["in-force", "in-file"]
 MAX_ENDED_RECORDS = 20
 TEARDOWN_SECONDS = 20
-ROUTER_PROCESS_NAME = "ray::RouterAct"  # Ray names a process after its actor, and the kernel cuts that short
+ROUTER_PROCESS_NAME = "ray::RouterAct"  # Ray names a process after its actor, and the kernel truncates the name
 
 
 class LaunchRecord(msgspec.Struct):
     """The contents of state.json."""
 
     folder: str
-    port: int  # the API's; 0 until the supervisor has picked one
+    port: int  # of the API; 0 until the supervisor has picked one
     launcher: ProcessId
     drain_timeout: float
     token: str  # for the control endpoint
     control_port: int | None = None
     subreapers: list[ProcessId] = []
-    requests_cut_off: int = 0  # by its end
+    requests_cut_off: int = 0  # how many requests its shutdown ended with an error
 
     @classmethod
     def create(cls, port: int, drain_timeout: float) -> "LaunchRecord":
@@ -46,7 +50,7 @@ class LaunchRecord(msgspec.Struct):
         for record in ended[MAX_ENDED_RECORDS:]:
             shutil.rmtree(record.folder, ignore_errors=True)
         with refusing_unwritable(root):
-            for each in (root.parent, root):  # whoever could write to either could swap in a launch of their own
+            for each in (root.parent, root):  # another user with write access to either could plant a fake record
                 each.mkdir(mode=0o700, parents=True, exist_ok=True)
                 each.chmod(0o700)
             folder = tempfile.mkdtemp(prefix=f"{time.time_ns()}-", dir=root)
@@ -82,19 +86,34 @@ class LaunchRecord(msgspec.Struct):
             path.write_bytes(content)
         return path
 
+    def remember_keys(self, source: KeySource, keys: Sequence[str]) -> None:
+        """Stores a digest of the API keys that are in force, or that the config file had when it was last used.
+
+        A flag or DISAGG_API_KEY may have replaced the file's keys because they leaked. `apply` uses these digests to
+        avoid bringing them back when the same file is applied for another setting.
+        """
+        self.write_private(f"keys-{source}", self._digest(keys))
+
+    def has_keys(self, source: KeySource, keys: Sequence[str]) -> bool:
+        path = Path(self.folder, f"keys-{source}")
+        return path.exists() and path.read_bytes() == self._digest(keys)
+
+    def _digest(self, keys: Sequence[str]) -> bytes:
+        return hmac.digest(self.token.encode(), msgspec.json.encode(keys), "sha256").hex().encode()
+
     def describe_cut_off(self) -> str:
         count = "1 request" if self.requests_cut_off == 1 else f"{self.requests_cut_off} requests"
         return f"{count} outlasted the drain (--drain-timeout {self.drain_timeout:g}) and got an error."
 
     def mark_ended(self) -> None:
-        """Needed because the launcher's process may live on, as `bench --sweep` does between its launches."""
+        """The launcher's process can outlive a launch, as in `bench --sweep`, so its pid alone does not tell."""
         with suppress(OSError):
             Path(self.folder, "ended").touch()
 
 
 def _state_root() -> Path:
     state_home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return state_home.absolute() / "disagg" / socket.gethostname()  # hosts may share a home
+    return state_home.absolute() / "disagg" / socket.gethostname()  # several hosts may share a home folder
 
 
 def all_records() -> list[LaunchRecord]:
@@ -102,7 +121,7 @@ def all_records() -> list[LaunchRecord]:
     records = []
     for path in sorted(_state_root().glob("*/state.json"), reverse=True):
         with suppress(OSError, msgspec.DecodeError):
-            if path.stat().st_uid == os.geteuid():  # the commands send signals and keys where a record says
+            if path.stat().st_uid == os.geteuid():  # a record directs signals and keys, so trust only our own
                 records.append(msgspec.json.decode(path.read_bytes(), type=LaunchRecord))
     return records
 
@@ -114,13 +133,13 @@ def find_running(port: int) -> LaunchRecord | None:
 def find_latest(port: int) -> LaunchRecord | None:
     """The launch that is running on the port, or else the last one that did.
 
-    Port 0 stands for any. A failed launch's error may name it just before it takes a port.
+    Port 0 matches any launch, because one that failed early has no port yet.
     """
     return find_running(port) or next((record for record in all_records() if port in (0, record.port)), None)
 
 
 def check_no_unrecorded(port: int) -> None:
-    """Call it when no running launch is on record for the port. Raises Failed if a router serves there all the same."""
+    """Raises Failed if a router serves the port. Call it when no record of a running launch has that port."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):  # it has ended, or is another user's
             if not process.name().startswith(ROUTER_PROCESS_NAME):
@@ -134,7 +153,7 @@ def check_no_unrecorded(port: int) -> None:
 
 
 def _how_to_end(router: psutil.Process) -> str:
-    """A private Ray runs below the launcher's subreaper. A cluster's does not descend from the launcher."""
+    """On a private Ray, the launcher is an ancestor of the router, so we can find its pid. On a cluster, we cannot."""
     for parent, child in pairwise(reversed(router.parents())):
         if {"processes.py", "head.py"} <= {Path(word).name for word in child.cmdline()}:
             return f"end its launcher with `kill {parent.pid}`"
@@ -157,8 +176,8 @@ def running_record(port: int) -> LaunchRecord:
 
 
 def call_launcher(port: int, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Calls the control endpoint. With a `body` it is a POST, whose answer may take as long as its work."""
-    import requests  # here, so that the commands that do not need it start faster
+    """Calls the control endpoint. With a `body`, the call is a POST with no timeout."""
+    import requests  # slow to import, and most commands do not need it
 
     record = running_record(port)
     if record.control_port is None:
@@ -188,7 +207,7 @@ def call_launcher(port: int, path: str, body: dict[str, Any] | None = None) -> d
 
 
 def stop_launcher(record: LaunchRecord) -> None:
-    """Uses signals: only the owner may send them, and they work on a launcher that no longer answers."""
+    """Uses signals rather than HTTP, because they also work on a launcher that no longer answers."""
     record.launcher.signal(signal.SIGTERM)
     record.launcher.signal(signal.SIGCONT)  # in case it is suspended
     if not record.launcher.wait(record.drain_timeout + TEARDOWN_SECONDS):

@@ -1,4 +1,4 @@
-"""Where instances go after a change of their counts, or the loss of a node. All pure."""
+"""Places instances after scaling, or after the loss of a node. All of it is pure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from launcher.config.deployment import SECTIONS
 from launcher.planning import ResolvedConfig
+from launcher.supervisor.backends import backend_of
 from topology.errors import Refused
 from topology.inventory import Inventory, NodeGpu
 from topology.plan import InstancePlan, Section
@@ -15,7 +16,7 @@ from topology.planner import unused_names
 def plan_move(
     resolved: ResolvedConfig, instance: InstancePlan, others: Sequence[InstancePlan], inventory: Inventory
 ) -> InstancePlan:
-    """The same instance, placed anew. Raises Refused if there is no room for it."""
+    """Places an instance again, under the same name. Raises Refused if there is no room for it."""
     prefill, decode = (1, 0) if instance.section == "prefill" else (0, 1)
     plan = resolved.plan_more(others, prefill=prefill, decode=decode, names=[instance.name], inventory=inventory)
     return plan.instances[0]
@@ -30,7 +31,7 @@ def plan_scale(
 ) -> dict[int, InstancePlan]:
     """The desired instances for these counts. Raises Refused if they do not fit.
 
-    The first of `running` are kept. The rest change role if that serves, and are otherwise left out.
+    The instances that come first in `running` are kept. The rest change role if that helps, or else are dropped.
     """
     can_serve = any(counts.values()) if resolved.config.colocated else all(counts.values())
     if not can_serve:
@@ -65,16 +66,16 @@ def plan_scale(
 
 
 def can_change_role(resolved: ResolvedConfig) -> bool:
-    """Whether both roles' processes hold the same shards of the weights. vLLM's role is fixed on its command line."""
+    """Whether an instance can switch roles without a restart. Both roles must shard the weights in the same way."""
     prefill, decode = map(resolved.config.role, SECTIONS)
     is_alike = all(getattr(prefill, name) == getattr(decode, name) for name in ("tp", "pp", "dp", "env"))
-    return resolved.engine == "native" and is_alike
+    return backend_of(resolved).changes_role_in_place and is_alike
 
 
 def _with_own_memory(
     resolved: ResolvedConfig, plan: InstancePlan, others: Sequence[InstancePlan], inventory: Inventory
 ) -> InstancePlan:
-    """Sizes an instance for its new section, where it is. Raises Refused if that section cannot run there."""
+    """Sizes an instance's memory for its new role, on the same GPUs. Raises Refused if that role cannot run there."""
     prefill, decode = map(resolved.section_settings, SECTIONS)
     if prefill == decode:
         return plan

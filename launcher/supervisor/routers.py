@@ -1,4 +1,4 @@
-"""The routers under supervision. Each process restarts by itself, and the rest of the supervisor sees them as one."""
+"""The supervised routers. Each process restarts independently, but the rest of the supervisor sees them as one."""
 
 import asyncio
 import hmac
@@ -6,23 +6,25 @@ import json
 import logging
 import os
 import secrets
-import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-from disagg.router.pool import FIRST_VERSION, InstanceInfo, VersionInfo
+from disagg.router.pool import InstanceInfo, VersionInfo
 from disagg.router.shared import SharedPort
+from disagg.router.status import InstanceState, InstanceStatus, RouterStatus
 from disagg.settings import RouterSettings
-from launcher.config.vllm_options import vllm_flag_values
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig
-from launcher.ray.actors import GapTotals, RouterActor
-from launcher.supervisor.actor_group import FROZEN_SECONDS, ActorGroup, DeploymentContext, run_all
+from launcher.ray.router_actor import RouterActor, RouterReport
+from launcher.supervisor.actor_group import FROZEN_SECONDS, ActorGroup, DeploymentContext
 from launcher.supervisor.links import links_of
-from launcher.supervisor.reconciler import ServicePhase
 from launcher.supervisor.services import SupervisedService
+from launcher.supervisor.target import Target
+from launcher.supervisor.tasks import run_all
+from launcher.supervisor.version_files import list_names
 from topology.errors import Refused
 from topology.plan import RankPlan
 
@@ -34,15 +36,14 @@ class RouterService(SupervisedService):
 
     def __init__(self, routers: "Routers", index: int, on_change: Callable[[], None]) -> None:
         super().__init__(routers.context, "router", on_change)  # all routers write to one log
-        self.report: dict[str, Any] = {}  # its latest /status
-        self.blamed_on_requests: set[str] = set()  # see RouterReport
+        self.report = RouterReport()
         self.actor: Any = None
         self._routers = routers
         self._index = index
-        self._title = f"#{index}" if routers.context.resolved.config.routers > 1 else ""
+        self._title = f"#{index}" if routers.context.config.routers > 1 else ""
         self._may_accept = False
         self._loaded: dict[int, VersionInfo] = {}
-        self._synced_infos: list[InstanceInfo] = []
+        self._synced_infos: list[InstanceInfo] | None = None
 
     @property
     def name(self) -> str:
@@ -50,76 +51,60 @@ class RouterService(SupervisedService):
 
     @property
     def may_have_requests(self) -> bool:
-        return self._may_accept and self.phase in (ServicePhase.STARTING, ServicePhase.READY)
+        return self._may_accept and self.state in (InstanceState.STARTING, InstanceState.READY)
 
     def knows(self, infos: list[InstanceInfo]) -> bool:
-        """Whether `report` was made when it had been told of exactly these instances."""
-        return self.phase is ServicePhase.READY and bool(self.report) and self._synced_infos == infos
+        """Whether its last report was made after it was told about exactly these instances."""
+        return self.state is InstanceState.READY and self._synced_infos == infos
 
     async def ask(self, call: Awaitable[Any]) -> Any:
-        """Clients decide how busy a router is, so being slow to answer is no failure while it is at work."""
+        """Clients can make a router slow to answer. That is not a failure, as long as its process is busy."""
         return await self.actors.get(call, FROZEN_SECONDS, patient=True)
 
-    async def configure(self, infos: dict[int, VersionInfo], versions: dict[int, ResolvedConfig]) -> None:
-        """Has it load these versions. An error names the user's model, and not our copy of the files."""
+    async def configure(self, versions: dict[int, VersionInfo]) -> None:
         try:
-            await self.actors.get(self.actor.configure.remote(infos))
+            await self.actors.get(self.actor.configure.remote(versions))
         except Refused as error:
-            message = str(error)
-            for version, info in infos.items():
-                if info.tokenizer_folder:
-                    message = message.replace(str(info.tokenizer_folder), versions[version].model_location)
-            raise Refused(message) from None
-        self._loaded = infos
+            raise Refused(self._routers.with_model_names(str(error))) from None
+        self._loaded = versions
 
     async def _start_actors(self) -> None:
         routers = self._routers
-        self.report = {}
+        self.report = replace(self.report, status=RouterStatus())
+        self._synced_infos = None
         if not routers.serving:
-            routers.latest_report = {}
+            routers.latest_status = RouterStatus()
         # On a joined cluster, an actor inherits none of the user's variables.
         tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
         environment = tracing | {"CUDA_VISIBLE_DEVICES": ""}
         spawn = self.actors.spawn(RouterActor, RankPlan(routers.node, None), self._title, environment)
-        self.actor, _ = await run_all([spawn, routers.describe_versions()])
+        self.actor, _ = await run_all([spawn, routers.prepare_first_version()])
         await self._hand_over_port()
-        await self.configure(routers.infos, routers.versions)
+        await self.configure(routers.versions)
 
     async def _hand_over_port(self) -> None:
-        """File descriptors can only travel over a Unix socket. Any user may call it, so the actor shows a token."""
-        loop = asyncio.get_running_loop()
+        """Sends the listening sockets over a Unix socket. Any user can connect to it, so the actor shows a token."""
+        address = f"\0disagg-{secrets.token_hex(16)}"  # an abstract address, so no file is left behind
         token = secrets.token_bytes(32)
 
-        async def answer(connection: socket.socket) -> None:
-            with connection, suppress(OSError):
-                if hmac.compare_digest(await loop.sock_recv(connection, len(token)), token):
-                    self._routers.port.send(connection, self._index)
+        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with closing(writer), suppress(OSError, EOFError):
+                if hmac.compare_digest(await reader.readexactly(len(token)), token):
+                    with writer.get_extra_info("socket").dup() as connection:
+                        self._routers.port.send(connection, self._index)
 
-        async def serve(listener: socket.socket) -> NoReturn:
-            async with asyncio.TaskGroup() as callers:
-                while True:
-                    callers.create_task(answer((await loop.sock_accept(listener))[0]))
-
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind("")  # the kernel picks an abstract address, so no file is left behind
-            listener.listen()
-            listener.setblocking(False)
-            serving = asyncio.create_task(serve(listener))
-            try:
-                await self.actors.get(self.actor.take_port.remote(listener.getsockname(), token))
-            finally:
-                serving.cancel()
-                await asyncio.wait([serving])
+        with closing(await asyncio.start_unix_server(answer, address)):
+            await self.actors.get(self.actor.take_port.remote(address, token))
 
     async def _prepare_to_serve(self) -> None:
         routers = self._routers
         while True:
-            async with routers.configuring:  # or it could accept a key that a change has just revoked
-                if self._loaded is routers.infos:
+            async with routers.configuring:  # otherwise it could accept a key that a change has just revoked
+                if self._loaded is routers.versions:
                     self._may_accept = True
                     call = self.actor.start.remote(routers.get_infos(), self.restarts, routers.is_draining)
                     break
-            await self.configure(routers.infos, routers.versions)
+            await self.configure(routers.versions)
         await self.actors.get(call)
 
     def _on_stopped(self) -> None:
@@ -129,12 +114,12 @@ class RouterService(SupervisedService):
     async def _check_health(self) -> None:
         await self.actors.check_health(patient=True)
         infos = self._routers.get_infos()
-        self.report, self.blamed_on_requests = await self.ask(self.actor.sync.remote(infos))
+        self.report = await self.ask(self.actor.sync.remote(infos))
         self._synced_infos = infos
-        self._routers.latest_report = self.report
+        self._routers.latest_status = self.report.status
         self._on_change()
-        # Sync again after 0.5 s; after 0.1 s while an instance is in transition; at once if the instances change.
-        steady = all(row["state"] in ("ready", "failed") for row in self.report["instances"])
+        # Sync again after 0.5 s, or 0.1 s while an instance is changing state, or at once if the list changes.
+        steady = all(row.state in (InstanceState.READY, InstanceState.FAILED) for row in self.report.status.instances)
         for _ in range(10 if steady else 2):
             await asyncio.sleep(0.05)
             if not self.knows(self._routers.get_infos()):
@@ -142,21 +127,29 @@ class RouterService(SupervisedService):
 
 
 class Routers:
-    """Holds the API's port open for as long as the deployment runs, and asks every router before it answers."""
+    """Holds the API's port open for as long as the deployment runs, and combines the routers' reports."""
 
     def __init__(
         self, context: DeploymentContext, get_infos: Callable[[], list[InstanceInfo]], on_change: Callable[[], None]
     ) -> None:
-        config = context.resolved.config
+        config = context.config
         self.context = context
         self.get_infos = get_infos
         self.port = SharedPort.open(config.host, config.port, config.routers)
         self.services = [RouterService(self, index, on_change) for index in range(config.routers)]
-        self.versions = {FIRST_VERSION: context.resolved}  # those that the routers have been told of
-        self.infos: dict[int, VersionInfo] = {}  # the same, as the routers get them
+        self.versions: dict[int, VersionInfo] = {}  # the model versions that every serving router has loaded
         self.configuring = asyncio.Lock()
         self.is_draining = False
-        self.latest_report: dict[str, Any] = {}
+        self.latest_status = RouterStatus()  # from whichever router reported last
+        self._copied_from: dict[Path, str] = {}  # the model that each copy of a tokenizer came from
+
+    @property
+    def url(self) -> str:
+        config = self.context.config
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+        if ":" in host:
+            host = f"[{host}]"
+        return f"{'https' if config.ssl_certfile else 'http'}://{host}:{self.port.number}"
 
     @property
     def node(self) -> str:
@@ -168,93 +161,98 @@ class Routers:
 
     @property
     def in_sync(self) -> bool:
-        """Whether some router serves, and each that does has reported on the instances as they are now."""
+        """Whether some router serves, and every serving router has reported on the current list of instances."""
         infos = self.get_infos()
         return bool(self.serving) and all(router.knows(infos) for router in self.serving)
 
     @property
-    def report(self) -> dict[str, Any]:
-        """The latest /status. An instance is ready in it only if every router can use it."""
-        if not self.latest_report:
-            return {}
-        unusable = {row["name"] for row in self._rows() if row["state"] == "starting"}
-        rows = self.latest_report["instances"]
-        return self.latest_report | {
-            "instances": [row | {"state": "starting"} if row["name"] in unusable else row for row in rows]
-        }
+    def status(self) -> RouterStatus:
+        """The latest status. An instance is ready in it only if every router can use it."""
+        unusable = {row.name for row in self._rows() if row.state is InstanceState.STARTING}
+        rows = self.latest_status.instances
+        rows = [replace(row, state=InstanceState.STARTING) if row.name in unusable else row for row in rows]
+        return replace(self.latest_status, instances=rows)
 
     @property
     def blamed_on_requests(self) -> set[str]:
-        return set().union(*(router.blamed_on_requests for router in self.serving or self.services))
+        return set().union(*(router.report.blamed_on_requests for router in self.serving or self.services))
 
     def cannot_use(self, name: str) -> bool:
         """Whether a router lacks a connection or a working link to an instance that it knows to be ready."""
         if not self.in_sync:
             return False
-        links = links_of({name}, self.latest_report["links"])
-        lists_every_link = self.context.resolved.engine == "native"  # of vLLM's, it lists only those that have failed
-        if lists_every_link and links and all(link["error"] for link in links):
+        links = links_of({name}, self.latest_status.links)
+        if self.context.desired.target.backend.reports_all_links and links and all(link.error for link in links):
             return True
-        return any(row["state"] == "starting" for row in self._rows() if row["name"] == name)
+        return any(row.state is InstanceState.STARTING for row in self._rows() if row.name == name)
 
     def has_drained(self, name: str) -> bool:
-        return self.in_sync and not any(row["active_requests"] for row in self._rows() if row["name"] == name)
+        return self.in_sync and not any(row.active_requests for row in self._rows() if row.name == name)
 
     def has_requests_of(self, version: int) -> bool:
-        return not self.in_sync or any(str(version) in each.report["requests_by_version"] for each in self.serving)
+        return not self.in_sync or any(version in each.report.status.requests_by_version for each in self.serving)
 
-    async def describe_versions(self) -> None:
-        """Fetches the first version's tokenizer, once for all routers."""
+    def with_model_names(self, message: str) -> str:
+        """Makes a router's error name the user's model instead of our copy of its tokenizer."""
+        for copy, model in self._copied_from.items():
+            message = message.replace(str(copy), model)
+        return message
+
+    async def prepare_first_version(self) -> None:
+        """Fetches the launch's tokenizer, once for all routers."""
         async with self.configuring:
-            self.infos = self.infos or await self._describe(self.versions)
+            target = self.context.desired.target
+            self.versions = self.versions or {target.version: await self._describe(target)}
 
-    async def configure(self, versions: dict[int, ResolvedConfig], is_final: bool = False) -> None:
-        """Has every router load these versions' tokenizers and options, and forget any others. They keep serving.
+    async def configure(self, target: Target, is_final: bool = False) -> None:
+        """Has every router load the target's tokenizer and options, while it keeps serving.
 
-        If every router fails, so does this. With `is_final`, they restart with these versions instead.
+        `is_final` marks the end of a change: the routers then also drop the versions that no instance runs. If every
+        router fails, this raises, unless `is_final`, in which case they restart with the new versions.
         """
-        infos = await self._describe(versions)
+        kept = (self.context.desired.versions if is_final else set(self.versions)) - {target.version}
+        versions = {version: info for version, info in self.versions.items() if version in kept}
+        versions[target.version] = await self._describe(target)  # a router takes its API keys from the last version
         while not self.serving:
             await asyncio.sleep(0.1)
         async with self.configuring:
             routers = self.serving
-            calls = (router.configure(infos, versions) for router in routers)
-            results = await asyncio.gather(*calls, return_exceptions=True)
+            results = await asyncio.gather(*(router.configure(versions) for router in routers), return_exceptions=True)
             errors = {router: error for router, error in zip(routers, results, strict=True) if error}
             for error in errors.values():
                 if not isinstance(error, Failed) or (len(errors) == len(routers) and not is_final):
                     raise error
-            self.versions, self.infos = versions, infos
+            self.versions = versions
             for router, error in errors.items():  # it has probably died; its next start loads the new versions
                 if router.may_have_requests:
                     router.stop(Failed(str(error)))
 
-    async def gap_totals(self) -> GapTotals:
-        """Any router knows those of all."""
-        for router in self.serving:
-            return GapTotals(*await router.ask(router.actor.gap_totals.remote()))
-        raise Failed("no router is running")
+    async def fetch_report(self) -> RouterReport:
+        """A fresh report, which covers all routers. It is empty if none is running."""
+        reports = await self._ask_all(lambda actor: actor.sync.remote(self.get_infos()))
+        return max(reports, key=lambda report: report.status.active_requests, default=RouterReport())
 
     async def drain(self) -> None:
-        """Turns new requests away, and returns when the others have finished."""
+        """Refuses new requests, and returns when the others have finished."""
         self.is_draining = True
         await self._ask_all(lambda actor: actor.drain.remote())
-        if active := await self._active_requests():
-            seconds = self.context.resolved.config.drain_timeout
+        if active := (await self.fetch_report()).status.active_requests:
+            seconds = self.context.record.drain_timeout
             log.info("Waiting up to %g s for %d requests. Ctrl-C stops at once.", seconds, active)
-        while await self._active_requests():
+        while (await self.fetch_report()).status.active_requests:
             await asyncio.sleep(0.1)
 
-    async def end_requests(self) -> int:
-        """Ends those that are left, each with an error. Returns how many there were."""
-        return sum(await self._ask_all(lambda actor: actor.end_requests.remote()))
-
-    async def _active_requests(self) -> int:
-        reports = await self._ask_all(lambda actor: actor.sync.remote(self.get_infos()))
-        return max((int(report.status["active_requests"]) for report in reports), default=0)
+    async def end_requests(self) -> None:
+        """Ends the requests that outlasted the drain with an error. `disagg down` reads their count from the record."""
+        record = self.context.record
+        record.requests_cut_off = sum(await self._ask_all(lambda actor: actor.end_requests.remote()))
+        if record.requests_cut_off:
+            log.warning(record.describe_cut_off())
+            with suppress(Refused):
+                record.save()
 
     async def _ask_all(self, call: Callable[[Any], Awaitable[Any]]) -> list[Any]:
-        """A router that fails meanwhile is left out, as its requests are gone too."""
+        """A router that fails meanwhile is left out of the answers, since its requests are gone too."""
         answers = []
 
         async def ask(router: RouterService) -> None:
@@ -264,24 +262,28 @@ class Routers:
         await run_all(map(ask, self.serving))
         return answers
 
-    def _rows(self) -> list[dict[str, Any]]:
-        """Each serving router's row for each instance."""
-        return [row for router in self.serving for row in router.report.get("instances", ())]
+    def _rows(self) -> list[InstanceStatus]:
+        """Every serving router's view of every instance."""
+        return [row for router in self.serving for row in router.report.status.instances]
 
-    async def _describe(self, versions: dict[int, ResolvedConfig]) -> dict[int, VersionInfo]:
-        infos = {}
-        for version, resolved in versions.items():
-            folder = self.infos[version].tokenizer_folder if version in self.infos else None  # it is copied only once
-            if folder is None:
-                source = _with_tokenizer_as_model(resolved)
-                fetcher = ActorGroup(self.context.with_resolved(source), "router")
-                if source is resolved:
-                    folder = await fetcher.copy_tokenizer(self.node, version)
-                else:  # those files are no part of the version
-                    folder = await fetcher.download_model(self.node, weights=False)
-            vocab_size = resolved.spec.vocab_size if resolved.engine == "native" and resolved.spec else None
-            infos[version] = VersionInfo(self._settings(resolved), folder, vocab_size)
-        return infos
+    async def _describe(self, target: Target) -> VersionInfo:
+        known = self.versions.get(target.version)
+        folder = known.tokenizer_folder if known else await self._fetch_tokenizer(target)
+        return VersionInfo(self._settings(target.resolved), folder, target.backend.vocab_size)
+
+    async def _fetch_tokenizer(self, target: Target) -> Path:
+        """The routers get a copy of the version's text files, so that overwriting the originals cannot affect them."""
+        fetcher = ActorGroup(self.context, "router")
+        if separate := target.backend.separate_tokenizer():  # those files are not part of the version
+            return await fetcher.download_model(self.node, separate, weights=False)
+        folder = await fetcher.download_model(self.node, target.config, weights=False)
+        agent = self.context.nodes[self.node].agent
+        copy, digests = await fetcher.get(agent.copy_text_files.remote(folder, target.config.trust_remote_code))
+        if changed := target.files.changed({}, digests):
+            raise Refused(f"{list_names(changed)} in {folder} changed after the plan was made. Try again.")
+        target.files.text |= digests
+        self._copied_from[copy] = target.resolved.model_location
+        return Path(copy)
 
     def _settings(self, resolved: ResolvedConfig) -> RouterSettings:
         config = resolved.config
@@ -305,12 +307,3 @@ class Routers:
             otlp_traces_endpoint=config.otlp_traces_endpoint,
             vllm_dtype=None if config.dtype == "auto" else config.dtype,
         )
-
-
-def _with_tokenizer_as_model(resolved: ResolvedConfig) -> ResolvedConfig:
-    """vLLM may take its tokenizer from elsewhere, and the router must know that one's control tokens."""
-    flags = vllm_flag_values(resolved.role_config(resolved.plan.instances[0]).vllm_args)
-    if "--tokenizer" not in flags:
-        return resolved
-    source = {"model": flags["--tokenizer"], "revision": flags.get("--tokenizer-revision")}
-    return replace(resolved, config=resolved.config.model_copy(update=source))

@@ -1,4 +1,4 @@
-"""The life cycle of a service under supervision: a router (routers.py) or an instance (instances.py).
+"""The life cycle of a supervised service: a router (routers.py) or an instance (instances.py).
 
 A service starts its actors when told to, watches them, and kills them all when one fails. It never restarts itself:
 the reconciler decides that.
@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from disagg.router.status import InstanceState
-from launcher.errors import Failed
-from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
-from launcher.supervisor.reconciler import ServicePhase, ServiceStatus
+from launcher.errors import Failed, as_failure
+from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
+from launcher.supervisor.reconciler import ServiceStatus
+from launcher.supervisor.tasks import run_all
 from topology.errors import Refused
 
 STABLE_SECONDS = 60  # after serving for this long, a service's earlier failures no longer count
@@ -22,11 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class PermanentFailure(Failed):
-    """Another start would end in the same way, so the service is given up at once."""
+    """A restart would fail in the same way, so the service is marked FAILED at once."""
 
 
 class PlannedStop(Failed):
-    """The service itself is sound, so this does not count towards --max-restarts."""
+    """The service itself is healthy, so this does not count towards --max-restarts."""
 
 
 class SupervisedService(ABC):
@@ -34,13 +35,13 @@ class SupervisedService(ABC):
         """`on_change` wakes the reconciler."""
         self.context = context
         self.actors = ActorGroup(context, name)
-        self.phase = ServicePhase.PENDING
+        self.state = InstanceState.PENDING
         self.restarts = 0
         self.last_error: Refused | Failed | None = None
         self._on_change = on_change
-        self._phase_began = time.monotonic()
+        self._state_since = time.monotonic()
         self._serving_since = time.monotonic()
-        self.excused: set[str] = set()  # incarnations whose failure does not count
+        self.excused: set[str] = set()  # incarnations whose crash is blamed on a request, and so is not counted
         self._failures: list[str] = []  # the incarnations that have failed in a row
         self._failed_starts = 0
         self._has_served = False
@@ -53,51 +54,45 @@ class SupervisedService(ABC):
 
     @property
     def status(self) -> ServiceStatus:
-        seconds_in_phase = time.monotonic() - self._phase_began
+        seconds_in_state = time.monotonic() - self._state_since
         failures = sum(incarnation not in self.excused for incarnation in self._failures)
-        return ServiceStatus(self.phase, seconds_in_phase, failures, self._has_served, self._failed_starts)
+        return ServiceStatus(self.state, seconds_in_state, failures, self._has_served, self._failed_starts)
 
     @property
-    def state(self) -> InstanceState:
-        """The phase, as users and the router see it."""
-        match self.phase:
-            case ServicePhase.READY:
-                return InstanceState.READY
-            case ServicePhase.DRAINING:
-                return InstanceState.DRAINING
-            case ServicePhase.FAILED:
-                return InstanceState.FAILED
-            case _:
-                return InstanceState.RESTARTING if self._has_served else InstanceState.STARTING
+    def reported_state(self) -> InstanceState:
+        """The state that users and the routers see."""
+        if self.state in (InstanceState.READY, InstanceState.DRAINING, InstanceState.FAILED):
+            return self.state
+        return InstanceState.RESTARTING if self._has_served else InstanceState.STARTING
 
-    def set_phase(self, phase: ServicePhase) -> None:
-        if self.phase is ServicePhase.TERMINATING:  # a failure during removal changes nothing
+    def set_state(self, state: InstanceState) -> None:
+        if self.state is InstanceState.TERMINATING:  # a failure during removal changes nothing
             return
-        self.phase = phase
-        self._phase_began = time.monotonic()
-        if phase in (ServicePhase.READY, ServicePhase.DRAINING):
-            self.actors.announce(self.state)
+        self.state = state
+        self._state_since = time.monotonic()
+        if state in (InstanceState.READY, InstanceState.DRAINING):
+            self.actors.announce(state)
         self._on_change()
 
     def start(self) -> None:
         """Starts new actors, in the background."""
-        if self.phase is not ServicePhase.PENDING:
+        if self.state is not InstanceState.PENDING:
             self.actors = ActorGroup(self.context, self.actors.name)
             self.restarts += 1
             log.info("Restarting %s", self.name)
-        self.set_phase(ServicePhase.STARTING)
+        self.set_state(InstanceState.STARTING)
         self._stop_reasons = asyncio.Queue()
         self._task = asyncio.create_task(self._run())
 
     def stop(self, reason: Failed) -> None:
         """Kills its actors, in the background, as if they had failed."""
         self._stop_reasons.put_nowait(reason)
-        self.set_phase(ServicePhase.STOPPING)
+        self.set_state(InstanceState.STOPPING)
 
     def give_up(self) -> None:
         if self._has_served:
-            log.warning("Giving %s up", self.name)
-        self.set_phase(ServicePhase.FAILED)
+            log.warning("Giving up on %s", self.name)
+        self.set_state(InstanceState.FAILED)
 
     async def close(self) -> None:
         if self._task:
@@ -107,7 +102,7 @@ class SupervisedService(ABC):
 
     @abstractmethod
     async def _start_actors(self) -> None:
-        """Spawns the actors and sets them loading. Their health checks then say when they are ready."""
+        """Spawns the actors and starts their loading. Their health checks then show when they are ready."""
 
     @abstractmethod
     async def _check_health(self) -> None:
@@ -122,39 +117,36 @@ class SupervisedService(ABC):
     async def _run(self) -> None:
         try:
             await run_all([self._serve(), self.actors.watch_processes(), self._await_stop(), self._keep_copying_logs()])
-        except (Refused, Failed) as error:
-            self.last_error = error
         except Exception as error:
-            log.exception("Supervising %s went wrong", self.name)
-            self.last_error = Failed(f"{type(error).__name__}: {error}")
+            self.last_error = as_failure(error, log)
 
         if isinstance(self.last_error, PlannedStop):
             log.info("Stopping %s: %s", self.name, self.last_error)
         else:
             self._failures.append(self.actors.incarnation)
-            if self.phase is ServicePhase.STARTING:
+            if self.state is InstanceState.STARTING:
                 self._failed_starts += 1
-            if self._has_served:  # otherwise the launch or the scale reports the error
+            if self._has_served:  # otherwise the launch or the change reports the error
                 log.warning("%s failed: %s", self.name, self.last_error)
-        self.set_phase(ServicePhase.STOPPING)
+        self.set_state(InstanceState.STOPPING)
         await self.actors.stop()
         self._on_stopped()
         if isinstance(self.last_error, PermanentFailure):
             self.give_up()
         else:
-            self.set_phase(ServicePhase.STOPPED)
+            self.set_state(InstanceState.STOPPED)
 
     async def _serve(self) -> None:
         await self._start_actors()
         await self.actors.wait_until_ready(poll_seconds=0.1)
-        await self.actors.copy_logs()  # so that `disagg logs` has its whole start as soon as it is ready
+        await self.actors.copy_logs()  # so that `disagg logs` has all of its start-up output once it is ready
         await self._prepare_to_serve()
         if self.restarts:
             log.info("%s is back", self.name)
         self._has_served = True
         self._failed_starts = 0
         self._serving_since = time.monotonic()
-        self.set_phase(ServicePhase.READY)
+        self.set_state(InstanceState.READY)
         while True:
             await self._check_health()
             if time.monotonic() - self._serving_since > STABLE_SECONDS:

@@ -1,4 +1,4 @@
-"""The reconcile loop, and the waits for it to reach a desired state. Everything here runs on one event loop."""
+"""The reconcile loop, and the waits for it to converge. Everything here runs on one event loop."""
 
 import asyncio
 import logging
@@ -11,15 +11,13 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from disagg.router.pool import FIRST_VERSION, InstanceInfo
-from disagg.router.status import InstanceState
-from launcher.config.deployment import DeploymentConfig
+from disagg.router.pool import InstanceInfo
+from disagg.router.status import InstanceState, LinkReport
 from launcher.errors import Failed
-from launcher.planning import ResolvedConfig
 from launcher.ray.cluster import lost_nodes
-from launcher.supervisor.actor_group import DeploymentContext, ProgressDeadline, run_all
+from launcher.supervisor.actor_group import DeploymentContext
 from launcher.supervisor.instances import InstanceService, expected_instance
-from launcher.supervisor.links import LinkStatus, describe_links, link_failure, links_of
+from launcher.supervisor.links import instances_of, link_failure, links_of, slow_link_warning
 from launcher.supervisor.progress import StartupProgress
 from launcher.supervisor.reconciler import (
     ROUTER_UID,
@@ -27,16 +25,16 @@ from launcher.supervisor.reconciler import (
     ActionKind,
     ActualState,
     DesiredState,
-    InstanceSpec,
     ObservedInstance,
     ReconcileAction,
-    ServicePhase,
     Specs,
     next_actions,
 )
 from launcher.supervisor.replanning import plan_move
 from launcher.supervisor.routers import Routers
 from launcher.supervisor.services import PlannedStop, SupervisedService
+from launcher.supervisor.target import Target
+from launcher.supervisor.tasks import ProgressDeadline, run_all
 from topology.errors import Refused
 from topology.inventory import Inventory
 from topology.plan import InstancePlan
@@ -50,59 +48,60 @@ log = logging.getLogger(__name__)
 class Supervisor:
     def __init__(self, context: DeploymentContext) -> None:
         self.context = context
-        config = context.resolved.config
-        self.uids = count(ROUTER_UID + 1)
-        plans = context.resolved.plan.instances
-        specs = {next(self.uids): InstanceSpec(plan, FIRST_VERSION, context.resolved) for plan in plans}
+        self.uids = count(max(context.desired.instances) + 1)
         self.launched = False
-        self.desired = DesiredState(specs, config.max_restarts, config.drain_timeout)
 
         self._changed = asyncio.Event()  # wakes the loop
         self.routers = Routers(context, self._instance_infos, self._changed.set)
         self._instances: dict[int, InstanceService] = {}
         self._removals: set[asyncio.Task[None]] = set()
-        self._is_changing = False  # a change has set a desired state, and may yet roll it back
-        self._planned: list[InstancePlan] = []  # what the change in progress will run, or may go back to
+        self._planned: list[InstancePlan] = []  # what the change in progress will run, or may roll back to
         self._reservation_lock = asyncio.Lock()
         self._lost_nodes: frozenset[str] = frozenset()
         self._loop_tasks: list[asyncio.Task[None]] = []
 
     @property
-    def instances(self) -> list[InstanceService]:
-        """As users and the router see them: prefill first, in numerical order, without those being removed."""
-        return list(self.instances_by_uid.values())
+    def desired(self) -> DesiredState:
+        return self.context.desired
 
     @property
     def instances_by_uid(self) -> dict[int, InstanceService]:
+        """As users and the routers see them: prefill first, in numerical order, without those being removed."""
         in_order = sorted(self._instances.items(), key=lambda item: _display_order(item[1]))
-        return {uid: instance for uid, instance in in_order if instance.phase is not ServicePhase.TERMINATING}
+        return {uid: instance for uid, instance in in_order if instance.state is not InstanceState.TERMINATING}
 
     @property
-    def url(self) -> str:
-        config = self.context.resolved.config
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        if ":" in host:
-            host = f"[{host}]"
-        return f"{'https' if config.ssl_certfile else 'http'}://{host}:{self.routers.port.number}"
+    def instances(self) -> list[InstanceService]:
+        return list(self.instances_by_uid.values())
+
+    @property
+    def plans(self) -> dict[str, InstancePlan]:
+        return {instance.name: instance.plan for instance in self.instances}
+
+    def links(self) -> list[LinkReport]:
+        names = self.plans.keys()
+        return [link for link in self.routers.latest_status.links if instances_of(link) <= names]
 
     def _instance_infos(self) -> list[InstanceInfo]:
-        """The router refuses a request that no instance will serve. So it also learns of those that are to come."""
+        """The routers refuse a request that no instance will serve, so they are also told about future instances."""
+        desired = self.desired
         present = self.instances_by_uid
         infos = []
         for uid, instance in present.items():
             info = instance.info()
-            may_be_rolled_back = info.state == "failed" and self._is_changing and uid in self.desired.instances
-            infos.append(replace(info, state=InstanceState.RESTARTING) if may_be_rolled_back else info)
-        for uid, spec in self.desired.instances.items():
+            if info.state is InstanceState.FAILED and desired.rollback_target and uid in desired.instances:
+                info = replace(info, state=InstanceState.RESTARTING)  # requests should wait for the rollback
+            infos.append(info)
+        for uid, spec in desired.instances.items():
             if uid not in present or (present[uid].name != spec.plan.name and present[uid].plan.role == spec.plan.role):
                 infos.append(expected_instance(spec))
-        admitted = set(filter(self.desired.admits, self.desired.versions))
+        admitted = set(filter(desired.admits, desired.versions))
         return [replace(info, admits=info.version in admitted) for info in infos]
 
     # The loop
 
     async def start(self, *other_loops: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Each loop runs until `close`. If one ends before, so does the deployment."""
+        """Each loop runs until `close`. If one fails, `check` raises its error, which ends the deployment."""
         self.context.record.port = self.routers.port.number
         self.context.record.save()
         loops = [self._reconcile_forever, *other_loops]
@@ -115,7 +114,7 @@ class Supervisor:
             await asyncio.sleep(1)
             try:
                 lost = await asyncio.to_thread(lost_nodes, self.context.nodes)
-            except RayError:  # the cluster's head does not answer, which says nothing about the other nodes
+            except RayError:  # Ray's head node did not answer, which says nothing about the other nodes
                 continue
             for name in lost - self._lost_nodes:
                 log.warning("Node %s is lost", name)
@@ -131,42 +130,38 @@ class Supervisor:
             if actions:
                 await self._apply(actions[0])  # only one: the state may change while it is applied
                 continue
-            # A drain or a back-off ends without a change of phase, so those must be polled.
-            phases = {service.phase for service in (*self.routers.services, *self._instances.values())}
-            must_poll = ServicePhase.DRAINING in phases or ServicePhase.STOPPED in phases
+            # No event marks the end of a drain or a back-off, so those must be polled.
+            states = {service.state for service in (*self.routers.services, *self._instances.values())}
+            must_poll = InstanceState.DRAINING in states or InstanceState.STOPPED in states
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS if must_poll else None):
                     await self._changed.wait()
 
     def _observe(self) -> ActualState:
-        # vLLM cannot continue another server's answer. And the router must know that a stop is planned.
-        router_knows = self.routers.in_sync or not self.routers.serving
-        movable = self.context.resolved.engine == "native" and router_knows
+        routers = self.routers
+        routers_know = routers.in_sync or not routers.serving  # otherwise they would take a planned stop for a crash
+        movable = routers_know and self.desired.target.backend.resumes_streams
         observed = {}
         for uid, instance in self._instances.items():
-            drained = instance.phase is ServicePhase.DRAINING and self.routers.has_drained(instance.name)
-            instance.set_unlinked(instance.phase is ServicePhase.READY and self.routers.cannot_use(instance.name))
-            pinned = instance.track_pinned_gpus()
-            instance.excused = self.routers.blamed_on_requests
+            drained = instance.state is InstanceState.DRAINING and routers.has_drained(instance.name)
+            is_unlinked = instance.state is InstanceState.READY and routers.cannot_use(instance.name)
+            unlinked_seconds = instance.track_unlinked_seconds(is_unlinked)
+            pinned = instance.track_pinned_gpus(self._instances.values())
+            instance.excused = routers.blamed_on_requests
             status = instance.status
-            if (
-                status.phase is ServicePhase.STOPPED
-                and status.failures > self.desired.max_restarts
-                and not router_knows
-            ):
-                status = replace(status, phase=ServicePhase.STOPPING)  # the router may yet blame a request
-            observed[uid] = ObservedInstance(instance.spec, status, drained, instance.unlinked_seconds, pinned, movable)
+            is_over_limit = status.state is InstanceState.STOPPED and status.failures > self.context.config.max_restarts
+            if is_over_limit and not routers_know:  # do not give up yet: the routers may blame the crash on a request
+                status = replace(status, state=InstanceState.STOPPING)
+            observed[uid] = ObservedInstance(instance.spec, status, drained, unlinked_seconds, pinned, movable)
         versions = {instance.spec.version for instance in self._instances.values()}
-        busy_versions = frozenset(filter(self.routers.has_requests_of, versions))
-        routers = [router.status for router in self.routers.services]
-        return ActualState(routers, observed, self._lost_nodes, busy_versions)
+        busy_versions = frozenset(filter(routers.has_requests_of, versions))
+        return ActualState([router.status for router in routers.services], observed, self._lost_nodes, busy_versions)
 
     async def _apply(self, action: ReconcileAction) -> None:
         uid = action.uid
         match action.kind:
             case ActionKind.CREATE:
-                spec = self.desired.instances[uid]
-                self._instances[uid] = InstanceService(self.context, spec, self._instances.values, self._changed.set)
+                self._instances[uid] = InstanceService(self.context, self.desired.instances[uid], self._changed.set)
             case ActionKind.START:
                 self._service(uid).start()
             case ActionKind.GIVE_UP:
@@ -181,14 +176,14 @@ class Supervisor:
             case ActionKind.MOVE:
                 await self._move(uid)
             case ActionKind.DRAIN:
-                self._instances[uid].set_phase(ServicePhase.DRAINING)
+                self._instances[uid].set_state(InstanceState.DRAINING)
             case ActionKind.CHANGE_ROLE:
                 spec = self.desired.instances[uid]
                 if spec.plan.name != self._instances[uid].name:
                     log.info("%s becomes %s", self._instances[uid].name, spec.plan.name)
                 await self._instances[uid].change_role(spec)
             case ActionKind.REMOVE:
-                self._instances[uid].set_phase(ServicePhase.TERMINATING)
+                self._instances[uid].set_state(InstanceState.TERMINATING)
                 removal = asyncio.create_task(self._remove(uid))
                 self._removals.add(removal)
                 removal.add_done_callback(self._removals.discard)
@@ -208,23 +203,23 @@ class Supervisor:
         instance = self._instances[uid]
         async with self.free_hardware() as inventory:
             specs = self.desired.instances
-            if specs.get(uid) != instance.spec:  # a change came first
+            if specs.get(uid) != instance.spec:  # a change replaced it while we waited for the lock
                 return
             others = {other: each.plan for other, each in self._instances.items()}
             others |= {other: spec.plan for other, spec in specs.items()}
             del others[uid]
             loss = self._describe_loss(instance)
             try:
-                plan = plan_move(instance.spec.resolved, instance.plan, list(others.values()), inventory)
+                plan = plan_move(instance.spec.target.resolved, instance.plan, list(others.values()), inventory)
             except Refused as error:
                 instance.last_error = Failed(f"{loss}, and it fits nowhere else. {error}")
-                log.warning("Giving %s up: %s", instance.name, instance.last_error)
-                instance.set_phase(ServicePhase.FAILED)
+                log.warning("Giving up on %s: %s", instance.name, instance.last_error)
+                instance.set_state(InstanceState.FAILED)
                 return
             log.info("%s moves to %s", instance.name, " and ".join(plan.nodes))
             instance.last_error = Failed(loss)
             instance.move(replace(instance.spec, plan=plan))
-            self.desired = replace(self.desired, instances={**specs, uid: instance.spec})
+            self.context.desired = replace(self.desired, instances={**specs, uid: instance.spec})
 
     def _describe_loss(self, instance: InstanceService) -> str:
         node = next(node for node in instance.plan.nodes if node in self._lost_nodes)
@@ -237,7 +232,7 @@ class Supervisor:
         async with self._reservation_lock:
             try:
                 await asyncio.to_thread(reservation.reserve_free)
-                yield reservation.restrict(self.context.resolved.inventory)
+                yield reservation.restrict(self.desired.target.resolved.inventory)
             finally:
                 self._release_unused_gpus()
 
@@ -250,12 +245,11 @@ class Supervisor:
 
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
-        """Surrounds a change. Until it is over, the GPUs that it would need to go back stay reserved."""
+        """Wraps a change. Until it ends, the GPUs that a rollback would need stay reserved."""
         self._planned = [spec.plan for spec in self.desired.instances.values()]
         try:
             yield
         finally:
-            self._is_changing = False
             self._planned = []
             async with self._reservation_lock:
                 self._release_unused_gpus()
@@ -263,27 +257,25 @@ class Supervisor:
     def keep_gpus_of(self, steps: Sequence[Specs]) -> None:
         self._planned += {uid: spec.plan for step in steps for uid, spec in step.items()}.values()
 
-    def set_desired(self, specs: Specs, config: DeploymentConfig, trial_version: int | None) -> None:
-        self._is_changing = True
-        self.desired = DesiredState(specs, config.max_restarts, config.drain_timeout, trial_version)
+    def begin_step(self, target: Target, specs: Specs, trial_version: int | None) -> None:
+        """Sets the desired state for one step of a change."""
+        self.context.desired = DesiredState(target, specs, self.desired.in_force, trial_version)
         for uid, instance in self._instances.items():
             if specs.get(uid) == instance.spec:
-                instance.adopt(specs[uid])  # for the options that need no new processes
+                instance.spec = specs[uid]  # the new target may differ in options that need no restart
         self._changed.set()
 
     def end_trial(self) -> None:
-        self.desired = replace(self.desired, trial_version=None)
+        self.context.desired = replace(self.desired, trial_version=None)
 
-    def adopt(self, resolved: ResolvedConfig) -> None:
-        """Takes the options that a change has ended with."""
-        self.context = self.routers.context = self.context.with_resolved(resolved)
-        for router in self.routers.services:
-            router.context = self.context
-        record = self.context.record
-        if record.drain_timeout != resolved.config.drain_timeout:  # `disagg down` reads it there
-            record.drain_timeout = resolved.config.drain_timeout
-            with suppress(Refused):
-                record.save()
+    def end_change(self, target: Target) -> None:
+        """Puts `target` in force: the change's own if it succeeded, or else the earlier one."""
+        self.context.desired = DesiredState(target, self.desired.instances)
+        self.context.record.drain_timeout = target.config.drain_timeout  # `disagg down` reads it there
+        with suppress(Refused):
+            self.context.record.save()
+
+    # Waiting for the desired state
 
     async def wait_until_launched(self) -> None:
         await self.wait_until_serving(self.desired.instances)
@@ -301,10 +293,10 @@ class Supervisor:
             await self._wait_until_linked(lagging)
 
     def _is_usable(self, instance: InstanceService) -> bool:
-        return instance.phase is ServicePhase.READY and not self.routers.cannot_use(instance.name)
+        return instance.state is InstanceState.READY and not self.routers.cannot_use(instance.name)
 
     async def _wait_until_linked(self, instances: Sequence[InstanceService]) -> None:
-        """Waits until the router has connected to these and timed their links. Raises as soon as one cannot start."""
+        """Waits until the routers can use these instances and all their links work. Raises if one cannot start."""
         services = instances if self.launched else [*self.routers.services, *instances]
         names = {instance.name for instance in instances}
         progress = StartupProgress()
@@ -314,21 +306,21 @@ class Supervisor:
             self.check()
             for service in services:
                 progress.show(service.name, service.actors.stage)
-                if service.phase is ServicePhase.FAILED:
+                if service.state is InstanceState.FAILED:
                     raise self._start_error(service)
 
             links = links_of(names, self.links())
-            working = [link for link in links if link["bytes_per_second"] and not link["error"]]
-            ready = {row["name"] for row in self.routers.report.get("instances", ()) if row["state"] == "ready"}
+            working = [link for link in links if link.bytes_per_second and not link.error]
+            ready = {row.name for row in self.routers.status.instances if row.state is InstanceState.READY}
             have_started = self.launched or self.routers.serving == self.routers.services
             if self.routers.in_sync and have_started and names <= ready and working == links:
                 break
 
-            # A link that has been timed has worked, and gets the time to pass the router's next probe.
-            broken = any(link["error"] and not link["bytes_per_second"] for link in links)
+            # A link that has a measured rate has worked before, so it gets until the deadline to recover.
+            broken = any(link.error and not link.bytes_per_second for link in links)
             broken_polls = broken_polls + 1 if broken and self.routers.in_sync else 0
             linking = self.routers.in_sync and have_started and all(instance.serving for instance in instances)
-            # Until only links are left to wait for, each service's own time limit applies.
+            # The deadline runs only once links are all that is missing. Until then, each service has its own timeout.
             stalled = deadline.expired(len(working) if linking else time.monotonic())
             if broken_polls > BROKEN_LINK_POLLS or stalled:
                 raise Failed(
@@ -337,8 +329,8 @@ class Supervisor:
             await asyncio.sleep(POLL_SECONDS)
 
         for link in links:
-            if link["warning"]:
-                log.warning(link["warning"])
+            if warning := slow_link_warning(link, self.plans):
+                log.warning(warning)
 
     def _start_error(self, service: SupervisedService) -> Exception:
         if isinstance(service.last_error, Refused):
@@ -353,28 +345,16 @@ class Supervisor:
     def _logs_command(self, name: str) -> str:
         return f"disagg logs {name} --port {self.context.record.port}"
 
-    def links(self) -> list[LinkStatus]:
-        return describe_links(self.routers.report.get("links", ()), (instance.plan for instance in self.instances))
-
     def check(self) -> None:
         """Raises once the deployment can never serve again. It only reads, so any thread may call it."""
         routers = self.routers.services
-        if self.launched and all(router.phase is ServicePhase.FAILED for router in routers):
+        if self.launched and all(router.state is InstanceState.FAILED for router in routers):
             raise Failed(
                 f"The router cannot start again: {routers[0].last_error}. See `{self._logs_command('router')}`."
             )
         for task in self._loop_tasks:
             if task.done():
                 task.result()  # raises whatever ended the loop
-
-    async def end_requests(self) -> None:
-        """Gives an error to each request that has outlasted the drain. `disagg down` reads their number."""
-        record = self.context.record
-        record.requests_cut_off = await self.routers.end_requests()
-        if record.requests_cut_off:
-            log.warning(record.describe_cut_off())
-            with suppress(Refused):
-                record.save()
 
     async def close(self) -> None:
         for task in self._loop_tasks:

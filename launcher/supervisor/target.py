@@ -1,13 +1,14 @@
-"""What a deployment should run, and what each change of its options means for the instances that run now.
+"""A deployment's config with its model version, and what a change of each option means for the running instances.
 
-An option falls into one of four classes. It is fixed at the launch; or it changes at once; or it needs new instances
-of one role; or it makes a new version of the model, whose instances are never paired with the old ones. An option that
-is listed nowhere is of the last class, which is always safe.
+An option is fixed at the launch, or takes effect at once, or replaces the instances of one role, or makes a new
+version of the model. Instances of different versions are never paired. An option that is not listed here makes a new
+version, which is always safe.
 """
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from disagg.checkpoint.digests import fingerprint
@@ -18,6 +19,7 @@ from launcher.config.parsing import Overrides, flag_name
 from launcher.config.settings import flat_settings, public_value
 from launcher.planning import ResolvedConfig, resolve
 from launcher.planning.engines import PLANNERS
+from launcher.supervisor.backends import Backend, backend_of
 from launcher.supervisor.version_files import VersionFiles, list_names
 from topology.errors import Refused
 from topology.inventory import Inventory
@@ -25,20 +27,17 @@ from topology.plan import Section
 
 FIXED_OPTIONS = (
     *("host", "port", "served_model_name"),  # clients depend on these
-    *("address", "dashboard", "inventory", "gpus", "num_gpus", "gpu_memory", "share_gpus"),  # and Ray on these
+    *("address", "dashboard", "inventory", "gpus", "num_gpus", "gpu_memory", "share_gpus"),  # Ray depends on these
     *("colocated", "routers"),
 )
-UNCHANGEABLE = (*FIXED_OPTIONS, "engine", "device")  # so no refusal of an `apply` names them
+UNCHANGEABLE = (*FIXED_OPTIONS, "engine", "device")  # never suggested as a remedy for a refused `apply`
 LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
     *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile", "otlp_traces_endpoint"),
-    *("engine", "device"),  # as long as they lead to the same choice
+    *("engine", "device"),  # as long as they resolve to the same engine and device
 }
-COUNT_OPTIONS = {"instances", "min_instances", "max_instances"}
 INSTANCE_OPTIONS = {*SECTIONS, *EngineOptions.model_fields, "gpu_memory_utilization", "expert_parallel"}
-# vLLM pairs two instances only if these agree in certain ways, and finds out only at a request.
-VLLM_PAIRING_OPTIONS = {"tp", "pp", "block_size", "kv_cache_dtype", "kv_layout", "vllm_args", "env"}
 
 
 class OptionChange(NamedTuple):
@@ -52,9 +51,11 @@ class OptionChange(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    resolved: ResolvedConfig
+    """What a deployment should run. Targets compare by version alone, since most options can change within one."""
+
+    resolved: ResolvedConfig = field(compare=False, repr=False)
     version: int = FIRST_VERSION
-    files: VersionFiles = field(default_factory=VersionFiles)
+    files: VersionFiles = field(default_factory=VersionFiles, compare=False)  # shared by all targets of the version
 
     @classmethod
     def at_launch(cls, resolved: ResolvedConfig) -> Self:
@@ -64,9 +65,13 @@ class Target:
     def config(self) -> DeploymentConfig:
         return self.resolved.config
 
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_of(self.resolved)
+
     @property
     def settings(self) -> dict[str, Any]:
-        """The options in force, without secrets. None stands for a value that is left to the plan or the engine."""
+        """The options without secrets. None means that the plan or the engine chooses the value."""
         settings = flat_settings(_explicit_config(self.resolved))
         return {name: public_value(name, value) for name, value in settings.items()}
 
@@ -75,7 +80,7 @@ class Target:
         return {section: self.config.role(section).instances for section in SECTIONS}
 
     def with_counts(self, counts: dict[Section, int]) -> Self:
-        """Nothing is resolved again, so added instances are like those that run."""
+        """Does not plan again, so that added instances get the same settings as the running ones."""
         roles = {name: getattr(self.config, name).model_copy(update={"instances": n}) for name, n in counts.items()}
         config = self.config.model_copy(update={str(name): role for name, role in roles.items()})
         check_bounds(config)
@@ -84,18 +89,18 @@ class Target:
     def with_options(
         self, options: Overrides, inventory: Inventory, next_version: int, unset: Iterable[str] = ()
     ) -> "Target":
-        """Raises Refused for whatever a launch would refuse, and for what cannot change while the deployment runs."""
+        """Raises Refused for anything that a launch would refuse, and for a change of a fixed option."""
         present = _explicit_config(self.resolved)
         config = amend(present, options, unset)
-        if config.model != present.model and "revision" not in options:  # it was a commit of the other model
+        if config.model != present.model and "revision" not in options:  # that was a commit of the old model
             config = config.model_copy(update={"revision": None})
         _check_fixed_options(present, config)
         resolved = self._resolve(pin_revision(config), inventory)
 
         changed = Target(resolved, next_version, VersionFiles.read(resolved, weights=True))
-        if changed._model_options() != self._model_options() or changed.files_changed_from(self):
+        if changed._version_options() != self._version_options() or changed.files_changed_from(self):
             return changed
-        if all(instance_options(resolved, each) == instance_options(self.resolved, each) for each in SECTIONS):
+        if all(changed.backend.instance_options(each) == self.backend.instance_options(each) for each in SECTIONS):
             return replace(self, resolved=replace(self.resolved, config=resolved.config))
         if resolved.max_model_len != self.resolved.max_model_len:
             return changed
@@ -136,41 +141,25 @@ class Target:
             PLANNERS[resolved.engine].check_installed(config, resolved.engine_reason, resolved.device)
         return replace(resolved, config=config, inventory=self.resolved.inventory)
 
-    def _model_options(self) -> dict[str, Any]:
-        """What all the instances of one version have in common."""
+    def _version_options(self) -> dict[str, Any]:
+        """The options that all instances of one version share."""
         config = _explicit_config(self.resolved)
         options = config.model_dump(exclude={*FIXED_OPTIONS, *LIVE_OPTIONS, *INSTANCE_OPTIONS})
-        options["spec"] = repr(self.resolved.spec)  # config.json may have changed between its parsing and its hashing
-        options["chat_template"] = self.resolved.chat_template  # its text, wherever the file is
-        if self.resolved.engine == "vllm" and not config.colocated:
-            options |= {section: config.role(section).model_dump(include=VLLM_PAIRING_OPTIONS) for section in SECTIONS}
-        if self.resolved.engine == "vllm":  # these may name other weights, or quantize them
-            options["vllm_args"] = [config.role(section).vllm_args for section in SECTIONS]
+        options["spec"] = repr(self.resolved.spec)  # config.json may have changed between being parsed and being hashed
+        options["chat_template"] = self.resolved.chat_template  # compare its text, not its path
+        options["engine"] = self.backend.version_options()
         return options
 
 
-def instance_options(resolved: ResolvedConfig, section: Section) -> dict[str, Any]:
-    """What an instance of this section is started with, besides its version's options."""
-    config = resolved.config
-    role = config.role(section)
-    options = role.model_dump(exclude=COUNT_OPTIONS)
-    options["gpu_memory_utilization"] = config.gpu_memory_utilization
-    options["expert_parallel"] = config.expert_parallel and (section == "decode" or role.dp > 1)
-    if resolved.engine == "vllm":
-        del options["target_gap_ms"]  # only the autoscaler reads it
-        options |= config.model_dump(include={"tool_call_parser", "reasoning_parser"})  # vLLM parses, not the router
-    return options
-
-
 def pin_revision(config: DeploymentConfig) -> DeploymentConfig:
-    """With a hub model's commit as its revision, so that every node and every restart loads the same files."""
+    """Resolves a hub model's revision to a commit, so that every node and every restart loads the same files."""
     if config.model is None:
         return config
     return config.model_copy(update={"revision": resolve_commit(config.model, config.revision)})
 
 
 def _explicit_config(resolved: ResolvedConfig) -> DeploymentConfig:
-    """The model keeps its name in the API, whichever weights it gets later."""
+    """Sets served_model_name explicitly, so that clients can keep using it after `apply --model`."""
     names = {"model": resolved.model_location, "served_model_name": resolved.served_model_name}
     return resolved.config.model_copy(update={key: name or None for key, name in names.items()})
 
@@ -184,7 +173,7 @@ def _check_fixed_options(present: DeploymentConfig, wanted: DeploymentConfig) ->
 
 
 def _flatten(target: Target) -> dict[str, Any]:
-    """The options as they take effect, by their keys in a file."""
+    """The effective options, by their keys in a config file."""
     config = _explicit_config(target.resolved)
     max_model_len = config.max_model_len or target.resolved.max_model_len
     return flat_settings(config) | {"max_model_len": max_model_len}

@@ -26,8 +26,7 @@ from launcher.vllm.weights import LoadWatcher, VllmFiles
 from topology.errors import Refused
 
 MAX_PORT_COLLISIONS = 5
-FROZEN_CHECKS = 10
-START_CHECKS_PER_SECOND = 4
+START_POLL_SECONDS = 0.25
 HUNG_CHECKS = 60  # under load, vLLM's API may be slow to answer
 FIRST_STAGE = "starting vLLM"
 STAGE_BY_LOG_TEXT = {
@@ -44,13 +43,13 @@ log = logging.getLogger(__name__)
 
 
 class VllmOutput:
-    """Copies vLLM's output into our log, and reads from it how the start is going."""
+    """Copies vLLM's output into our log, and parses it to follow vLLM's start-up."""
 
     def __init__(self) -> None:
         self.stage = FIRST_STAGE
-        self.port_taken = False  # vLLM does not always exit then: without its side channel's port, it waits for ever
+        self.port_taken = False  # vLLM may not exit then: if its side channel's port is taken, it waits forever
         self.last_error: str | None = None
-        self.news = 0  # counts its lines, except those which only say that it is still waiting
+        self.progress_lines = 0  # all lines but those that only say that it is still waiting
 
     def follow(self, stream: IO[bytes]) -> None:
         """Returns when vLLM's last process has ended."""
@@ -62,7 +61,7 @@ class VllmOutput:
 
     def _parse(self, line: str) -> None:
         if not STILL_WAITING.search(line):
-            self.news += 1
+            self.progress_lines += 1
         for text, stage in STAGE_BY_LOG_TEXT.items():
             if text in line:
                 self.stage = stage
@@ -78,7 +77,6 @@ class VllmProcess:
 
     def __init__(self, command: VllmCommand, address: Address) -> None:
         self._address = address
-        self._stopped_checks = 0  # in a row
         self._unanswered_checks = 0
         self._http = requests.Session()
         self._http.trust_env = False  # no proxy
@@ -101,16 +99,16 @@ class VllmProcess:
 
     @property
     def progress(self) -> Hashable:
-        """vLLM downloads and compiles in silence, so its I/O and its new processes count as well as its output.
+        """vLLM prints nothing while it downloads or compiles, so I/O and new processes count as progress too.
 
-        CPU time does not, as a rank spins while it waits for a peer that will never come.
+        CPU time does not count, because a rank spins while it waits for a peer that may never come.
         """
         io_by_pid = []
         for process in self._processes():
             with suppress(psutil.Error):
                 io = process.io_counters()
                 io_by_pid.append((process.pid, (io.read_bytes + io.read_chars + io.write_chars) // PROGRESS_BYTES))
-        return self.output.news, frozenset(io_by_pid)
+        return self.output.progress_lines, frozenset(io_by_pid)
 
     def is_ready(self) -> bool:
         """Raises Failed if vLLM has ended, unless that is because a port was taken."""
@@ -119,28 +117,21 @@ class VllmProcess:
             if not self.output.port_taken:
                 cause = f": {self.output.last_error}" if self.output.last_error else ""
                 raise Failed(f"vLLM ended with status {self.tree.exit_status}{cause}")
-        if self.output.port_taken or self._has_stopped_process():
-            return False
-        return self._owns_its_port() and self._health_status() == 200
+        return not self.output.port_taken and self._owns_its_port() and self._health_status() == 200
 
-    def wait_until_ready(self, on_poll: Callable[[], None] = lambda: None) -> bool:
+    def wait_until_ready(self, on_poll: Callable[[], None]) -> bool:
         """Returns False if a port was taken. The supervisor ends a start that makes no progress."""
         while not self.is_ready():
-            self._check_not_frozen(FROZEN_CHECKS * START_CHECKS_PER_SECOND)
             if self.output.port_taken:
                 return False
             on_poll()
-            time.sleep(1 / START_CHECKS_PER_SECOND)
+            time.sleep(START_POLL_SECONDS)
         return True
 
     def check(self) -> None:
-        """Raises Failed if vLLM no longer serves. Call it once a second."""
+        """Raises Failed if vLLM no longer serves. Call it once a second. The supervisor detects frozen processes."""
         if self.tree.exit_status is not None:
             raise Failed(f"vLLM ended with status {self.tree.exit_status}")
-
-        self._check_not_frozen(FROZEN_CHECKS)
-        if self._stopped_checks:
-            return
 
         status = self._health_status()
         if status is None:
@@ -154,11 +145,6 @@ class VllmProcess:
 
     def close(self) -> None:
         self.tree.close()
-
-    def _check_not_frozen(self, max_checks: int) -> None:
-        self._stopped_checks = self._stopped_checks + 1 if self._has_stopped_process() else 0
-        if self._stopped_checks >= max_checks:
-            raise Failed(f"it is frozen: one of vLLM's processes has been stopped for {FROZEN_CHECKS} s")
 
     def _health_status(self) -> int | None:
         try:
@@ -176,12 +162,6 @@ class VllmProcess:
                         return True
         return False
 
-    def _has_stopped_process(self) -> bool:
-        try:
-            return any(process.status() == psutil.STATUS_STOPPED for process in self._processes())
-        except psutil.Error:
-            return False
-
     def _processes(self) -> list[psutil.Process]:
         try:
             return psutil.Process(self.tree.subreaper.pid).children(recursive=True)
@@ -190,18 +170,15 @@ class VllmProcess:
 
 
 class VllmActor(SupervisedActor):
-    """Watches vLLM from its own thread, so that health checks are answered whatever vLLM does."""
-
     _process: VllmProcess | None = None
     _address: Address | None = None
-    _error: str | None = None
     _loaded: LoadedFiles | None = None
     _pieces_hashed = 0  # since vLLM became ready
 
     def run(self, invocation: VllmInvocation, secret: str) -> None:
         if not find_vllm(invocation.program):
             raise Refused("vLLM is not installed on its node. Install it there, or point --vllm-command at it.")
-        threading.Thread(target=self._run_vllm, args=(invocation, secret), name="vllm", daemon=True).start()
+        self._run_in_thread(lambda: self._serve(invocation, secret))
 
     def address(self) -> Address | None:
         """None until vLLM is ready."""
@@ -216,16 +193,6 @@ class VllmActor(SupervisedActor):
             return ActorHealth("ready", self._error, process.pids, subreapers, loaded=self._loaded)
         progress = (process.progress, self._pieces_hashed)
         return ActorHealth(process.output.stage, self._error, process.pids, subreapers, progress=progress)
-
-    def _run_vllm(self, invocation: VllmInvocation, secret: str) -> None:
-        try:
-            self._serve(invocation, secret)
-        except (Refused, Failed) as error:
-            log.error("%s", error)
-            self._error = str(error)
-        except Exception as error:
-            log.exception("supervising vLLM failed")
-            self._error = f"{type(error).__name__}: {error}"
 
     def _serve(self, invocation: VllmInvocation, secret: str) -> None:
         host, network = choose_network(self.config.node_address, os.environ | invocation.env)

@@ -21,10 +21,10 @@ from disagg.router.apis.structured.syntax import NO_PARSER
 from launcher.config.vllm_options import KV_TRANSFER_FLAG, split_kv_transfer_config, vllm_flag_name
 from launcher.network import NCCL_DEFAULTS, choose_network, listen
 from launcher.planning import ResolvedConfig
-from launcher.planning.vllm_pairs import CONV_LAYOUT, CONV_LAYOUT_VARIABLE, connector_setting, uses_nixl
+from launcher.planning.vllm_pairs import CONV_LAYOUT, CONV_LAYOUT_VARIABLE, uses_nixl
 from launcher.planning.vllm_planner import find_vllm
 from topology.errors import Refused
-from topology.plan import InstancePlan, Role
+from topology.plan import InstancePlan
 
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 PLUGIN_FOLDER = Path(__file__).with_name("plugin")
@@ -41,8 +41,8 @@ class PortBlock:
     first: int  # we keep it bound, which tells other instances and deployments that the block is taken
     http: int
     dp_rpc: int
-    dp_master: int  # and the nine after it
-    side_channel: int  # one for each rank
+    dp_master: int  # vLLM also uses the nine ports after it
+    side_channel: int  # the first of one for each rank
     internal: int  # vLLM counts upwards from here
 
     @classmethod
@@ -56,23 +56,19 @@ class PortBlock:
 def claimed_ports(host: str, after: int = 0) -> Iterator[PortBlock]:
     """Claims the first free block above the port `after`. Another program may still take a port before vLLM does."""
     for first in BLOCK_STARTS:
-        claim = _try_listen(host, first) if first > after else None
-        if claim is None:
-            continue
-        with claim:
-            if all(_is_free(host, port) for port in range(first + 1, first + PORTS_PER_BLOCK)):
-                yield PortBlock.at(first)
-                return
+        if first > after and (claim := _try_listen(host, first)):
+            with claim:
+                if all(_is_free(host, port) for port in range(first + 1, first + PORTS_PER_BLOCK)):
+                    yield PortBlock.at(first)
+                    return
     span = f"from {BLOCK_STARTS.start} to {BLOCK_STARTS.stop - 1}"
     raise Refused(f"vLLM needs {PORTS_PER_BLOCK} free ports in a row {span}. Free some.")
 
 
 def _is_free(host: str, port: int) -> bool:
-    probe = _try_listen(host, port)
-    if probe is None:
-        return False
-    probe.close()
-    return True
+    if probe := _try_listen(host, port):
+        probe.close()
+    return probe is not None
 
 
 def _try_listen(host: str, port: int) -> socket.socket | None:
@@ -209,19 +205,6 @@ def _connector_config(resolved: ResolvedConfig, instance: InstancePlan) -> dict[
     }
 
 
-def kv_mapping_role(resolved: ResolvedConfig) -> Role | None:
-    """The role that maps the other's whole KV cache through CUDA IPC, if any does.
-
-    vLLM keeps such a mapping after its peer has ended, and the peer's GPU memory stays allocated with it.
-    """
-    config = resolved.config
-    if resolved.engine != "vllm" or resolved.device != "cuda" or config.colocated:
-        return None
-    if connector_setting(config, "kv_buffer_device") == "cpu":
-        return None
-    return "prefill" if connector_setting(config, "kv_connector") == "NixlPushConnector" else "decode"
-
-
 def _environment(resolved: ResolvedConfig, instance: InstancePlan) -> dict[str, str]:
     role = resolved.role_config(instance)
     gpus = [rank.gpu for rank in instance.ranks if rank.gpu]
@@ -246,15 +229,13 @@ def _environment(resolved: ResolvedConfig, instance: InstancePlan) -> dict[str, 
 
 def preview_commands(resolved: ResolvedConfig) -> dict[str, VllmCommand]:
     """For --dry-run: each instance's command, with secrets masked. A launch takes other ports if these are in use."""
-    if resolved.engine != "vllm":
-        return {}
     commands = {}
     for index, instance in enumerate(resolved.plan.instances):
         invocation = VllmInvocation.of(resolved, instance)
         if len(resolved.inventory.nodes) == 1:
             host, network = choose_network(None, os.environ | invocation.env)
         else:
-            host = instance.node  # stands for the address, which only the node can look up
+            host = instance.node  # a placeholder, since only the node can look up its address
             network = {}
         ports = PortBlock.at(BLOCK_STARTS[index % len(BLOCK_STARTS)])
         commands[instance.name] = invocation.command(host, network, ports, MASK).masked()

@@ -13,7 +13,7 @@ MAX_HEADER_BYTES = 100 << 20  # safetensors' own limit
 
 
 class FloatBits(NamedTuple):
-    """Without its sign, a float's bits grow with its magnitude, up to infinity and then NaN."""
+    """Thresholds on a float's bits without the sign. Read as an integer, they order finite values, inf, then NaN."""
 
     num_bytes: int
     first_nan: int
@@ -61,12 +61,12 @@ class FiniteScan:
             return False
         size = bits.num_bytes
         limit = bits.first_beyond_float16 if self._to_float16 else bits.first_not_finite
-        if tensor.end - tensor.start == size:  # a lone number may be a mask's value, or a bound that clips nothing
+        if tensor.end - tensor.start == size:  # a scalar may be infinite on purpose, as a mask or a clipping bound
             limit = bits.first_nan
 
         part = part[(tensor.start - position) % size :]  # in an unaligned file, a piece may begin within a number
         unsigned = np.frombuffer(part, f"<u{size}", len(part) // size)
-        # The largest as signed integers is the largest positive float. As unsigned ones, it is the most negative.
+        # The maximum as signed integers is the largest positive float. As unsigned, it is the most negative float.
         largest_positive = int(unsigned.view(f"<i{size}").max(initial=0))
         largest_negative = int(unsigned.max(initial=0)) - (1 << (8 * size - 1))
         return max(largest_positive, largest_negative) >= limit

@@ -1,4 +1,4 @@
-"""Tells which files a vLLM has loaded. NixlConnector does not, and would pass KV between different weights."""
+"""Hashes the files that vLLM loads. NixlConnector does not compare them, and would pass KV between different models."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from launcher.vllm.command import VllmInvocation
 from launcher.vllm.finite import FiniteScan
 from topology.errors import Refused
 
-# The variables that move the hub's cache, strongest first, and where the cache is below each.
+# The variables that set the hub's cache, in order of precedence, each with the cache's subfolder.
 CACHE_VARIABLES = {
     "HF_HUB_CACHE": "",
     "HUGGINGFACE_HUB_CACHE": "",
@@ -34,11 +34,11 @@ MODEL_FLAGS = ("--quantization", "--hf-overrides")  # with these, the same files
 
 @dataclass(frozen=True)
 class VllmFiles:
-    """Where on this node a vLLM looks for its model. It may not have downloaded the files yet."""
+    """Where vLLM looks for its model on this node. It may not have downloaded the files yet."""
 
     model: str
     flags: dict[str, str]
-    hub_cache: Path | None  # None for this process's own
+    hub_cache: Path | None  # None if it is the same as this process's
 
     @classmethod
     def of(cls, invocation: VllmInvocation) -> Self:
@@ -58,12 +58,12 @@ class VllmFiles:
         )
 
     def weights(self) -> dict[str, Path]:
-        """In every format, as vLLM chooses among them by rules of its own."""
+        """The weight files in every format, since we cannot tell which vLLM will choose."""
         folder = self.weights_folder()
         return present_files(folder, WEIGHT_PATTERNS) if folder and not self.is_dummy else {}
 
     def text(self) -> dict[str, Path]:
-        """A file that a flag names goes by its absolute path."""
+        """The config, tokenizer and template files. Those that a flag names are keyed by their absolute path."""
         trust_remote_code = "--trust-remote-code" in self.flags
         folder = find_folder(self.model, self.flags.get("--revision"), self.hub_cache)
         found = text_files(folder, trust_remote_code) if folder else {}
@@ -76,7 +76,7 @@ class VllmFiles:
 
 
 class LoadWatcher:
-    """Hashes and checks the files while vLLM starts. Make it before vLLM's process."""
+    """Hashes and checks the files while vLLM starts. Create it before starting vLLM."""
 
     def __init__(self, files: VllmFiles) -> None:
         self._files = files
@@ -87,7 +87,7 @@ class LoadWatcher:
         self._seen_at_start = set(self._seen)
 
     def poll(self) -> None:
-        """Starts on the files that have appeared. The hub's cache shows a file only once it is complete."""
+        """Starts hashing any new files. The hub's cache shows a file only once it is complete."""
         found = self._files.weights() | self._files.text()
         if new := {name: path for name, path in found.items() if name not in self._seen}:
             self._seen |= new.keys()
@@ -105,7 +105,7 @@ class LoadWatcher:
         weights = {name: digest for name, digest in digests.items() if name in weight_names}
         text = {name: digest for name, digest in digests.items() if name not in weight_names}
 
-        # If a wrapper keeps the files out of sight, as in a container, only the commit identifies them.
+        # If we cannot see the files, as when vLLM runs in a container, only the commit identifies them.
         source = None if weights or files.is_dummy else (files.model, files.flags.get("--revision"))
         settings = [files.flags.get(flag) for flag in MODEL_FLAGS]
         name = fingerprint(weights, text.get(CONFIG), text.get(QUANT_CONFIG), source, settings, dummy=files.is_dummy)
@@ -116,7 +116,7 @@ class LoadWatcher:
             hasher.close()
 
     def _inspect_those_loaded(self) -> Callable[[Path, int, memoryview], None]:
-        """Other safetensors in the folder, such as an optimizer's state, may hold anything."""
+        """Checks only the files that vLLM loads. Others, such as an optimizer's state, may hold NaN."""
         folder = self._files.weights_folder()
         loaded = set(weight_files(folder) or folder.glob("consolidated*.safetensors")) if folder else set()
         return lambda path, start, piece: self._scan.check(path, start, piece) if path in loaded else None

@@ -230,7 +230,7 @@ def test_the_figures_of_known_traces():
         ("--turns 2", "--turns needs --workload chat"),
         ("--plot out.txt", "must end in"),
         ("--output rows.jsonl/out.json", "cannot be written"),
-        ("--prefill-tp 2", "--prefill-tp shapes a launch"),
+        ("--prefill-tp 2", "--prefill-tp is for a launch"),
         ("--sweep", "leave out --url"),
         ("--model other", "serves fake, not other"),
         ("--input-tokens 2000", "the context holds 2048"),

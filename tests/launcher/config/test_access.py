@@ -12,7 +12,6 @@ from launcher import endpoint
 from launcher.cli.applied_file import differences, keys_to_apply, unapplied_variable_note
 from launcher.config.deployment import DeploymentConfig, load_config
 from launcher.config.settings import flat_settings, public_value
-from launcher.supervisor.key_history import remember_keys
 from launcher.supervisor.record import LaunchRecord, all_records
 from tests.certificates import self_signed
 from tests.fake_server import disagg, fake_server  # noqa: F401
@@ -125,7 +124,7 @@ def record_as_own(monkeypatch, server, **settings):
     """Makes the server pass for a deployment of this user's."""
     port = int(server.url.rpartition(":")[2])
     LaunchRecord.create(port, drain_timeout=0)
-    status = {"url": server.url, "settings": {"host": "127.0.0.1"} | settings}
+    status = {"url": server.url, "settings": {"host": "127.0.0.1", "ssl_certfile": None} | settings}
     monkeypatch.setattr(endpoint, "call_launcher", lambda *_: status)
     return port
 
@@ -177,8 +176,8 @@ def test_only_the_deployments_own_certificate_is_accepted_unverified(disagg, mon
 
 def test_a_file_brings_its_keys_only_once_they_are_edited(monkeypatch):
     record = LaunchRecord.create(1, drain_timeout=0)
-    remember_keys(record, "in-file", ["leaked"])
-    remember_keys(record, "in-force", ["rotated"])
+    record.remember_keys("in-file", ["leaked"])
+    record.remember_keys("in-force", ["rotated"])
     assert keys_to_apply(record, DeploymentConfig(api_key="leaked"), unsets_keys=False) == []
     assert keys_to_apply(record, DeploymentConfig(api_key="leaked"), unsets_keys=True) == ["leaked"]
     monkeypatch.setenv("DISAGG_API_KEY", "stale")
@@ -192,7 +191,7 @@ def test_settings_and_their_differences_from_a_file_hold_no_secret():
     running = load_config(None, secrets | {"vllm_command": "env T=hunter2 vllm", "block_size": 32})
     in_force = {name: public_value(name, value) for name, value in flat_settings(running).items()}
     record = LaunchRecord.create(1, drain_timeout=0)
-    remember_keys(record, "in-force", running.api_key)
+    record.remember_keys("in-force", running.api_key)
     from_file = DeploymentConfig(prefill={"block_size": 32, "env": {"T": "hunter2"}}, vllm_args=running.vllm_args)
     found = differences(record, in_force, from_file, ignored=())
     assert {each.name for each in found} == {"api_key", "vllm_command", "decode.block_size", "decode.env"}

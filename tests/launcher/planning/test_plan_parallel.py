@@ -6,8 +6,8 @@ import pytest
 
 from disagg.checkpoint.hub import read_config
 from launcher.planning import plan_json
+from launcher.supervisor.backends import backend_of
 from launcher.supervisor.replanning import can_change_role
-from launcher.supervisor.target import instance_options
 from tests.launcher.planning.test_plan import LLAMA_8B, MIXTRAL, host, plan, resolved  # noqa: F401
 from topology.errors import Refused
 
@@ -20,7 +20,8 @@ def test_prefill_shards_its_experts_and_fills_its_steps(resolved):
     options = dict(gpu_memory="140GiB", prefill={"dp": 4})
     whole, sharded = resolved(MIXTRAL, **options), resolved(MIXTRAL, expert_parallel=True, **options)
     assert [rank["weights_bytes"] for rank in prefill_ranks(sharded)] == pytest.approx([25.8e9] * 4, rel=0.01)
-    assert instance_options(whole, "prefill") != instance_options(sharded, "prefill")  # so `apply` restarts it
+    before, after = (backend_of(each).instance_options("prefill") for each in (whole, sharded))
+    assert before != after  # so `apply` restarts it
     assert sharded.engine_settings(sharded.plan.instances[0], 0).target_gap_ms is None
     colocated = resolved(MIXTRAL, expert_parallel=True, colocated=True, **options)
     assert colocated.engine_settings(colocated.plan.instances[0], 0).target_gap_ms == 25

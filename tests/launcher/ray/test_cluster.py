@@ -14,9 +14,12 @@ from launcher.config.deployment import load_config
 from launcher.planning import resolve
 from launcher.ray.cluster import GpuReservation, cluster_nodes, reserve_inventory
 from launcher.ray.connection import PrivateRay, connected
-from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, run_all
-from launcher.supervisor.instances import spawn_rank
+from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
+from launcher.supervisor.backends import NativeBackend
+from launcher.supervisor.reconciler import DesiredState
 from launcher.supervisor.record import LaunchRecord
+from launcher.supervisor.target import Target
+from launcher.supervisor.tasks import run_all
 from tests import vllm_double
 from tests.deployments import deploy, disagg, eventually, survivors
 from topology.inventory import Gpu
@@ -45,7 +48,7 @@ def test_each_actor_is_on_its_planned_gpu(cluster, tmp_path, monkeypatch):
     config = load_config(None, {"prefill": {"tp": 4, "gpus": "11,9,6,4"}, "decode": {"tp": 3}})
     resolved = resolve(config, trust_hardware=True, inventory=reserve_inventory(nodes, reservation))
     reservation.keep_only(resolved.plan.instances)
-    context = DeploymentContext(resolved, nodes, reservation, LaunchRecord.create(0, 0))
+    context = DeploymentContext(DesiredState.at_launch(Target(resolved)), nodes, reservation, LaunchRecord.create(0, 0))
 
     def look(_):
         assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
@@ -53,7 +56,7 @@ def test_each_actor_is_on_its_planned_gpu(cluster, tmp_path, monkeypatch):
 
     async def check(instance):
         group = ActorGroup(context, instance.name)
-        actors = await run_all(spawn_rank(group, instance, rank) for rank in range(instance.tp))
+        actors = await run_all(NativeBackend(resolved).spawn_rank(group, instance, rank) for rank in range(instance.tp))
         for gpu, actor in zip(instance.gpus, actors, strict=True):
             granted, visible = await actor.__ray_call__.remote(look)
             assert granted == [gpu] and visible[0] == str(gpu) and sorted(map(int, visible)) == sorted(MASK)

@@ -207,7 +207,7 @@ def test_a_files_keys_come_back_after_an_apply_whose_command_was_killed(deployme
 
 
 @pytest.mark.slow
-def test_a_rollout_outlives_its_command_and_the_router(deployment):
+def test_a_rolling_update_outlives_its_command_and_the_router(deployment):
     assert deployment.disagg("apply", "--model", deployment.weights[1]).returncode == 0
     router = view(deployment)["router"]["pids"][0]
     apply = command("apply", "--model", deployment.weights[0], "--port", deployment.port)
@@ -221,7 +221,7 @@ def test_a_rollout_outlives_its_command_and_the_router(deployment):
 
 
 @pytest.mark.slow
-def test_an_old_instance_that_dies_in_mid_rollout_costs_no_request(deployment):
+def test_an_old_instance_that_dies_during_a_rolling_update_costs_no_request(deployment):
     assert deployment.disagg("apply", "--model", deployment.weights[0]).returncode == 0
     [[old_decode]] = instances(deployment, "pids")["decode-0"]
     with load(deployment, 1, 2), ThreadPoolExecutor() as threads:

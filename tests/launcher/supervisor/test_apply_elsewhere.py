@@ -1,4 +1,4 @@
-"""Rollouts beyond test_apply.py's: of a hub model, and of vLLM's stand-in on GPUs that Ray only believes in."""
+"""Rolling updates of a hub model, and of a stand-in for vLLM on simulated GPUs."""
 
 import shlex
 import sys

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from disagg.router.status import InstanceState, InstanceStats, InstanceStatus, RouterStatus
 from launcher.config.deployment import load_config
-from launcher.ray.actors import GapTotals
+from launcher.ray.router_actor import RouterReport
 from launcher.supervisor.autoscaler import Autoscaler
 from launcher.supervisor.autoscaling import UP_SECONDS, AutoscaleLimits, AutoscalePolicy, LoadSample
 from topology.errors import Refused
@@ -21,7 +22,7 @@ LIMITS = AutoscaleLimits(
     decode_dp=1, down_seconds=40, converts_in_place=True,
 )  # fmt: skip
 TWO_AND_TWO = {"prefill": 2, "decode": 2}
-BUSY = dict(queued_tokens=2000, busy_prefills=1, kv_used=1, sequences=50, gap_ms=15)  # neither short nor spare
+BUSY = dict(queued_tokens=2000, busy_prefills=1, kv_used=1, sequences=50, itl_ms=15)  # neither short nor spare
 
 
 def proposed(limits=LIMITS, counts=TWO_AND_TWO, seconds=UP_SECONDS, **load):
@@ -37,7 +38,7 @@ def proposed(limits=LIMITS, counts=TWO_AND_TWO, seconds=UP_SECONDS, **load):
         ({"queued_tokens": 80000}, (3, 2, "each prefill instance has 40,000 prompt tokens queued (over 32,768)")),
         ({"kv_used": 1.8}, (2, 3, "decode's KV cache is 90% full (over 85%)")),
         ({"sequences": 600}, (2, 3, "each decode engine has 300 sequences (over 256)")),
-        ({"gap_ms": 30}, (2, 3, "the gap between tokens is 30 ms (over 25)")),
+        ({"itl_ms": 30}, (2, 3, "the inter-token latency is 30 ms (over 25)")),
     ],
 )
 def test_each_signal_adds_an_instance_once_it_has_lasted(load, expected):
@@ -46,9 +47,9 @@ def test_each_signal_adds_an_instance_once_it_has_lasted(load, expected):
     assert proposed(replace(LIMITS, bounds=dict.fromkeys(TWO_AND_TWO, (1, 2))), **load) == []
 
 
-def test_a_wide_gap_counts_only_with_a_target_and_a_batch_to_divide():
-    assert proposed(replace(LIMITS, target_gap_ms=None), gap_ms=99) == []
-    assert proposed(gap_ms=99, sequences=2) == []
+def test_a_high_inter_token_latency_counts_only_with_a_target_and_a_batch_to_divide():
+    assert proposed(replace(LIMITS, target_gap_ms=None), itl_ms=99) == []
+    assert proposed(itl_ms=99, sequences=2) == []
 
 
 def test_a_spare_instance_changes_role_at_once_and_is_removed_only_after_the_delay():
@@ -71,11 +72,32 @@ def test_decode_stays_at_the_rate_that_it_was_short_at_unless_the_sequences_have
     assert bool(policy.proposals(grown)) == is_spare
 
 
+def ready(role, **stats):
+    return InstanceStatus(f"{role}-0", role, InstanceState.READY, 1, queued_tokens=999, stats=InstanceStats(**stats))
+
+
 def test_a_queue_that_a_full_decode_causes_is_not_held_against_prefill():
-    full = {"free_blocks": 0, "total_blocks": 10, "running": 5, "waiting": 5, "queued_tokens": 999}
-    prefill = full | {"role": "prefill"}
-    assert LoadSample.of(0, [prefill, full | {"role": "decode"}], 0, 0).queued_tokens == 0
-    assert LoadSample.of(0, [prefill, full | {"role": "decode", "free_blocks": 5}], 0, 0).queued_tokens == 999
+    full = {"total_blocks": 10, "running": 5, "waiting": 5}
+    prefill = ready("prefill", **full)
+    assert LoadSample.of(0, [prefill, ready("decode", **full)], 0, 0).queued_tokens == 0
+    assert LoadSample.of(0, [prefill, ready("decode", free_blocks=5, **full)], 0, 0).queued_tokens == 999
+
+
+@pytest.mark.parametrize(
+    ("counts", "before", "after", "expected"),
+    [
+        ((2, 1), {"queued_tokens": 30000, "busy_prefills": 2}, {"kv_used": 0.95, "sequences": 50}, (1, 2)),
+        ((1, 2), {"kv_used": 1.5, "sequences": 50}, {"queued_tokens": 50000, "busy_prefills": 1}, (2, 1)),
+    ],
+)
+def test_a_sudden_shift_of_the_load_converts_an_instance_instead_of_adding_one(counts, before, after, expected):
+    counts = dict(zip(TWO_AND_TWO, counts, strict=True))
+    policy = AutoscalePolicy(LIMITS)
+    for time in range(40):
+        policy.observe(LoadSample(time, counts, **before if time < 20 else after))
+        if proposals := policy.proposals(counts):
+            break
+    assert time > 20 and tuple(proposals[0].counts.values()) == expected
 
 
 @dataclass
@@ -163,9 +185,8 @@ def test_bounds_that_make_no_sense_are_refused(options, words):
 
 def test_no_load_is_sampled_while_the_launch_waits_for_a_link():
     """A change that followed from it would be refused, and that would end the launch."""
-    idle = dict(state="ready", running=0, waiting=0, queued_tokens=0, free_blocks=1, total_blocks=1)
-    report = {"instances": [idle | {"role": role} for role in TWO_AND_TWO]}
-    routers = SimpleNamespace(in_sync=True, report=report, gap_totals=AsyncMock(return_value=GapTotals(0, 0)))
+    report = RouterReport(RouterStatus(instances=[ready(role) for role in TWO_AND_TWO]))
+    routers = SimpleNamespace(in_sync=True, fetch_report=AsyncMock(return_value=report))
     supervisor = SimpleNamespace(routers=routers, launched=False)
     autoscaler = Autoscaler(supervisor, SimpleNamespace(busy=False))
     assert [asyncio.run(autoscaler._sample()) for _ in range(2)] == [None, None]

@@ -7,7 +7,7 @@ import pytest
 from launcher.config.deployment import load_config
 from launcher.network import choose_network, link_warning
 from launcher.planning import resolve
-from launcher.supervisor.instances import visible_devices
+from launcher.supervisor.backends import visible_devices
 from launcher.supervisor.replanning import plan_scale
 from topology.errors import Refused
 from topology.inventory import Gpu, Inventory, Node
@@ -55,9 +55,9 @@ def test_an_impossible_size_is_refused(prefill, decode, message):
 def test_a_rank_sees_its_own_gpu_first_by_uuid_and_nothing_outside_the_mask():
     gpus = (*(Gpu(index, f"GPU-{index}") for index in (4, 5, 6)), Gpu("MIG-1", "MIG-1"))
     masked = Inventory((Node("a", gpus),))
-    assert visible_devices(RankPlan("a", gpus[1]), masked) == ("GPU-5,GPU-4,GPU-6", "cuda:0")
-    assert visible_devices(RankPlan("a", gpus[3]), masked) == ("MIG-1", "cuda:0")
-    assert visible_devices(RankPlan("a", None), masked) == ("", "cpu")
+    assert visible_devices(RankPlan("a", gpus[1]), masked) == "GPU-5,GPU-4,GPU-6"
+    assert visible_devices(RankPlan("a", gpus[3]), masked) == "MIG-1"
+    assert visible_devices(RankPlan("a", None), masked) == ""
 
 
 def test_one_host_stays_on_loopback_unless_the_user_has_chosen():

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from disagg.router.status import InstanceState
 from launcher.config.deployment import load_config
 from launcher.planning import resolve
 from launcher.supervisor.reconciler import (
@@ -18,12 +19,11 @@ from launcher.supervisor.reconciler import (
     DesiredState,
     InstanceSpec,
     ObservedInstance,
-    ServicePhase,
     ServiceStatus,
     next_actions,
 )
 from launcher.supervisor.replanning import plan_move
-from launcher.supervisor.rollout import plan_rollout
+from launcher.supervisor.rolling_update import plan_rolling_update
 from launcher.supervisor.target import Target
 from topology.errors import Refused
 from topology.inventory import Gpu, Inventory, Node
@@ -39,8 +39,13 @@ LAYOUTS = {
 
 
 @cache
-def resolved(layout):
-    return resolve(load_config(None, LAYOUTS[layout]), trust_hardware=True, inventory=EIGHT)
+def resolved(layout="roles change in place", max_restarts=MAX_RESTARTS):
+    options = LAYOUTS[layout] | {"max_restarts": max_restarts, "drain_timeout": DRAIN_TIMEOUT}
+    return resolve(load_config(None, options), trust_hardware=True, inventory=EIGHT)
+
+
+def desired_state(specs, max_restarts=MAX_RESTARTS):
+    return DesiredState(Target(resolved(max_restarts=max_restarts)), specs)
 
 
 class SimulatedDeployment:
@@ -48,10 +53,9 @@ class SimulatedDeployment:
 
     def __init__(self, layout):
         self.config = resolved(layout)
-        self.uids = count(ROUTER_UID + 1)
-        specs = {next(self.uids): InstanceSpec(plan, 1, self.config) for plan in self.config.plan.instances}
-        self.desired = DesiredState(specs, MAX_RESTARTS, DRAIN_TIMEOUT)
-        self.statuses = {ROUTER_UID: ServiceStatus(ServicePhase.PENDING)}
+        self.desired = DesiredState.at_launch(Target(self.config))
+        self.uids = count(max(self.desired.instances) + 1)
+        self.statuses = {ROUTER_UID: ServiceStatus(InstanceState.PENDING)}
         self.specs = {}
         self.drained = set()
 
@@ -65,8 +69,8 @@ class SimulatedDeployment:
         }
         return next_actions(self.desired, ActualState([self.statuses[ROUTER_UID]], instances))
 
-    def enter(self, uid, phase, **changes):
-        self.statuses[uid] = replace(self.statuses[uid], phase=phase, seconds_in_phase=0, **changes)
+    def enter(self, uid, state, **changes):
+        self.statuses[uid] = replace(self.statuses[uid], state=state, seconds_in_state=0, **changes)
         self.drained.discard(uid)
 
     def pick(self, index):
@@ -88,72 +92,72 @@ class SimulatedDeployment:
         if kind is ActionKind.CREATE:
             assert status is None
             self.specs[uid] = wanted
-            self.statuses[uid] = ServiceStatus(ServicePhase.PENDING)
+            self.statuses[uid] = ServiceStatus(InstanceState.PENDING)
         elif kind is ActionKind.START:
             assert wanted or uid == ROUTER_UID
-            if status.phase is not ServicePhase.PENDING:
-                assert status.phase is ServicePhase.STOPPED and status.has_served
+            if status.state is not InstanceState.PENDING:
+                assert status.state is InstanceState.STOPPED and status.has_served
                 assert uid == ROUTER_UID or status.failures <= MAX_RESTARTS
-                assert status.seconds_in_phase >= min(status.failures - 1, 10)
-            self.enter(uid, ServicePhase.STARTING)
+                assert status.seconds_in_state >= min(status.failures - 1, 10)
+            self.enter(uid, InstanceState.STARTING)
         elif kind is ActionKind.GIVE_UP:
-            assert status.phase is ServicePhase.STOPPED
+            assert status.state is InstanceState.STOPPED
             assert not status.has_served or status.failures > MAX_RESTARTS
-            self.enter(uid, ServicePhase.FAILED)
+            self.enter(uid, InstanceState.FAILED)
         elif kind is ActionKind.DRAIN:
-            assert status.phase is ServicePhase.READY and wanted != self.specs[uid]
-            self.enter(uid, ServicePhase.DRAINING)
+            assert status.state is InstanceState.READY and wanted != self.specs[uid]
+            self.enter(uid, InstanceState.DRAINING)
         elif kind is ActionKind.REMOVE:
             assert wanted is None and not self.has_requests(uid)
-            self.enter(uid, ServicePhase.TERMINATING)
+            self.enter(uid, InstanceState.TERMINATING)
         else:
             assert wanted.plan.ranks == self.plans[uid].ranks
             assert wanted == self.specs[uid] or not self.has_requests(uid)
             self.specs[uid] = wanted
-            if status.phase is ServicePhase.DRAINING:
-                self.enter(uid, ServicePhase.READY)
+            if status.state is InstanceState.DRAINING:
+                self.enter(uid, InstanceState.READY)
 
     def has_requests(self, uid):
         status = self.statuses[uid]
-        if status.phase is ServicePhase.DRAINING:
-            return uid not in self.drained and status.seconds_in_phase < DRAIN_TIMEOUT
-        return status.phase is ServicePhase.READY
+        if status.state is InstanceState.DRAINING:
+            return uid not in self.drained and status.seconds_in_state < DRAIN_TIMEOUT
+        return status.state is InstanceState.READY
 
     def advance(self, index):
         """One service finishes whatever it is doing in the background."""
         uid = self.pick(index)
-        phase = self.statuses[uid].phase
-        if phase is ServicePhase.STARTING:
-            self.enter(uid, ServicePhase.READY, has_served=True)
-        elif phase is ServicePhase.STOPPING:
-            self.enter(uid, ServicePhase.STOPPED)
-        elif phase is ServicePhase.TERMINATING:
+        state = self.statuses[uid].state
+        if state is InstanceState.STARTING:
+            self.enter(uid, InstanceState.READY, has_served=True)
+        elif state is InstanceState.STOPPING:
+            self.enter(uid, InstanceState.STOPPED)
+        elif state is InstanceState.TERMINATING:
             del self.statuses[uid], self.specs[uid]
 
     def finish_requests(self, index):
         uid = self.pick(index)
-        if self.statuses[uid].phase is ServicePhase.DRAINING:
+        if self.statuses[uid].state is InstanceState.DRAINING:
             self.drained.add(uid)
 
     def crash(self, index):
         uid = self.pick(index)
         status = self.statuses[uid]
-        if status.phase in (ServicePhase.STARTING, ServicePhase.READY, ServicePhase.DRAINING):
-            self.enter(uid, ServicePhase.STOPPING, failures=status.failures + 1)
+        if status.state in (InstanceState.STARTING, InstanceState.READY, InstanceState.DRAINING):
+            self.enter(uid, InstanceState.STOPPING, failures=status.failures + 1)
 
     def wait(self, seconds):
         for uid, status in self.statuses.items():
-            self.statuses[uid] = replace(status, seconds_in_phase=status.seconds_in_phase + seconds)
+            self.statuses[uid] = replace(status, seconds_in_state=status.seconds_in_state + seconds)
 
     def scale(self, index):
         self.resize(*divmod(index, 6))
 
     def resize(self, prefill, decode):
-        gone = (ServicePhase.FAILED, ServicePhase.TERMINATING)
-        running = {uid: spec for uid, spec in self.specs.items() if self.statuses[uid].phase not in gone}
+        gone = (InstanceState.FAILED, InstanceState.TERMINATING)
+        running = {uid: spec for uid, spec in self.specs.items() if self.statuses[uid].state not in gone}
         try:
             target = Target(self.config).with_counts({"prefill": prefill, "decode": decode})
-            [specs] = plan_rollout(target, running, EIGHT, self.uids)
+            [specs] = plan_rolling_update(target, running, EIGHT, self.uids)
         except Refused:
             return
         assert sorted(spec.plan.section for spec in specs.values()) == ["decode"] * decode + ["prefill"] * prefill
@@ -182,14 +186,14 @@ def test_every_action_is_safe_and_the_desired_state_is_reached(layout, events):
     deployment.settle()
     assert deployment.actions() == []
     assert deployment.specs == deployment.desired.instances
-    assert {status.phase for status in deployment.statuses.values()} <= {ServicePhase.READY, ServicePhase.FAILED}
+    assert {status.state for status in deployment.statuses.values()} <= {InstanceState.READY, InstanceState.FAILED}
 
 
 @pytest.mark.parametrize(("failures", "seconds"), [(1, 0), (2, 1), (3, 3), (4, 7), (5, 10), (9, 10)])
 def test_restarts_back_off(failures, seconds):
     def actions_after(waited):
-        router = ServiceStatus(ServicePhase.STOPPED, waited, failures, has_served=True)
-        return next_actions(DesiredState({}, 9, DRAIN_TIMEOUT), ActualState([router], {}))
+        router = ServiceStatus(InstanceState.STOPPED, waited, failures, has_served=True)
+        return next_actions(desired_state({}, 9), ActualState([router], {}))
 
     assert actions_after(seconds - 0.1) == []
     assert actions_after(seconds) == [(ActionKind.START, ROUTER_UID)]
@@ -202,14 +206,14 @@ def test_a_restart_does_not_wait_for_another_instance_to_drain():
     deployment.act(0)
     deployment.crash(1)
     deployment.advance(1)
-    assert deployment.statuses[4].phase is ServicePhase.DRAINING
+    assert deployment.statuses[4].state is InstanceState.DRAINING
     assert deployment.actions() == [(ActionKind.START, 1)]
 
 
 def test_a_change_of_role_waits_until_its_new_name_is_free():
     deployment = SimulatedDeployment("roles change in place")
     deployment.settle()
-    deployment.enter(4, ServicePhase.FAILED)
+    deployment.enter(4, InstanceState.FAILED)
     deployment.resize(prefill=1, decode=2)
     assert deployment.desired.instances[2].plan.name == deployment.plans[4].name
     assert deployment.actions() == [(ActionKind.DRAIN, 2), (ActionKind.REMOVE, 4)]
@@ -223,21 +227,21 @@ def test_a_change_of_role_waits_until_its_new_name_is_free():
 
 @pytest.mark.parametrize(("failed_starts", "kind"), [(MAX_RESTARTS, ActionKind.START), (3, ActionKind.GIVE_UP)])
 def test_the_router_is_given_up_only_if_it_cannot_start(failed_starts, kind):
-    router = ServiceStatus(ServicePhase.STOPPED, 10, failures=1000, has_served=True, failed_starts=failed_starts)
-    assert next_actions(DesiredState({}, MAX_RESTARTS, 0), ActualState([router], {})) == [(kind, ROUTER_UID)]
+    router = ServiceStatus(InstanceState.STOPPED, 10, failures=1000, has_served=True, failed_starts=failed_starts)
+    assert next_actions(desired_state({}), ActualState([router], {})) == [(kind, ROUTER_UID)]
 
 
-READY = ServiceStatus(ServicePhase.READY, 1000, has_served=True)
-STOPPED = ServiceStatus(ServicePhase.STOPPED, 0, failures=1, has_served=True)
+READY = ServiceStatus(InstanceState.READY, 1000, has_served=True)
+STOPPED = ServiceStatus(InstanceState.STOPPED, 0, failures=1, has_served=True)
 
 
 def two_by_two():
     """Prefill has the uids 1 and 2, decode 3 and 4."""
-    return dict(enumerate(resolved("roles change in place").plan.instances, 1))
+    return dict(enumerate(resolved().plan.instances, 1))
 
 
 def as_specs(plans, version=1):
-    return {uid: InstanceSpec(plan, version, resolved("roles change in place")) for uid, plan in plans.items()}
+    return {uid: InstanceSpec(plan, Target(resolved(), version)) for uid, plan in plans.items()}
 
 
 def actions_if(changes, lost_nodes=(), max_restarts=MAX_RESTARTS, wanted=None, busy_versions=(1,)):
@@ -245,14 +249,14 @@ def actions_if(changes, lost_nodes=(), max_restarts=MAX_RESTARTS, wanted=None, b
     specs = as_specs(two_by_two())
     instances = {uid: replace(ObservedInstance(spec, READY), **changes.get(uid, {})) for uid, spec in specs.items()}
     actual = ActualState([READY], instances, frozenset(lost_nodes), frozenset(busy_versions))
-    desired = DesiredState(wanted or specs, max_restarts, DRAIN_TIMEOUT)
+    desired = desired_state(wanted or specs, max_restarts)
     return {uid: kind for kind, uid in next_actions(desired, actual)}
 
 
 def test_instances_without_a_link_are_restarted_in_turn():
     assert actions_if({1: {"unlinked_seconds": UNLINKED_SECONDS - 1}}) == {}
     unlinked = {"unlinked_seconds": UNLINKED_SECONDS}
-    newer = replace(READY, seconds_in_phase=UNLINKED_SECONDS)
+    newer = replace(READY, seconds_in_state=UNLINKED_SECONDS)
     assert actions_if({1: unlinked, 3: unlinked | {"status": newer}}) == {3: ActionKind.STOP_UNLINKED}
     tried = replace(newer, failures=1)
     assert actions_if({1: unlinked, 3: unlinked | {"status": tried}}) == {1: ActionKind.STOP_UNLINKED}
@@ -261,8 +265,8 @@ def test_instances_without_a_link_are_restarted_in_turn():
 def test_a_start_waits_for_its_pinned_gpu_and_the_readers_restart_one_at_a_time():
     pins = {"pinned_gpus": two_by_two()[1].node_gpus}
     dead = {"status": STOPPED}
-    draining = pins | {"status": replace(READY, phase=ServicePhase.DRAINING, seconds_in_phase=0)}
-    starting = {"status": replace(READY, phase=ServicePhase.STARTING)}
+    draining = pins | {"status": replace(READY, state=InstanceState.DRAINING, seconds_in_state=0)}
+    starting = {"status": replace(READY, state=InstanceState.STARTING)}
     assert actions_if({1: dead, 3: pins, 4: pins}) == {3: ActionKind.DRAIN}
     assert actions_if({1: dead, 3: draining, 4: pins}) == {}
     assert actions_if({1: dead, 3: draining | {"drained": True}, 4: pins}) == {3: ActionKind.STOP_PINNING}
@@ -273,7 +277,7 @@ def test_a_start_waits_for_its_pinned_gpu_and_the_readers_restart_one_at_a_time(
 
 def test_readers_restart_together_if_nothing_serves_and_not_at_all_if_nothing_needs_the_gpu():
     pins = {"pinned_gpus": two_by_two()[1].node_gpus}
-    failed = {"status": replace(STOPPED, phase=ServicePhase.FAILED)}
+    failed = {"status": replace(STOPPED, state=InstanceState.FAILED)}
     assert actions_if({1: {"status": STOPPED}, 2: failed, 3: pins, 4: pins}) == dict.fromkeys((3, 4), ActionKind.DRAIN)
     assert actions_if({1: {"status": STOPPED}, 3: pins}, max_restarts=0) == {1: ActionKind.GIVE_UP}
     assert actions_if({2: {"status": STOPPED}, 3: pins}) == {2: ActionKind.START}
@@ -282,7 +286,7 @@ def test_readers_restart_together_if_nothing_serves_and_not_at_all_if_nothing_ne
 def test_instances_on_a_lost_node_are_stopped_and_moved():
     changes = {
         2: {"status": replace(STOPPED, failures=MAX_RESTARTS + 1)},
-        3: {"status": replace(STOPPED, phase=ServicePhase.STOPPING)},
+        3: {"status": replace(STOPPED, state=InstanceState.STOPPING)},
         4: {"status": replace(STOPPED, has_served=False)},
     }
     assert actions_if(changes, ["a"]) == {1: ActionKind.STOP_LOST, 2: ActionKind.MOVE, 4: ActionKind.GIVE_UP}
@@ -305,7 +309,7 @@ def test_a_version_keeps_and_restarts_its_instances_until_its_last_request_has_e
     assert actions_if({}, wanted=wanted, busy_versions=()) == dict.fromkeys((1, 2, 3, 4), ActionKind.DRAIN)
 
 
-OVERDUE = replace(READY, phase=ServicePhase.DRAINING, seconds_in_phase=DRAIN_TIMEOUT)
+OVERDUE = replace(READY, state=InstanceState.DRAINING, seconds_in_state=DRAIN_TIMEOUT)
 
 
 def test_a_drain_times_out_only_if_its_requests_can_move():
@@ -316,7 +320,7 @@ def test_a_drain_times_out_only_if_its_requests_can_move():
 
 def test_a_pinned_gpu_is_freed_at_the_cost_of_requests_only_after_a_crash():
     pinning = {"pinned_gpus": two_by_two()[1].node_gpus, "status": OVERDUE, "movable": False}
-    assert actions_if({1: {"status": ServiceStatus(ServicePhase.PENDING)}, 3: pinning}) == {}
+    assert actions_if({1: {"status": ServiceStatus(InstanceState.PENDING)}, 3: pinning}) == {}
     assert actions_if({1: {"status": STOPPED}, 3: pinning}) == {3: ActionKind.STOP_PINNING}
 
 

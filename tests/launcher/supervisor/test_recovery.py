@@ -55,6 +55,7 @@ def test_status_shows_a_link_to_each_data_parallel_rank(deployment):
     assert all(link["bytes_per_second"] for link in links)
 
 
+@pytest.mark.slow
 def test_a_busy_router_is_left_alone(deployment):
     before = deployment.view()["router"]
     (flag := deployment.folder / "busy").touch()
@@ -95,6 +96,7 @@ def test_changed_weights_are_named_and_never_served(deployment, tiny):
     assert deployment.complete("Hello")["choices"] == deployment.answer
 
 
+@pytest.mark.slow
 def test_a_rank_that_freezes_while_it_starts_is_noticed(deployment):
     def new_rank():
         ranks = [each for each in set(deployment.processes()) - before if is_importing(each)]

@@ -17,7 +17,7 @@ from launcher.planning.vllm_planner import VllmPlanner
 from launcher.ray.actors import ActorHealth
 from launcher.supervisor.actor_group import DeploymentContext
 from launcher.supervisor.instances import InstanceService
-from launcher.supervisor.reconciler import InstanceSpec
+from launcher.supervisor.reconciler import DesiredState, InstanceSpec
 from launcher.supervisor.services import PermanentFailure
 from launcher.supervisor.target import Target, pin_revision
 from launcher.vllm.command import VllmInvocation
@@ -61,8 +61,8 @@ def start_instance(target, folder):
         loaded = finish(LoadWatcher(VllmFiles.of(VllmInvocation.of(resolved, plan))))
     else:
         _, loaded = load(folder)
-    context = DeploymentContext(resolved, {}, Mock(), Mock(), files={target.version: target.files})
-    instance = InstanceService(context, InstanceSpec(plan, target.version, resolved), list, lambda: None)
+    context = DeploymentContext(DesiredState.at_launch(target), {}, Mock(), Mock())
+    instance = InstanceService(context, InstanceSpec(plan, target), lambda: None)
     instance.actors._actors = [SimpleNamespace(health=ActorHealth("ready", loaded=loaded))]
     instance._check_files()
     return instance.info().fingerprint

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 from launcher.config.deployment import load_config
 from launcher.errors import Failed
 from launcher.planning import resolve
-from launcher.vllm.actor import FROZEN_CHECKS, VllmProcess
+from launcher.vllm.actor import VllmProcess
 from launcher.vllm.command import VllmInvocation, claimed_ports, preview_commands
 from launcher.vllm.plugin.disagg_guard import Guard
 from tests import vllm_double
@@ -162,25 +162,18 @@ def test_the_guard_covers_every_route(monkeypatch, header, status):
     assert sent[0]["status"] == status
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"), [(["--crash"], "status 1: ValueError: No memory for the cache"), ([], "it is frozen")]
-)
-def test_a_failure_names_its_cause(arguments, words):
+def test_a_failure_names_its_cause():
     with claimed_ports("127.0.0.1") as ports:
-        invocation = VllmInvocation(DOUBLE, ["serve", "m", "--child", *arguments], {}, 1)
-        command = invocation.command("127.0.0.1", {}, ports, "key")
-        with closing(VllmProcess(command, ("127.0.0.1", ports.http))) as vllm:  # noqa: SIM117
-            with pytest.raises(Failed, match=words):
-                eventually(vllm.is_ready)
-                (child := psutil.Process(vllm.pids[-1])).suspend()
-                eventually(lambda: child.status() == psutil.STATUS_STOPPED)
-                for _ in range(FROZEN_CHECKS):
-                    vllm.check()
+        invocation = VllmInvocation(DOUBLE, ["serve", "m", "--child", "--crash"], {}, 1)
+        with (
+            closing(VllmProcess(invocation.command("127.0.0.1", {}, ports, "key"), ("127.0.0.1", ports.http))) as vllm,
+            pytest.raises(Failed, match="status 1: ValueError: No memory for the cache"),
+        ):
+            eventually(vllm.is_ready)
     assert not vllm.pids
 
 
-def test_a_start_that_only_waits_makes_no_progress_and_a_stopped_one_is_frozen(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("launcher.vllm.actor.FROZEN_CHECKS", 1)
+def test_a_start_that_only_waits_makes_no_progress(capsys, tmp_path):
     go = tmp_path / "go"
     os.mkfifo(go)
     # The shell starts the double as a new process, once it has read a line.
@@ -195,10 +188,6 @@ def test_a_start_that_only_waits_makes_no_progress_and_a_stopped_one_is_frozen(m
             waiting = vllm.progress
             time.sleep(0.3)
             assert first != waiting == vllm.progress
-
-            psutil.Process(vllm.pids[0]).suspend()
-            with pytest.raises(Failed, match="it is frozen"):
-                vllm.wait_until_ready()
 
 
 def test_a_deployment_from_start_to_end(tmp_path):

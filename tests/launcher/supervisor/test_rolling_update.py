@@ -13,7 +13,13 @@ from launcher.planning import resolve
 from launcher.planning.engines import PLANNERS
 from launcher.supervisor import target as targets
 from launcher.supervisor.reconciler import InstanceSpec
-from launcher.supervisor.rollout import StepSummary, has_every_role, is_up_to_date, mapping_notes, plan_rollout
+from launcher.supervisor.rolling_update import (
+    StepSummary,
+    has_every_role,
+    is_up_to_date,
+    mapping_notes,
+    plan_rolling_update,
+)
 from launcher.supervisor.target import Target
 from tests.launcher.planning.test_plan import LLAMA_8B
 from topology.errors import Refused
@@ -40,12 +46,11 @@ class Running:
         self.inventory = inventory
         self.target = Target.at_launch(resolve(config, trust_hardware=False, inventory=inventory))
         self.uids = count(1)
-        resolved = self.target.resolved
-        self.specs = {next(self.uids): InstanceSpec(plan, 1, resolved) for plan in resolved.plan.instances}
+        self.specs = {next(self.uids): InstanceSpec(plan, self.target) for plan in self.target.resolved.plan.instances}
 
     def plan(self, restart=(), unset=(), **options):
         target = self.target.with_options(options, self.inventory, 2, unset)
-        return target, plan_rollout(target, self.specs, self.inventory, self.uids, restart)
+        return target, plan_rolling_update(target, self.specs, self.inventory, self.uids, restart)
 
     def steps(self, restart=(), **options):
         _, steps = self.plan(restart, **options)
@@ -143,7 +148,7 @@ def test_whatever_a_launch_could_run_is_reached_and_can_be_left_at_any_step(old,
     check_steps(running.specs, steps, target)
 
     midway = steps[stop_at % len(steps)]
-    check_steps(midway, plan_rollout(running.target, midway, running.inventory, running.uids), running.target)
+    check_steps(midway, plan_rolling_update(running.target, midway, running.inventory, running.uids), running.target)
 
 
 @settings(max_examples=40)

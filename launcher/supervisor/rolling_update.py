@@ -1,11 +1,12 @@
-"""Plans a rollout: the desired states that lead, one after another, from the running instances to a target. All pure.
+"""Plans a rolling update: the sequence of desired states from the running instances to a target. All of it is pure.
 
-Outdated instances are replaced one at a time, and a last step sets the counts. So a `scale` is a rollout of one step,
-and a rollback is a rollout to the earlier target. Each step keeps these rules:
+Outdated instances are replaced one at a time, and a last step sets the counts. So `scale` is a rolling update of one
+step, and a rollback is a rolling update to the earlier target. Every step keeps these rules:
 
-- Some version has every role, so that a request can wait for it.
-- A version that loses its last instance of a role ends as a whole, and a new version begins with one of each role.
-- A successor starts before its predecessor stops, if that gets it as good a place. It is called NAME-new until then.
+- At least one version has every role, so that there is something for a request to wait for.
+- A version that loses its last instance of a role stops entirely, and a new version starts with one of each role.
+- A replacement (the successor) starts before the old instance (its predecessor) stops, if the free GPUs are as good as
+  those that a launch would give it. It is called NAME-new until the predecessor has gone.
 """
 
 from collections import Counter
@@ -18,34 +19,33 @@ from typing import Any
 from launcher.config.deployment import SECTIONS
 from launcher.supervisor.reconciler import InstanceSpec, Specs
 from launcher.supervisor.replanning import plan_scale
-from launcher.supervisor.target import Target, instance_options
-from launcher.vllm.command import kv_mapping_role
+from launcher.supervisor.target import Target
 from topology.errors import Refused
 from topology.inventory import Inventory, format_gpu_ids
 from topology.plan import InstancePlan, Section
 from topology.planner import unused_names
 
 SUCCESSOR_SUFFIX = "-new"
-MIN_MEMORY_SHARE = 0.9  # of what a launch would give it; a successor that gets less waits for its predecessor's
+MIN_MEMORY_SHARE = 0.9  # a successor starts early only with this share of the GPU memory that a launch gives it
 
 
-def plan_rollout(
+def plan_rolling_update(
     target: Target, running: Specs, inventory: Inventory, new_uids: Iterator[int], restart: Collection[int] = ()
 ) -> list[Specs]:
     """Raises Refused if the target cannot be reached. `restart` names instances to replace even if they are up to date.
 
-    Where there are too many instances, the first of `running` are kept.
+    If a role has too many instances, those that come first in `running` are kept.
     """
     try:
-        return RolloutPlanner(target, running, inventory, new_uids, restart, overlap=True).plan()
-    except Refused:  # the early successors may have split the free GPUs badly
-        return RolloutPlanner(target, running, inventory, new_uids, restart, overlap=False).plan()
+        return RollingUpdatePlanner(target, running, inventory, new_uids, restart, overlap=True).plan()
+    except Refused:  # starting successors early may have fragmented the free GPUs
+        return RollingUpdatePlanner(target, running, inventory, new_uids, restart, overlap=False).plan()
 
 
 def is_up_to_date(spec: InstanceSpec, target: Target) -> bool:
     section = spec.plan.section
-    same_options = instance_options(spec.resolved, section) == instance_options(target.resolved, section)
-    same_step = spec.resolved.step_tokens[section] == target.resolved.step_tokens[section]  # the plan may shorten it
+    same_options = spec.target.backend.instance_options(section) == target.backend.instance_options(section)
+    same_step = spec.target.resolved.step_tokens[section] == target.resolved.step_tokens[section]  # set by the plan
     return spec.version == target.version and same_options and same_step
 
 
@@ -58,7 +58,7 @@ def has_every_role(plans: Iterable[InstancePlan]) -> bool:
     return "colocated" in roles or roles == {"prefill", "decode"}
 
 
-class RolloutPlanner:
+class RollingUpdatePlanner:
     def __init__(
         self,
         target: Target,
@@ -83,7 +83,7 @@ class RolloutPlanner:
         while section := self._next_section():
             self._start_successors(section)
             for uid in [uid for uid in self._specs if uid in self._outdated and uid not in self._unreplaced]:
-                if self._with_stranded({uid}) == {uid}:  # an old version's last of its role leaves with the rest
+                if self._with_stranded({uid}) == {uid}:  # an old version's last of a role waits for the others
                     self._add_step(leaving={uid})
 
         kept = self._without_suffixes({uid: spec for uid, spec in self._specs.items() if uid not in self._outdated})
@@ -94,7 +94,7 @@ class RolloutPlanner:
         return self._steps
 
     def _spec(self, plan: InstancePlan) -> InstanceSpec:
-        return InstanceSpec(plan, self._target.version, self._target.resolved)
+        return InstanceSpec(plan, self._target)
 
     def _current(self, section: Section) -> list[int]:
         return [uid for uid, spec in self._specs.items() if uid not in self._outdated and spec.plan.section == section]
@@ -110,7 +110,7 @@ class RolloutPlanner:
         return min(wanted, key=growth).section if wanted else None
 
     def _start_successors(self, section: Section) -> None:
-        """One step, which stops as few instances as it can."""
+        """Adds one step that starts a successor, and stops as few instances as possible to make room for it."""
         evicted: list[int] = []
         while True:
             try:
@@ -121,7 +121,7 @@ class RolloutPlanner:
                 if candidate is None:
                     raise
                 evicted.append(candidate)
-        for uid in evicted[:-1]:  # keep any whose GPUs turn out not to be needed
+        for uid in evicted[:-1]:  # spare any instance whose GPUs turn out not to be needed
             with suppress(Refused):
                 added = self._place(section, self._with_stranded(set(evicted) - {uid}))
                 evicted.remove(uid)
@@ -150,7 +150,7 @@ class RolloutPlanner:
         return min(candidates, key=cost, default=None)
 
     def _with_stranded(self, leaving: Collection[int]) -> set[int]:
-        """These, and the rest of any old version that could not serve without them."""
+        """These instances, plus the rest of any old version that could not serve without them."""
         staying = {uid: spec for uid, spec in self._specs.items() if uid not in leaving}
         old_versions = {spec.version for spec in staying.values()} - {self._target.version}
         ended = {
@@ -161,12 +161,12 @@ class RolloutPlanner:
         return {*leaving, *(uid for uid, spec in staying.items() if spec.version in ended)}
 
     def _predecessor(self, section: Section, leaving: Collection[int]) -> int | None:
-        """One that has stopped comes first, as its name is free."""
+        """The outdated instance to replace next. One that has stopped is preferred, as its name is free."""
         candidates = [uid for uid in self._unreplaced if self._outdated[uid].section == section]
         return min(candidates, key=lambda uid: uid in self._specs and uid not in leaving, default=None)
 
     def _place(self, section: Section, leaving: set[int]) -> Sequence[InstancePlan]:
-        """An instance of the section, and one of any role that its version would lack. Raises Refused without room."""
+        """Places an instance of the section, plus one of any role that its version lacks. Raises Refused if full."""
         staying = {uid: spec for uid, spec in self._specs.items() if uid not in leaving}
         sections = {section}
         if not self._target.config.colocated:
@@ -192,7 +192,7 @@ class RolloutPlanner:
         raise Refused("A successor needs its predecessor's GPUs.")
 
     def _is_well_placed(self, plan: InstancePlan, neighbours: Sequence[InstancePlan]) -> bool:
-        """Whether it is as well off as an instance of a new launch. It keeps its place once the rollout is over."""
+        """Whether its GPUs are as good as a launch would give it. It stays on them after the update."""
         launch = self._target.resolved.plan.instances
         peers = [each for each in launch if each.section == plan.section] or launch
         least_memory = min(rank.memory_fraction for each in peers for rank in each.ranks)
@@ -234,7 +234,7 @@ class RolloutPlanner:
 
 
 def _num_islands(plan: InstancePlan) -> int:
-    return len({(place.node, place.gpu.island) for place in plan.node_gpus})
+    return len({(each.node, each.gpu.island) for each in plan.node_gpus})
 
 
 def _most_ranks_on_a_gpu(plan: InstancePlan, instances: Iterable[InstancePlan]) -> int:
@@ -243,8 +243,8 @@ def _most_ranks_on_a_gpu(plan: InstancePlan, instances: Iterable[InstancePlan]) 
 
 
 def mapping_notes(target: Target, states: Sequence[Specs]) -> list[str]:
-    """Warns of the restarts that the reconciler will add, to free GPU memory that vLLM keeps mapped."""
-    mapping_role = kv_mapping_role(target.resolved)
+    """Warns about the restarts that the reconciler will add, to free GPU memory that vLLM keeps mapped."""
+    mapping_role = target.backend.kv_mapping_role
     if mapping_role is None:
         return []
     stopped: list[InstanceSpec] = []
@@ -266,7 +266,7 @@ class StepSummary:
     """A step as the operator sees it."""
 
     stop: list[str]
-    rename: dict[str, str]  # with its role, if the new name is another role's
+    rename: dict[str, str]  # old name to new name; a name of the other role means a change of role
     start: list[InstancePlan]
     requests_wait: bool  # nothing serves until the step is over
 
@@ -286,12 +286,12 @@ class StepSummary:
         """Empty if no instance changes."""
         parts = [f"drain and stop {' and '.join(self.stop)}"] if self.stop else []
         parts += [f"{old} becomes {new}" for old, new in self.rename.items()]
-        parts += [f"start {plan.name}{_describe_place(plan)}" for plan in self.start]
+        parts += [f"start {plan.name}{_describe_gpus(plan)}" for plan in self.start]
         return ", ".join(parts) + (" (new requests wait meanwhile)" if parts and self.requests_wait else "")
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"start": [plan.summary() for plan in self.start], "text": str(self)}
 
 
-def _describe_place(plan: InstancePlan) -> str:
+def _describe_gpus(plan: InstancePlan) -> str:
     return f" on GPU {format_gpu_ids(plan.gpus)} of {' and '.join(plan.nodes)}" if plan.gpus else ""
