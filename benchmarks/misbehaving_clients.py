@@ -1,9 +1,9 @@
-"""What each misbehaving client does to the others. Exits with 1 if a target is missed.
+"""Measures how each misbehaving client affects other clients. Exits with 1 if a target is missed.
 
 python -m benchmarks.misbehaving_clients [CLIENT ...]
 
 It launches a tiny model on the CPU. While each client runs, a bystander streams and /health is polled. /health never
-waits for an engine, so a gap that comes with a slow /health is the router's, and one without is an engine's step.
+waits for an engine, so the router caused a gap between tokens if /health was slow too. Otherwise an engine step did.
 """
 
 import argparse
@@ -27,9 +27,9 @@ from tests.deployments import deploy, eventually, survivors
 from tests.tiny_models import make_checkpoint
 
 CONTEXT = 32_768
-MOST_GAP_SECONDS = 1  # during any one request; a crowd takes its share of the engines
-MOST_HEALTH_SECONDS = 2
-MOST_ROUTER_MIB = 1024
+MAX_GAP_SECONDS = 1  # inter-token latency beside a single request; many requests rightly slow the engines
+MAX_HEALTH_SECONDS = 2
+MAX_ROUTER_MIB = 1024
 ROW = "{:<26} {:>6} {:>10} {:>11} {:>9}  {:<28} {}"
 
 
@@ -68,7 +68,7 @@ class Observer:
         return result, self._observed
 
     def _stream(self):
-        """A new stream's wait for its first token is time in the queue, and no gap."""
+        """Measures inter-token latency only. The TTFT of each new stream includes queueing, so it is ignored."""
         body = {"prompt": "Hello", "max_tokens": CONTEXT - 8, "ignore_eos": True, "return_token_ids": True}
         last = None
         try:
@@ -111,7 +111,7 @@ def is_healthy(url):
 
 
 def has_at_most(deployment, sequences):
-    """Whether the deployment serves, and neither the router nor an engine has more than so many."""
+    """Whether the deployment is ready, and neither the router nor any engine has more than that many sequences."""
     try:
         status = deployment.status()
     except requests.RequestException:
@@ -140,9 +140,9 @@ def missed_targets(client, endings, observed):
     missed = {
         "answers": not endings.keys() <= client.allowed,
         "bystander failed": observed.bystander_failed,
-        "gap": client.one_request and observed.gap >= MOST_GAP_SECONDS,
-        "/health": observed.health_failed or observed.health >= MOST_HEALTH_SECONDS,
-        "memory": observed.router_mib >= MOST_ROUTER_MIB,
+        "gap": client.one_request and observed.gap >= MAX_GAP_SECONDS,
+        "/health": observed.health_failed or observed.health >= MAX_HEALTH_SECONDS,
+        "memory": observed.router_mib >= MAX_ROUTER_MIB,
         "restart": observed.restarted,
     }
     return [target for target, is_missed in missed.items() if is_missed]

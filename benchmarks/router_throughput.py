@@ -2,8 +2,8 @@
 
     python -m benchmarks.router_throughput --routers 4 --model FOLDER
 
-Each router is a process with a real tokenizer, pinned to a core of its own. Other processes, on the other cores, play
-the rest over real sockets: prefill and decode engines that speak `disagg.protocol`, and clients that stream chat
+Each router is a process with a real tokenizer, pinned to a core of its own. Other processes, on the other cores, are
+the rest, over real sockets: prefill and decode engines that speak `disagg.protocol`, and clients that stream chat
 completions and send a new one as each ends. Every step of an engine gives each of its sequences one token of real text.
 
 It reports tokens for each second of wall time, and for each second of the routers' own CPU time. A router that is
@@ -114,7 +114,7 @@ class RouterSession:
 
 @dataclass
 class Received:
-    """By the clients of one process."""
+    """What the clients of one process have received."""
 
     num_events: int = 0
     num_reads: int = 0
@@ -202,7 +202,7 @@ class Child:
 
 
 def choose_cores(num_routers: int) -> tuple[list[int], list[int]]:
-    """A core for each router, and those for the rest. If there are enough, a router's other hyperthread stays idle."""
+    """Returns a core for each router, and the remaining cores. A router's sibling hyperthread is left idle."""
     allowed = sorted(os.sched_getaffinity(0))
     threads_by_core: dict[str, list[int]] = {}
     for cpu in allowed:

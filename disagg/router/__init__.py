@@ -1,6 +1,6 @@
-"""The OpenAI API in front of the instances: it tokenizes, routes, hands off, retries and counts.
+"""The HTTP API in front of the instances. It tokenizes, routes, coordinates KV transfers, retries and keeps metrics.
 
-A request passes `connections`, `http` and `body`, then a handler in `apis`. The handler gives it to `dispatch`, which
-chooses endpoints from the `pool` and runs it there through one of the `backends`. All along, its ticket from
-`admission` keeps it within the `limits`.
+A request goes through `connections` and `http`, where `admission` enforces the shared `limits`, to a handler in `apis`.
+The handler gives each choice to `dispatch`, which picks endpoints from the `pool` and runs the choice there through one
+of the `backends`. The output goes back through the handler, and `response` writes it to the client.
 """

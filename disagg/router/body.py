@@ -1,4 +1,4 @@
-"""A request's body: it is received within limits of size and time, and measured before it is parsed."""
+"""Reads a request's body within the limits on size and time, and measures its JSON before parsing it."""
 
 import asyncio
 
@@ -6,65 +6,56 @@ from aiohttp import web
 from pydantic_core import from_json
 
 from disagg.router import limits
-from disagg.router.admission import Ticket
-from disagg.router.connections import Connection
 from disagg.router.errors import ApiError, Json
+from disagg.router.memory import Account
 
-# What parsed JSON takes in memory, at most
+# Upper bounds on the memory that parsed JSON takes
 NODE_BYTES = 128
 NUMBER_BYTES = 40
 NUMBER_BYTES_PER_CHARACTER = 10  # short integers cost less, as Python shares their objects
 
 
-async def receive_body(request: web.Request, ticket: Ticket) -> bytes:
-    """The ticket holds the body's length afterwards."""
-    held = request.content_length or 0
-    _check_size(held)
-    ticket.hold(held)
-
-    connection = Connection.of(request)
-    connection.set_waiting(True)
-    data = bytearray()
+async def receive_body(request: web.Request, account: Account) -> bytes:
+    """Unlike `request.read()`, this counts the body as it grows, and does not keep it until the response ends."""
+    declared = request.content_length or 0  # the body is longer if it is chunked or compressed
+    chunks: list[bytes] = []
+    received = 0
     try:
         async with asyncio.timeout(limits.UPLOAD_SECONDS):
-            async for chunk in request.content.iter_any():
-                connection.consume(len(chunk))
-                data += chunk
-                if len(data) > held:  # it is chunked or compressed
-                    _check_size(len(data))
-                    ticket.hold(len(data) - held)
-                    held = len(data)
-        connection.set_waiting(False)
-        return bytes(data)
+            while (size := max(declared, received)) <= limits.MAX_BODY_BYTES:
+                account.set("body", size)
+                if not (chunk := await request.content.readany()):
+                    return b"".join(chunks)
+                chunks.append(chunk)
+                received += len(chunk)
+        raise ApiError(413, f"The body is larger than {limits.MAX_BODY_BYTES >> 20} MiB.")
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {limits.UPLOAD_SECONDS:g} s.") from None
     except web.RequestPayloadError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     finally:
-        data.clear()  # an error's traceback would keep it
+        chunks.clear()  # an error's traceback would keep them alive
 
 
-def _check_size(num_bytes: int) -> None:
-    if num_bytes > limits.MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is larger than {limits.MAX_BODY_BYTES >> 20} MiB.")
+def measure_json(*documents: bytes) -> int:
+    """Estimates the memory that the documents will take once parsed. Refuses too many nodes, without building any."""
+    num_nodes = num_bytes = 0
+    for data in documents:
+        has_escapes = b"\\" in data  # searching for one byte is much faster than for two
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if has_escapes else data
+        num_nodes += unescaped.count(b'"') // 2
+        structure = b""
+        if num_nodes <= limits.MAX_JSON_NODES:
+            structure = b"".join(unescaped.split(b'"')[::2])  # everything outside strings
+            num_nodes += structure.count(b"[") + structure.count(b"{")
+        if num_nodes > limits.MAX_JSON_NODES:
+            raise ApiError(400, f"The body has more than {limits.MAX_JSON_NODES} strings, keys, lists and objects.")
 
-
-def parsed_size(data: bytes) -> int:
-    """About how much memory the JSON will take. It refuses a body with too many nodes, without building any."""
-    has_escapes = b"\\" in data  # a search for one byte is far quicker than one for two
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if has_escapes else data
-    num_nodes = unescaped.count(b'"') // 2
-    structure = b""
-    if num_nodes <= limits.MAX_JSON_NODES:
-        structure = b"".join(unescaped.split(b'"')[::2])  # all that is outside strings
-        num_nodes += structure.count(b"[") + structure.count(b"{")
-    if num_nodes > limits.MAX_JSON_NODES:
-        raise ApiError(400, f"The body has more than {limits.MAX_JSON_NODES} strings, keys, lists and objects.")
-
-    number_bytes = min(NUMBER_BYTES * structure.count(b","), NUMBER_BYTES_PER_CHARACTER * len(structure))
-    is_ascii = data.isascii() and not (has_escapes and b"\\u" in data)
-    bytes_per_character = 1 if is_ascii else 4  # one wide character widens its string
-    return NODE_BYTES * num_nodes + number_bytes + bytes_per_character * (len(data) - len(structure))
+        is_ascii = data.isascii() and not (has_escapes and b"\\u" in data)
+        bytes_per_character = 1 if is_ascii else 4  # one wide character widens its whole string
+        num_bytes += bytes_per_character * (len(data) - len(structure))
+        num_bytes += min(NUMBER_BYTES * structure.count(b","), NUMBER_BYTES_PER_CHARACTER * len(structure))
+    return NODE_BYTES * num_nodes + num_bytes
 
 
 def parse_body(data: bytes) -> Json:
@@ -77,3 +68,10 @@ def parse_body(data: bytes) -> Json:
     if body.get("kv_transfer_params") is not None:
         raise ApiError(400, "kv_transfer_params is refused: the router directs transfers.", "kv_transfer_params")
     return body
+
+
+def count_choices(body: Json) -> int:
+    """Prompts times `n`. A malformed value counts as 1, and is refused later by the handler or by vLLM."""
+    prompt, n = body.get("prompt"), body.get("n")
+    is_batch = "messages" not in body and isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return (len(body["prompt"]) if is_batch else 1) * (n if type(n) is int and n > 0 else 1)

@@ -1,4 +1,4 @@
-"""Runs a request on either engine: it waits until the request can be placed, and retries when an attempt fails."""
+"""The dispatcher. It waits until a request can be placed, runs it on either kind of engine, and retries failures."""
 
 import asyncio
 import logging
@@ -10,22 +10,23 @@ from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from disagg.router.admission import Ticket
+from disagg.router.context import RequestContext
 from disagg.router.errors import ApiError
+from disagg.router.event_loop import yield_if_busy
 from disagg.router.metrics import RouterMetrics
 from disagg.router.placement import Demand, LinkState, Placement, RouteOverride, RoutingMode, place
-from disagg.router.pool import EndpointT, InstanceInfo, InstancePool
+from disagg.router.pool import FIRST_VERSION, EndpointT, InstanceInfo, InstancePool
 from disagg.router.quarantine import Crash, Suspect, WatchedAttempt
 from disagg.router.tenants import Tenant
 from disagg.router.timeline import Attempt, Timeline
 from topology.plan import Role
 
 log = logging.getLogger(__name__)
-OutputT = TypeVar("OutputT", bound=Sized)  # tokens or chunks that have come together
+OutputT = TypeVar("OutputT", bound=Sized)  # a batch of tokens or chunks that arrived together
 
 ROUTE_HEADER = "X-Disagg-Route"
-MAX_ATTEMPTS = 6  # in a row, with no progress
-SILENT_SECONDS_TO_PROVE = 1.0
+MAX_ATTEMPTS = 6  # consecutive attempts that make no progress
+SILENT_SECONDS_TO_PROVE = 1.0  # without streaming, running this long counts as progress (see quarantine.py)
 MAX_WAIT_SECONDS = 600.0  # long enough for an instance to restart
 CRASHES_ENGINE = "This request crashes the engine, even when it runs alone, so it is refused. Tell the operator."
 
@@ -53,12 +54,30 @@ def parse_route_header(headers: Mapping[str, str], instances: list[InstanceInfo]
     raise ApiError(400, f"{ROUTE_HEADER} takes `handoff`, one instance, or PREFILL,DECODE. The instances are {names}.")
 
 
+async def bind_version(pool: InstancePool[Any], context: RequestContext, fallback: int = FIRST_VERSION) -> int:
+    """Returns the request's model version, which the first call chooses.
+
+    A rolling update does not stop that version's instances until the request has finished. If the old version has
+    stopped admitting requests and the new one has not started yet, this waits.
+    """
+    while context.version is None:
+        version = context.version = pool.choose_version(fallback)
+        if version is None:
+            await pool.wait_for_change()
+        else:
+            pool.requests_by_version[version] += 1
+            context.ticket.on_finish.callback(pool.requests_by_version.subtract, [version])
+            fingerprints = (instance.fingerprint for instance in pool.instances_of(version))
+            context.summary.fingerprint = next(filter(None, fingerprints), None)
+    return context.version
+
+
 class AttemptFailed(Exception):
     """A failure that another attempt may avoid."""
 
     def __init__(self, reason: str, crashed: InstanceInfo | None = None) -> None:
         super().__init__(reason)
-        self.crashed = crashed  # the instance that died; if none did, the failure counts as the KV transfer's
+        self.crashed = crashed  # the instance that died; None means that the KV transfer failed
 
 
 class AttemptPreempted(Exception):
@@ -69,15 +88,15 @@ class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
     """What the dispatcher places and retries as one unit, usually one choice. Each back end has a subclass."""
 
     resumable: bool  # whether a new attempt can continue after the output of a failed one
-    is_silent = False  # it has no output until its answer is complete
+    is_silent = False  # True if the engine sends no output until the answer is complete
 
-    def __init__(self, request_id: str, ticket: Ticket, route: RouteOverride) -> None:
-        self.request_id = request_id
-        self.ticket = ticket
+    def __init__(self, context: RequestContext, route: RouteOverride) -> None:
+        self.context = context
+        self.request_id = context.request_id
         self.route = route
         self.times = Timeline(arrived=time.monotonic())
-        self.suspect: Suspect | None = None  # its record, while it may be the cause of a crash
-        # A back end that knows where a transfer failed records it here, and later placements take it into account.
+        self.suspect: Suspect | None = None  # set while the request is suspected of causing a crash
+        # The back end records failed KV transfers here, so that the next placement can avoid those endpoints.
         self.failed_transfers: Counter[str] = Counter()  # by endpoint key
 
     @abstractmethod
@@ -90,7 +109,7 @@ class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
 
     @abstractmethod
     def canary(self, placement: Placement[EndpointT]) -> AsyncGenerator[Any, None]:
-        """An attempt at a short, harmless request in place of this one."""
+        """Runs a short, harmless request instead of this one, to check that the instances work at all."""
 
 
 class Dispatcher(Generic[EndpointT]):
@@ -102,13 +121,13 @@ class Dispatcher(Generic[EndpointT]):
         """Yields the request's outputs. After a failed attempt, it places the request again."""
         num_failures = 0
         has_output = False
-        cause = None  # of the last attempt's end
+        cause = None  # why the previous attempt ended
         silent_seconds = SILENT_SECONDS_TO_PROVE
-        await self._pool.bind(request.ticket)
+        await bind_version(self._pool, request.context)
         request.suspect = self._pool.quarantine.find(request.digest)
         while True:
             placement = await self._wait_for_placement(request)
-            request.ticket.fingerprint = placement.decode.instance.fingerprint
+            request.context.summary.fingerprint = placement.decode.instance.fingerprint
             for endpoint in placement.endpoints:
                 endpoint.last_chosen = time.monotonic_ns()
             instances = ">".join(endpoint.name for endpoint in placement.endpoints)
@@ -124,7 +143,7 @@ class Dispatcher(Generic[EndpointT]):
                             watched.on_outputs(len(output))
                             if not has_output:
                                 has_output = True
-                                request.ticket.begin_answer()
+                                request.context.ticket.input.protect()  # an answer that has begun is never evicted
                             yield output
                 except GeneratorExit:  # the caller has its last output
                     watched.prove()
@@ -137,7 +156,7 @@ class Dispatcher(Generic[EndpointT]):
                     if failure.crashed:
                         crash = Crash(failure.crashed.name, failure.crashed.incarnation)
                         request.suspect = watched.on_crash(crash, request.digest)
-                        # The next attempt starts from the beginning, and proves nothing until it gets further.
+                        # The next attempt starts over, so it must outlast this one to count as progress.
                         silent_seconds = max(silent_seconds, 2 * watched.seconds_running)
                     self._check_may_retry(request, failure, num_failures, has_output)
                     cause = "crash" if failure.crashed else "transfer"
@@ -159,7 +178,7 @@ class Dispatcher(Generic[EndpointT]):
             raise ApiError(503, f"The request failed {num_failures} times. The last time, {failure}.") from None
 
     def _refuse_if_culprit(self, request: RoutedRequest[EndpointT, Any]) -> None:
-        """An equal request may have been found out meanwhile."""
+        """Looks the request up again, as an identical one may have been identified as the culprit in the meantime."""
         known = request.suspect and self._pool.quarantine.suspects.get(request.suspect.digest)
         if known and known.is_culprit:
             raise ApiError(400, CRASHES_ENGINE, code="request_crashes_engine") from None
@@ -167,7 +186,7 @@ class Dispatcher(Generic[EndpointT]):
     async def _isolate(
         self, request: RoutedRequest[EndpointT, Any], placement: Placement[EndpointT], watched: WatchedAttempt
     ) -> None:
-        """Returns once a crash of the placement's instances could be blamed on this request."""
+        """Waits until this request would be the only possible cause of a crash of the placement's instances."""
         while watched.must_wait:
             await self._pool.wait_for_change()
         self._check_still_available(placement)
@@ -183,20 +202,20 @@ class Dispatcher(Generic[EndpointT]):
             raise AttemptPreempted
 
     async def _wait_for_placement(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT]:
-        await request.ticket.take_turn()
-        if placement := self._place(request):  # as most requests do not wait, they are spared the timer
+        await yield_if_busy()
+        if placement := self._place(request):  # the common case, which needs no timeout
             return placement
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(MAX_WAIT_SECONDS):
                     return await self._place_when_possible(request)
-            # A replacement takes as long as its weights do to load. The supervisor ends one that makes no progress.
+            # Keep waiting while a replacement loads its weights. The supervisor stops one that makes no progress.
             if not any(instance.state in ("draining", "starting") for instance in self._pool.instances):
                 raise ApiError(503, f"No instance could serve the request for {MAX_WAIT_SECONDS:g} s.")
 
     async def _place_when_possible(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT]:
         while True:
-            await request.ticket.take_turn()  # a thousand choices can get here at once
+            await yield_if_busy()  # a thousand choices can get here at once
             placement = self._place(request)
             if placement:
                 return placement
@@ -211,9 +230,9 @@ class Dispatcher(Generic[EndpointT]):
         return place(request, _UsableEndpoints(self._pool, request))
 
     def _can_be_served_later(self, request: RoutedRequest[EndpointT, Any]) -> bool:
-        """Whether every instance that it needs is up or on its way up. A draining one may restart, or be replaced."""
+        """Whether every instance that the request needs is up or starting. A draining one counts, as it may restart."""
         route = request.route
-        expected = [each for each in self._pool.instances_of(request.ticket.version) if each.state != "failed"]
+        expected = [each for each in self._pool.instances_of(request.context.version) if each.state != "failed"]
         names = {instance.name for instance in expected}
         if any(target.partition("/")[0] not in names for target in route.targets):
             return False
@@ -223,11 +242,11 @@ class Dispatcher(Generic[EndpointT]):
         return "colocated" in roles or roles == {"prefill", "decode"}
 
     def _check_links(self, request: RoutedRequest[EndpointT, Any]) -> None:
-        """Refuses a hand-off if every link that it could use has failed, and no other is on its way."""
+        """Refuses a hand-off if every link that it could use has failed, and no other instance is starting."""
         route = request.route
         if route.alone or request.routing_mode() is not RoutingMode.HANDOFF:
             return
-        instances = self._pool.instances_of(request.ticket.version)
+        instances = self._pool.instances_of(request.context.version)
         prefills = self._all_endpoints(instances, "prefill", route.prefill)
         decodes = self._all_endpoints(instances, "decode", route.decode)
         failures = [self._pool.link_failure(prefill, decode) for prefill in prefills for decode in decodes]
@@ -237,7 +256,7 @@ class Dispatcher(Generic[EndpointT]):
             )
 
     def _all_endpoints(self, instances: list[InstanceInfo], role: Role, target: str | None) -> list[EndpointT]:
-        """The endpoints that could take a request, or none at all if more are expected."""
+        """All endpoints that could take a request. The list is empty if any instance has yet to connect."""
         endpoints = []
         for instance in instances:
             is_wanted = instance.role == role and (not target or instance.name == target.partition("/")[0])
@@ -262,19 +281,19 @@ class _UsableEndpoints(Generic[EndpointT]):
 
     def candidates(self, role: Role | None, target: str | None) -> list[EndpointT]:
         request = self.request
-        endpoints = self.pool.available(role, request.ticket.version)
+        endpoints = self.pool.available(role, request.context.version)
         if target:
             endpoints = [endpoint for endpoint in endpoints if endpoint.matches(target)]
 
         if reserved := self.pool.quarantine.reserved:
             endpoints = [endpoint for endpoint in endpoints if endpoint.instance.incarnation not in reserved]
 
-        # A suspect is tried only where it has already done its harm, if any such instance is left.
+        # Retry a suspect on the instances that it has already crashed, if any are left, to spare the others.
         if request.suspect and request.suspect.needs_isolation:
             crashed = {crash.instance for crash in request.suspect.crashes}
             harmed = {
                 instance.name
-                for instance in self.pool.instances_of(request.ticket.version)
+                for instance in self.pool.instances_of(request.context.version)
                 if instance.name in crashed and role in (None, instance.role) and instance.state != "failed"
             }
             if harmed and not target:

@@ -27,7 +27,7 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> Json:
         error_type = ANTHROPIC_ERROR_TYPES.get(self.status, self.type if self.status < 500 else "api_error")
-        # Agents know by these words that it is time to compact their history.
+        # Agents match on these words to decide when to compact their history.
         message = f"prompt is too long: {self}" if self.code == "context_length_exceeded" else str(self)
         details = {"details": {"error_code": self.code}} if self.code else {}
         return {"type": "error", "error": {"type": error_type, "message": message, **details}}
@@ -36,3 +36,10 @@ class ApiError(Exception):
         headers = {"Retry-After": "1"} if self.status in (429, 503) else {}
         body = self.anthropic_body() if for_anthropic else self.body()
         return web.json_response(body, status=self.status, headers=headers)
+
+    def raw_response(self) -> bytes:
+        """The response as bytes of HTTP, for a connection that is about to be closed."""
+        response = self.response()
+        headers = {**response.headers, "Content-Length": len(response.text or ""), "Connection": "close"}
+        lines = [f"HTTP/1.1 {self.status} {response.reason}", *(f"{name}: {value}" for name, value in headers.items())]
+        return "\r\n".join([*lines, "", response.text or ""]).encode()

@@ -1,29 +1,28 @@
-"""The HTTP side of every request, whatever the engine: its id, the API key, its ticket, errors, streams, log."""
+"""The HTTP side of every request, for either engine: its id, API key, admission, errors and log line."""
 
-import asyncio
 import re
 import time
 import traceback
 import uuid
-from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing, closing
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import cast
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import StreamWriter
 from aiohttp.typedefs import Handler
 
 from disagg.router import limits
 from disagg.router.admission import AdmissionControl, Ticket
-from disagg.router.body import parse_body, parsed_size, receive_body
+from disagg.router.body import count_choices, measure_json, parse_body, receive_body
 from disagg.router.connections import Connection
+from disagg.router.context import RequestContext
 from disagg.router.errors import ApiError, Json
+from disagg.router.event_loop import yield_if_busy
 from disagg.router.metrics import RequestSummary, RouterMetrics
 from disagg.router.request_log import CLIENT_LEFT, RequestRecord, private_logger
+from disagg.router.response import BufferedResponse, as_events, as_named_events
 from disagg.router.tenants import Tenant
 from disagg.router.tracing import Tracing
 
@@ -37,38 +36,36 @@ POLLED_PATHS = (*OPEN_PATHS, "/status", "/metrics")  # these are not logged
 ANTHROPIC_PATH = "/v1/messages"
 SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-WRITE_BYTES = 1 << 16  # the most that is given to a socket at once
 ADMISSION = web.AppKey("admission", AdmissionControl)
 
 _record: ContextVar[RequestRecord] = ContextVar("record")
 _tenant: ContextVar[Tenant] = ContextVar("tenant")
 
 
-@dataclass
-class ApiRequest:
-    """All that a handler in `apis` knows of an HTTP request."""
+def _openai_error_events(error: ApiError) -> list[bytes]:
+    return [msgspec.json.encode(error.body()), b"[DONE]"]
 
-    request_id: str  # safe in a log and in a header
-    response_id: str  # the same, unless the body has a `request_id` that is not
+
+@dataclass(kw_only=True)
+class ApiRequest(RequestContext):
+    """An HTTP request as a handler in `apis` sees it."""
+
+    response_id: str  # the request id, unless the body has a `request_id` that is not safe to log
     trace_headers: dict[str, str]  # the client's W3C trace context
     path: str
     path_params: Mapping[str, str]
     headers: Mapping[str, str]
     arrival_time: float
-    ticket: Ticket
-    body: Json  # empty for a GET, and once a generation has begun
-    body_bytes: int  # about how much memory the body takes
-    stream: bool
-    summary: RequestSummary  # a handler fills in what it knows
-    may_lower_max_tokens: bool = False  # to what the context has room for; otherwise such a request is refused
+    body: Json  # empty for a GET, and once the handler has returned
+    body_bytes: int  # its length as JSON
+    may_lower_max_tokens: bool = False  # to fit the context length; otherwise such a request is refused
+    error_events: Callable[[ApiError], list[bytes]] = _openai_error_events  # the last chunks of a stream that fails
 
 
-# Returns the JSON of the response.
-JsonHandler = Callable[[ApiRequest], Awaitable[bytes]]
-# Each item has all that is ready: the JSON of some chunks of a stream, or else some pieces of the whole response.
-# An empty item stands for a token with nothing to show yet. It starts the stream.
+JsonHandler = Callable[[ApiRequest], Awaitable[bytes]]  # returns the JSON of the response
+# Each item is all the JSON that is ready: some chunks of a stream, or else the next pieces of the whole response.
+# An empty item stands for a token that has no text yet. It still starts the stream.
 Payloads = AsyncGenerator[list[bytes], None]
-# It keeps only what it needs of the body, and has the ticket hold that.
 GenerationHandler = Callable[[ApiRequest], Awaitable[Payloads]]
 
 
@@ -83,11 +80,13 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics, tracing: Traci
             _choose_request_id(request), time.monotonic(), summary, trace_headers=_trace_headers(request)
         )
         _record.set(record)
+        Connection.of(request).set_idle(False)
         try:
             response = await respond(request, handler, record)
             summary.status = response.status
             return response
-        finally:  # a disconnect cancels the handler
+        finally:  # also runs when the client disconnects, which cancels the handler
+            Connection.of(request).set_idle(True)
             if summary.route not in POLLED_PATHS:
                 record.close(request.method if resource else "-", metrics, tracing)
 
@@ -97,16 +96,15 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics, tracing: Traci
             return error.response(for_anthropic=request.path.startswith(ANTHROPIC_PATH))
 
         try:
-            connection = Connection.of(request)
-            connection.begin_request()
-            if request.path not in OPEN_PATHS:
+            if request.path not in OPEN_PATHS:  # health checks do not wait behind other requests
+                await yield_if_busy(is_new_request=True)
                 tenant = admission.tenants.authenticate(request.headers)
                 _tenant.set(tenant)
                 record.summary.tenant = tenant.name
             response = await handler(request)
         except ApiError as error:
             response = refuse(error)
-            traceback.clear_frames(error.__traceback__)  # they hold the body, which must not wait for the collector
+            traceback.clear_frames(error.__traceback__)  # frees the body now, not at the next garbage collection
         except web.HTTPException as error:
             response = refuse(ApiError(error.status, f"{error.reason}: {request.method} {request.path}"))
         except ConnectionError:
@@ -115,11 +113,14 @@ def make_app(admission: AdmissionControl, metrics: RouterMetrics, tracing: Traci
             log.exception("request %s: internal error", record.request_id)
             response = refuse(ApiError(500, f"Internal error; see the router's log for request {record.request_id}."))
 
-        connection.end_request(request, response)
+        if not request.content.is_eof():
+            response.force_close()
+            # Drop the rest of the body unparsed. aiohttp would inflate it, and 1 GiB stalled every stream for 1.7 s.
+            request.protocol.close()
         if not response.prepared:
             response.headers[REQUEST_ID_HEADER] = record.request_id
-            if request.writer.output_size:  # another response was under way, and cannot be finished
-                connection.abort()
+            if request.writer.output_size and request.transport:  # another response has begun, and cannot be finished
+                request.transport.abort()
         if request.method == "POST":
             metrics.totals.count("requests", str(response.status))
         return response
@@ -134,63 +135,120 @@ def current_tenant() -> Tenant:
     return _tenant.get()
 
 
-@contextmanager
-def _ticket(request: web.Request) -> Iterator[Ticket]:
-    with request.app[ADMISSION].ticket(current_tenant()) as ticket:
-        try:
-            yield ticket
-        finally:
-            _record.get().summary.fingerprint = ticket.fingerprint
-
-
 def json_route(method: str, path: str, handler: JsonHandler) -> web.RouteDef:
     async def handle(http_request: web.Request) -> web.StreamResponse:
-        with _ticket(http_request) as ticket:
-            request = await _read_request(http_request, ticket, needs_place=False)
-            payload = await handler(request)
-            _drop_body(request)
-            ticket.hold(len(payload))
-            return await _send_json(http_request, request, deque([payload]))
+        with closing(Ticket(http_request.app[ADMISSION], current_tenant())) as ticket:
+            async with ticket.interruptible():
+                request = await _read_request(http_request, ticket, is_generation=False)
+                with closing(_make_response(http_request, request)) as response:
+                    response.append(await handler(request))
+                    _drop_body(request)
+                    ticket.raise_if_interrupted()
+                    return await response.send_json()
 
     return web.route(method, path, handle)
 
 
 def generation_route(path: str, handler: GenerationHandler, named_events: bool = False) -> web.RouteDef:
-    """With `named_events`, each chunk begins with its `type`, and the handler itself writes how a stream ends."""
+    """With `named_events`, each chunk begins with its `type`, and a stream does not end in [DONE]."""
 
     async def handle(http_request: web.Request) -> web.StreamResponse:
-        with _ticket(http_request) as ticket:
-            request = await _read_request(http_request, ticket, needs_place=True)
-            async with aclosing(await handler(request)) as payloads:
+        with closing(Ticket(http_request.app[ADMISSION], current_tenant())) as ticket:
+            async with ticket.interruptible():
+                request = await _read_request(http_request, ticket, is_generation=True)
+                payloads = await handler(request)
                 _drop_body(request)
+            with closing(_make_response(http_request, request)) as response:
                 if request.stream:
-                    return await _send_events(http_request, request, payloads, named_events)
-                return await _send_json(http_request, request, await gather_pieces(payloads, ticket))
+                    return await _send_stream(request, response, payloads, named_events)
+                async with ticket.interruptible(), aclosing(payloads):
+                    async for pieces in payloads:
+                        response.append(b"".join(pieces))
+                        ticket.raise_if_interrupted()
+                        await yield_if_busy()
+                    return await response.send_json()
 
     return web.post(path, handle)
 
 
-async def gather_pieces(payloads: Payloads, ticket: Ticket) -> deque[bytes]:
-    """The pieces of a response that is not streamed. The ticket holds their length afterwards."""
-    pieces: deque[bytes] = deque()
+async def whole_payload(payloads: Payloads) -> bytes:
+    """Joins the pieces of a response that is not streamed."""
     async with aclosing(payloads):
-        async for ready in payloads:
-            ticket.hold(sum(map(len, ready)))
-            pieces += ready
-    return pieces
+        return b"".join([piece async for pieces in payloads for piece in pieces])
 
 
-async def whole_payload(payloads: Payloads, ticket: Ticket) -> bytes:
-    payload = b"".join(await gather_pieces(payloads, ticket))
-    ticket.release(len(payload))
-    return payload
+async def _read_request(request: web.Request, ticket: Ticket, is_generation: bool) -> ApiRequest:
+    record = _record.get()
+    body: Json = {}
+    data = b""
+    if request.method == "POST":
+        if is_generation:  # if the queue is full, the body is never read
+            request.app[ADMISSION].check_room(current_tenant())
+        Connection.of(request).set_idle(True)
+        data = await receive_body(request, ticket.input)
+        Connection.of(request).set_idle(False)
+        await yield_if_busy(is_new_request=True)
+        ticket.input.set("body", 2 * measure_json(data))  # validation makes a second copy
+        await yield_if_busy(is_new_request=True)
+        ticket.raise_if_interrupted()
+        body = parse_body(data)
+        if is_generation:
+            ticket.take_slots(count_choices(body))
+        await yield_if_busy(is_new_request=True)
+    response_id = _adopt_body_id(request, body, record)
+    return ApiRequest(
+        request_id=record.request_id,
+        tenant=current_tenant(),
+        stream=is_generation and bool(body.get("stream")),
+        summary=record.summary,
+        ticket=ticket,
+        response_id=response_id,
+        trace_headers=record.trace_headers,
+        path=request.path,
+        path_params=request.match_info,
+        headers=request.headers,
+        arrival_time=record.arrival_time,
+        body=body,
+        body_bytes=len(data),
+    )
 
 
-def response_pieces(fields: Json, choices: list[bytes]) -> list[bytes]:
-    """The JSON of a response with these fields and these encoded choices, which are not copied."""
-    start, _, end = msgspec.json.encode(fields | {"choices": []}).partition(b'"choices":[]')
-    separated = [piece for choice in choices for piece in (b",", choice)][1:]
-    return [start + b'"choices":[', *separated, b"]" + end]
+def _drop_body(request: ApiRequest) -> None:
+    """A handler may keep parts of the body as text or as JSON, so its length still counts."""
+    request.body = {}
+    request.ticket.input.set("body", request.body_bytes)
+
+
+def _make_response(http_request: web.Request, request: ApiRequest) -> BufferedResponse:
+    return BufferedResponse(http_request, {REQUEST_ID_HEADER: request.request_id}, request.ticket.unsent)
+
+
+async def _send_stream(
+    request: ApiRequest, response: BufferedResponse, payloads: Payloads, named_events: bool
+) -> web.StreamResponse:
+    ticket = request.ticket
+    frame = as_named_events if named_events else as_events
+    ending = b"" if named_events else frame([b"[DONE]"])
+    try:
+        async with ticket.interruptible(), aclosing(payloads):
+            # The headers wait for the first chunk, so that an earlier error still gets its own HTTP status.
+            first_chunks = await anext(payloads, None)
+            ticket.raise_if_interrupted()
+            await response.start_events()
+            if first_chunks:
+                await response.send_events(frame(first_chunks))
+            async for chunks in payloads:
+                if chunks:
+                    await response.send_events(frame(chunks))
+    except ApiError as error:
+        if not response.response.prepared or (ticket.interruption and response.is_behind):
+            raise  # in the second case the connection is closed, as the client would first have to read its backlog
+        _record.get().set_error(error)
+        ending = frame(request.error_events(error))
+        if ticket.interruption:
+            return await response.finish(ending)
+    async with ticket.interruptible():
+        return await response.finish(ending)
 
 
 def _choose_request_id(request: web.Request) -> str:
@@ -199,7 +257,7 @@ def _choose_request_id(request: web.Request) -> str:
 
 
 def _adopt_body_id(request: web.Request, body: Json, record: RequestRecord) -> str:
-    """Returns the id for the response. As in vLLM, the header wins over the body."""
+    """Returns the id for the response. As in vLLM, the header takes precedence over the body."""
     given = body.get("request_id")
     if REQUEST_ID_HEADER in request.headers or not given or not isinstance(given, str):
         return record.request_id
@@ -218,148 +276,3 @@ def _trace_headers(request: web.Request) -> dict[str, str]:
         return {}
     state = request.headers.get("tracestate", "")
     return {"traceparent": parent[0]} | ({"tracestate": state} if state and state.isascii() else {})
-
-
-async def _read_request(request: web.Request, ticket: Ticket, needs_place: bool) -> ApiRequest:
-    record = _record.get()
-    admission = request.app[ADMISSION]
-    body: Json = {}
-    body_bytes = 0
-    if request.method == "POST":
-        if needs_place:
-            admission.check_room(ticket.tenant)
-        data = await receive_body(request, ticket)
-        await ticket.take_turn()
-        if needs_place:  # the queue may have filled meanwhile
-            admission.check_room(ticket.tenant)
-        body_bytes = parsed_size(data)
-        await ticket.take_turn()
-        ticket.hold(body_bytes)
-        body = parse_body(data)
-        ticket.release(len(data))
-        await ticket.take_turn()
-    response_id = _adopt_body_id(request, body, record)
-    return ApiRequest(
-        record.request_id,
-        response_id,
-        record.trace_headers,
-        request.path,
-        request.match_info,
-        request.headers,
-        record.arrival_time,
-        ticket,
-        body,
-        body_bytes,
-        stream=bool(body.get("stream")),
-        summary=record.summary,
-    )
-
-
-def _drop_body(request: ApiRequest) -> None:
-    request.body = {}
-    request.ticket.release(request.body_bytes)
-
-
-async def _send_json(http_request: web.Request, request: ApiRequest, pieces: deque[bytes]) -> web.StreamResponse:
-    length = sum(map(len, pieces))
-    if length <= WRITE_BYTES:
-        return web.Response(body=b"".join(pieces), content_type="application/json")
-
-    response = web.StreamResponse(headers={"Content-Type": "application/json", REQUEST_ID_HEADER: request.request_id})
-    response.content_length = length
-    await response.prepare(http_request)
-    await _write_all(response, pieces, request.ticket)
-    await response.write_eof()
-    return response
-
-
-async def _write_all(response: web.StreamResponse, pieces: deque[bytes], ticket: Ticket) -> None:
-    """Writes at the client's pace, and releases each piece from the ticket."""
-    while pieces:
-        piece = memoryview(pieces.popleft())
-        for start in range(0, len(piece), WRITE_BYTES):
-            await ticket.take_turn()
-            await response.write(piece[start : start + WRITE_BYTES])
-        ticket.release(len(piece))
-
-
-async def _send_events(
-    http_request: web.Request, request: ApiRequest, payloads: Payloads, named_events: bool
-) -> web.StreamResponse:
-    # The headers wait for the first chunk, so that an error before it still gets its own HTTP status.
-    first_chunks = await anext(payloads, None)
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", REQUEST_ID_HEADER: request.request_id}
-    response = web.StreamResponse(headers=headers)
-    await response.prepare(http_request)
-
-    frame = _as_named_events if named_events else _as_events
-    with closing(EventWriter(http_request, response, request.ticket)) as events:
-        ending = [b"[DONE]"]
-        try:
-            with request.ticket.interruptible():
-                if first_chunks:
-                    await events.send(frame(first_chunks))
-                async for chunks in payloads:
-                    if chunks:
-                        await events.send(frame(chunks))
-        except ApiError as error:
-            if request.ticket.interruption and events.is_behind:
-                raise  # the client would have to read its backlog before it saw the error
-            _record.get().set_error(error)
-            ending.insert(0, msgspec.json.encode(error.body()))
-        await events.finish(b"" if named_events else frame(ending))
-    return response
-
-
-class EventWriter:
-    """Writes server-sent events without waiting for the client, so that choices finish however slowly it reads."""
-
-    def __init__(self, request: web.Request, response: web.StreamResponse, ticket: Ticket) -> None:
-        self._connection = Connection.of(request)
-        self._writer = cast(StreamWriter, request.writer)
-        self._response = response
-        self._ticket = ticket
-        self._backlog: deque[bytes] = deque()
-        self._catching_up: asyncio.Task[None] | None = None
-
-    @property
-    def is_behind(self) -> bool:
-        return self._catching_up is not None or self._connection.write_paused
-
-    async def send(self, data: bytes) -> None:
-        # An interrupted request can hold nothing more, but its last event must still get out.
-        if not self.is_behind and (len(data) <= WRITE_BYTES or self._ticket.interruption):
-            await self._writer.write(data, drain=False)
-            return
-
-        self._ticket.hold(len(data))
-        if self._backlog and len(self._backlog[-1]) + len(data) <= WRITE_BYTES // 8:
-            self._backlog[-1] += data
-        else:
-            self._backlog.append(data)
-        if not self._catching_up:
-            self._catching_up = asyncio.create_task(self._catch_up())
-
-    async def finish(self, data: bytes) -> None:
-        if self._catching_up:
-            await self._catching_up
-        await self._response.write_eof(data)
-
-    def close(self) -> None:
-        self._backlog.clear()
-        if self._catching_up:
-            self._catching_up.cancel()
-
-    async def _catch_up(self) -> None:
-        with suppress(ConnectionError):  # the request's own task is cancelled then
-            await _write_all(self._response, self._backlog, self._ticket)
-        self._catching_up = None
-
-
-def _as_events(chunks: list[bytes]) -> bytes:
-    return b"data: %b\n\n" % b"\n\ndata: ".join(chunks)
-
-
-def _as_named_events(chunks: list[bytes]) -> bytes:
-    """Each chunk begins `{"type":"NAME"`, which gives the event its name."""
-    return b"".join(b"event: %b\ndata: %b\n\n" % (chunk.split(b'"', 4)[3], chunk) for chunk in chunks)

@@ -3,11 +3,11 @@
 # One request
 MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20
-MAX_JSON_NODES = 250_000  # strings, keys, lists and objects; numbers are cheap, and only the body's size bounds them
+MAX_JSON_NODES = 250_000  # strings, keys, lists and objects; numbers are limited only by the body's size
 MAX_CHOICES = 1024  # prompts times n
 MAX_SAMPLES = 128  # n
-MAX_MESSAGES = 8192  # and items in the input of /v1/responses
-MAX_MESSAGE_PARTS = 16_384  # in all messages: tool calls, or the blocks of content of a translated API
+MAX_MESSAGES = 8192  # also for the items in the input of /v1/responses
+MAX_MESSAGE_PARTS = 16_384  # over all messages: tool calls, or a translated API's content blocks
 MAX_STOP_STRINGS = 32
 MAX_STOP_STRING_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
@@ -16,7 +16,7 @@ MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 128
 MAX_BAD_WORD_LENGTH = 128
 MAX_TOOLS = 512  # that the model can call
-MAX_DECLARED_TOOLS = 8192  # with those that are deferred until a tool search finds them
+MAX_DECLARED_TOOLS = 8192  # including tools that are deferred until a tool search finds them
 MAX_TOOL_NAME_LENGTH = 128
 MAX_TOOL_VALUES = 100_000  # in the JSON of all tools, and of all documents
 MAX_TOOL_DEPTH = 64  # of that JSON; some chat templates indent it, so its text grows with its depth too
@@ -24,22 +24,23 @@ MAX_GRAMMAR_BYTES = 256 << 10  # the JSON of a schema or a grammar, and of the t
 MAX_EXPANDED_GRAMMAR_BYTES = 4 << 20  # of the grammar that is made from them
 MAX_GRAMMAR_SECONDS = 2.0  # of CPU time to compile it, and to check an answer for what it cannot enforce
 MAX_GRAMMAR_MEMORY = 512 << 20  # likewise
-MAX_INTEGER_DIGITS = 21  # of a number in a constrained answer, before its point, unless its schema's bounds need more
-MAX_FRACTION_DIGITS = (
-    24  # after its point; every 64-bit integer and every double fits, as Python or JavaScript prints it
-)
+# Digits before and after the decimal point of a number in a constrained answer, unless its schema's bounds need more.
+# Every 64-bit integer and every double fits, as Python or JavaScript prints it.
+MAX_INTEGER_DIGITS = 21
+MAX_FRACTION_DIGITS = 24
 MAX_CACHE_SALT_LENGTH = 1024
 MAX_REQUEST_ID_LENGTH = 512
 MAX_TOP_LOGPROBS = 20
 MAX_PROMPT_LOGPROBS = 2_000_000
 MAX_TOKENIZE_TOKENS = 1 << 18  # for /tokenize and /detokenize, unless the context is longer
-MAX_TEXT_CHARACTERS = 1 << 20  # in one text to tokenize, which takes about 100 bytes for each
-MAX_CHARACTERS_PER_TOKEN = 8  # a long context raises that limit to this many for each of its tokens
-MAX_VLLM_FIELDS = 256  # at the top of a body, where each choice repeats them; vLLM knows about a hundred
+MAX_TEXT_CHARACTERS = 1 << 20  # in one text; tokenizing takes about 100 bytes of memory per character
+MAX_CHARACTERS_PER_TOKEN = 8  # a long context raises the limit above to this many characters per token
+MAX_VLLM_FIELDS = 256  # top-level fields, which are copied for each choice; vLLM knows about a hundred
 MAX_VLLM_FIELD_NAME_LENGTH = 128
 
 # All clients together
 MAX_CONNECTIONS = 8192
+MAX_HANDSHAKES = 512  # TLS handshakes under way in one router
 MAX_HELD_BYTES = 256 << 20  # uploads, prompts, and output that has not been sent
 
 # How long the router waits for a client

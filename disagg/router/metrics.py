@@ -1,6 +1,6 @@
-"""Prometheus metrics: what the router measures itself, and the numbers of /status.
+"""Prometheus metrics: the router's own measurements, and the figures in /status.
 
-Those with a `model_name` label have vLLM's names, with `disagg_` for `vllm:`, wherever vLLM has such a metric.
+Metrics with a `model_name` label use vLLM's names where it has them, with the prefix `disagg_` instead of `vllm:`.
 """
 
 from bisect import bisect_left
@@ -30,11 +30,11 @@ COMMON_STATUSES = ("200", "400", "401", "429", "499", "500", "503")
 FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
 RETRY_CAUSES = ("crash", "transfer")
 HISTOGRAMS = {
-    "first_token_seconds": "From a request to its first token.",
-    "token_gap_seconds": "Between a request's tokens.",
-    "request_seconds": "From a request to its last token.",
-    "transfer_seconds": "How long KV was still on its way after the first token.",
-    "queue_seconds": "From a request to the step that starts on its prompt.",
+    "first_token_seconds": "Time to first token.",
+    "token_gap_seconds": "Inter-token latency.",
+    "request_seconds": "End-to-end request latency.",
+    "transfer_seconds": "How long the KV transfer continued after the first token.",
+    "queue_seconds": "Time from a request's arrival until its prefill is scheduled.",
     "prompt_tokens": "Prompt tokens of a request.",
     "output_tokens": "Generated tokens of a request.",
 }
@@ -51,10 +51,10 @@ INSTANCE_GAUGES = {
 INSTANCE_COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens computed.",
     "prompt_tokens_cached": "Prompt tokens found in the prefix cache.",
-    "preemptions": "Sequences that lost their KV blocks to others.",
+    "preemptions": "Sequences that were preempted.",
     "prompt_tokens_from_host": "Cached prompt tokens that came back from host memory.",
     "draft_tokens": "Tokens that speculative decoding drafted.",
-    "draft_tokens_accepted": "Drafted tokens that were right.",
+    "draft_tokens_accepted": "Draft tokens that were accepted.",
     "tokens_recomputed": "Tokens computed again after preemption.",
     "kv_tokens_received": "Tokens whose KV came from another instance.",
     "kv_bytes_sent": "Bytes of KV frames sent.",
@@ -66,9 +66,9 @@ INSTANCE_COUNTERS = {
 
 @dataclass
 class RequestSummary:
-    """One request that has ended, over all its choices. None is a figure that is not known."""
+    """One request that has ended, over all its choices. None means that a value is unknown."""
 
-    route: str  # one of the router's own paths, never the client's text: each value makes a time series
+    route: str  # one of the router's own paths, never the client's text: each value creates a time series
     status: int
     finish_reasons: Sequence[str] = ()  # one for each choice
     prompt_tokens: int | None = None
@@ -84,7 +84,7 @@ class RequestSummary:
 
 @dataclass(slots=True)
 class BucketCounts:
-    """A histogram of plain counts, as prometheus_client's takes two locks and a linear search for every token."""
+    """A minimal histogram. prometheus_client's takes two locks and a linear search for every token."""
 
     bounds: tuple[float, ...]
     counts: list[int]
@@ -102,9 +102,9 @@ def _empty_histograms() -> dict[str, BucketCounts]:
 
 @dataclass
 class Totals:
-    """All that a router counts itself. The deployment's metrics are the sum of its routers' totals."""
+    """One router's counters and histograms. The deployment's metrics are the sum of its routers' totals."""
 
-    counters: dict[tuple[str, ...], int] = field(default_factory=dict)  # by a name, and then its labels' values
+    counters: dict[tuple[str, ...], int] = field(default_factory=dict)  # keyed by (name, *label values)
     histograms: dict[str, BucketCounts] = field(default_factory=_empty_histograms)
 
     def count(self, *key: str, amount: int = 1) -> None:
@@ -119,7 +119,7 @@ class Totals:
             own.sum += added.sum
 
     def series(self, name: str) -> dict[tuple[str, ...], int]:
-        """One counter, by its labels' values."""
+        """One counter's values, keyed by its label values."""
         return {key[1:]: amount for key, amount in sorted(self.counters.items()) if key[0] == name}
 
     def family(self, histogram: str, name: str, labels: dict[str, str]) -> Metric:
@@ -151,17 +151,17 @@ class RouterMetrics:
             self.totals.count(*key, amount=0)
 
     def observe_tokens(self, count: int, now: float, arrival_time: float, previous_token_time: float | None) -> None:
-        """Takes tokens of one request that have come together."""
+        """Records TTFT or inter-token latency for `count` tokens of one request that arrived together."""
         gaps = self._token_gap_seconds
         if previous_token_time is None:
             self._first_token_seconds.observe(now - arrival_time)
-        else:  # gaps.observe, without the call
+        else:  # gaps.observe, inlined as it runs for every token
             gaps.counts[bisect_left(SECONDS_BUCKETS, now - previous_token_time)] += 1
             gaps.sum += now - previous_token_time
         gaps.counts[0] += count - 1
 
     def observe_request(self, summary: RequestSummary) -> None:
-        """The times to the first and the last token are not taken from here: each choice reports its own."""
+        """Records everything except TTFT and end-to-end latency, which each choice reports itself."""
         totals = self.totals
         totals.count("http_requests", summary.route, str(summary.status))
         for reason in summary.finish_reasons:
@@ -183,31 +183,32 @@ class DeploymentCollector(Collector):
         self._observe = observe
 
     def collect(self) -> Iterator[Metric]:
-        report, totals = self._observe()
-        status = report.to_json()
+        status, totals = self._observe()
         yield from self._collect_deployment(status, totals)
         yield from self._collect_model(status, totals)
         yield from _collect_load(status)
 
-    def _collect_deployment(self, status: dict[str, Any], totals: Totals) -> Iterator[Metric]:
-        yield GaugeMetricFamily("disagg_active_requests", "Requests in the routers.", status["active_requests"])
+    def _collect_deployment(self, status: RouterStatus, totals: Totals) -> Iterator[Metric]:
+        yield GaugeMetricFamily("disagg_active_requests", "Requests in the routers.", status.active_requests)
         for name in ("first_token_seconds", "token_gap_seconds", "request_seconds", "transfer_seconds"):
             yield totals.family(name, name, {})
         yield _counter("requests", "Requests, by HTTP status.", ["status"], totals.series("requests"))
-        yield _counter("retries", "Requests moved, by cause.", ["cause"], totals.series("retries"))
+        yield _counter("retries", "Retried attempts, by cause.", ["cause"], totals.series("retries"))
         yield _counter("router_restarts", "Restarts of any router.", [], totals.series("router_restarts"))
 
-        instances = [instance | {"ready": instance["state"] == "ready"} for instance in status["instances"]]
+        instances = [each.to_json() | {"ready": each.state == "ready"} for each in status.instances]
         yield from _per_instance(GaugeMetricFamily, INSTANCE_GAUGES, instances)
         yield from _per_instance(CounterMetricFamily, INSTANCE_COUNTERS, instances)
 
-        links = GaugeMetricFamily("disagg_link_bytes_per_second", "As timed when linked.", labels=["source", "target"])
-        for link in status["links"]:
-            links.add_metric([link["source"], link["target"]], link["bytes_per_second"] or 0)
+        links = GaugeMetricFamily(
+            "disagg_link_bytes_per_second", "Measured at link setup.", labels=["source", "target"]
+        )
+        for link in status.links:
+            links.add_metric([link.source, link.target], link.bytes_per_second or 0)
         yield links
 
-    def _collect_model(self, status: dict[str, Any], totals: Totals) -> Iterator[Metric]:
-        model = status["model"]
+    def _collect_model(self, status: RouterStatus, totals: Totals) -> Iterator[Metric]:
+        model = status.model
         histograms = {
             "time_to_first_token_seconds": "first_token_seconds",
             "inter_token_latency_seconds": "token_gap_seconds",
@@ -228,11 +229,11 @@ class DeploymentCollector(Collector):
         prompt_tokens, output_tokens = (
             {(): totals.histograms[each].sum} for each in ("prompt_tokens", "output_tokens")
         )
-        preemptions = {(each["name"],): each.get("preemptions") or 0 for each in status["instances"]}
+        preemptions = {(each.name,): each.stats.counters.get("preemptions") or 0 for each in status.instances}
         yield counter("prompt_tokens", "Prompt tokens of requests that have ended.", [], prompt_tokens)
-        yield counter("generation_tokens", "Tokens that they generated.", [], output_tokens)
+        yield counter("generation_tokens", "Generated tokens of requests that have ended.", [], output_tokens)
         yield counter("prefix_cache_queries", "Prompt tokens looked up in a cache.", [], prompt_tokens)
-        yield counter("prefix_cache_hits", "Those that were found there.", [])
+        yield counter("prefix_cache_hits", "Prompt tokens found in a cache.", [])
         yield counter("request_success", "Choices that have ended, by reason.", ["finished_reason"])
         yield counter("http_requests", "Requests, by route and HTTP status.", ["route", "status"])
         yield counter("num_preemptions", INSTANCE_COUNTERS["preemptions"], ["name"], preemptions)
@@ -260,18 +261,18 @@ def _counter(name: str, description: str, labels: list[str], values: Mapping[Any
     return family
 
 
-def _collect_load(status: dict[str, Any]) -> Iterator[Metric]:
-    """The gauges by which gateways and cluster autoscalers judge a vLLM server."""
+def _collect_load(status: RouterStatus) -> Iterator[Metric]:
+    """The gauges that gateways and cluster autoscalers read from a vLLM server."""
     labels = [MODEL_LABEL, "name", "role"]
     running = GaugeMetricFamily("disagg_num_requests_running", INSTANCE_GAUGES["running"], labels=labels)
     waiting = GaugeMetricFamily("disagg_num_requests_waiting", INSTANCE_GAUGES["waiting"], labels=labels)
     kv_usage = GaugeMetricFamily("disagg_kv_cache_usage_perc", "The share of KV blocks in use, 0 to 1.", labels=labels)
-    for instance in status["instances"]:
-        values = [status["model"], instance["name"], instance["role"]]
-        running.add_metric(values, instance.get("running") or 0)
-        waiting.add_metric(values, instance.get("waiting") or 0)
-        if total_blocks := instance.get("total_blocks"):
-            kv_usage.add_metric(values, 1 - instance["free_blocks"] / total_blocks)
+    for instance in status.instances:
+        values = [status.model, instance.name, instance.role]
+        running.add_metric(values, instance.stats.running)
+        waiting.add_metric(values, instance.stats.waiting)
+        if instance.stats.total_blocks:
+            kv_usage.add_metric(values, instance.stats.kv_usage)
     yield from (running, waiting, kv_usage)
 
 

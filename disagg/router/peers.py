@@ -1,7 +1,7 @@
 """Makes several routers look like one. Each publishes its state in its mailboxes (shared.py), and reads the others'.
 
 /status and /metrics are computed only from published numbers, and a router publishes its own before it answers. So a
-total never falls, whichever router is asked next.
+counter never decreases, whichever router is asked next.
 """
 
 import asyncio
@@ -18,8 +18,8 @@ from disagg.router.shared import Column, Mailbox, RouterTable, Topic
 
 T = TypeVar("T")
 
-EXCHANGE_SECONDS = 0.05  # an exchange takes about 0.5 ms of a busy router
-LONE_EXCHANGE_SECONDS = 1.0  # the only reader is then the router that replaces this one
+EXCHANGE_SECONDS = 0.05  # an exchange takes about 0.5 ms in a busy router
+LONE_EXCHANGE_SECONDS = 1.0  # with one router, the only reader is its replacement after a crash
 
 
 class Published(Struct):
@@ -31,7 +31,7 @@ class Published(Struct):
 
 
 class DeploymentView(Struct):
-    """Over all routers. The load of a dead router is left out, and its totals are not."""
+    """The sum over all routers. A dead router's counters are included, but its load is not."""
 
     active_requests: int
     load: PoolLoad
@@ -43,7 +43,7 @@ class Peers:
     def __init__(
         self, table: RouterTable, admission: AdmissionControl, pool: InstancePool[Any], metrics: Totals
     ) -> None:
-        """Continues the totals of the router that had this row before. Call it before the pool has any instance."""
+        """Resumes the counters of the router that had this row before. Call it before the pool has any instance."""
 
         def mailboxes(topic: Topic, message_type: type[T]) -> list[Mailbox[T]]:
             return [Mailbox(table, index, topic, message_type) for index in range(table.num_routers)]
@@ -80,7 +80,7 @@ class Peers:
             self.exchange()
 
     def exchange(self) -> None:
-        """The first call makes this router count as serving."""
+        """Publishes this router's state and reads the others'. The first call marks this router as serving."""
         self._publish_totals()
         self._table.own[Column.HEARTBEAT] = time.monotonic_ns()
         self._exchange_quarantine()
@@ -88,7 +88,9 @@ class Peers:
 
     def _publish_totals(self) -> None:
         pool = self._pool
-        own = Published(time.monotonic(), self._admission.active, pool.load(), pool.engine_totals, self._metrics)
+        own = Published(
+            time.monotonic(), self._admission.active_requests, pool.load(), pool.engine_totals, self._metrics
+        )
         self._totals[self._table.index].write(own)
 
     def _exchange_quarantine(self) -> None:

@@ -1,4 +1,4 @@
-"""The placement policy: which engines a request runs on. It has no I/O, and sees engines only through their views."""
+"""The placement policy, which picks the engines that run a request. It is a pure function of the engines' load."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ ViewT_contra = TypeVar("ViewT_contra", contravariant=True)
 class LinkState(Enum):
     """Whether KV can be transferred from a prefill engine to a decode engine."""
 
-    UP = auto()  # or the first request will open it
-    SUSPECT = auto()  # its last hand-off failed, or it is slow to open, so it is used only if no link is up
+    UP = auto()  # also if it is not open yet, as the first request will open it
+    SUSPECT = auto()  # its last hand-off failed, or it is slow to open, so it is used only if no link is UP
     DOWN = auto()
 
 
 class RoutingMode(Enum):
     """Which instances a request needs, when prefill and decode are separate."""
 
-    HANDOFF = auto()  # one of each
+    HANDOFF = auto()  # a prefill and a decode instance
     PREFILL_ONLY = auto()
     DECODE_ONLY = auto()
     ANY_INSTANCE = auto()
@@ -67,7 +67,7 @@ class Demand(Protocol[ViewT_contra]):
         """Of the prefill engines, the one with the lowest cost is chosen."""
 
     def decode_cost(self, engine: ViewT_contra) -> int:
-        """The same, for the engine that generates the answer."""
+        """Of the engines that could generate the answer, the one with the lowest cost is chosen."""
 
     def prefers_local_prefill(self, decode: ViewT_contra) -> bool:
         """Whether this decode engine should compute the prompt itself, without a hand-off."""
@@ -80,12 +80,12 @@ class Fleet(Protocol[ViewT]):
     def is_colocated(self) -> bool: ...
 
     def candidates(self, role: Role | None, target: str | None) -> Sequence[ViewT]:
-        """None stands for any role, or any name."""
+        """The engines with this role and name. None matches any."""
 
     def link_state(self, prefill: ViewT, decode: ViewT) -> LinkState: ...
 
     def num_failures(self, engine: ViewT) -> int:
-        """How many of the request's transfers have failed there."""
+        """How many of the request's KV transfers have failed on this engine."""
 
     def last_chosen(self, engine: ViewT) -> int: ...
 
@@ -95,9 +95,9 @@ def place(request: Demand[ViewT], fleet: Fleet[ViewT]) -> Placement[ViewT] | Non
 
     def ranked(role: Role | None, target: str | None, cost: Callable[[ViewT], int]) -> Sequence[ViewT]:
         engines = fleet.candidates(role, target)
-        if len(engines) == 1:  # costs need the prompt's hashes, which can then wait until the engine has its work
+        if len(engines) == 1:  # skip the costs, so that hashing the prompt does not add to TTFT
             return engines
-        # Avoid where its transfers have failed, then go by cost, and rotate among equals.
+        # Prefer engines where this request's transfers have not failed, then the lowest cost, then round robin.
         return sorted(engines, key=lambda each: (fleet.num_failures(each), cost(each), fleet.last_chosen(each)))
 
     route, mode = request.route, request.routing_mode()

@@ -1,7 +1,7 @@
-"""The instance pool: it keeps the router's connections in line with the supervisor's list of instances.
+"""The instance pool, which keeps the router connected to the instances that the supervisor lists.
 
-During a rollout, instances may hold different versions of the model. A request is bound to one version before it is
-tokenized, and meets only instances of that one.
+During a rolling update, instances may run different versions of the model. A request is bound to one version before it
+is tokenized, and runs only on instances of that version.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from disagg.router.admission import Ticket
 from disagg.router.placement import LinkState
 from disagg.router.quarantine import Quarantine
 from disagg.router.status import InstanceState, InstanceStats, InstanceStatus, LinkReport, RouterStatus
@@ -66,11 +65,11 @@ class PoolLoad:
 class EngineTotals:
     """The engines' counters, summed by instance name so that they survive an instance's restarts.
 
-    Every router hears of all of an engine's work. So the deployment's total is the routers' largest, not their sum.
+    An engine reports the same counters to every router, so the deployment's total is the maximum over routers.
     """
 
     by_name: dict[str, dict[str, int]] = field(default_factory=dict)
-    counted: dict[str, dict[str, int]] = field(default_factory=dict)  # by endpoint key: what `by_name` has of each
+    counted: dict[str, dict[str, int]] = field(default_factory=dict)  # the last values seen, by endpoint key
 
     def of(self, name: str) -> Counter[str]:
         return Counter(self.by_name.get(name))
@@ -81,7 +80,7 @@ class EngineTotals:
             totals[counter] = totals.get(counter, 0) + count
 
     def count(self, endpoint: "Endpoint", counters: dict[str, int]) -> dict[str, int]:
-        """Takes an engine's counters since its start. Returns how much they have grown."""
+        """Records an engine's cumulative counters. Returns their increase since the last call."""
         earlier = self.counted.get(endpoint.key, {})
         increase = {name: max(count - earlier.get(name, 0), 0) for name, count in counters.items()}
         self.counted[endpoint.key] = counters
@@ -89,7 +88,7 @@ class EngineTotals:
         return increase
 
     def catch_up(self, other: "EngineTotals") -> None:
-        """Takes over what another router has counted."""
+        """Raises each counter to another router's value, if that is higher."""
         for name, totals in other.by_name.items():
             self.by_name[name] = dict(self.of(name) | Counter(totals))
         for key, counted in other.counted.items():
@@ -101,7 +100,7 @@ class Endpoint:
 
     def __init__(self, instance: InstanceInfo, dp_rank: int | None) -> None:
         self.instance = instance  # the pool keeps this up to date
-        self.dp_rank = dp_rank  # None if the endpoint stands for all ranks
+        self.dp_rank = dp_rank  # None if the endpoint covers all ranks
         self.key = f"{instance.incarnation}/{dp_rank}"
         self.healthy = False
         self.last_chosen = 0  # when it last got a request, in nanoseconds
@@ -128,11 +127,11 @@ class InstancePool(ABC, Generic[EndpointT]):
 
     def __init__(self, settings: RouterSettings) -> None:
         self.settings = settings
-        self.instances: list[InstanceInfo] = []  # one that is yet to be created may repeat an earlier one's name
+        self.instances: list[InstanceInfo] = []  # a pending replacement may have the same name as an earlier entry
         self.endpoints: dict[str, EndpointT] = {}  # by key
         self.engine_totals = EngineTotals()
         self.quarantine = Quarantine(self._wake_requests)
-        self._requests_by_version: Counter[int] = Counter()
+        self.requests_by_version: Counter[int] = Counter()
         self._live: dict[str, InstanceInfo] = {}  # the ready and draining instances, by incarnation
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by incarnation
         self._changed = asyncio.Event()
@@ -146,7 +145,7 @@ class InstancePool(ABC, Generic[EndpointT]):
 
     @abstractmethod
     def link_failure(self, prefill: EndpointT, decode: EndpointT) -> str | None:
-        """Why the link is down, if requests should not wait for it."""
+        """The link's error if it has been down so long that requests should fail, and otherwise None."""
 
     @abstractmethod
     def is_usable(self, instance: InstanceInfo) -> bool:
@@ -169,7 +168,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         """`links`, for /status."""
 
     def update(self, instances: list[InstanceInfo]) -> None:
-        """Takes the supervisor's latest list."""
+        """Connects to new instances and disconnects from those that are gone."""
         self.instances = instances
         self._live = {each.incarnation: each for each in instances if each.state in ("ready", "draining")}
 
@@ -216,25 +215,15 @@ class InstancePool(ABC, Generic[EndpointT]):
     async def wait_for_change(self) -> None:
         await self._changed.wait()
 
-    async def bind(self, ticket: Ticket, fallback: int = FIRST_VERSION) -> int:
-        """The request's version, which is chosen at the first call. `fallback` is for a pool with no instances.
-
-        Between the end of one version and the start of the next, this waits.
-        """
-        while ticket.version is None:
-            versions = {each.version for each in self.instances if each.admits} if self.instances else {fallback}
-            if versions:
-                chosen = versions.pop() if len(versions) == 1 else min(versions, key=self._version_cost)
-                ticket.bind(chosen, self._requests_by_version)
-                ticket.fingerprint = next(filter(None, (each.fingerprint for each in self.instances_of(chosen))), None)
-            else:
-                await self.wait_for_change()
-        return ticket.version
+    def choose_version(self, fallback: int) -> int | None:
+        """The version for a new request, or None if none admits requests. `fallback` is for an empty pool."""
+        versions = {each.version for each in self.instances if each.admits} if self.instances else {fallback}
+        return versions.pop() if len(versions) == 1 else min(versions, key=self._version_cost, default=None)
 
     def _version_cost(self, version: int) -> tuple[bool, float]:
-        """Versions share the requests in proportion to their engines."""
+        """Balances requests across versions in proportion to how many engines each has."""
         num_endpoints = max(1, len(self.available(None, version)))
-        return not self._can_serve(version), (self._requests_by_version[version] + 1) / num_endpoints
+        return not self._can_serve(version), (self.requests_by_version[version] + 1) / num_endpoints
 
     def instances_of(self, version: int | None) -> list[InstanceInfo]:
         return [instance for instance in self.instances if instance.version == version]
@@ -259,7 +248,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         return self.link_state(prefill, decode) is not LinkState.DOWN
 
     def available(self, role: Role | None, version: int | None) -> list[EndpointT]:
-        """The endpoints that take new requests. None stands for any role."""
+        """The endpoints that accept new requests. A role of None matches any."""
         return [
             endpoint
             for endpoint in self.endpoints.values()
@@ -277,7 +266,7 @@ class InstancePool(ABC, Generic[EndpointT]):
             num_requests, num_tokens = self.load_on(endpoint)
             requests[endpoint.instance.incarnation] += num_requests
             tokens[endpoint.instance.incarnation] += num_tokens
-        return PoolLoad(+self._requests_by_version, requests, tokens)
+        return PoolLoad(+self.requests_by_version, requests, tokens)
 
     def status(self, load: PoolLoad, totals: EngineTotals) -> RouterStatus:
         by_name: dict[str, InstanceInfo] = {}

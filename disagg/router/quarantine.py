@@ -1,11 +1,12 @@
-"""Finds a request that crashes the instances that run it, and keeps it from harming the others.
+"""Finds a request that crashes the instances that run it, and keeps it from disrupting other requests.
 
-An attempt is unproven until it has made some progress. A crash makes suspects of the unproven attempts on that
-instance, and progress clears a suspect. After two crashes a suspect is tried in isolation: its instances start nothing
-else until it has made progress. If it crashes one again, it is the culprit, and is refused from then on.
+An attempt is unproven until it has made some progress. When an instance crashes, every request with an unproven
+attempt on it becomes a suspect. A suspect is cleared when it makes progress. After two crashes it is retried in
+isolation: its instances start no other request until it has made progress. If one of them crashes again, the request is
+the culprit, and is refused from then on.
 
-A request may also crash an instance late in its answer, and then resume without harm. Such a crash is noted against
-every answer that it broke off. If one of those is sent again, it is unproven until it has passed that point.
+A request may also crash an instance late in its answer, and then resume without harm. Such a crash is recorded for
+every request that it interrupted. If a client sends one of them again, it stays unproven until it is past that token.
 
 Routers exchange their suspects and a summary of their attempts (peers.py). An isolated attempt starts only once every
 other router has confirmed its reservation, and has no unproven attempt left on those instances.
@@ -18,8 +19,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-CRASHES_BEFORE_ISOLATION = 2  # the first may have had any cause, and isolation is slow
-OUTPUTS_TO_PROVE = 4  # more than one, as prefill makes the first
+CRASHES_BEFORE_ISOLATION = 2  # one crash could have any cause, and isolation delays other requests
+OUTPUTS_TO_PROVE = 4  # more than one, as the first token does not involve decode
 REMEMBER_SECONDS = 3600.0
 MAX_REMEMBERED = 4096
 
@@ -31,7 +32,7 @@ class Crash(NamedTuple):
 
 @dataclass(eq=False)
 class Suspect:
-    """One request's record. It outlives the request, as a client's retry must not start with a clean one."""
+    """One request's crash history. It outlives the request, so that it also applies when the client retries."""
 
     digest: bytes  # of the request's content
     crashes: list[Crash] = field(default_factory=list)
@@ -57,7 +58,7 @@ class SuspectList:
 
 @dataclass
 class AttemptSummary:
-    """What one router runs, by incarnation. A reservation is known by the time at which it was made."""
+    """The incarnations on which one router has attempts. A reservation is identified by its timestamp."""
 
     running: set[str] = field(default_factory=set)
     unproven: set[str] = field(default_factory=set)
@@ -66,7 +67,7 @@ class AttemptSummary:
 
 
 class Quarantine:
-    """Instances are named by their incarnation, as a restart gives one a clean slate."""
+    """Instances are identified by incarnation, so a restarted instance has no history."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.on_change = on_change  # wakes the requests that wait
@@ -74,14 +75,14 @@ class Quarantine:
         self.reservations: dict[str, int] = {}  # for this router's isolated attempts, with the time of each
         self.other_routers: list[AttemptSummary] = []
         self._reserved_by_others: set[str] = set()
-        self._cleared: OrderedDict[bytes, float] = OrderedDict()  # so that no other router brings a record back
+        self._cleared: OrderedDict[bytes, float] = OrderedDict()  # stops a merge from restoring cleared suspects
         self._have_suspects_changed = False
-        self.has_served: set[str] = set()
+        self.has_served: set[str] = set()  # the incarnations on which some attempt has made progress
         self.attempts: defaultdict[str, set[WatchedAttempt]] = defaultdict(set)
 
     @property
     def reserved(self) -> set[str]:
-        """The instances that start no new attempt."""
+        """The instances that are reserved for an isolated attempt, and so start no others."""
         return self._reserved_by_others.union(self.reservations)
 
     def find(self, digest: Callable[[], bytes]) -> Suspect | None:
@@ -110,7 +111,7 @@ class Quarantine:
                 self._have_suspects_changed = True
 
     def take_changed_suspects(self) -> SuspectList | None:
-        """For the other routers. None if this router has learned nothing since the last call."""
+        """The list to publish to the other routers, or None if it has not changed since the last call."""
         if not self._have_suspects_changed:
             return None
         self._have_suspects_changed = False
@@ -118,7 +119,7 @@ class Quarantine:
         return SuspectList(list(self.suspects.values()), self._cleared)
 
     def merge(self, other: SuspectList) -> None:
-        """Takes another router's records. Ours change in place, as requests in progress refer to them."""
+        """Merges another router's suspects into ours. It updates them in place, as running requests refer to them."""
         for digest, cleared_time in other.cleared.items():
             known = self.suspects.get(digest)
             if known and known.last_crash_time <= cleared_time and not known.is_culprit:
@@ -165,7 +166,7 @@ class Quarantine:
             del self.attempts[incarnation]
 
     def _drop_explained_crashes(self) -> None:
-        """The crashes of a culprit are explained, so the other suspects need not wait for isolation."""
+        """Removes the crashes that a culprit caused from the other suspects, so that those need no isolation."""
         explained = {crash for each in self.suspects.values() if each.is_culprit for crash in each.crashes}
         for other in [each for each in self.suspects.values() if not each.is_culprit]:
             other.crashes = [crash for crash in other.crashes if crash not in explained]
@@ -188,7 +189,7 @@ class Quarantine:
 
 
 class WatchedAttempt:
-    """One attempt, from its placement to its end."""
+    """Tracks one attempt's progress, from its placement to its end."""
 
     def __init__(self, quarantine: Quarantine, incarnations: set[str], suspect: Suspect | None, resumes: bool) -> None:
         self._resumes = resumes
@@ -224,11 +225,11 @@ class WatchedAttempt:
 
     @property
     def needs_canary(self) -> bool:
-        """A crash says nothing about a request until the instance has served another."""
+        """A crash cannot be blamed on a request until the instance has shown that it can serve another one."""
         return not self._incarnations <= self._quarantine.has_served
 
     def start(self, seconds_to_prove: float | None) -> None:
-        """With `seconds_to_prove`, lasting that long counts as progress."""
+        """If `seconds_to_prove` is given, running that long without a crash counts as progress."""
         self._start_time = time.monotonic()
         for incarnation in self._incarnations:
             others = self._quarantine.other_routers
@@ -265,16 +266,17 @@ class WatchedAttempt:
             self._quarantine.clear(self._suspect)
             return None
         suspect = self._suspect or Suspect(digest())
-        if crash not in suspect.crashes:  # equal requests share a record
+        if crash not in suspect.crashes:  # identical requests share a record
             suspect.crashes.append(crash)
         suspect.last_crash_time = time.monotonic()
         if self.is_isolated:
-            # An answer that was already running there may have reached the token at which it crashes.
+            # If other requests were still running on the instance, one of them may be the cause, so allow one retry.
             suspect.num_isolated_crashes += 1
             suspect.is_culprit = crash.incarnation not in self._shared or suspect.num_isolated_crashes > 1
         self._quarantine.remember(suspect)
-        skips_the_point = suspect.is_late and self._num_outputs > 0  # so the next attempt could not clear it
-        return None if skips_the_point and not suspect.is_culprit else suspect
+        # A resumed attempt counts its outputs from 0 again, so it might never have enough to clear a late suspect.
+        will_resume = suspect.is_late and self._num_outputs > 0
+        return None if will_resume and not suspect.is_culprit else suspect
 
     def close(self) -> None:
         if not self.is_proven:

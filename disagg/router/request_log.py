@@ -1,4 +1,4 @@
-"""What is left of a request when it has ended: one line in the log, its share of the metrics, and its trace."""
+"""Records each request when it ends: one log line, the metrics, and a trace."""
 
 import logging
 import time
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as nginx logs it
 MAX_INSTANCES_LOGGED = 8
-# OpenTelemetry's names for some fields. In a span, the others begin with "disagg.".
+# Fields that have a standard OpenTelemetry name. In a span, all other fields get the prefix "disagg.".
 SPAN_ATTRIBUTES = {
     "status": "http.response.status_code",
     "error": "error.type",
@@ -24,7 +24,7 @@ SPAN_ATTRIBUTES = {
 
 
 def private_logger(name: str) -> logging.Logger:
-    """A logger that gives an exception's type and place, but not its message, which may quote a key or a prompt."""
+    """A logger that prints an exception's type and traceback but not its message, which may quote a key or prompt."""
     logger = logging.getLogger(name)
     logger.addFilter(_without_exception_message)
     return logger
@@ -39,7 +39,7 @@ def _without_exception_message(record: logging.LogRecord) -> bool:
 
 @dataclass
 class RequestRecord:
-    """What the log says of a request. It never has any of the client's text."""
+    """The data for a request's log line. It never contains the client's text."""
 
     request_id: str
     arrival_time: float

@@ -32,7 +32,6 @@ from disagg.router.errors import ApiError
 from disagg.router.http import (
     HEALTH_PATHS,
     LIVE_PATH,
-    OPEN_PATHS,
     GenerationHandler,
     JsonHandler,
     current_tenant,
@@ -43,7 +42,6 @@ from disagg.router.http import (
 from disagg.router.metrics import DeploymentCollector, RouterMetrics, TenantView, Totals
 from disagg.router.peers import Peers
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
-from disagg.router.request_log import private_logger
 from disagg.router.shared import SharedPort
 from disagg.router.status import RouterStatus
 from disagg.router.tenants import Tenants
@@ -53,14 +51,14 @@ from topology.errors import Refused
 
 T = TypeVar("T")
 
-# One step of the engines makes a few objects for each stream. At Python's 700, collecting takes a fifth of a busy core.
+# Each engine step allocates a few objects per stream. At Python's default of 700, GC takes a fifth of a busy core.
 GC_THRESHOLDS = (20_000, 5, 5)
 CONNECT_SECONDS = 5  # a new router waits this long at most for the instances, before it accepts clients
-LAST_WORD_SECONDS = 2  # for the errors of the requests that a shutdown ends to reach their sockets
+SHUTDOWN_ERROR_SECONDS = 2  # how long a shutdown waits for its error responses to be written
 
 
 def chat_routes(complete: GenerationHandler, updates: ChatHandler, to_tokens: JsonHandler) -> list[web.RouteDef]:
-    """An engine's handlers of chat completions and of /tokenize, with the APIs that are translated onto them."""
+    """Routes for an engine's chat completion and /tokenize handlers, and for the APIs that are translated to them."""
     return [
         generation_route("/v1/chat/completions", complete),
         generation_route("/v1/responses", partial(responses.create_response, updates), named_events=True),
@@ -109,7 +107,7 @@ class RouterServer:
     ) -> None:
         """With a `vocab_size`, it serves built-in engines. Without one, it serves vLLM, which tokenizes by itself.
 
-        Without a `port`, it opens the one in the settings, and is the only router there.
+        Without a `port`, it opens the port in the settings as the only router.
         """
         self._settings = settings
         self._port = port or SharedPort.open(settings.host, settings.port)
@@ -152,7 +150,7 @@ class RouterServer:
         return self._port.number
 
     def configure(self, versions: Mapping[int, VersionInfo]) -> None:
-        """Takes every version that an instance may hold. The router's own options come from the last."""
+        """Sets every model version that an instance may run. The router's own options come from the last one."""
         settings = list(versions.values())[-1].settings
         tls = _load_certificate(settings)
         if self._models:
@@ -181,7 +179,7 @@ class RouterServer:
         return self._call_on_loop(self._observe)
 
     def crashes_blamed_on_requests(self) -> set[str]:
-        """Incarnations of instances."""
+        """The incarnations whose crash the supervisor should not count against --max-restarts."""
         return self._call_on_loop(self._pool.quarantine.blamed_on_requests)
 
     def drain(self) -> None:
@@ -189,7 +187,7 @@ class RouterServer:
         self._admission.draining = True
 
     def end_requests(self) -> int:
-        """Ends the requests that have outlasted a drain, each with an error. Returns how many there were."""
+        """Fails the requests that are still running after a drain. Returns how many there were."""
         num_ended = self._run_on_loop(self._end_requests())
         self._tracing.flush()
         return num_ended
@@ -203,7 +201,7 @@ class RouterServer:
             self._models.replace({})
 
     def _load_model(self, version: int, info: VersionInfo) -> ServedModel:
-        """A version keeps its tokenizer, as its files may since have been overwritten by the next one's."""
+        """A version never reloads its tokenizer, as the next version's files may have overwritten its own."""
         assert self._models and isinstance(self._pool, NativePool) and info.tokenizer_folder and info.vocab_size
         loaded = self._models.by_version.get(version)
         if loaded and loaded.settings == info.settings:
@@ -233,12 +231,11 @@ class RouterServer:
         app.router.add_get("/version", self._get_version)
         app.add_routes(missing_routes())
 
-        # When a client disconnects, its handler is cancelled, and that aborts its work on the engines.
-        logger = private_logger("aiohttp.server")  # its parser's errors quote the request
-        self._runner = web.AppRunner(app, logger=logger, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        # When a client disconnects, aiohttp cancels its handler, which aborts the request on the engines.
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
         assert self._runner.server
-        self._connections = Connections(self._runner.server, self._admission, OPEN_PATHS, lambda: self._tls)
+        self._connections = Connections(self._runner.server, self._admission, lambda: self._tls)
         self._peers.exchange()
         self._exchanging = asyncio.create_task(self._peers.keep_exchanging())
         self._exchanging.add_done_callback(lambda task: task.cancelled() or task.result())  # the loop logs its error
@@ -249,7 +246,7 @@ class RouterServer:
         for ticket in tickets:
             message = "The server shut down before the answer was complete. Send the request again."
             ticket.interrupt(ApiError(503, message, code="server_shutdown"))
-        deadline = self._loop.time() + LAST_WORD_SECONDS
+        deadline = self._loop.time() + SHUTDOWN_ERROR_SECONDS
         while tickets & self._admission.tickets and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
         return len(tickets)
@@ -318,9 +315,8 @@ def _load_certificate(settings: RouterSettings) -> ssl.SSLContext | None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(
-            settings.ssl_certfile, settings.ssl_keyfile, password=""
-        )  # or OpenSSL would ask for one
+        # Without a password, OpenSSL would prompt for one if the key is encrypted.
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
     except OSError as error:
         raise Refused(f"Cannot load the certificate {settings.ssl_certfile} and its key: {error.strerror}.") from None
     return context

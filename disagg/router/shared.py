@@ -1,7 +1,7 @@
 """What the routers of a deployment share: the listening sockets, and a table in shared memory.
 
 The launcher creates both and keeps them open, so they outlive any router. Connections that no router has accepted yet
-wait in the kernel's one queue. The table is an anonymous file, which disappears with the last process that has it open.
+wait in the listen backlog. The table is an anonymous file, which disappears with the last process that has it open.
 
 Each router writes only to its own row and its own mailboxes, and nothing is locked. So a router that is killed or
 stopped at any point cannot block the others.
@@ -31,13 +31,13 @@ HEADER = struct.Struct("QQQ")  # a message's serial number, length and checksum
 
 
 class Column(IntEnum):
-    """The numbers that other routers must see at once."""
+    """Values that other routers must see immediately. Everything else goes through mailboxes."""
 
-    HEARTBEAT = 0  # time.monotonic_ns() when its event loop last reported; 0 unless it serves
+    HEARTBEAT = 0  # time.monotonic_ns() when the router's event loop last published; 0 if it is not serving
     CONNECTIONS = 1
     HELD_BYTES = 2
     PROTECTED_BYTES = 3
-    CHOICES = 4  # unfinished ones, which count towards --max-queued-requests
+    CHOICES = 4  # unfinished choices, which count towards --max-queued-requests
     FIRST_TENANT = 5  # this column and the rest: CHOICES for each tenant, in the order of the API keys
 
 
@@ -69,14 +69,14 @@ class RouterTable:
         return cls(descriptor, num_routers)
 
     def column(self, column: int) -> memoryview:
-        """By router."""
+        """The column's value for each router."""
         return self._cells[column::ROW_CELLS]
 
     def total(self, column: int) -> int:
         return sum(self.column(column))
 
     def clear(self, index: int) -> None:
-        """Releases all that a dead router held. Its mailboxes stay, as its successor continues from them."""
+        """Releases a dead router's slots and memory. Its mailboxes stay, so its replacement can resume the totals."""
         self._row(index).cast("B")[:] = bytes(ROW_BYTES)
 
     def _row(self, index: int) -> memoryview:
@@ -104,7 +104,7 @@ class Mailbox(Generic[T]):
         os.pwrite(self._table.descriptor, HEADER.pack(serial, len(data), xxh3_64_intdigest(data, serial)), offset)
 
     def read(self) -> T | None:
-        """None if nothing was ever written. Until there is a new message, it returns the same object."""
+        """Returns None if nothing was ever written, and the same object each time until there is a new message."""
         while True:
             serial, length, checksum = self._latest_header()
             if serial == self._serial:
@@ -121,7 +121,7 @@ class Mailbox(Generic[T]):
 
 @dataclass(frozen=True)
 class SharedPort:
-    """The API's port as one process has it."""
+    """One process's handle on the API's listening sockets and on the routers' table."""
 
     table: RouterTable
     listeners: list[socket.socket]  # one for each address of the host name
@@ -140,7 +140,7 @@ class SharedPort:
 
     @classmethod
     def receive(cls, connection: socket.socket) -> Self:
-        """Takes what `send` has sent over a Unix socket."""
+        """Receives the port from `send`, over a Unix socket."""
         data, descriptors, *_ = socket.recv_fds(connection, 64, maxfds=64)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
@@ -149,7 +149,7 @@ class SharedPort:
         return cls(RouterTable(table, num_routers, index), [socket.socket(fileno=each) for each in listeners])
 
     def send(self, connection: socket.socket, index: int) -> None:
-        """Gives the port to the process that is to be the router with this index."""
+        """Passes the file descriptors to the process that will be the router with this index."""
         descriptors = [self.table.descriptor, *(listener.fileno() for listener in self.listeners)]
         socket.send_fds(connection, [msgspec.msgpack.encode((self.table.num_routers, index))], descriptors)
 

@@ -12,12 +12,12 @@ NAME_LENGTH = 8
 
 @dataclass(frozen=True)
 class Tenant:
-    name: str  # for logs and metrics; it is keyed by the deployment's secret, so it gives no way to test a guess
-    is_operator: bool  # it may put its requests ahead of others', and choose where they run
+    name: str  # for logs and metrics; an HMAC under the deployment's secret, so it cannot be used to guess the key
+    is_operator: bool  # only the first API key may raise its requests' priority, or choose their instances
     salt: bytes = field(default=b"", repr=False)
 
     def cache_salt(self, requested: str) -> str:
-        """What engines get in place of the client's `cache_salt`. No choice of that gives another tenant's."""
+        """The salt that engines get for the client's `cache_salt`. No input can produce another tenant's salt."""
         return hmac.new(self.salt, requested.encode(), hashlib.sha256).hexdigest()
 
     def require_operator(self, action: str, param: str | None = None) -> None:
@@ -40,7 +40,7 @@ class Tenants:
         return [tenant.name for tenant in self._by_salt.values()]
 
     def authenticate(self, headers: Mapping[str, str]) -> Tenant:
-        """Keys are looked up by a keyed hash, so the time taken says nothing about them."""
+        """Keys are looked up by their HMAC, so the lookup's timing reveals nothing about them."""
         if not self._by_salt:
             return ANONYMOUS
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")

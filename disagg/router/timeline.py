@@ -1,4 +1,4 @@
-"""When one choice reached each stage, and where it ran. The request's log line and its trace are made from this."""
+"""When one choice entered each stage, and where it ran. The request's log line and trace are built from this."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,12 +7,12 @@ from typing import NamedTuple
 class Attempt(NamedTuple):
     started: float
     instances: str  # such as prefill-0>decode-1
-    cause: str | None  # why the attempt before it ended: crash, transfer or preempted
+    cause: str | None  # why the previous attempt ended: crash, transfer or preempted
 
 
 @dataclass(slots=True)
 class Timeline:
-    """Times are by `time.monotonic`. None is a stage that it never reached, or that the engine does not report."""
+    """Times are from `time.monotonic`. None means that the choice never got there, or the engine does not report it."""
 
     arrived: float
     scheduled: float | None = None
@@ -30,7 +30,7 @@ class Timeline:
         self.last_token = now
 
     def stages(self) -> dict[str, tuple[float, float]]:
-        """The start and end of each. `transfer` is only the part of the KV transfer that came after the first token."""
+        """Each stage's start and end. `transfer` covers only the part of the KV transfer after the first token."""
         ends = dict(queue=self.scheduled, prefill=self.first_token, transfer=self.kv_received, decode=self.last_token)
         stages = {}
         start = self.arrived

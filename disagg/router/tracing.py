@@ -1,4 +1,4 @@
-"""Sends each request to an OpenTelemetry collector as a trace, once it has ended. No span has any of its text."""
+"""Sends each finished request to an OpenTelemetry collector as a trace. Spans never contain the request's text."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ class Tracing:
         self._provider: TracerProvider | None = None
 
     def configure(self, endpoint: str | None) -> None:
-        """None turns it off."""
+        """An endpoint of None turns tracing off."""
         if endpoint != self._endpoint:
             earlier = self._provider
             self._endpoint, self._provider = endpoint, _new_provider(endpoint) if endpoint else None
@@ -31,7 +31,7 @@ class Tracing:
     def flush(self) -> None:
         """Sends the traces that are waiting."""
         if self._provider:
-            flushing = threading.Thread(target=self._provider.force_flush, daemon=True)  # it ignores its own timeout
+            flushing = threading.Thread(target=self._provider.force_flush, daemon=True)  # force_flush has no timeout
             flushing.start()
             flushing.join(EXPORT_SECONDS)
 
@@ -58,7 +58,7 @@ class Tracing:
             return epoch + int(moment * 1e9)
 
         tracer = provider.get_tracer("disagg")
-        # Without `tracestate`, as OpenTelemetry would quote a malformed one in the log.
+        # Leave out `tracestate`, as OpenTelemetry would quote a malformed one in the log.
         parent = TraceContextTextMapPropagator().extract({"traceparent": traceparent})
         span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=since_epoch(arrival_time))
         if not span.is_recording():
@@ -68,7 +68,7 @@ class Tracing:
                 details = {"instances": attempt.instances} | ({"cause": attempt.cause} if attempt.cause else {})
                 span.add_event("attempt", details, since_epoch(attempt.started))
             stages = {"parse": (arrival_time, timeline.arrived), **timeline.stages()}
-            if timeline.first_token is None:  # it ended in the queue or during its prefill
+            if timeline.first_token is None:  # the request ended in the queue or during its prefill
                 unfinished = "queue" if timeline.scheduled is None else "prefill"
                 stages[unfinished] = stages[unfinished][0], now
             for stage, (start, end) in stages.items():
@@ -82,7 +82,7 @@ class Tracing:
 
 
 def _new_provider(endpoint: str) -> "TracerProvider":
-    # Imported here, so that a router that does not trace starts without them.
+    # Imported here so that a router without tracing never loads the SDK.
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import SERVICE_NAME, Resource
     from opentelemetry.sdk.trace import TracerProvider

@@ -10,14 +10,15 @@ from dataclasses import replace
 
 from disagg.prompt import Prompt
 from disagg.protocol import EngineOutput, SamplingParams
-from disagg.router.admission import AdmissionControl
+from disagg.router.admission import AdmissionControl, Ticket
 from disagg.router.backends.native import NativeRequest
 from disagg.router.backends.native_pool import NativePool
-from disagg.router.dispatch import Dispatcher, parse_route_header
-from disagg.router.metrics import RouterMetrics
+from disagg.router.context import RequestContext
+from disagg.router.dispatch import Dispatcher, bind_version, parse_route_header
+from disagg.router.metrics import RequestSummary, RouterMetrics
 from disagg.router.pool import InstanceInfo
 from disagg.router.shared import RouterTable
-from disagg.router.tenants import Tenants
+from disagg.router.tenants import ANONYMOUS, Tenants
 from disagg.settings import EngineSettings, RouterSettings
 from tests.simulation.clock import later
 from tests.simulation.device import EOS, right_answer
@@ -55,12 +56,16 @@ class Router:
         """Every token is checked as it comes, against the weights of the version that the request is bound to."""
         self.requests[asyncio.current_task()] = None
         try:
-            with self._admission.ticket(self._admission.tenants.authenticate({})) as ticket:
-                expected = right_answer(await self.pool.bind(ticket), prompt, max_tokens)
-                override = parse_route_header({"X-Disagg-Route": route}, self.pool.instances, ticket.tenant)
+            with closing(Ticket(self._admission, ANONYMOUS)) as ticket:
+                summary = RequestSummary("/v1/completions", 200)
+                context = RequestContext(
+                    request_id="client", tenant=ANONYMOUS, stream=True, summary=summary, ticket=ticket
+                )
+                expected = right_answer(await bind_version(self.pool, context), prompt, max_tokens)
+                override = parse_route_header({"X-Disagg-Route": route}, self.pool.instances, ANONYMOUS)
                 sampling = SamplingParams(max_tokens, stop_tokens=(EOS,))
                 tokens = Prompt(array("i", prompt).tobytes(), "")
-                request = NativeRequest("client", ticket, override, tokens, sampling, self.pool, self._metrics)
+                request = NativeRequest(context, override, tokens, sampling, self.pool, self._metrics)
                 answer = []
                 with closing(request):
                     async with aclosing(self._dispatcher.dispatch(request)) as batches:

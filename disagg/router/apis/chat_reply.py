@@ -1,4 +1,4 @@
-"""A chat completion or a chunk of one, as far as the router reads it from vLLM: as events, or for its log."""
+"""Parses vLLM's chat completions and chunks, to turn them into events and to log their usage."""
 
 from contextlib import aclosing
 
@@ -62,7 +62,7 @@ CHAT_REPLY = msgspec.json.Decoder(ChatReply)
 
 async def read_updates(request: ApiRequest, payloads: Payloads) -> ChatUpdates:
     if not request.stream:
-        yield _read_update(await whole_payload(payloads, request.ticket), Usage())
+        yield _read_update(await whole_payload(payloads), Usage())
         return
     usage = Usage()
     async with aclosing(payloads):
@@ -82,7 +82,7 @@ def _read_update(payload: bytes, usage: Usage) -> ChatUpdate:
     deltas = [Delta("reasoning", message.reasoning or ""), Delta("text", message.content or "")]
     for call in message.tool_calls or ():
         delta = Delta("call", call.function.arguments or "", call.function.name or "", call.id or "")
-        is_open_call = not delta.name and len(deltas) == 2  # it goes on, so this comes before any text
+        is_open_call = not delta.name and len(deltas) == 2  # it continues the last call, so it precedes any text
         deltas.insert(0 if is_open_call else len(deltas), delta)
     stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
     deltas = [delta for delta in deltas if delta.text or delta.name]

@@ -30,7 +30,7 @@ class Usage:
 
 @dataclass(slots=True)
 class ChatUpdate:
-    """All that is new in an answer. If it is not streamed, one update has all of it."""
+    """The new output since the last update. Without streaming, one update has the whole answer."""
 
     model: str
     deltas: list[Delta]
@@ -45,7 +45,7 @@ ChatHandler = Callable[[ApiRequest], Awaitable[ChatUpdates]]
 
 
 def malformed_call(name: str, stop_string: str | None) -> ApiError:
-    """Ends an answer whose call cannot be completed. After a normal ending, a client would run the tool."""
+    """The error for a tool call that cannot be completed. If the answer ended normally, the client would run it."""
     if stop_string:
         message = f"The stop string {stop_string!r} cut off the arguments for {name}. Leave it out of the request."
         return ApiError(400, message, code="malformed_call")

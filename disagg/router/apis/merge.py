@@ -9,7 +9,7 @@ OutputT = TypeVar("OutputT")
 
 
 def merge_streams(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerator[OutputT, None]:
-    """Yields their outputs as they come. One's error ends them all."""
+    """Yields the streams' outputs as they arrive. An error in one stream cancels the others."""
     return streams[0] if len(streams) == 1 else _interleave(streams)
 
 
@@ -29,7 +29,7 @@ async def _interleave(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGene
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    # The group has a task of its own. Around a `yield`, it would cancel our caller whenever a stream failed.
+    # The TaskGroup runs in its own task. If it enclosed the `yield`, a failing stream would cancel our caller.
     task = asyncio.create_task(forward_all())
     task.add_done_callback(queue.put_nowait)  # the finished task marks the end of the queue
     try:

@@ -45,7 +45,7 @@ REMEDIES = {
 
 
 def missing_routes() -> list[web.RouteDef]:
-    """Add them last, as a pattern may match a route that is served."""
+    """Add these routes last, as a pattern may match a route that is served."""
 
     def route(path: str, remedy: str) -> web.RouteDef:
         async def refuse(request: web.Request) -> web.Response:

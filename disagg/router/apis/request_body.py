@@ -1,4 +1,4 @@
-"""How a request's JSON is validated. An option that is not declared in a schema is refused by name, never ignored."""
+"""Validates a request's JSON. An option that the schema does not declare gets a 400 that names it."""
 
 from typing import Any, ClassVar, Self
 
@@ -8,12 +8,12 @@ from pydantic_core import ErrorDetails
 from disagg.router import limits
 from disagg.router.errors import ApiError, Json
 
-# Fields that only label a request, or are hints to a hosted service. They change no answer.
+# Fields that only label a request, or are hints to a hosted service. They are accepted and ignored.
 UNUSED_FIELDS = {
     *("user", "metadata", "safety_identifier", "request_id"),
     *("store", "service_tier", "verbosity", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 }
-# Options that a route may lack, with the values at which they change nothing and so are accepted.
+# Options that a route may not support. They are still accepted with these values, which change nothing.
 NO_OP_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "suffix": [""],
@@ -34,7 +34,7 @@ NOT_SUPPORTED = "The built-in engine does not support {}. For options that only 
 
 
 def refuse_unknown(options: Json, schema: type[BaseModel], message: str, prefix: str = "") -> None:
-    """Stops at the first, where pydantic would describe every one."""
+    """Stops at the first unknown option. pydantic would build an error for each, which is slow for a huge body."""
     known = schema.model_fields
     for name in options:
         if name not in known:
@@ -42,7 +42,7 @@ def refuse_unknown(options: Json, schema: type[BaseModel], message: str, prefix:
 
 
 def limit_parts(field: str) -> BeforeValidator:
-    """For a list of messages. It counts what they all have in that field, before any of it is validated."""
+    """Limits the number of messages, and the total length of their `field` lists, before any are validated."""
 
     def check(messages: Any) -> Any:
         if isinstance(messages, list):
@@ -101,7 +101,7 @@ class Options(BaseModel):
         if not isinstance(options, dict):
             return options
         present = {name: value for name, value in options.items() if value is not None}
-        if cls.model_config.get("extra") == "forbid":  # stop at the first, where pydantic would describe every one
+        if cls.model_config.get("extra") == "forbid":  # as in `refuse_unknown`, stop at the first unknown option
             known = {field.alias or name for name, field in cls.model_fields.items()}
             unknown = next((name for name in present if name not in known), None)
             if unknown is not None:

@@ -6,24 +6,26 @@ responses are merged into the one that a single server would have sent.
 
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from typing import Any
 
 import msgspec
 
 from disagg.router import limits
-from disagg.router.admission import Ticket
 from disagg.router.apis.chat_reply import CHAT_REPLY, read_updates
 from disagg.router.apis.events import ChatUpdates
 from disagg.router.apis.merge import merge_streams
 from disagg.router.apis.structured.syntax import NO_PARSER
 from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.backends.vllm import VllmPool, VllmRequest
+from disagg.router.body import count_choices
 from disagg.router.dispatch import Dispatcher, parse_route_header
 from disagg.router.errors import ApiError, Json
-from disagg.router.http import ApiRequest, Payloads, response_pieces, whole_payload
+from disagg.router.event_loop import yield_if_busy
+from disagg.router.http import ApiRequest, Payloads, whole_payload
 from disagg.router.metrics import FINISH_REASONS, RequestSummary, RouterMetrics
 from disagg.router.placement import RouteOverride, RoutingMode
+from disagg.router.response import response_pieces
 from disagg.router.tenants import Tenant
 
 NO_HANDOFF_OPTIONS = (
@@ -32,7 +34,7 @@ NO_HANDOFF_OPTIONS = (
     "prompt_embeds",  # may hold several prompts
     "truncate_prompt_tokens",  # may depend on max_tokens, which differs between prefill and decode
 )
-MAX_SUMMARIZED_BYTES = 8 << 20  # reading a larger response would stall the streams
+MAX_SUMMARIZED_BYTES = 8 << 20  # parsing a larger response would stall the streams
 # These leave the values encoded, as a choice's logprobs can be megabytes long.
 FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 CHOICES = msgspec.json.Decoder(list[dict[str, msgspec.Raw]])
@@ -43,40 +45,41 @@ class VllmProxy:
         self._pool = pool
         self._metrics = metrics
         self._dispatcher = Dispatcher(pool, metrics)
-        self.guards: dict[int, VllmChatGuard] = {}  # by version; an instance of any of them may get a chat
+        self.guards: dict[int, VllmChatGuard] = {}  # by version; all apply, as the version is chosen later
 
     async def forward_get(self, request: ApiRequest) -> bytes:
         return await self._forward(request, None)
 
     async def forward_post(self, request: ApiRequest) -> bytes:
         await self._protect(request)
-        return await self._forward(request, _encode_fields(request.body, request.ticket))
+        return await self._forward(request, _encode_fields(request.body))
 
     async def generate(self, request: ApiRequest) -> Payloads:
         """Serves both completions and chat completions."""
         body = request.body
-        ticket = request.ticket
         _check_options(body)
-        _apply_tenant(body, ticket.tenant)
+        _apply_tenant(body, request.tenant)
         num_prompts = _num_prompts(body)
         n = _num_samples(body) or 1
-        num_choices = (num_prompts or 1) * n
-        ticket.take_places(num_choices)
-        route = parse_route_header(request.headers, self._pool.instances, ticket.tenant)
+        num_choices = count_choices(body)
+        route = parse_route_header(request.headers, self._pool.instances, request.tenant)
         mode = RoutingMode.ANY_INSTANCE if route.alone or self._pool.colocated else _routing_mode(body, num_prompts)
 
-        def dispatch(request_id: str, part: Json, num_choices: int) -> Payloads:
-            routed = VllmRequest(request_id, ticket, route, self._pool, request.path, part, mode, request.stream)
-            routed.trace_headers = request.trace_headers
-            request.summary.timelines.append(routed.times)
-            return _with_places(self._dispatcher.dispatch(routed), ticket, num_choices)
+        async def dispatch(request_id: str, part: Json, num_choices: int) -> Payloads:
+            with closing(VllmRequest(request, route, self._pool, request.path, part, mode, num_choices)) as routed:
+                routed.request_id = request_id
+                routed.trace_headers = request.trace_headers
+                request.summary.timelines.append(routed.times)
+                async with aclosing(self._dispatcher.dispatch(routed)) as payloads:
+                    async for ready in payloads:
+                        yield ready
 
         await self._protect(request)
-        await ticket.take_turn()
+        await yield_if_busy()
         if mode is not RoutingMode.HANDOFF or num_choices == 1:
-            payloads = dispatch(request.request_id, _encode_fields(body, ticket), num_choices)
+            payloads = dispatch(request.request_id, _encode_fields(body), num_choices)
         else:
-            parts = _split_choices(body, ticket)
+            parts = _split_choices(body)
             responses = [dispatch(f"{request.request_id}.{index}", part, 1) for index, part in enumerate(parts)]
             payloads = _merge_responses(request, responses, n)
         return self._observe(request, payloads)
@@ -94,10 +97,8 @@ class VllmProxy:
             await guard.protect(request)
 
     async def _forward(self, request: ApiRequest, body: Json | None) -> bytes:
-        ticket = request.ticket
-        mode = RoutingMode.ANY_INSTANCE
-        forwarded = VllmRequest(request.request_id, ticket, RouteOverride(), self._pool, request.path, body, mode)
-        return await whole_payload(self._dispatcher.dispatch(forwarded), ticket)
+        forwarded = VllmRequest(request, RouteOverride(), self._pool, request.path, body, RoutingMode.ANY_INSTANCE)
+        return await whole_payload(self._dispatcher.dispatch(forwarded))
 
     async def _observe(self, request: ApiRequest, payloads: Payloads) -> Payloads:
         last_chunk_time = None
@@ -116,7 +117,7 @@ class VllmProxy:
                         ready = [b"".join(ready)]
                         if len(ready[0]) <= MAX_SUMMARIZED_BYTES:
                             _summarize(ready[0], request.summary)
-                    yield [_with_fingerprint(payload, request.ticket.fingerprint) for payload in ready]
+                    yield [_with_fingerprint(payload, request.summary.fingerprint) for payload in ready]
         except ApiError:
             if last_chunk_time is not None:  # a stream that ends in an error event still counts as answered
                 self._metrics.request_seconds.observe(time.monotonic() - request.arrival_time)
@@ -130,7 +131,7 @@ def _with_fingerprint(payload: bytes, fingerprint: str | None) -> bytes:
 
 
 def _summarize(payload: bytes, summary: RequestSummary) -> None:
-    """A stream has counts of tokens only if the client asked for them."""
+    """Copies finish reasons and usage into the summary. A stream has usage only if the client asked for it."""
     with suppress(msgspec.DecodeError):
         reply = CHAT_REPLY.decode(payload)  # a completion has these fields too
         reasons = [choice.finish_reason for choice in reply.choices if choice.finish_reason]
@@ -144,26 +145,17 @@ def _summarize(payload: bytes, summary: RequestSummary) -> None:
                 summary.cached_tokens = reply.usage.cached_tokens
 
 
-async def _with_places(payloads: Payloads, ticket: Ticket, num_choices: int) -> Payloads:
-    async with aclosing(payloads):
-        async for ready in payloads:
-            yield ready
-    ticket.finish_choices(num_choices)
-
-
-def _encode_fields(body: Json, ticket: Ticket) -> Json:
-    """Encodes each value once, for all choices and attempts. JSON is also smaller than what it was parsed into."""
+def _encode_fields(body: Json) -> Json:
+    """Encodes each value once, for all choices and attempts. JSON also takes less memory than parsed objects."""
     if len(body) > limits.MAX_VLLM_FIELDS:
         raise ApiError(400, f"The body has {len(body)} fields; the limit is {limits.MAX_VLLM_FIELDS}.")
     if any(len(name) > limits.MAX_VLLM_FIELD_NAME_LENGTH for name in body):
         raise ApiError(400, f"A field's name is longer than {limits.MAX_VLLM_FIELD_NAME_LENGTH} characters.")
-    encoded = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in body.items()}
-    ticket.hold(sum(len(name) + len(value) for name, value in encoded.items()))
-    return encoded
+    return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in body.items()}
 
 
 def _check_options(body: Json) -> None:
-    """Refuses only what the router cannot leave to vLLM."""
+    """Checks only the options that affect the router. vLLM validates the rest."""
     if not isinstance(body.get("stream"), bool | None):  # vLLM would read "false" as false, and we as true
         raise ApiError(400, "stream must be true or false.", "stream")
     extra_args = body.get("vllm_xargs")  # vLLM merges these with a transfer's parameters
@@ -235,14 +227,14 @@ def _routing_mode(body: Json, num_prompts: int | None) -> RoutingMode:
     return RoutingMode.HANDOFF
 
 
-def _split_choices(body: Json, ticket: Ticket) -> list[Json]:
+def _split_choices(body: Json) -> list[Json]:
     """One body for each choice, in the order of their indices."""
     prompt = body.get("prompt")
     if "messages" not in body and isinstance(prompt, list) and not isinstance(prompt[0], int):
-        shared = _encode_fields(body | {"prompt": None}, ticket)
-        prompt_bodies = [shared | _encode_fields({"prompt": each}, ticket) for each in prompt]
+        shared = _encode_fields(body | {"prompt": None})
+        prompt_bodies = [shared | _encode_fields({"prompt": each}) for each in prompt]
     else:
-        prompt_bodies = [_encode_fields(body, ticket)]
+        prompt_bodies = [_encode_fields(body)]
 
     seed = body.get("seed")
     bodies = []
@@ -256,8 +248,7 @@ def _split_choices(body: Json, ticket: Ticket) -> list[Json]:
 
 
 async def _merge_responses(request: ApiRequest, responses: list[Payloads], n: int) -> Payloads:
-    """A stream's chunks go on as they come. Whole choices and usage are gathered for one payload at the end."""
-    ticket = request.ticket
+    """Forwards a stream's chunks as they arrive. Collects whole choices and usage into one payload at the end."""
     header: Json = {}
     choices: dict[int, list[bytes]] = {}  # by index
     usage: Json = {}
@@ -281,7 +272,6 @@ async def _merge_responses(request: ApiRequest, responses: list[Payloads], n: in
                 if index % n > 0:  # a prompt counts once, however many choices it has
                     part_usage = {name: value for name, value in part_usage.items() if not name.startswith("prompt")}
                 usage = _add_usage(usage, part_usage)
-                ticket.hold(len(payload))
                 choices[index] = [msgspec.json.encode(choice) for choice in part_choices]
                 last_gathered = part
             if chunks:
@@ -291,9 +281,7 @@ async def _merge_responses(request: ApiRequest, responses: list[Payloads], n: in
         last_gathered.pop("metrics", None)  # they describe only one choice
         usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         in_order = [choice for index in sorted(choices) for choice in choices[index]]
-        ticket.release(sum(map(len, in_order)))
-        pieces = response_pieces(last_gathered | header | {"usage": usage}, in_order)
-        yield [b"".join(pieces)] if request.stream else pieces
+        yield [b"".join(response_pieces(last_gathered | header | {"usage": usage}, in_order))]
 
 
 async def _with_index(index: int, response: Payloads, stream: bool) -> AsyncGenerator[tuple[int, list[bytes]], None]:

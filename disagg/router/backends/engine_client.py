@@ -15,11 +15,11 @@ from disagg.router.backends.engine_view import EngineView
 from disagg.router.pool import Endpoint, InstanceInfo
 from disagg.wire import Channel
 
-MAX_UNSENT_BYTES = 1 << 20  # beyond this, requests wait unencoded, and so still share their prompt
+MAX_UNSENT_BYTES = 1 << 20  # beyond this, requests are queued unencoded, so that choices still share one prompt
 
 
 class AttemptCallbacks(Protocol):
-    """How an engine's messages reach the attempt that they are about."""
+    """An attempt's handlers for the engine's messages about it."""
 
     def on_update(self, engine: "EngineClient", update: RequestUpdate) -> None: ...
 
@@ -39,7 +39,9 @@ class EngineClient(Endpoint):
         super().__init__(instance, dp_rank)
         self.healthy = True
         self.info = info
-        self.peer = protocol.Peer(info.key, instance.addresses[dp_rank])  # how other engines reach it
+        self.peer = protocol.Peer(
+            info.key, instance.addresses[dp_rank]
+        )  # the address at which other engines connect to it
         self.view = EngineView(info)
         self.attempts: dict[int, AttemptCallbacks] = {}  # by attempt id
         self._on_counters = on_counters
@@ -65,7 +67,7 @@ class EngineClient(Endpoint):
         self._channel.send([protocol.CloseLink(receiver)])
 
     def abort(self, attempt_id: int) -> None:
-        """Ends whatever the engine still has of an attempt. It may be called more than once."""
+        """Aborts the attempt on the engine, if it is still there. It is idempotent."""
         self.view.remove_attempt(attempt_id)
         is_known = self.attempts.pop(attempt_id, None) is not None
         was_sent = self._backlog.pop(attempt_id, None) is None
@@ -91,7 +93,7 @@ class EngineClient(Endpoint):
             outputs = await self._channel.receive()
 
     async def _send_backlog(self) -> None:
-        with suppress(OSError):  # `read_outputs` finds out too
+        with suppress(OSError):  # `read_outputs` gets the error too, and handles it
             while self._backlog:
                 await self._channel.drain()
                 while self._backlog and self._channel.unsent_bytes < MAX_UNSENT_BYTES:

@@ -14,10 +14,10 @@ LINKS_IN_ADVANCE = 4  # for each engine
 
 
 class LinkTable:
-    """Engines are named by their keys."""
+    """Senders and receivers are identified by their engine keys."""
 
     def __init__(self) -> None:
-        self.sent_by: defaultdict[str, dict[str, LinkStatus]] = defaultdict(dict)  # then by receiver
+        self.sent_by: defaultdict[str, dict[str, LinkStatus]] = defaultdict(dict)  # by sender, then receiver
 
     def get(self, sender: str, receiver: str) -> LinkStatus | None:
         return self.sent_by[sender].get(receiver)
@@ -29,7 +29,7 @@ class LinkTable:
             self.sent_by[sender][status.receiver] = status
 
     def open_in_advance(self, senders: Sequence[str], receivers: Sequence[str]) -> Iterator[tuple[str, str]]:
-        """Yields the links to ask for, and counts them as opening. It prefers the peers that have the fewest."""
+        """Yields the links to request, and marks them as opening. It prefers the peers with the fewest links."""
         peers: dict[str, set[str]] = {key: set() for key in (*senders, *receivers)}
         for sender in senders:
             for receiver in self.sent_by[sender].keys() & peers.keys():

@@ -1,11 +1,12 @@
-"""A request on the built-in engine: what each engine would cost it, and the router's part in its hand-off."""
+"""A request on the built-in engine: its cost on each engine, and the router's part in the hand-off."""
 
 import asyncio
+import dataclasses
 import secrets
 import time
 from array import array
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
+from contextlib import closing
 
 import msgspec
 from msgspec.structs import replace
@@ -13,13 +14,25 @@ from xxhash import xxh3_128
 
 from disagg import protocol
 from disagg.prompt import TOKEN_BYTES, Prompt
-from disagg.router.admission import Ticket
 from disagg.router.backends.engine_client import EngineClient
 from disagg.router.backends.native_pool import NativePool
+from disagg.router.context import RequestContext
 from disagg.router.dispatch import AttemptFailed, AttemptPreempted, RoutedRequest
 from disagg.router.metrics import RouterMetrics
 from disagg.router.placement import Placement, RouteOverride, RoutingMode
 from kv_transfer.messages import TransferFailed
+
+# Estimates of router memory
+OUTPUT_TOKEN_BYTES = 8  # a generated token's id and text
+LOGPROB_BYTES = 64  # one logprob as JSON
+PROMPT_LOGPROB_BYTES = 120  # one logprob as Python objects; a prompt's arrive all at once
+LOGIT_BIAS_BYTES = 192  # one entry, in the request's options and in its sampling parameters
+TOKEN_ID_BYTES = 48  # likewise
+
+
+def _sampling_bytes(sampling: protocol.SamplingParams) -> int:
+    num_token_ids = len(sampling.allowed_token_ids) + sum(map(len, sampling.bad_words))
+    return len(sampling.grammar or "") + LOGIT_BIAS_BYTES * len(sampling.logit_bias) + TOKEN_ID_BYTES * num_token_ids
 
 
 class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
@@ -29,21 +42,22 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
 
     def __init__(
         self,
-        request_id: str,
-        ticket: Ticket,
+        context: RequestContext,
         route: RouteOverride,
         prompt: Prompt,
         sampling: protocol.SamplingParams,
         pool: NativePool,
         metrics: RouterMetrics,
     ) -> None:
-        super().__init__(request_id, ticket, route)
+        super().__init__(context, route)
         self.prompt = prompt
         self.generated = array("i")
         self.sampling = sampling
         self.cached_tokens = 0  # as reported by the engine that computed the prompt
         self.pool = pool
         self._metrics = metrics
+        context.ticket.input.set(id(prompt), prompt.num_bytes)
+        context.ticket.input.set(("sampling", context.request_id), _sampling_bytes(sampling))
 
     @property
     def num_generated(self) -> int:
@@ -59,7 +73,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         return len(self.prompt) + len(self.generated)
 
     def routing_mode(self) -> RoutingMode:
-        # Prefill samples one token itself. If that is the last, nothing is left for decode.
+        # Prefill samples one token itself. If only one is wanted, decode is not needed.
         if self.sampling.max_tokens - self.num_generated == 1:
             return RoutingMode.PREFILL_ONLY
         return RoutingMode.HANDOFF
@@ -81,40 +95,35 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
             return True
         if not settings.local_prefill_backlog or decode.view.prompt_attempts:  # decode takes one such prompt at a time
             return False
-        prefills = self.pool.available("prefill", self.ticket.version)
+        prefills = self.pool.available("prefill", self.context.version)
         backlog = min((prefill.view.queued_tokens for prefill in prefills), default=0)
-        # Decode computes a prompt at about half of prefill's rate, so a longer one would be done no sooner there.
+        # Decode computes a prompt at about half of prefill's rate, so one longer than the backlog gains nothing.
         return backlog > settings.local_prefill_backlog and num_tokens <= backlog
 
     async def attempt(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
-        """Yields all the tokens that are waiting, which is one unless the router is behind."""
+        """Yields batches of tokens. A batch has more than one token if the router is falling behind."""
         token_ids = self.prompt.data
-        copied_bytes = 0
         if self.generated:
             token_ids += self.generated.tobytes()
-            copied_bytes = len(token_ids)
-        self.ticket.keep(copied_bytes)
-        try:
-            with closing(NativeAttempt(self, placement, token_ids)) as attempt:
-                while True:
-                    if not attempt.outputs and not attempt.failure:
-                        await attempt.wait()
-                    outputs = attempt.outputs
-                    if attempt.failure and not outputs:
-                        raise attempt.failure
-                    attempt.outputs = []
-                    self._record_tokens(outputs)
-                    is_finished = outputs[-1].finish_reason is not None
-                    yield outputs
-                    if is_finished:
-                        return
-        finally:
-            self.ticket.keep(-copied_bytes)
+            self.context.ticket.input.set(self, len(token_ids))
+        with closing(NativeAttempt(self, placement, token_ids)) as attempt:
+            while True:
+                if not attempt.outputs and not attempt.failure:
+                    await attempt.wait()
+                outputs = attempt.outputs
+                if attempt.failure and not outputs:
+                    raise attempt.failure
+                attempt.outputs = []
+                self._record_tokens(outputs)
+                is_finished = outputs[-1].finish_reason is not None
+                yield outputs
+                if is_finished:
+                    return
 
     def digest(self) -> bytes:
-        """Without what may differ in a client's retry."""
+        """Leaves out the options that may differ when a client retries."""
         options = (
-            self.ticket.version,
+            self.context.version,
             replace(self.prompt, data=b""),
             replace(self.sampling, seed=0, max_tokens=0, grammar_seconds=0),
         )
@@ -122,17 +131,15 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         digest.update(self.prompt.data)
         return digest.digest()
 
-    async def canary(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
+    def canary(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
         prompt = replace(self.prompt, data=bytes(2 * TOKEN_BYTES))
         sampling = protocol.SamplingParams(max_tokens=2)
-        canary = NativeRequest("canary", self.ticket, self.route, prompt, sampling, self.pool, self._metrics)
-        with closing(canary):
-            async with aclosing(canary.attempt(placement)) as batches:
-                async for outputs in batches:
-                    yield outputs
+        context = dataclasses.replace(self.context, request_id="canary")
+        return NativeRequest(context, self.route, prompt, sampling, self.pool, self._metrics).attempt(placement)
 
     def close(self) -> None:
         """Call it after the last attempt, however that ended."""
+        self.context.ticket.finish_choices(1)
         times = self.times
         if times.last_token is None:
             return
@@ -146,10 +153,21 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         now = time.monotonic()
         self._metrics.observe_tokens(len(outputs), now, self.times.arrived, self.times.last_token)
         self.times.on_tokens(now)
+        if not self.context.stream or self.sampling.prompt_logprobs is not None:
+            self.context.ticket.output.set(self, self._buffered_bytes(outputs[0]))
+
+    def _buffered_bytes(self, latest: protocol.TokenOutput) -> int:
+        """How much of the choice's output the API holds. A stream holds only the batch that it is formatting."""
+        num_prompt_logprobs = 0 if self.sampling.prompt_logprobs is None else 1 + self.sampling.prompt_logprobs
+        prompt_bytes = len(self.prompt) * num_prompt_logprobs * PROMPT_LOGPROB_BYTES
+        if self.context.stream:
+            return prompt_bytes if latest.prompt_logprobs else 0
+        num_logprobs = 0 if self.sampling.logprobs is None else 1 + self.sampling.logprobs
+        return prompt_bytes + self.num_generated * (OUTPUT_TOKEN_BYTES + num_logprobs * LOGPROB_BYTES)
 
 
 class NativeAttempt:
-    """One try at a request, on one engine or a pair. `disagg.protocol` describes the messages of a hand-off.
+    """One attempt to run a request, on one engine or a pair. `disagg.protocol` describes the messages of a hand-off.
 
     It acts on the engines' messages as they are read, and queues the tokens, so a slow client never delays an engine.
     """
@@ -165,10 +183,10 @@ class NativeAttempt:
         self._id = secrets.randbits(63)
         self._has_first_token = False
         self._has_kv = False
-        # A stream that resumes goes to the front of both queues. A prompt that prefill has begun before, to its own.
+        # A resumed stream goes to the front of both engines' queues. An interrupted prefill, only of prefill's.
         self._resumes = request.num_generated > 0
         self._was_scheduled = request.times.scheduled is not None
-        self._early_outputs: list[protocol.TokenOutput] = []  # decode's, if they overtake prefill's token
+        self._early_outputs: list[protocol.TokenOutput] = []  # decode's tokens that arrived before prefill's
 
         if placement.is_handoff:
             self._submit(placement.prefill, send_to=placement.decode.peer)
@@ -176,12 +194,12 @@ class NativeAttempt:
         else:
             self._submit(placement.prefill)
         placement.prefill.view.prompt_attempts.add(self._id)
-        # Hashing takes time, so the estimates are updated once the engines have their work.
+        # Hashing takes time, so update the load estimates only after the request has been sent.
         for engine in placement.endpoints:
             engine.view.add_attempt(self._id, request.block_hashes(engine), request.num_tokens)
 
     def wait(self) -> asyncio.Future[None]:
-        """Is done at the next output or failure."""
+        """Returns a future that completes at the next output or failure."""
         self._waiter = self._loop.create_future()
         return self._waiter
 
@@ -217,7 +235,7 @@ class NativeAttempt:
         self._fail(AttemptFailed(f"{engine.name} is gone", crashed=engine.instance))
 
     def close(self) -> None:
-        """Aborts whatever the engines still have of this attempt. It may be called more than once."""
+        """Aborts the attempt on its engines. It is idempotent."""
         for engine in self._placement.endpoints:
             engine.abort(self._id)
 
@@ -233,7 +251,7 @@ class NativeAttempt:
             request.sampling,
             send_to=send_to,
             receive_from=receive_from,
-            tenant=request.ticket.tenant.name,
+            tenant=request.context.tenant.name,
             is_retry=self._resumes or (self._was_scheduled and not receive_from),
         )
         engine.submit(message, self)
@@ -255,7 +273,7 @@ class NativeAttempt:
                 self._on_token(self._placement.decode, early)
 
     def _release_prefill_if_done(self) -> None:
-        """From then on, the attempt survives the loss of prefill."""
+        """Once decode has the KV and the first token has arrived, a crash of prefill no longer affects the attempt."""
         if self._has_first_token and self._has_kv:
             self._placement.prefill.attempts.pop(self._id, None)
 

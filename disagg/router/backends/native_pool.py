@@ -1,4 +1,4 @@
-"""The pool of built-in engines: a connection to each, and what they report of their links."""
+"""The pool of built-in engines: a connection to each, and the state of their KV links."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ from topology.plan import Role
 
 DIAL_SECONDS = 10
 RECONNECT_SECONDS = 0.5
-SETTLE_SECONDS = 0.02  # engines that connect together are linked in one pass
+SETTLE_SECONDS = 0.02  # engines that connect together are linked together
 LINK_STATES = {"up": LinkState.UP, "opening": LinkState.SUSPECT, "suspect": LinkState.SUSPECT}
 
 Dial = Callable[[Address, str], Awaitable[Channel[EngineOutput]]]  # takes an engine's address and the secret
@@ -49,7 +49,7 @@ class NativePool(InstancePool[EngineClient]):
         super().notify_changed()
 
     def available(self, role: Role | None, version: int | None) -> list[EngineClient]:
-        """An instance that has lost a rank is about to lose the others, so none of them takes a request."""
+        """Excludes every rank of an instance that has lost one, as the whole instance is about to restart."""
         engines = super().available(role, version)
         num_ranks = Counter(engine.instance.incarnation for engine in engines)
         return [each for each in engines if num_ranks[each.instance.incarnation] == len(each.instance.addresses)]
@@ -58,7 +58,7 @@ class NativePool(InstancePool[EngineClient]):
         link = self._links.get(prefill.info.key, decode.info.key)
         if link:
             return LINK_STATES.get(link.state, LinkState.DOWN)
-        # A new link is likely to fail as the sender's others do, and would wait behind their retries.
+        # If the sender's other links are failing, a new one would probably fail too, and queue behind their retries.
         is_failing = any(other.error for other in self._links.sent_by[prefill.info.key].values())
         return LinkState.SUSPECT if is_failing else LinkState.UP
 
@@ -141,7 +141,7 @@ class NativePool(InstancePool[EngineClient]):
                 engine.close()
                 self.remove(engine)
                 self._links.sent_by.pop(info.key, None)
-                if instance.incarnation not in self._live:  # it may want its staging memory back at once
+                if instance.incarnation not in self._live:  # unmap the dead engine's staging memory right away
                     for sender in self.endpoints.values():
                         self._close_link(sender, info.key)
 

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 from weakref import WeakSet
@@ -17,12 +18,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from xxhash import xxh3_128
 
 from disagg.protocol import retry_delay
-from disagg.router.admission import Ticket
+from disagg.router.context import RequestContext
 from disagg.router.dispatch import AttemptFailed, RoutedRequest
 from disagg.router.errors import ApiError, Json
-from disagg.router.http import REQUEST_ID_HEADER, WRITE_BYTES, Payloads, whole_payload
+from disagg.router.event_loop import yield_if_busy
+from disagg.router.http import REQUEST_ID_HEADER, Payloads, whole_payload
 from disagg.router.placement import LinkState, Placement, RouteOverride, RoutingMode
 from disagg.router.pool import Endpoint, InstanceInfo, InstancePool
+from disagg.router.response import WRITE_BYTES
 from disagg.router.status import InstanceStats, LinkReport
 from disagg.settings import Address
 
@@ -57,7 +60,7 @@ USED_METRICS = (CACHE_CONFIG, CACHE_USAGE, *GAUGES, *(name for name, _ in COUNTE
 
 @dataclass
 class VllmStats:
-    """What a server's /metrics says, summed over its data-parallel ranks."""
+    """The values in a vLLM server's /metrics, summed over its data-parallel ranks."""
 
     block_size: int | None = None
     kv_cache_dtype: str | None = None
@@ -111,10 +114,10 @@ class VllmClient(Endpoint):
         super().__init__(instance, dp_rank=None)
         self.stats = VllmStats()
         self.assigned: set[VllmRequest] = set()  # the requests that it is running, or is about to get
-        self.holding_kv: set[VllmRequest] = set()  # those whose KV it keeps for decode to read
+        self.holding_kv: set[VllmRequest] = set()  # the requests whose KV it is holding for decode to read
         self.tokens_by_sender: Counter[str] = Counter()  # prompt tokens handed off to it, by prefill instance
-        self.prompt_lengths: deque[int] = deque(maxlen=RECENT_PROMPTS)  # of those that it has handed off
-        self.failed_links: dict[VllmClient, FailedLink] = {}  # those into it, by prefill server
+        self.prompt_lengths: deque[int] = deque(maxlen=RECENT_PROMPTS)  # of its recent hand-offs
+        self.failed_links: dict[VllmClient, FailedLink] = {}  # failed links into it, by prefill server
         self._open_responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._session = aiohttp.ClientSession(
             base_url(instance.addresses[0]),
@@ -125,11 +128,16 @@ class VllmClient(Endpoint):
 
     @property
     def queued_tokens(self) -> int:
-        """An estimate from its recent prompts, as the router does not tokenize for vLLM."""
+        """Estimated from the lengths of recent prompts, as the router does not tokenize for vLLM."""
         return round(len(self.assigned) * fmean(self.prompt_lengths or [0]))
 
-    async def call(self, path: str, body: Json | None, headers: dict[str, str], ticket: Ticket) -> Payloads:
-        """Yields the JSON of the response, or of its events. Closing it early makes vLLM abort the request."""
+    async def call(
+        self, path: str, body: Json | None, headers: dict[str, str], on_buffered: Callable[[int], None]
+    ) -> Payloads:
+        """Yields the JSON of the response, or of its events. Closing it early makes vLLM abort the request.
+
+        `on_buffered` is told how many bytes have arrived of the response, or of an incomplete event.
+        """
         if self._session.closed:
             raise VllmServerError(self, "is gone")
         method = "GET" if body is None else "POST"
@@ -138,21 +146,20 @@ class VllmClient(Endpoint):
             pieces = _encode_in_pieces(body)
             length = sum(map(len, pieces))
             headers = headers | {"Content-Length": str(length)}
-            data = b"".join(pieces) if length <= WRITE_BYTES else _in_slices(pieces, ticket)
+            data = b"".join(pieces) if length <= WRITE_BYTES else _in_slices(pieces)
         try:
             async with self._session.request(method, path, data=data, headers=headers) as response:
                 self._open_responses.add(response)
                 if response.status == 200 and response.content_type == "text/event-stream":
-                    async with aclosing(self._read_events(response, ticket)) as events:
+                    async with aclosing(self._read_events(response, on_buffered)) as events:
                         async for payloads in events:
                             yield payloads
                     return
 
                 received = []
                 async for piece in response.content.iter_any():
-                    ticket.hold(len(piece))
                     received.append(piece)
-                ticket.release(sum(map(len, received)))
+                    on_buffered(response.content.total_bytes)
                 if response.status != 200:
                     raise self._parse_error(b"".join(received), response.status)
                 yield received
@@ -160,7 +167,7 @@ class VllmClient(Endpoint):
             raise VllmServerError(self, "is gone") from error
 
     async def check_health(self) -> None:
-        """vLLM's HTTP server can outlive its engine, so an answer on another route proves nothing."""
+        """vLLM's HTTP server can outlive its engine, so only /health shows whether it can serve."""
         self.healthy = await self._get("/health") is not None
 
     async def refresh_stats(self) -> None:
@@ -187,19 +194,19 @@ class VllmClient(Endpoint):
         except (aiohttp.ClientError, TimeoutError):
             return None
 
-    async def _read_events(self, response: aiohttp.ClientResponse, ticket: Ticket) -> Payloads:
+    async def _read_events(self, response: aiohttp.ClientResponse, on_buffered: Callable[[int], None]) -> Payloads:
         # aiohttp's own line reader has a length limit, which a prompt's logprobs exceed.
         partial_line = bytearray()
         done = False
         async for data in response.content.iter_any():
             *lines, rest = data.split(b"\n")
             if lines and partial_line:
-                ticket.release(len(partial_line))
                 lines[0] = b"".join((partial_line, lines[0]))
                 partial_line.clear()
+                on_buffered(0)
             if rest:
-                ticket.hold(len(rest))
                 partial_line += rest
+                on_buffered(len(partial_line))
 
             payloads: list[bytes] = []
             for line in lines:
@@ -217,7 +224,7 @@ class VllmClient(Endpoint):
             raise aiohttp.ClientPayloadError("the stream was cut short")
 
     def _parse_error(self, payload: bytes, status: int | None = None) -> Exception:
-        """A 4xx goes to the client. Any other error is worth another attempt."""
+        """A 4xx is passed on to the client. Any other error causes a retry."""
         error: Json = {"message": payload.decode(errors="replace")[:500]}
         with suppress(ValueError, TypeError, KeyError):
             error |= msgspec.json.decode(payload)["error"]
@@ -244,10 +251,10 @@ def _encode_in_pieces(body: Json) -> list[memoryview]:
     return [memoryview(b"{"), *pieces, memoryview(b"}")]
 
 
-async def _in_slices(pieces: list[memoryview], ticket: Ticket) -> AsyncIterator[memoryview]:
+async def _in_slices(pieces: list[memoryview]) -> AsyncIterator[memoryview]:
     for piece in pieces:
         for start in range(0, len(piece), WRITE_BYTES):
-            await ticket.take_turn()
+            await yield_if_busy()
             yield piece[start : start + WRITE_BYTES]
 
 
@@ -282,7 +289,7 @@ class VllmPool(InstancePool[VllmClient]):
         return LinkState.SUSPECT if is_being_tried or time.monotonic() < failed.retry_time else LinkState.UP
 
     def link_failure(self, prefill: VllmClient, decode: VllmClient) -> str | None:
-        return None  # no request waits for a link: it tries one, until it has no attempts left
+        return None  # requests never wait for a vLLM link; they try it until they run out of attempts
 
     def record_transfer(self, prefill: VllmClient, decode: VllmClient, error: str | None) -> None:
         earlier = decode.failed_links.pop(prefill, None)
@@ -319,7 +326,7 @@ class VllmPool(InstancePool[VllmClient]):
         return {"engine": "vllm", "dtype": self.settings.vllm_dtype, "local_prefill_tokens": 0}
 
     def link_status(self) -> list[LinkReport]:
-        """Only the links that are being avoided, as vLLM tells nothing about the others."""
+        """Only the links that are being avoided, as vLLM reports nothing about links."""
         return [
             LinkReport(prefill.name, decode.name, error=failed.error)
             for decode in self.endpoints.values()
@@ -329,7 +336,7 @@ class VllmPool(InstancePool[VllmClient]):
 
     def _add_to_totals(self, server: VllmClient) -> None:
         received = self.engine_totals.count(server, server.stats.totals).get("kv_bytes_received", 0)
-        # Prefill never learns how much was read from it. Decode's bytes are split by the tokens that each handed off.
+        # Only decode reports transferred bytes. Attribute them to the prefill instances in proportion to their tokens.
         senders = {instance.name: server.tokens_by_sender[instance.name] for instance in self.instances}
         all_tokens = sum(senders.values())
         for name, tokens in senders.items():
@@ -338,23 +345,23 @@ class VllmPool(InstancePool[VllmClient]):
 
 
 class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
-    """One body to send to vLLM. Of each role, it goes to the server with the fewest requests."""
+    """One request body for vLLM. In each role, it goes to the server with the fewest requests."""
 
     resumable = False  # vLLM cannot continue a sequence where another server left off
 
     def __init__(
         self,
-        request_id: str,
-        ticket: Ticket,
+        context: RequestContext,
         route: RouteOverride,
         pool: VllmPool,
         path: str,
         body: Json | None,
         mode: RoutingMode,
-        stream: bool = False,
+        num_choices: int = 1,
     ) -> None:
-        super().__init__(request_id, ticket, route)
-        self.is_silent = not stream
+        super().__init__(context, route)
+        self.is_silent = not context.stream
+        self._num_choices = num_choices
         self.trace_headers: dict[str, str] = {}  # the client's, so that vLLM's spans join its trace
         self._pool = pool
         self._path = path
@@ -401,20 +408,24 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
             self._release(placement)
 
     def digest(self) -> bytes:
-        digest = xxh3_128(f"{self.ticket.version} {self.ticket.tenant.name} {self._path}".encode())
+        digest = xxh3_128(f"{self.context.version} {self.context.tenant.name} {self._path}".encode())
         for piece in _encode_in_pieces(self._body or {}):
             digest.update(piece)
         return digest.digest()
 
     def canary(self, placement: Placement[VllmClient]) -> Payloads:
         body = {"prompt": "Hello", "max_tokens": 2}
-        canary = VllmRequest("canary", self.ticket, self.route, self._pool, "/v1/completions", body, self._mode)
-        return canary.attempt(placement)
+        context = replace(self.context, request_id="canary")
+        return VllmRequest(context, self.route, self._pool, "/v1/completions", body, self._mode).attempt(placement)
+
+    def close(self) -> None:
+        """Call it after the last attempt, however that ended."""
+        self.context.ticket.finish_choices(self._num_choices)
 
     async def _run_prefill(self, placement: Placement[VllmClient], body: Json) -> Json:
         """Prefill computes the prompt and keeps its KV. Returns the body for decode, which says where to read it."""
         prefill_body = {name: value for name, value in body.items() if name not in DECODE_ONLY_OPTIONS}
-        payload = await whole_payload(self._call(placement.prefill, prefill_body | PREFILL_OVERRIDES), self.ticket)
+        payload = await whole_payload(self._call(placement.prefill, prefill_body | PREFILL_OVERRIDES))
         response = msgspec.json.decode(payload)
 
         sender = placement.prefill.name
@@ -435,7 +446,7 @@ class VllmRequest(RoutedRequest[VllmClient, list[bytes]]):
             name, _, rank = target.partition("/")
             if rank and name == server.name:
                 headers["X-data-parallel-rank"] = rank
-        return server.call(self._path, body, headers, self.ticket)
+        return server.call(self._path, body, headers, partial(self.context.ticket.output.set, self))
 
     def _release(self, placement: Placement[VllmClient]) -> None:
         for server in placement.endpoints:

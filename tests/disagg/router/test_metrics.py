@@ -6,15 +6,15 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry
 
 from disagg.router.metrics import DeploymentCollector, RequestSummary, RouterMetrics
+from disagg.router.status import InstanceStats, InstanceStatus, RouterStatus
 
 MODEL = {"model_name": 'a "quoted" model'}
-DECODE = {"name": "decode-0", "role": "decode", "state": "ready", "preemptions": 3, "total_blocks": 8, "free_blocks": 6}
-STATUS = {
-    "model": MODEL["model_name"],
-    "active_requests": 0,
-    "instances": [DECODE, {"name": "prefill-0", "role": "prefill", "state": "starting", "total_blocks": 0}],
-    "links": [],
-}
+DECODE = InstanceStats(total_blocks=8, free_blocks=6, counters={"preemptions": 3})
+INSTANCES = [
+    InstanceStatus("decode-0", "decode", "ready", 1, stats=DECODE),
+    InstanceStatus("prefill-0", "prefill", "starting", 1),
+]
+STATUS = RouterStatus(MODEL["model_name"], instances=INSTANCES)
 
 
 def registry_of(metrics):

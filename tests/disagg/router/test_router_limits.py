@@ -15,9 +15,10 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from disagg.router.admission import Turns
+from disagg.router import event_loop
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from disagg.router.backends.native import NativeAttempt
+from disagg.router.connections import SMALL_READ_BYTES, Connection
 from disagg.router.http import OPEN_PATHS
 from disagg.router.memory import Account, MemoryBudget
 from disagg.router.shared import RouterTable
@@ -37,8 +38,7 @@ def shared(tiny):
 
 
 @pytest.fixture
-def stack(tiny, monkeypatch):
-    monkeypatch.setattr("disagg.router.connections.SWEEP_SECONDS", 0.05)
+def stack(tiny):
     with double_stack(tiny("llama"), max_queued_requests=16) as stack:
         yield stack
 
@@ -74,6 +74,10 @@ def read_until_closed(client):
     return received
 
 
+def open_connections(stack):
+    return stack.router._call_on_loop(stack.router._connections.open.copy)
+
+
 def held_bytes(stack):
     return stack.router._admission.memory.used
 
@@ -96,14 +100,14 @@ def test_choices_share_their_prompt_even_while_the_engines_read_nothing(tiny):
             tracemalloc.stop()
 
 
-def test_the_loop_gets_turns_between_choices(shared, monkeypatch):
-    monkeypatch.setattr("disagg.router.admission.TURN_SECONDS", 0)
-    in_this_pass, counts = [], []
+def test_starting_many_choices_does_not_stall_the_loop(shared, monkeypatch):
+    monkeypatch.setattr("disagg.router.event_loop.WORK_SECONDS", 0)
+    in_this_iteration, counts = [], []
 
     def start(attempt, *arguments, real=NativeAttempt.__init__):
-        in_this_pass.append(attempt)
-        counts.append(len(in_this_pass))
-        asyncio.get_running_loop().call_soon(in_this_pass.clear)
+        in_this_iteration.append(attempt)
+        counts.append(len(in_this_iteration))
+        asyncio.get_running_loop().call_soon(in_this_iteration.clear)
         real(attempt, *arguments)
 
     monkeypatch.setattr(NativeAttempt, "__init__", start)
@@ -111,29 +115,25 @@ def test_the_loop_gets_turns_between_choices(shared, monkeypatch):
     assert len(counts) == 64 and max(counts) <= 2
 
 
-def test_short_work_shares_a_turn_and_a_cancelled_waiter_blocks_nobody(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr("disagg.router.admission.time", SimpleNamespace(monotonic=lambda: clock[0]))
+def test_short_work_shares_an_iteration_and_new_requests_go_before_long_work(monkeypatch):
+    clock, done = [0.0], []
+    monkeypatch.setattr(event_loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
-    async def count_passes():
-        turns = Turns()
+    async def work(name, seconds, is_new_request):
+        await event_loop.yield_if_busy(is_new_request)
+        clock[0] += seconds
+        done.append(name)
 
-        async def long_work():
-            await turns.take()
-            clock[0] += 1
-
-        _, *waiters = map(asyncio.ensure_future, [long_work(), *(turns.take() for _ in range(400))])
+    async def run():
+        jobs = [("long", 1, False), ("more long", 1, False), *((number, 0, True) for number in range(400))]
+        all_jobs = asyncio.gather(*(work(*job) for job in jobs))
         await asyncio.sleep(0)
-        assert not any(waiter.done() for waiter in waiters)
-        for waiter in waiters[:200]:
-            waiter.cancel()
-        for num_passes in range(100):
-            if all(waiter.done() for waiter in waiters):
-                return num_passes
-            await asyncio.sleep(0)
-        return None
+        assert done == ["long"]
+        await asyncio.sleep(0)
+        assert done == ["long", *range(400)]
+        await all_jobs
 
-    assert asyncio.run(count_passes()) in range(8)
+    asyncio.run(run())
 
 
 def test_a_refusal_comes_before_the_body(stack):
@@ -178,6 +178,19 @@ def test_a_compressed_body_is_bounded_by_what_it_expands_to(shared):
     assert (post(b'{"prompt": "Hi"}'), post(b" " * (9 << 20))) == (200, 413)
 
 
+def test_the_rest_of_a_refused_body_is_not_inflated(shared):
+    data = gzip.compress(b" " * (8 << 20)) * 16
+    with closing(connect(shared, head(len(data))[:-2] + b"Content-Encoding: gzip\r\n\r\n" + data)) as client:
+        assert status_of(client) == 413
+        assert max(each._body.total_bytes for each in open_connections(shared)) < 9 << 20
+
+
+def test_tool_call_arguments_count_towards_the_limit_on_nodes(shared):
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 100_000})}}
+    reply = shared.post(CHAT, messages=[{"role": "assistant", "tool_calls": [call] * 3}])
+    assert reply.status_code == 400 and "more than 250000" in reply.text
+
+
 def test_a_prompt_that_cannot_fit_is_neither_decoded_nor_tokenized_whole(shared, monkeypatch):
     sizes = []
     [model] = shared.router._models.by_version.values()
@@ -190,7 +203,7 @@ def test_a_prompt_that_cannot_fit_is_neither_decoded_nor_tokenized_whole(shared,
     assert max(sizes) <= 32768
 
 
-def test_finished_choices_give_up_their_places_and_a_late_reader_gets_everything(stack):
+def test_finished_choices_free_their_slots_and_a_late_reader_gets_everything(stack):
     with stack.post(**MEGABYTES_OF_OUTPUT, stream=True) as unread:
         eventually(lambda: stack.post(prompt="Hi", n=16).ok, 50)
         assert len(list(events(unread))) == 16 * 600
@@ -216,6 +229,12 @@ def test_unread_output_is_bounded_in_total_and_its_owner_pays(stack, monkeypatch
     reply = stack.post(**endless)
     assert reply.status_code in (400, 429) and "1 MiB" in reply.text
     eventually(lambda: held_bytes(stack) == 0 and not stack.total("active_requests"))
+
+
+def test_an_echo_in_every_choice_counts_as_output(stack, monkeypatch):
+    monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1 << 18)
+    replies = [stack.post(prompt="x" * 10_000, echo=True, max_tokens=0, n=n) for n in (2, 64)]
+    assert [reply.status_code for reply in replies] == [200, 400]
 
 
 def test_stalled_uploads_are_bounded_in_total_and_keep_no_small_request_out(stack, monkeypatch):
@@ -247,8 +266,8 @@ def test_protected_memory_is_bounded_and_leaves_room_for_small_requests_and_othe
     budget, evicted = MemoryBudget(RouterTable.create()), []
     budget.num_tenants = 2
     for name, size in [*((f"a{number}", 1 << 20) for number in range(10)), ("a-small", 1000), ("b", 1 << 20)]:
-        account = Account(budget, lambda error, name=name: evicted.append(name), tenant=name[0])
-        account.add(size)
+        account = Account(budget, lambda name=name: evicted.append(name), tenant=name[0])
+        account.set("body", size)
         account.protect()
     assert evicted == ["a8", "a9"]
 
@@ -256,16 +275,16 @@ def test_protected_memory_is_bounded_and_leaves_room_for_small_requests_and_othe
 def test_the_largest_account_is_evicted_and_among_equals_the_last_to_come(monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1000)
     budget, evicted = MemoryBudget(RouterTable.create()), []
-    accounts = {name: Account(budget, lambda error, name=name: evicted.append(name)) for name in "abcde"}
-    for name, size in [("a", 900), ("a", -800), ("b", 400), ("c", 400), ("d", 400), ("d", 900), ("e", 200)]:
-        accounts[name].add(size)
+    accounts = {name: Account(budget, lambda name=name: evicted.append(name)) for name in "abcde"}
+    for name, size in [("a", 900), ("a", 100), ("b", 400), ("c", 400), ("d", 400), ("d", 900), ("e", 200)]:
+        accounts[name].set("body", size)
     assert (evicted, budget.used) == (["d", "c"], 700)
 
 
 def test_unfinished_headers_count_as_memory_too(stack, monkeypatch):
     monkeypatch.setattr(f"{LIMITS}.MAX_HELD_BYTES", 1 << 15)
     with closing(connect(stack, b"GET /health HTTP/1.1\r\n" + long_headers(6))) as client:
-        assert status_of(client) in (400, 429) and held_bytes(stack) == 0
+        assert status_of(client) == 429 and held_bytes(stack) == 0
 
 
 def long_headers(count):
@@ -284,56 +303,44 @@ def test_headers_are_limited_for_each_request_and_a_body_does_not_count(stack):
         assert status_of(client) == 431
 
 
-def test_uploads_take_turns_so_that_a_pass_of_the_loop_reads_a_bounded_amount(stack, monkeypatch):
-    connections = stack.router._connections
-    monkeypatch.setattr("disagg.router.connections.SHORT_READ_BYTES", 128)
-    monkeypatch.setattr("disagg.router.connections.READ_BYTES", 1024)
-    monkeypatch.setattr("disagg.router.connections.READ_BYTES_PER_PASS", 2048)
-    passes, end_pass = [], connections._end_pass
-    monkeypatch.setattr(connections, "_end_pass", lambda: (passes.append(connections._bytes_in_pass), end_pass()))
-    with ExitStack() as clients:
-        uploads = [clients.enter_context(send(stack, prompt="Hi", user="x" * 100_000)) for _ in range(4)]
-        assert [status_of(upload) for upload in uploads] == [200] * 4
-    assert 2048 <= max(passes) <= 2048 + 1024 + 4 * 128
+def test_headers_that_are_pipelined_behind_a_running_request_are_limited_too(stack):
+    stack.engines["decode-0"].stepping = False
+    with closing(send(stack, prompt="Hi")) as client:
+        eventually(lambda: stack.status()["active_requests"] == 1)
+        client.sendall(b"GET /health HTTP/1.1\r\n" + long_headers(9))
+        assert read_until_closed(client) == b""
 
 
-def test_a_small_request_passes_the_large_ones_that_wait_in_line(stack, monkeypatch):
-    monkeypatch.setattr("disagg.router.connections.READ_BYTES_PER_PASS", 0)  # the line never moves
-    with closing(send(stack, prompt="Hi", user="x" * 10_000)) as upload:
-        eventually(lambda: stack.router._connections._readers_in_line)
-        assert stack.post(prompt="Hi").ok and held_bytes(stack) < 10_000
+@pytest.mark.parametrize("num_large_reads", [0, 1])
+def test_an_upload_is_read_in_small_pieces_until_it_is_allowed_a_large_read(stack, monkeypatch, num_large_reads):
+    sizes, receive = [], Connection.data_received
+    monkeypatch.setattr(Connection, "data_received", lambda self, data: sizes.append(len(data)) or receive(self, data))
+    monkeypatch.setattr("disagg.router.connections.LARGE_READS_PER_ITERATION", num_large_reads)
+    assert stack.post(prompt="Hi", user="x" * 100_000).ok
+    assert sizes[0] <= SMALL_READ_BYTES and (max(sizes) > SMALL_READ_BYTES) == bool(num_large_reads)
+
+
+def test_health_checks_do_not_wait_behind_other_requests(stack, monkeypatch):
+    monkeypatch.setattr(event_loop, "is_loop_busy", lambda: True)
+    with closing(send(stack, prompt="Hi")) as waiting:
+        assert all(requests.get(stack.url + path, timeout=30).ok for path in OPEN_PATHS)
+        assert not select.select([waiting], [], [], 0)[0]
         monkeypatch.undo()
-        assert status_of(upload) == 200
-
-
-def test_a_crowd_of_requests_waits_in_line_and_health_checks_pass_it(stack, monkeypatch):
-    def arrive():  # this blocks the router's loop, so all is sent before any of them is accepted
-        crowd.extend(clients.enter_context(send(stack, prompt="Hi")) for _ in range(4))
-        checks = [f"GET {path} HTTP/1.1\r\nHost: here\r\n\r\n".encode() for path in OPEN_PATHS]
-        return [clients.enter_context(connect(stack, check)) for check in checks]
-
-    connections = stack.router._connections
-    monkeypatch.setattr("disagg.router.connections.REQUESTS_PER_PASS", 0)  # the line never moves
-    with ExitStack() as clients:
-        crowd = [clients.enter_context(send(stack, prompt="Hi"))]
-        eventually(lambda: connections._requests_in_line)
-        assert [status_of(check) for check in stack.router._call_on_loop(arrive)] == [200] * len(OPEN_PATHS)
-        assert len(connections._sockets_in_line) == 4 and not select.select(crowd, [], [], 0)[0]
-        monkeypatch.setattr("disagg.router.connections.REQUESTS_PER_PASS", 2)
-        assert [status_of(client) for client in crowd] == [200] * 5
+        assert status_of(waiting) == 200
 
 
 def test_a_stalled_upload_and_a_silent_connection_are_timed_out(stack, monkeypatch):
-    monkeypatch.setattr(f"{LIMITS}.UPLOAD_SECONDS", 0.3)
     stack.engines["decode-0"].stepping = False
     with ExitStack() as clients:
         waiting = clients.enter_context(send(stack, prompt="Hi"))
-        upload, *silent = (clients.enter_context(connect(stack, data)) for data in (head(9) + b"{", b"", b"GET / HT"))
-        assert status_of(upload) == 408
-        monkeypatch.setattr(f"{LIMITS}.IDLE_SECONDS", 0.3)  # only now, or a pause could cut off the other two as idle
+        eventually(lambda: stack.status()["active_requests"] == 1)
+        monkeypatch.setattr(f"{LIMITS}.UPLOAD_SECONDS", 0.01)
+        assert status_of(clients.enter_context(connect(stack, head(9) + b"{"))) == 408
+        monkeypatch.setattr(f"{LIMITS}.IDLE_SECONDS", 0.01)
+        silent = [clients.enter_context(connect(stack, data)) for data in (b"", b"GET / HT")]
         assert [read_until_closed(client) for client in silent] == [b"", b""]
         stack.engines["decode-0"].stepping = True
-        assert status_of(waiting) == 200  # it was the router that kept this one waiting
+        assert status_of(waiting) == 200  # it was waiting for the router, so no timeout applied
 
 
 def test_idle_connections_make_way_for_new_ones(tiny, monkeypatch):
@@ -344,7 +351,7 @@ def test_idle_connections_make_way_for_new_ones(tiny, monkeypatch):
         assert [status_of(client) for client in idle[:5]] == [429] * 5
 
 
-def test_a_crowd_is_accepted_in_a_few_passes_of_the_loop(stack):
+def test_a_crowd_is_accepted_in_a_few_iterations_of_the_loop(stack):
     async def count_accepted(clients):
         for _ in range(50):  # this blocks the router's loop, so they all wait in the kernel
             clients.enter_context(connect(stack))
@@ -377,8 +384,8 @@ def test_an_ended_request_is_freed_without_the_garbage_collector(stack, monkeypa
         for options, status in [({}, 200), ({"stream": True}, 200), ({"n": 2}, 200), ({"n": 0}, 400)] * 3:
             with closing(send(stack, prompt="Hi", max_tokens=1, **options)) as client:
                 assert status_of(client) == status
-        assert len(owners) == 24  # each request's connection and its ticket
-        # A variable of the sweep's loop, and one of the engine's reader, may still hold the last that each has seen.
-        eventually(lambda: sum(owner() is not None for owner in owners) <= 2, 10)
+        assert len(owners) == 12 * 4  # one account of each connection, and three of each ticket
+        # A variable of the engine's reader may still hold the last request.
+        eventually(lambda: sum(owner() is not None for owner in owners) <= 3, 10)
     finally:
         gc.enable()

@@ -1,4 +1,4 @@
-"""What a router owes every client: TLS, a private log, the weights' name, its version's limits, and a last word."""
+"""TLS, logs without secrets, the weights' fingerprint, each version's limits, and the errors at shutdown."""
 
 import logging
 import socket
@@ -95,7 +95,7 @@ def make_certificate(folder):
 
 
 def test_tls_serves_streams_and_large_bodies_and_takes_a_renewed_certificate(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("disagg.router.connections.MAX_HANDSHAKES", 4)
+    monkeypatch.setattr("disagg.router.limits.MAX_HANDSHAKES", 4)
     old, new = make_certificate(tmp_path), make_certificate(tmp_path)
     with double_stack(tiny("llama"), ssl_certfile=old) as stack, ExitStack() as clients:
 

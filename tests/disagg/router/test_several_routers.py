@@ -47,7 +47,7 @@ class Router:
             self.admission.check_room(tenant, num_choices)
         except ApiError:
             return False
-        self.admission.add_places(tenant, num_choices)
+        self.admission.add_slots(tenant, num_choices)
         return True
 
     def attempt(self, digest, incarnation):
@@ -102,8 +102,8 @@ def test_a_router_borrows_memory_until_another_needs_its_part(table, monkeypatch
     monkeypatch.setattr(limits, "MAX_HELD_BYTES", 1000)
     first, second = (MemoryBudget(row(table, index)) for index in range(2))
     evicted = []
-    Account(first, lambda _: evicted.append("large")).add(900)
-    Account(second, lambda _: evicted.append("small")).add(400)
+    Account(first, lambda: evicted.append("large")).set("body", 900)
+    Account(second, lambda: evicted.append("small")).set("body", 400)
     assert not evicted
     second.make_room()
     first.make_room()

@@ -20,12 +20,12 @@ from disagg.router.apis.structured.syntax import HERMES, ToolSyntax
 from disagg.router.apis.text.chat_template import ReasoningEffort, thinking_switches
 from disagg.router.apis.text.control_tokens import MarkedText
 from disagg.router.apis.text.tool_prompt import adapt_messages, describe_tools
-from disagg.router.body import parsed_size
+from disagg.router.body import measure_json
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest, Payloads
 
-PROMPT_END_TOKENS = 16  # enough to hold a marker of reasoning
-THREAD_FROM_BODY_BYTES = 1 << 16  # a template may take any time over a long chat, so that runs on a thread
+PROMPT_END_TOKENS = 16  # enough to contain a reasoning marker such as <think>
+THREAD_FROM_BODY_BYTES = 1 << 16  # templates can be slow on a long chat, so those are rendered on a thread
 THREAD_FROM_MESSAGES = 64  # likewise, as some templates compare every message with every other
 
 
@@ -82,7 +82,7 @@ class ChatMessage(BaseModel):
 
 
 class ChatPrompt(RequestBody):
-    """The fields that decide a chat's prompt. /tokenize accepts them too."""
+    """The fields that determine a chat's prompt. /tokenize accepts them too."""
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), limit_parts("tool_calls")]
     add_generation_prompt: bool = True
@@ -117,10 +117,10 @@ class ChatPrompt(RequestBody):
             kwargs |= thinking_switches(self.reasoning_effort != "none") | {"reasoning_effort": self.reasoning_effort}
         return kwargs | self.chat_template_kwargs
 
-    def arguments_bytes(self) -> int:
-        """How much memory the calls' arguments will take once they are parsed."""
+    def check_size_of_arguments(self) -> None:
+        """The arguments of earlier tool calls are JSON inside strings, so the body's limit on nodes missed them."""
         all_arguments = (call.function.arguments for message in self.messages for call in message.tool_calls or ())
-        return sum(parsed_size(arguments.encode()) for arguments in all_arguments if isinstance(arguments, str))
+        measure_json(*(arguments.encode() for arguments in all_arguments if isinstance(arguments, str)))
 
 
 class ChatCompletionRequest(GenerationRequest, ChatPrompt):
@@ -167,7 +167,6 @@ async def chat_updates(model: ServedModel, request: ApiRequest) -> ChatUpdates:
 
 async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Generation:
     body = model.parse(ChatCompletionRequest, request)
-    request.ticket.take_places(body.n)
     generation = Generation(model, request, body, ChatFormatter(model, request, body))
     constraint = body.answer_constraint()
     functions = body.callable_functions()
@@ -177,7 +176,7 @@ async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Genera
         constraint.functions = [function.model_copy(update={"description": ""}) for function in functions]
     show_tools = True
     if body.tools and not functions:
-        # tool_choice is none. The tools stay in the prompt, and so in its cache, if every trigger can be forbidden.
+        # tool_choice is none. If we can ban the tokens that start a call, keep the tools to preserve the cached prefix.
         triggers = [model.tokenizer.added_token_ids.get(trigger) for trigger in _tool_syntax(model).triggers]
         generation.forbid_tokens([token_id for token_id in triggers if token_id is not None])
         show_tools = None not in triggers
@@ -191,7 +190,7 @@ async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Genera
         closing_tokens = await model.encode(output_format.reasoning.end, False, model.max_model_len)
         generation.rules.thinking_budget = ThinkingBudget(body.thinking_token_budget, closing_tokens)
     await generation.add_prompt(token_ids, "messages")
-    # The body is kept until the answer ends, so its large fields are freed now.
+    # The body stays alive until the answer ends, so free its large fields.
     body.messages, body.tools, body.documents, body.chat_template_kwargs = [], [], None, {}
     return generation
 
@@ -204,6 +203,7 @@ async def tokenize_chat(
     syntax = _tool_syntax(model) if chat.tools else model.tool_syntax or HERMES
 
     def render() -> MarkedText:
+        chat.check_size_of_arguments()
         messages = [controls.mark_message(message.for_template()) for message in chat.messages]
         tools = [tool.function.for_template() for tool in chat.tools]
         shown = [tool for tool, given in zip(tools, chat.tools, strict=True) if show_tools and not given.in_messages]
@@ -219,18 +219,12 @@ async def tokenize_chat(
 
     is_long = request.body_bytes >= THREAD_FROM_BODY_BYTES or len(chat.messages) >= THREAD_FROM_MESSAGES
     may_be_slow = is_long or chat.tools or chat.documents
-    held = request.body_bytes  # the validated messages and their text take as much again
-    if may_be_slow and any(message.tool_calls for message in chat.messages):
-        held += await model.tokenizer.on_thread(chat.arguments_bytes)
-    request.ticket.hold(held)
     text = await model.tokenizer.on_thread(render) if may_be_slow else render()
-    token_ids = await model.encode(text, chat.add_special_tokens, max_tokens)
-    request.ticket.release(held)
-    return token_ids
+    return await model.encode(text, chat.add_special_tokens, max_tokens)
 
 
 def _tool_syntax(model: ServedModel) -> ToolSyntax:
-    """A model whose template knows nothing of tools is asked to use the commonest syntax."""
+    """If the chat template has no tool support, the prompt asks the model to use the Hermes syntax."""
     support = model.tokenizer.chat_template.tool_support
     if model.tool_syntax is None and (support.shows_tools or support.shows_calls):
         message = "This model writes tool calls in an unknown syntax. Launch with --tool-call-parser or --engine vllm."
@@ -241,7 +235,7 @@ def _tool_syntax(model: ServedModel) -> ToolSyntax:
 async def _output_format(
     model: ServedModel, body: ChatCompletionRequest, functions: list[Function], token_ids: list[int], constrained: bool
 ) -> OutputFormat | None:
-    """None if the whole answer is content."""
+    """How to parse the answer. None if it is all content, with no reasoning or tool calls."""
     reasoning = model.reasoning_syntax
     prompt_end = model.tokenizer.decode(token_ids[-PROMPT_END_TOKENS:]).rstrip()
     starts_in_reasoning = bool(reasoning and prompt_end.endswith(reasoning.start))
@@ -254,7 +248,7 @@ async def _output_format(
         return OutputFormat(reasoning, starts_in_reasoning) if reasoning else None
     syntax = _tool_syntax(model)
     tools = dict.fromkeys((function.name for function in functions), ParameterTypes())
-    if syntax.parameter:  # JSON shows its own types, and large schemas take tenths of a second to walk
+    if syntax.parameter:  # JSON arguments carry their own types; walking a large schema takes tenths of a second
         tools = await model.tokenizer.on_thread(lambda: {each.name: each.parameter_types() for each in functions})
     parallel = syntax.parallel and body.parallel_tool_calls and not body.tool_choice.single_call
     return OutputFormat(reasoning, starts_in_reasoning, syntax, tools, parallel, constrained)
@@ -267,7 +261,7 @@ class ChatFormatter(ResponseFormatter):
 
     def __init__(self, model: ServedModel, request: ApiRequest, body: ChatCompletionRequest) -> None:
         super().__init__(model, request, body)
-        self._num_calls: dict[int, int] = {}  # for each choice that has begun
+        self._num_calls: dict[int, int] = {}  # by choice index, once the choice has output
         self._prompt_fields: Json = {}  # for the next envelope
 
     def format_content(self, output: ChoiceOutput) -> Json:

@@ -1,4 +1,4 @@
-"""One choice of a request on the built-in engine: its tokens become text, until something ends it."""
+"""One choice of a request on the built-in engine: detokenization, stop strings and output parsing."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
@@ -20,9 +20,9 @@ from disagg.router.apis.structured.output_parser import OutputFormat, OutputPars
 from disagg.router.apis.structured.stop_strings import StopStringMatcher
 from disagg.router.backends.native import NativeRequest
 from disagg.router.errors import ApiError
+from disagg.router.event_loop import yield_if_busy
 
-LOGPROB_BYTES = 120  # one logprob from an engine, as Python objects
-PROMPT_LOGPROBS_PER_TURN = 128  # tokens
+PROMPT_LOGPROBS_SLICE = 128  # tokens that are formatted without yielding to the event loop
 ENGINE_FAILURES = {
     NO_TOKEN_FITS: (
         400,
@@ -40,7 +40,7 @@ ENGINE_FAILURES = {
 
 @dataclass
 class AnswerRules:
-    """How a request's answers are read. Its choices share them."""
+    """How a request's output is parsed and checked. All its choices share these rules."""
 
     output_format: OutputFormat | None = None  # None if all the text is content
     checks: dict[str | None, bytes] = field(default_factory=dict)  # as in `Grammar`
@@ -68,11 +68,9 @@ class Choice:
         self._rules = rules
         self._formatter = formatter
         self._body = formatter.body
-        self._ticket = request.ticket
         self._echo = echo  # the prompt's text, if the response repeats it
         self._prompt_only = prompt_only  # max_tokens is 0
-        self._output = ChoiceOutput(index)  # what has not been taken yet
-        self._held = 0  # how much of that the ticket holds
+        self._output = ChoiceOutput(index)  # new since the last `take_output`
         self._detokenizer = model.tokenizer.detokenizer(request.prompt.token_ids)
         self._stop_matcher = StopStringMatcher(self._body.stop, self._body.include_stop_str_in_output)
         output_format = rules.output_format
@@ -80,9 +78,9 @@ class Choice:
         self._content: list[str] = []  # kept only if it must be checked at the end
         if self._parser and None in rules.checks:
             self._parser.message.content = self._content
-        self._stop_token_text = ""  # if the content ends with it
+        self._stop_token_text = ""  # the stop token's text, if the content includes it
         self._has_output = False
-        self._is_plain = False  # until the last one, the next chunks differ only in their text
+        self._is_plain = False  # True once chunks differ only in their text, which allows a fast path
         self._text_offset = len(echo or "")
         self._hidden_tokens: set[int] = set()
         if self._body.skip_special_tokens:  # except those that the parser must see
@@ -106,7 +104,7 @@ class Choice:
                 await self._score_prompt()
                 if stream:
                     yield self._take_chunk(writer)
-            while not self.finish_reason:  # the thinking budget can make it go on from other tokens than the engine's
+            while not self.finish_reason:  # dispatches again after the thinking budget has forced tokens
                 async with aclosing(self._model.dispatcher.dispatch(self.request)) as batches:
                     async for tokens in batches:
                         chunks: list[ChunkT] = []
@@ -119,22 +117,16 @@ class Choice:
                         has_diverged = self._add_tokens(tokens, writer, chunks)
                         if self._parser or self._rules.checks:
                             await self._check_answer()
-                        if not stream:
-                            self._account_for_output()
-                        elif self.num_generated:  # a failure at the first token still gets its HTTP status
+                        if stream and self.num_generated:  # a failure at the first token still gets its HTTP status
                             yield chunks
                         if self.finish_reason or has_diverged:
                             break
                         _raise_if_failed(tokens[-1])
-            await self._ticket.take_turn()  # many choices may finish in the same step
-        self._ticket.finish_choices(1)
+            await yield_if_busy()  # many choices may finish in the same step
 
     def take_output(self) -> ChoiceOutput:
-        """What is new since the last time."""
+        """Returns the output that is new since the last call."""
         output, self._output = self._output, ChoiceOutput(self._output.index)
-        if self._held:
-            self._ticket.release(self._held)
-            self._held = 0
         if self._parser:
             deltas = self._parser.message.take_deltas()
             output.deltas = [each for each in deltas if each.kind != "reasoning" or self._rules.include_reasoning]
@@ -144,7 +136,7 @@ class Choice:
         return output
 
     def _add_tokens(self, tokens: list[TokenOutput], writer: ChunkWriter[ChunkT], chunks: list[ChunkT]) -> bool:
-        """Returns whether the answer has diverged from the engine's, which must then go on from `request.generated`."""
+        """Returns True if the thinking budget forced tokens. The engine must then resume from `request.generated`."""
         budget = self._rules.thinking_budget
         for token in tokens:
             if self.finish_reason or token.finish_reason in FAILURES:
@@ -192,7 +184,7 @@ class Choice:
             chunks += self._take_chunk(writer)
 
     async def _check_answer(self) -> None:
-        """It runs before the chunks that complete a call or the answer are sent, as a client acts on those."""
+        """Runs before the chunks that complete a tool call or the answer are sent, as the client acts on those."""
         message = self._parser.message if self._parser else None
         if message and message.malformed_call:
             raise malformed_call(message.malformed_call, self.stop_string)
@@ -202,9 +194,9 @@ class Choice:
             await self._check(None, "".join(self._content).removesuffix(self._stop_token_text))
 
     async def _check(self, tool: str | None, text: str) -> None:
-        """Checks the arguments for a tool, or else the content, against what its grammar could not enforce."""
-        check = self._rules.checks.get(tool)
-        if check and (miss := await self._model.tokenizer.grammars.check(check, text, self._ticket.tenant.name)):
+        """Checks a tool's arguments, or else the content, against the schema rules that the grammar cannot enforce."""
+        check, tenant = self._rules.checks.get(tool), self.request.context.tenant.name
+        if check and (miss := await self._model.tokenizer.grammars.check(check, text, tenant)):
             what = f"The model's arguments for {tool} do" if tool else "The model's answer does"
             message = f"{what} not fit the schema. {miss} Send the request again, or state that rule in the prompt."
             raise ApiError(500, message, code="schema_mismatch")
@@ -224,18 +216,13 @@ class Choice:
         """The output so far as a chunk, unless there is nothing to show."""
         body = self._body
         output = self.take_output()
-        has_text = bool(output.utf8 if output.deltas is None else output.deltas)
+        has_text = bool(output.utf8 or output.echo if output.deltas is None else output.deltas)
         if not (has_text or output.logprobs or output.finish_reason or body.return_token_ids):
             return []
         has_usage = body.stream_options.continuous_usage_stats
         has_extras = has_usage or body.return_token_ids or body.num_logprobs() is not None
         self._is_plain = not (has_extras or self._rules.checks)
         return [writer.write(output, count_usage(len(self.request.prompt), self.num_generated) if has_usage else None)]
-
-    def _account_for_output(self) -> None:
-        num_bytes = self._output.num_bytes
-        self._ticket.hold(num_bytes - self._held)
-        self._held = num_bytes
 
     async def _score_prompt(self) -> None:
         """An engine is needed only for the prompt's logprobs. The one token that it samples is dropped."""
@@ -249,13 +236,9 @@ class Choice:
         self._finish("length")
 
     async def _add_prompt(self, prompt_logprobs: list[Logprobs] | None) -> None:
-        """Adds its text and its logprobs. Empties `prompt_logprobs` as it goes, as their JSON is smaller."""
-        bytes_per_token = LOGPROB_BYTES * (1 + (self.request.sampling.prompt_logprobs or 0))
-        self._ticket.hold(bytes_per_token * len(prompt_logprobs or ()))
-        await self._ticket.take_turn()
-        prompt_text = self._echo or ""
-        self._output.utf8 += prompt_text.encode()
-        self._account_for_output()
+        """Adds the prompt's text and logprobs to the output. Empties `prompt_logprobs` to free memory."""
+        await yield_if_busy()
+        prompt_text = self._output.echo = self._echo or ""
         if prompt_logprobs is None:
             return
 
@@ -264,22 +247,19 @@ class Choice:
         token_ids = self.request.prompt.token_ids
         text_offset = 0
         prompt_logprobs.reverse()
-        for start in range(0, len(token_ids), PROMPT_LOGPROBS_PER_TURN):
-            await self._ticket.take_turn()
-            num_left = len(prompt_logprobs)
+        for start in range(0, len(token_ids), PROMPT_LOGPROBS_SLICE):
+            await yield_if_busy()
             entries = []
-            for position, token_id in enumerate(token_ids[start : start + PROMPT_LOGPROBS_PER_TURN], start):
+            for position, token_id in enumerate(token_ids[start : start + PROMPT_LOGPROBS_SLICE], start):
                 entries.append(TokenLogprobs(token_id, prompt_logprobs.pop() if position else None, text_offset))
                 is_special = token_id in tokenizer.special_token_ids
                 if is_special and not prompt_text.startswith(tokenizer.decode([token_id]), text_offset):
-                    continue  # the tokenizer added it, as it does a BOS, so it takes no room in the text
+                    continue  # the tokenizer added it, as it does a BOS, so it is not in the text
                 text_offset += len(detokenizer.push(token_id))
             if self._echo is not None and self._body.num_logprobs() is not None:
                 self._formatter.add_logprobs(self._output, entries)
             if self._body.prompt_logprobs is not None:
                 self._formatter.add_prompt_logprobs(self._output, entries)
-            self._ticket.release(bytes_per_token * (num_left - len(prompt_logprobs)))
-            self._account_for_output()
 
 
 def _raise_if_failed(output: TokenOutput) -> None:

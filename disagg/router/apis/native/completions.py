@@ -9,6 +9,7 @@ from disagg.router.apis.native.formatting import ChoiceOutput, ResponseFormatter
 from disagg.router.apis.native.generation import Generation
 from disagg.router.apis.native.serving import GenerationRequest, NumLogprobs, ServedModel, TokenIds
 from disagg.router.errors import Json
+from disagg.router.event_loop import yield_if_busy
 from disagg.router.http import ApiRequest, Payloads
 
 DEFAULT_MAX_TOKENS = 16  # as in OpenAI's API
@@ -43,18 +44,17 @@ class CompletionRequest(GenerationRequest):
 
 async def create_completion(model: ServedModel, request: ApiRequest) -> Payloads:
     body = model.parse(CompletionRequest, request)
-    request.ticket.take_places(len(body.prompt) * body.n)
     generation = Generation(model, request, body, CompletionFormatter(model, request, body))
     await generation.constrain(body.answer_constraint())
     for prompt in body.prompt:
-        await request.ticket.take_turn()
+        await yield_if_busy()
         text = None
         if isinstance(prompt, str):
             text = prompt
             prompt = await model.encode(text, body.add_special_tokens, body.max_untruncated_tokens(model))
         token_ids = body.truncate(model, prompt)
         await generation.add_prompt(token_ids, "prompt", body.echo, text if len(token_ids) == len(prompt) else None)
-    body.prompt = []  # freed now, as the body is kept until the answer ends
+    body.prompt = []  # free it, as the body stays alive until the answer ends
     return generation.run()
 
 

@@ -26,7 +26,7 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class ChoiceOutput:
-    """A part of a choice, or all of it. It grows in compact forms, so that encoding it is little more than a copy."""
+    """Part or all of a choice's output. It is stored already encoded, so formatting it is little more than a copy."""
 
     index: int
     utf8: bytearray = field(default_factory=bytearray)
@@ -35,18 +35,14 @@ class ChoiceOutput:
     logprobs: defaultdict[str, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
     prompt_logprobs: bytearray = field(default_factory=bytearray)  # likewise
     prompt_token_ids: memoryview | None = None
-    deltas: list[Delta] | None = None  # the text's parts, if it is parsed
+    deltas: list[Delta] | None = None  # the text split into reasoning, content and calls, if it is parsed
     finish_reason: str | None = None
     stop_string: str | None = None
+    echo: str = ""  # precedes the text; the choices of a prompt share one string
 
     @property
     def text(self) -> str:
-        return self.utf8.decode()
-
-    @property
-    def num_bytes(self) -> int:
-        logprobs_bytes = len(self.prompt_logprobs) + sum(map(len, self.logprobs.values()))
-        return len(self.utf8) + self.token_ids.itemsize * len(self.token_ids) + logprobs_bytes
+        return self.echo + self.utf8.decode()
 
 
 class ChunkWriter(Protocol[ChunkT]):
@@ -55,7 +51,7 @@ class ChunkWriter(Protocol[ChunkT]):
     def write(self, output: ChoiceOutput, usage: Json | None) -> ChunkT: ...
 
     def write_text(self, index: int, text: str) -> ChunkT:
-        """A quicker `write`, for an output that has only text and is not its choice's first."""
+        """A fast path for `write`, for any chunk after a choice's first that has only text."""
 
 
 class OutputsAsTheyAre:
@@ -78,7 +74,7 @@ class ResponseFormatter(ABC):
     def __init__(self, model: ServedModel, request: ApiRequest, body: GenerationRequest) -> None:
         self.body = body
         self.tokenizer = model.tokenizer
-        self._ticket = request.ticket
+        self._summary = request.summary
         self.header: Json = {
             "id": f"{self.id_prefix}-{request.response_id}",
             "object": self.chunk_object if body.stream else self.response_object,
@@ -96,7 +92,7 @@ class ResponseFormatter(ABC):
         """A choice's `logprobs`. Each of its fields is a list."""
 
     def token_text(self, token_id: int) -> str:
-        """How logprobs name a token."""
+        """The token's name in logprobs."""
         if self.body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
         return self.tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
@@ -138,8 +134,8 @@ class ResponseFormatter(ABC):
         return choice
 
     def envelope(self, choices: list[Json]) -> Json:
-        """The fingerprint is read only now, as the weights may still have been loading when the request came."""
-        return {**self.header, "system_fingerprint": self._ticket.fingerprint, "choices": choices}
+        """Reads the fingerprint each time, as the weights may still have been loading when the request arrived."""
+        return {**self.header, "system_fingerprint": self._summary.fingerprint, "choices": choices}
 
     def write(self, output: ChoiceOutput, usage: Json | None) -> bytes:
         chunk = self.envelope([self.format_choice(output)])

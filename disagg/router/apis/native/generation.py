@@ -1,7 +1,7 @@
 """The path that completions and chat completions share: from tokenized prompts to the payloads of the response."""
 
-import sys
 from contextlib import aclosing
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -23,11 +23,11 @@ from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.backends.native import NativeRequest
 from disagg.router.dispatch import parse_route_header
 from disagg.router.errors import ApiError, Json
-from disagg.router.http import ApiRequest, Payloads, response_pieces
+from disagg.router.event_loop import yield_if_busy
+from disagg.router.http import ApiRequest, Payloads
+from disagg.router.response import response_pieces
 
 TIMINGS_HEADER = "X-Disagg-Timings"
-LOGIT_BIAS_BYTES = 192  # one entry as Python objects, in the options and in the sampling parameters
-TOKEN_ID_BYTES = 48  # likewise
 
 
 class Generation:
@@ -39,18 +39,15 @@ class Generation:
         self.model = model
         self.body = body
         self.formatter = formatter
-        self.num_prompt_tokens = 0  # a prompt counts once, however many choices it has
+        self.num_prompt_tokens = 0  # each prompt counts once, however many choices it has
         self._request = request
-        self._ticket = request.ticket
-        self._route = parse_route_header(request.headers, model.pool.instances, self._ticket.tenant)
+        self._route = parse_route_header(request.headers, model.pool.instances, request.tenant)
         if body.priority < 0:
-            self._ticket.tenant.require_operator("set a priority below 0", "priority")
-        self._cache_salt = self._ticket.tenant.cache_salt(body.cache_salt)
+            request.tenant.require_operator("set a priority below 0", "priority")
+        self._cache_salt = request.tenant.cache_salt(body.cache_salt)
         self._sampling = body.to_sampling_params(model.tokenizer)
         self._choices: list[Choice] = []
         self.rules = AnswerRules()
-        num_token_ids = len(self._sampling.allowed_token_ids) + sum(map(len, self._sampling.bad_words))
-        self._ticket.hold(LOGIT_BIAS_BYTES * len(body.logit_bias) + TOKEN_ID_BYTES * num_token_ids)
         if body.stream and body.prompt_logprobs is not None:
             raise ApiError(400, "prompt_logprobs cannot be streamed.", "prompt_logprobs")
 
@@ -58,16 +55,15 @@ class Generation:
         """Call it before adding prompts. With an output format, each choice's text is parsed."""
         self.rules.output_format = output_format
         if constraint.answer or constraint.functions:
-            await self._ticket.take_turn()
-            compiler, tenant = self.model.tokenizer.grammars, self._ticket.tenant.name
+            await yield_if_busy()
+            compiler, tenant = self.model.tokenizer.grammars, self._request.tenant.name
             grammar, seconds, self.rules.checks = await compiler.compile(
                 constraint, output_format or OutputFormat(), tenant
             )
-            self._ticket.hold(sys.getsizeof(grammar) + sum(map(len, self.rules.checks.values())))
             # Even with ignore_eos, nothing else can follow a complete answer.
             stop_tokens = tuple({*self._sampling.stop_tokens, *self.model.tokenizer.eos_token_ids})
             self._sampling = replace(self._sampling, grammar=grammar, grammar_seconds=seconds, stop_tokens=stop_tokens)
-        self.body.response_format = self.body.structured_outputs = None  # freed now, as the body is kept
+        self.body.response_format = self.body.structured_outputs = None  # free them, as the body stays alive
 
     def forbid_tokens(self, token_ids: list[int]) -> None:
         bad_words = (*self._sampling.bad_words, *((token_id,) for token_id in token_ids))
@@ -78,22 +74,17 @@ class Generation:
         model = self.model
         max_tokens = self.body.resolve_max_tokens(model, len(token_ids), self._request.may_lower_max_tokens)
         prompt = Prompt(model.tokenizer.pack_token_ids(token_ids, param), self._cache_salt)
-        self._ticket.hold(prompt.num_bytes)
         self.num_prompt_tokens += len(prompt)
         self._check_prompt_logprobs()
         if not echo:
             text = None
         elif text is None:
-            text = await model.tokenizer.decode_prompt(token_ids, self._ticket)
-        else:
-            self._ticket.hold(sys.getsizeof(text))
+            text = await model.tokenizer.decode_prompt(token_ids)
 
         for sample_index in range(self.body.n):
             # An engine always samples a token, even when only the prompt's logprobs are wanted.
             sampling = replace(self._sampling, max_tokens=max(max_tokens, 1), seed=self.body.seed_for(sample_index))
-            request = NativeRequest(
-                self._request.request_id, self._ticket, self._route, prompt, sampling, model.pool, model.metrics
-            )
+            request = NativeRequest(self._request, self._route, prompt, sampling, model.pool, model.metrics)
             self._request.summary.timelines.append(request.times)
             index = len(self._choices)
             choice = Choice(model, self.formatter, request, index, text, max_tokens == 0, self.rules)
@@ -101,19 +92,7 @@ class Generation:
 
     async def run(self) -> Payloads:
         """Runs the choices together, and yields the JSON of the response."""
-        encoded = [b""] * len(self._choices)
-
-        async def run_and_encode(index: int, choice: Choice) -> Payloads:
-            async with aclosing(choice.run(self.formatter)) as batches:
-                async for chunks in batches:
-                    yield chunks
-            encoded[index] = msgspec.json.encode(self.formatter.format_choice(choice.take_output()))
-            self._ticket.hold(len(encoded[index]))
-
-        streams = [
-            choice.run(self.formatter) if self.body.stream else run_and_encode(index, choice)
-            for index, choice in enumerate(self._choices)
-        ]
+        streams = [choice.run(self.formatter) for choice in self._choices]
         try:
             async with aclosing(merge_streams(streams)) as payloads:
                 async for chunks in payloads:
@@ -126,13 +105,13 @@ class Generation:
             summary["usage"] = self._usage()
         if TIMINGS_HEADER in self._request.headers:
             summary["timings"] = self._choices[0].request.times.stage_durations()
-        fields = self.formatter.envelope([]) | summary
         if not self.body.stream:
-            self._choices.clear()
-            self._ticket.release(sum(map(len, encoded)))
-            yield response_pieces(fields, encoded)
+            encoded = (msgspec.json.encode(self.formatter.format_choice(each.take_output())) for each in self._choices)
+            first = next(encoded)  # formatting a chat's choice adds the prompt's fields to the envelope
+            for piece in response_pieces(self.formatter.envelope([]) | summary, chain([first], encoded)):
+                yield [piece]
         elif summary:
-            yield [msgspec.json.encode(fields)]
+            yield [msgspec.json.encode(self.formatter.envelope([]) | summary)]
 
     async def updates(self) -> ChatUpdates:
         """Runs the only choice, and yields its events."""

@@ -35,7 +35,7 @@ BodyT = TypeVar("BodyT", bound=RequestBody)
 
 
 class ServedModel:
-    """All that a handler needs to serve a request on the built-in engine."""
+    """One version of the model on the built-in engine: its tokenizer, settings and dispatcher."""
 
     def __init__(
         self,
@@ -171,7 +171,7 @@ class GenerationRequest(RequestBody):
 
     @abstractmethod
     def default_max_tokens(self, generation_config: Json) -> int | None:
-        """The length of the answer if the request sets none. None stands for the rest of the context."""
+        """The length of the answer if the request sets none. None means the rest of the context."""
 
     @abstractmethod
     def num_logprobs(self) -> int | None:
@@ -204,7 +204,7 @@ class GenerationRequest(RequestBody):
         return self.max_tokens
 
     def resolve_max_tokens(self, model: ServedModel, prompt_len: int, may_lower: bool) -> int:
-        """How many tokens may follow the prompt. Refuses a request that does not fit the context."""
+        """Returns the request's effective max_tokens. Refuses a request that does not fit the context."""
         if prompt_len == 0:
             raise ApiError(400, "The prompt is empty.", "prompt")
         max_tokens = self.requested_max_tokens()

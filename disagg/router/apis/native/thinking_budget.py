@@ -1,7 +1,7 @@
-"""`thinking_token_budget`: ends a model's reasoning by writing its closing marker for it.
+"""`thinking_token_budget`: ends a model's reasoning by forcing the closing marker, such as </think>.
 
-The router replaces the next token, and the answer resumes from there as it would after a lost instance. So a budget
-costs nothing until it is spent, where a rule in the engine would need a token mask in every step.
+The router replaces the next token, and the answer resumes from there as it would after an instance failure. So a budget
+costs nothing until it is spent, whereas enforcing it in the engine would need a token mask in every step.
 """
 
 from array import array

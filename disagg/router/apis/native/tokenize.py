@@ -33,7 +33,7 @@ async def detokenize(model: ServedModel, request: ApiRequest) -> bytes:
     body = model.parse(DetokenizeRequest, request)
     _check_length(model, body.tokens, "tokens")
     model.tokenizer.check_token_ids(body.tokens, "tokens")
-    return msgspec.json.encode({"prompt": await model.tokenizer.decode_prompt(body.tokens, request.ticket)})
+    return msgspec.json.encode({"prompt": await model.tokenizer.decode_prompt(body.tokens)})
 
 
 async def tokenizer_info(model: ServedModel, request: ApiRequest) -> bytes:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from disagg.router.apis.native.serving import ServedModel
 from disagg.router.backends.native_pool import NativePool
+from disagg.router.dispatch import bind_version
 from disagg.router.http import ApiRequest
 
 T = TypeVar("T")
@@ -12,7 +13,7 @@ ModelHandler = Callable[[ServedModel, ApiRequest], Awaitable[T]]
 
 
 class ModelVersions:
-    """Gives a route's handler the model that its request belongs to."""
+    """Wraps route handlers, so that each gets the `ServedModel` of its request's version."""
 
     def __init__(self, pool: NativePool) -> None:
         self.by_version: dict[int, ServedModel] = {}  # replaced whole, and from another thread
@@ -24,11 +25,10 @@ class ModelVersions:
         self.by_version = by_version
 
     def for_generation(self, handler: ModelHandler[T]) -> Callable[[ApiRequest], Awaitable[T]]:
-        """Binds the request to a version, whose instances then stay until the request has finished."""
+        """Binds the request to a version before it is tokenized."""
 
         async def handle(request: ApiRequest) -> T:
-            with request.ticket.one_place():
-                version = await self._pool.bind(request.ticket, fallback=max(self.by_version))
+            version = await bind_version(self._pool, request, fallback=max(self.by_version))
             return await handler(self.by_version[version], request)
 
         return handle

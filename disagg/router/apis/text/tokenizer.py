@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import sys
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,6 @@ import numpy as np
 
 from disagg.checkpoint.hub import read_optional_json
 from disagg.checkpoint.overrides import apply_overrides
-from disagg.router.admission import Ticket
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
 from disagg.router.apis.text.chat_encoder import ChatEncoder, encode_fast
 from disagg.router.apis.text.chat_template import ChatTemplate
@@ -142,14 +140,12 @@ class ModelTokenizer:
     def detokenizer(self, prompt: Sequence[int] = ()) -> IncrementalDetokenizer:
         return IncrementalDetokenizer(self.decode, prompt, self._fixed_text)
 
-    async def decode_prompt(self, token_ids: list[int], ticket: Ticket) -> str:
-        """Detokenizes a prompt, and charges the text's memory to the request's ticket."""
+    async def decode_prompt(self, token_ids: list[int]) -> str:
         if len(token_ids) < THREAD_FROM_TOKENS:
-            text = self.decode(token_ids)
-        else:  # unlike `decode`, `decode_batch` releases the GIL
-            [text] = await self.on_thread(lambda: self._backend.decode_batch([token_ids], skip_special_tokens=False))
-        ticket.hold(sys.getsizeof(text))
-        return text
+            return self.decode(token_ids)
+        # Unlike `decode`, `decode_batch` releases the GIL.
+        [text] = await self.on_thread(lambda: self._backend.decode_batch([token_ids], skip_special_tokens=False))
+        return str(text)
 
     def pack_token_ids(self, token_ids: list[int], param: str) -> bytes:
         """Validates token ids and packs them as int32. On a long prompt, this is much faster than `check_token_ids`."""

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from disagg.router.apis.text.chat_encoder import is_normalizing
 from disagg.router.apis.text.control_tokens import ANY_MARK, ControlTokens, any_of
-from disagg.router.body import parsed_size
+from disagg.router.body import measure_json
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest
 from disagg.router.tenants import Tenant
@@ -95,7 +95,7 @@ class VllmChatGuard:
 
         def protected() -> Json:
             fields = self.protected_fields(request.body)
-            _scope_media_ids(fields["messages"], request.ticket.tenant)
+            _scope_media_ids(fields["messages"], request.tenant)
             return fields
 
         is_large = request.body_bytes >= THREAD_FROM_BODY_BYTES
@@ -165,7 +165,7 @@ class _Chat:
     def _arguments(self, arguments: Any) -> Any:
         """Escapes arguments after parsing them, as vLLM's json.loads turns `\\u003c` into `<`."""
         if isinstance(arguments, str):
-            parsed_size(arguments.encode())  # raises if there are too many values
+            measure_json(arguments.encode())  # raises if there are too many values
             try:
                 parsed = json.loads(arguments)
             except ValueError:

@@ -49,7 +49,7 @@ class MessageWriter(ReplyWriter):
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "system_fingerprint": self._ticket.fingerprint,
+            "system_fingerprint": self.summary.fingerprint,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -83,7 +83,7 @@ def _whole_block(block: Block) -> Json:
 
 
 def _partial_input(call: Block) -> Json:
-    """What Anthropic's client makes of a stream's arguments if max_tokens cuts them short."""
+    """Parses arguments that max_tokens cut short, in the same way as Anthropic's client does for a stream."""
     try:
         arguments = from_json(call.utf8, allow_partial=True, allow_inf_nan=False)
     except ValueError:

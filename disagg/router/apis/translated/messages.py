@@ -123,7 +123,7 @@ class InputMessage(Options):
     content: Annotated[list[InputBlock], Field(fail_fast=True), BeforeValidator(text_as_parts)]
 
     def to_chat(self, tools: ToolSet) -> list[Json]:
-        """Each result of a tool becomes a message of its own."""
+        """Each tool result becomes a separate chat message."""
         blocks = self.content
         results = [block.to_chat(tools) for block in blocks if isinstance(block, ToolResultBlock)]
         if results and len(results) == len(blocks):
@@ -205,7 +205,7 @@ class CountTokensRequest(TranslatedRequest):
         }
         if self.thinking.budget_tokens is not None:
             fields["thinking_token_budget"] = self.thinking.budget_tokens
-        if messages[-1]["role"] == "assistant":  # the start of the answer
+        if messages[-1]["role"] == "assistant":  # the model continues this message
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
         chat_tools = tools.to_chat()
         if chat_tools or self.tool_choice.type in ("any", "tool"):
@@ -233,7 +233,7 @@ def _text(blocks: list[TextBlock]) -> str:
 
 async def create_message(chat: ChatHandler, request: ApiRequest) -> Payloads:
     if request.body.get("thread"):
-        # On this code, the tool runner of Anthropic's client goes on without a thread.
+        # When Anthropic's tool runner gets this error code, it retries without a thread.
         message = "thread is not supported, as this server stores nothing. Send the whole conversation in messages."
         raise ApiError(400, message, "thread", "thread_unsupported_request")
     body = MessagesRequest.parse(request.body)

@@ -1,4 +1,4 @@
-"""What the replies of /v1/responses and /v1/messages share: an answer's events become a list of blocks."""
+"""Reply handling that /v1/responses and /v1/messages share: it groups an answer's events into content blocks."""
 
 from abc import ABC, abstractmethod
 from contextlib import aclosing
@@ -29,7 +29,7 @@ class Block:
         return self.utf8.decode()
 
     def arguments(self) -> Json | None:
-        """A call's, with their values still encoded. None if they are malformed or unfinished."""
+        """A tool call's arguments, with the values still encoded. None if they are malformed or incomplete."""
         try:
             return ARGUMENTS.decode(self.utf8 or b"{}")
         except (ValueError, RecursionError):
@@ -46,9 +46,10 @@ class ReplyWriter(ABC):
         self.usage = Usage()
         self.finish_reason: str | None = None
         self.stop_string: str | None = None
-        self._ticket = request.ticket
+        self.summary = request.summary
         self._stream = request.stream
         self._has_started = False
+        request.error_events = lambda error: [self.encode(event) for event in self.on_error(error)]
 
     @abstractmethod
     def response(self) -> Json: ...
@@ -88,20 +89,13 @@ class ReplyWriter(ABC):
         yield [msgspec.json.encode(self.response())]
 
     async def _write_stream(self, updates: ChatUpdates) -> Payloads:
-        try:
-            with self._ticket.interruptible():
-                async with aclosing(updates):
-                    async for update in updates:
-                        events = [self.encode(event) for event in self._read(update)]
-                        self._has_started = True
-                        if events:
-                            yield events
-            last_events = self._end_last_block() + self.on_finish()
-        except ApiError as error:
-            if self._has_started:
-                yield [self.encode(event) for event in self.on_error(error)]
-            raise
-        yield [self.encode(event) for event in last_events]
+        async with aclosing(updates):
+            async for update in updates:
+                events = [self.encode(event) for event in self._read(update)]
+                self._has_started = True
+                if events:
+                    yield events
+        yield [self.encode(event) for event in self._end_last_block() + self.on_finish()]
 
     def _read(self, update: ChatUpdate) -> list[Json]:
         self.model, self.usage = update.model, update.usage
@@ -112,9 +106,7 @@ class ReplyWriter(ABC):
             if delta.name or not self.blocks or self.blocks[-1].kind != delta.kind:
                 events += self._start_block(delta)
             if delta.text:
-                utf8 = delta.text.encode()
-                self._ticket.keep(len(utf8))
-                self.blocks[-1].utf8 += utf8
+                self.blocks[-1].utf8 += delta.text.encode()
                 events += self.on_text(self.blocks[-1], delta.text)
         return events
 
@@ -130,7 +122,7 @@ class ReplyWriter(ABC):
         return self._end_block(self.blocks[-1])
 
     def _end_block(self, block: Block) -> list[Json]:
-        """Agents run a tool as soon as its block ends, and vLLM passes malformed calls on."""
+        """Checks a call before its block ends, as agents then run the tool, and vLLM lets malformed calls through."""
         if block.kind == "call" and not block.is_cut and not self.is_runnable(block):
             raise malformed_call(block.name, self.stop_string)
         return self.on_block_end(block)

@@ -1,4 +1,4 @@
-"""The tools of /v1/responses. The model sees each as a function, as chat templates know nothing else.
+"""The tools of /v1/responses. The model sees each as a function, as chat templates support nothing else.
 
 - A namespace is a group of tools, such as one MCP server's. It becomes a part of each tool's name.
 - A custom tool takes free text, under a grammar if it has one. It becomes a function with one string parameter.
@@ -32,7 +32,7 @@ class CallForm(NamedTuple):
     """How a call of a tool is written in a response."""
 
     type: CallType
-    fields: Json  # that name the tool
+    fields: Json  # the fields that identify the tool
 
 
 class FunctionTool(Options):
@@ -93,7 +93,7 @@ class ToolSearchTool(Options):
 def _check_tools(tools: Any) -> Any:
     """Counts the tools before any is validated, and names one that cannot be served.
 
-    Codex offers the hosted web search in every request. Beside other tools it is left out, and the model does without.
+    Codex offers the hosted web search in every request. If there are other tools too, it is silently dropped.
     """
     if not isinstance(tools, list):
         return tools
@@ -134,7 +134,7 @@ class ResponseToolSet:
             self.functions.declare(function, is_deferred and can_search)
 
     def add(self, tools: ResponseTools) -> str:
-        """Returns the text that defines them."""
+        """Makes the tools callable. Returns their definitions, as text for the message that adds them."""
         return "\n".join(self.functions.add(function) for function, _ in self._functions(tools))
 
     def _functions(self, tools: ResponseTools) -> Iterator[tuple[Json, bool]]:

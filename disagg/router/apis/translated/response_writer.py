@@ -35,12 +35,12 @@ ITEM_TYPES = {
     "tool_search_call": ("tsc", None),
 }
 INPUT_START = re.compile(rf'\s*\{{\s*"{INPUT}"\s*:\s*"'.encode())
-# The inside of a JSON string, up to its last whole character. Two escapes may make one.
+# The contents of a JSON string, up to its last complete character. A surrogate pair is two escapes.
 WHOLE_CHARACTERS = re.compile(rb'(?i)(?:[^"\\]++|\\[^u]|\\u(?!d[89ab])....|\\u....\\u....)*+')
 
 
 class CustomInput:
-    """Takes a custom tool's input out of the JSON arguments of the function that stands for it, as they grow."""
+    """Incrementally extracts a custom tool's input from the JSON arguments of the function that represents it."""
 
     def __init__(self) -> None:
         self._position = 0
@@ -66,7 +66,6 @@ class ResponseWriter(ReplyWriter):
         self._custom_input = CustomInput()  # of the last block
         given = REPEATED_FIELDS | without_nulls(request.body)
         self._repeated = {name: msgspec.Raw(msgspec.json.encode(given[name])) for name in REPEATED_FIELDS}
-        request.ticket.hold(sum(map(len, self._repeated.values())))
         self._created_at = int(time.time())
         self._sequence_numbers = count()
 
@@ -143,7 +142,7 @@ class ResponseWriter(ReplyWriter):
             "object": "response",
             "created_at": self._created_at,
             "model": self.model,
-            "system_fingerprint": self._ticket.fingerprint,
+            "system_fingerprint": self.summary.fingerprint,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -172,7 +171,7 @@ class ResponseWriter(ReplyWriter):
         return "message" if block.kind == "text" else "reasoning"
 
     def _call_form(self, call: Block) -> CallForm:
-        """vLLM passes on a call of a tool that the request lacks."""
+        """Defaults to a function call, as vLLM lets through calls to tools that the request did not declare."""
         return self._call_forms.get(call.name) or CallForm("function_call", {"name": call.name})
 
     def _item_id(self, block: Block) -> str:

@@ -133,7 +133,7 @@ class ResponsesRequest(TranslatedRequest):
         "truncation": ["disabled"],
         "top_logprobs": [0],
         "stream_options": [{}, {"include_obfuscation": False}],
-        "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes in the clear
+        "include": [[], ["reasoning.encrypted_content"]],  # reasoning is returned as plain text
     }
     unused_fields: ClassVar[set[str]] = UNUSED_FIELDS | {"client_metadata"}
     own_names: ClassVar[dict[str, str]] = {
@@ -154,7 +154,7 @@ class ResponsesRequest(TranslatedRequest):
 
     @property
     def call_forms(self) -> dict[str, CallForm]:
-        """`chat_fields` fills it in."""
+        """Empty until `chat_fields` has run."""
         return self._tool_set.call_forms
 
     def chat_fields(self) -> Json:
@@ -172,7 +172,7 @@ class ResponsesRequest(TranslatedRequest):
         }
 
     def _messages(self) -> list[Json]:
-        """The items of one turn of the model's become one message."""
+        """Consecutive items from the model (reasoning, text and calls) become one assistant message."""
         messages: list[Json] = []
 
         def assistant(unless_it_has: tuple[str, ...] = ()) -> Json:
@@ -181,7 +181,7 @@ class ResponsesRequest(TranslatedRequest):
                 messages.append({"role": "assistant", "content": ""})
             return messages[-1]
 
-        has_begun = False  # whether anything but instructions has come
+        has_begun = False  # whether there has been any message besides instructions
         for item in self.input:
             has_begun = has_begun or (bool(messages) and messages[-1]["role"] not in ("system", "developer"))
             match item:

@@ -1,6 +1,6 @@
 """The tools of a translated request, which can change as its conversation goes on.
 
-A chat template lists the tools at the start of the prompt, so adding one there would spoil the whole prefix cache. A
+A chat template lists the tools at the start of the prompt, so adding one there would change the whole prefix. A
 tool that arrives later, as from an agent's tool search, is defined in the text of the message that brings it.
 """
 
@@ -11,7 +11,7 @@ SHOWN_FIELDS = ("name", "description", "parameters")
 
 
 class ToolSet:
-    """Takes functions in the form of a chat completion's. A method that returns text returns it for the message."""
+    """Holds functions in chat completion format. Methods that change the set return text to put in the message."""
 
     def __init__(self) -> None:
         self._listed: list[Json] = []  # at the start of the prompt
@@ -34,7 +34,7 @@ class ToolSet:
         self._known[name] = function
         if name not in self._listed_names:
             self._added[name] = function
-        if self._defined.get(name) is function:  # or a short request could repeat a long definition without limit
+        if self._defined.get(name) is function:  # never repeat a definition, or a small body could make a huge prompt
             return f"You can call the function {name}."
         self._defined[name] = function
         definition = {field: function[field] for field in SHOWN_FIELDS if field in function}

@@ -1,4 +1,4 @@
-"""What the requests of /v1/responses and /v1/messages share. Each becomes a chat completion, on either engine."""
+"""Request handling that /v1/responses and /v1/messages share. Both become chat completions, on either engine."""
 
 import re
 from abc import abstractmethod
@@ -9,6 +9,7 @@ import msgspec
 from disagg.router.apis.events import ChatHandler, ChatUpdates
 from disagg.router.apis.request_body import RequestBody
 from disagg.router.errors import ApiError, Json
+from disagg.router.event_loop import yield_if_busy
 from disagg.router.http import ApiRequest, JsonHandler
 
 CHAT_PATH = "/v1/chat/completions"
@@ -20,7 +21,7 @@ PROMPT_FIELDS = (
 
 
 class ChatOptions(RequestBody):
-    """These go to the chat completion as they are, and are checked there."""
+    """Options that are passed to the chat completion unchanged, and validated there."""
 
     temperature: Any = None
     top_p: Any = None
@@ -43,14 +44,14 @@ class TranslatedRequest(ChatOptions):
 
     @abstractmethod
     def chat_fields(self) -> Json:
-        """The chat completion's other fields. None leaves one out."""
+        """The chat completion's other fields. Fields that are None are left out."""
 
     def to_chat(self) -> Json:
         options = {name: getattr(self, name) for name in ChatOptions.model_fields}
         return without_nulls(options | self.chat_fields() | {"stream": self.stream})
 
     def rename_field(self, error: ApiError) -> ApiError:
-        """The chat completion's error, about the field that the client sent."""
+        """Rewrites a chat completion's error to name the field that the client sent."""
         if error.param not in self.own_names:
             return error
         name = self.own_names[error.param]
@@ -71,7 +72,7 @@ def text_as_parts(content: Any) -> Any:
 
 
 def join_system_messages(messages: list[Json]) -> list[Json]:
-    """Most chat templates take only one, at the start."""
+    """Joins the leading system messages, as most chat templates accept only one."""
     count = 0
     while count < len(messages) and messages[count]["role"] in ("system", "developer"):
         count += 1
@@ -81,10 +82,10 @@ def join_system_messages(messages: list[Json]) -> list[Json]:
 
 
 async def request_chat(chat: ChatHandler, request: ApiRequest, body: TranslatedRequest) -> ChatUpdates:
-    await request.ticket.take_turn()
+    await yield_if_busy()
     request.path = CHAT_PATH
     request.body = body.to_chat()
-    await request.ticket.take_turn()
+    await yield_if_busy()
     try:
         return await chat(request)
     except ApiError as error:
@@ -99,7 +100,7 @@ async def count_prompt_tokens(tokenize: JsonHandler, request: ApiRequest, body: 
     chat = body.to_chat()
     request.path = "/tokenize"
     request.body = {name: chat[name] for name in PROMPT_FIELDS if name in chat}
-    await request.ticket.take_turn()
+    await yield_if_busy()
     try:
         return msgspec.json.decode(await tokenize(request), type=TokenCount).count
     except ApiError as error:

@@ -12,7 +12,7 @@ from disagg.router.apis.native.chat import ChatCompletionRequest
 from disagg.router.apis.native.completions import CompletionRequest
 from disagg.router.apis.request_body import NO_OP_VALUES, UNUSED_FIELDS
 from disagg.router.apis.vllm_proxy import NO_HANDOFF_OPTIONS
-from disagg.router.body import parsed_size
+from disagg.router.body import measure_json
 from disagg.router.errors import ApiError
 from tests.engine_double import double_stack
 from tests.scripted_model import CITY
@@ -150,7 +150,7 @@ def test_nodes_are_counted_exactly_without_parsing(value):
     data = json.dumps(value).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("disagg.router.limits.MAX_JSON_NODES", count_nodes(value))
-        parsed_size(data)
+        measure_json(data)
         patch.setattr("disagg.router.limits.MAX_JSON_NODES", count_nodes(value) - 1)
         with pytest.raises(ApiError):
-            parsed_size(data)
+            measure_json(data)

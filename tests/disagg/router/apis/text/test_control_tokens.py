@@ -5,7 +5,6 @@ import functools
 import json
 import random
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 from transformers import AutoTokenizer
@@ -43,7 +42,7 @@ class Model:
 
     def ids(self, **body):
         served = SimpleNamespace(tokenizer=self.tokenizer, tool_syntax=self.tool_syntax, encode=self.tokenizer.encode)
-        request = SimpleNamespace(body_bytes=0, ticket=Mock())
+        request = SimpleNamespace(body_bytes=0)
         return asyncio.run(tokenize_chat(served, request, ChatPrompt.parse(body), 1 << 20))
 
     def reference_ids(self, messages, chat_template_kwargs=None, **options):
@@ -295,8 +294,7 @@ def test_tenants_cannot_name_each_others_media_in_vllms_caches(load):
 
     def uuid_for_vllm(tenant, uuid):
         body = {"messages": [{"role": "user", "content": ["text", {"image_url": None, "uuid": uuid}]}]}
-        ticket = SimpleNamespace(tenant=Tenant(tenant, is_operator=False))
-        asyncio.run(guard.protect(SimpleNamespace(body=body, body_bytes=0, ticket=ticket)))
+        asyncio.run(guard.protect(SimpleNamespace(body=body, body_bytes=0, tenant=Tenant(tenant, is_operator=False))))
         return body["messages"][0]["content"][1]["uuid"]
 
     theirs = uuid_for_vllm("key-1", "7")
