@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from disagg.cache.groups import AttentionSpec, CacheSpec
+from disagg.cache.groups import AttentionSpec, CacheSpec, StateSpec
 from disagg.kernels.specs import QKV, AttentionOptions
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
@@ -11,6 +12,24 @@ from disagg.layers.module import Module, Tensor, TensorSlice, Weight, as_slice
 from disagg.layers.norm import RMSNorm, ShardedRMSNorm
 from disagg.layers.rope import RotaryEmbedding
 from kv_transfer.layout import heads_of_rank
+
+
+class CacheRead(NamedTuple):
+    """The work that one query does on one cache, on this rank. The simulator predicts attention's time from it."""
+
+    spec: AttentionSpec | StateSpec
+    flops: int  # for each entry
+    top_k: int = 0  # if set, only this many entries are read
+    dense_flops: int = 0  # if set, long prefill chunks take this many instead
+
+    @property
+    def tokens_per_entry(self) -> int:
+        return 1 if isinstance(self.spec, StateSpec) else self.spec.ratio
+
+    @property
+    def max_entries(self) -> int:
+        """0 if there is no limit. A recurrent state is one entry."""
+        return 1 if isinstance(self.spec, StateSpec) else self.top_k or self.spec.window
 
 
 class Attention(Module, ABC):
@@ -24,6 +43,9 @@ class Attention(Module, ABC):
         """residual + scale * attention(x), all [tokens, hidden]. The result may reuse the residual's memory."""
         residual = None if residual is None else batch.outputs_of(residual)
         return self._tp.all_reduce(self._o_proj(self._attend(x, batch), residual, scale))
+
+    @abstractmethod
+    def cache_reads(self) -> list[CacheRead]: ...
 
     @abstractmethod
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
@@ -67,7 +89,8 @@ class GroupedQueryAttention(PagedAttention):
         q_size = config.num_heads * dim
         o_proj = RowParallelLinear(context, f"{name}.o_proj", q_size, config.hidden_size, local, config.output_bias)
         super().__init__(context, o_proj)
-        self.cache_spec = AttentionSpec(parts=2, num_heads=config.num_kv_heads, dim=dim, window=config.window)
+        self._kv_spec = AttentionSpec(parts=2, num_heads=config.num_kv_heads, dim=dim, window=config.window)
+        self.cache_spec = self._kv_spec
         self.num_local_heads = len(self._heads)
         self.query_dim = dim
         self.softmax_scale = config.softmax_scale
@@ -80,6 +103,9 @@ class GroupedQueryAttention(PagedAttention):
         if config.sinks:
             sinks = TensorSlice(f"{name}.sinks", (config.num_heads,), (as_slice(self._heads),))
             self._sinks = Weight([sinks], "float32")
+
+    def cache_reads(self) -> list[CacheRead]:
+        return [CacheRead(self._kv_spec, flops=4 * self.num_local_heads * self.query_dim)]
 
     def _projections(self, name: str) -> list[Projection]:
         """This rank's rows of q_proj, k_proj and v_proj, in this order."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from disagg.cache.groups import AttentionSpec, CompositeSpec
 from disagg.kernels.specs import AttentionOptions, PagedCache
-from disagg.layers.attention import Attention
+from disagg.layers.attention import Attention, CacheRead
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.indexer import Indexer, IndexerConfig
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
@@ -118,7 +118,19 @@ class CompressedAttention(Attention):
         self._compressor = Compressor(context, f"{name}.compressor", config, latent, rope) if config.ratio else None
         self._indexer = PooledIndexer(context, f"{name}.indexer", config, rope) if config.indexer else None
         pooled = [spec for part in (self._compressor, self._indexer) if part for spec in part.cache_specs]
-        self.cache_spec = CompositeSpec((replace(latent, window=config.window), *pooled))
+        self._window = replace(latent, window=config.window)
+        self._num_heads = len(heads)
+        self.cache_spec = CompositeSpec((self._window, *pooled))
+
+    def cache_reads(self) -> list[CacheRead]:
+        config = self._config
+        flops = 4 * self._num_heads * config.head_dim
+        reads = [CacheRead(self._window, flops)]
+        if self._compressor:
+            reads.append(
+                CacheRead(self._compressor.cache_specs[1], flops, config.indexer.top_k if config.indexer else 0)
+            )
+        return [*reads, self._indexer.cache_read(self._indexer.cache_specs[1])] if self._indexer else reads
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         dim = self._config.head_dim

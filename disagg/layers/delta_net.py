@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from disagg.cache.groups import StateSpec
 from disagg.kernels.specs import DeltaNetShape
-from disagg.layers.attention import Attention
+from disagg.layers.attention import Attention, CacheRead
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from disagg.layers.module import Tensor, TensorSlice, Weight, as_slice
@@ -59,7 +59,7 @@ class GatedDeltaNet(Attention):
         value_size = num_value_heads * shape.value_dim
         o_proj = RowParallelLinear(context, f"{name}.out_proj", value_size, config.hidden_size, local_values)
         super().__init__(context, o_proj)
-        self.cache_spec = StateSpec(config.num_key_heads, shape.state_rows, shape.value_dim)
+        self.cache_spec = self._state = StateSpec(config.num_key_heads, shape.state_rows, shape.value_dim)
         self._shape = shape
         self._num_heads = len(heads)
 
@@ -76,6 +76,10 @@ class GatedDeltaNet(Attention):
         self._log_rate = Weight([TensorSlice(f"{name}.A_log", (num_value_heads,), value_heads)], "float32")
         self._step_bias = Weight([TensorSlice(f"{name}.dt_bias", (num_value_heads,), value_heads)], "float32")
         self._norm = RMSNorm(context, f"{name}.norm", shape.value_dim, config.norm_eps)
+
+    def cache_reads(self) -> list[CacheRead]:
+        """A token decays, reads, updates and queries each state matrix."""
+        return [CacheRead(self._state, flops=8 * self._num_heads * self._shape.matrix_rows * self._shape.value_dim)]
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         shape = self._shape

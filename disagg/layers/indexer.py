@@ -9,6 +9,7 @@ from math import ceil
 
 from disagg.cache.groups import AttentionSpec
 from disagg.kernels.specs import MAX_INDEX_SCORES, PagedCache
+from disagg.layers.attention import CacheRead
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.linear import ColumnParallelLinear, Projection
 from disagg.layers.module import Module, Tensor
@@ -44,6 +45,9 @@ class Indexer(Module, ABC):
         self._q_proj = ColumnParallelLinear(context, config.q_lora_rank, [q_proj])
         weights_proj = Projection(f"{name}.weights_proj", config.num_heads)
         self._weights_proj = ColumnParallelLinear(context.unquantized(), config.hidden_size, [weights_proj])
+
+    def cache_read(self, keys: AttentionSpec) -> CacheRead:
+        return CacheRead(keys, flops=2 * self._config.num_heads * self._config.head_dim)
 
     @abstractmethod
     def _rotated_part(self, heads: Tensor) -> Tensor:

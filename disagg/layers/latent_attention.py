@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from disagg.cache.groups import AttentionSpec, CompositeSpec
 from disagg.kernels.specs import AttentionOptions
-from disagg.layers.attention import PagedAttention
+from disagg.layers.attention import CacheRead, PagedAttention
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.indexer import TokenIndexer
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
@@ -45,7 +45,8 @@ class LatentAttention(PagedAttention):
         o_proj = RowParallelLinear(context, f"{name}.o_proj", v_size, hidden_size, as_slice(heads, config.v_head_dim))
         super().__init__(context, o_proj)
         self.query_dim = config.kv_lora_rank + config.qk_rope_head_dim
-        self.cache_spec = AttentionSpec(parts=1, num_heads=1, dim=self.query_dim, rotated_dim=config.qk_rope_head_dim)
+        self._latent = AttentionSpec(parts=1, num_heads=1, dim=self.query_dim, rotated_dim=config.qk_rope_head_dim)
+        self.cache_spec = self._latent
         self.num_local_heads = len(heads)
         self.softmax_scale = config.softmax_scale
         head_dims = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
@@ -75,6 +76,13 @@ class LatentAttention(PagedAttention):
         by_head = self._kv_b_proj.data.view(self.num_local_heads, -1, config.kv_lora_rank)
         # [heads, qk_nope_head_dim, kv_lora_rank] and [heads, v_head_dim, kv_lora_rank]
         self._key_up, self._value_up = by_head.split([config.qk_nope_head_dim, config.v_head_dim], 1)
+
+    def cache_reads(self) -> list[CacheRead]:
+        config = self._config
+        absorbed = self.query_dim + config.kv_lora_rank
+        expanded = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
+        per_dim = 2 * self.num_local_heads
+        return [CacheRead(self._latent, per_dim * absorbed, dense_flops=per_dim * expanded if self.can_be_dense else 0)]
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         config = self._config
@@ -145,12 +153,17 @@ class SparseLatentAttention(LatentAttention):
         config: LatentAttentionConfig,
         rope: RotaryEmbedding | None,
         indexer: TokenIndexer | None,
+        top_k: int,
     ) -> None:
         super().__init__(context, name, config, rope)
-        assert isinstance(self.cache_spec, AttentionSpec)
-        self.cache_spec = CompositeSpec((self.cache_spec, indexer.cache_spec) if indexer else (self.cache_spec,))
+        self.cache_spec = CompositeSpec((self._latent, indexer.cache_spec) if indexer else (self._latent,))
         self.can_be_dense = False
         self._indexer = indexer
+        self._top_k = top_k
+
+    def cache_reads(self) -> list[CacheRead]:
+        reads = [read._replace(top_k=self._top_k) for read in super().cache_reads()]
+        return [*reads, self._indexer.cache_read(self._indexer.cache_spec)] if self._indexer else reads
 
     def _read_cache(
         self, x: Tensor, q_input: Tensor, q: Tensor, batch: LayerBatch, options: AttentionOptions

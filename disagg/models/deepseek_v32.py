@@ -65,7 +65,8 @@ class DeepseekV32Config(DeepseekV3Config):
         indexer = None
         if self.has_indexer[index]:
             indexer = TokenIndexer(context, f"{name}.self_attn.indexer", self.indexer, rope)
-        attention = SparseLatentAttention(context, f"{name}.self_attn", self.attention, rope, indexer)
+        top_k = self.indexer.top_k
+        attention = SparseLatentAttention(context, f"{name}.self_attn", self.attention, rope, indexer, top_k)
         return LlamaLayer(context, name, self, attention, self.feed_forward.build(context, f"{name}.mlp", index))
 
     def extra_working_bytes(self, settings: EngineSettings) -> int:

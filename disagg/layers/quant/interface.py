@@ -7,7 +7,7 @@ checkpoint and in memory.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from disagg.kernels.specs import Activation, PackedWeight
+from disagg.kernels.specs import Activation, PackedKind, PackedWeight
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight
 
 # A matrix is described as a slice of the unquantized [out_features, in_features] weight, whatever the checkpoint's
@@ -26,6 +26,8 @@ class LinearMethod(Module):
     """A linear layer's weight and GEMMs. Each format's subclass loads `weight`. x is always [tokens, in_features]."""
 
     weight: Tensor | PackedWeight
+    num_parameters: int
+    kind: PackedKind | None = None  # None if it is not quantized
 
     def apply(self, x: Tensor, bias: Tensor | None, spare_rows: int) -> Tensor:
         """x @ weight.T + bias, followed in memory by `spare_rows` rows of zeros.
@@ -48,6 +50,8 @@ class ExpertsMethod(Module):
 
     gate_up: Tensor | PackedWeight  # [experts, 2 * width, hidden]
     down: Tensor | PackedWeight  # [experts, hidden, width]
+    num_parameters: int
+    kind: PackedKind | None = None
 
     def apply(
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, activation: Activation, biases: ExpertBiases | None

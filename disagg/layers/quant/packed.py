@@ -114,6 +114,7 @@ class _Stack:
         self._scheme = scheme
         num_rows = sum(len(each.rows) for each in regions)
         self._shape = (*count, num_rows, len(columns))
+        self.num_parameters = math.prod(self._shape)
         num_groups = len(scheme.groups(regions[0]))
         if scheme.kind == "mxfp4":
             num_groups = ceil(len(columns) / BRICK_COLUMNS) * BRICK_COLUMNS // scheme.group_size
@@ -166,6 +167,7 @@ class PackedLinear(LinearMethod):
     def __init__(self, scheme: QuantizationScheme, matrices: Sequence[Matrix]) -> None:
         self._matrices = matrices
         self._stack = _Stack(scheme, matrices)
+        self.num_parameters, self.kind = self._stack.num_parameters, scheme.kind
 
     def load_own_weights(self, loader: WeightLoader) -> None:
         self.weight = self._stack.allocate(loader)
@@ -187,6 +189,7 @@ class PackedExperts(ExpertsMethod):
         gate, up, down = matrices_of(0)
         self._gate_up = _Stack(scheme, [gate, up], count=(len(local_experts),))
         self._down = _Stack(scheme, [down], count=(len(local_experts),))
+        self.num_parameters, self.kind = self._gate_up.num_parameters + self._down.num_parameters, scheme.kind
 
     def load_own_weights(self, loader: WeightLoader) -> None:
         self.gate_up = self._gate_up.allocate(loader)

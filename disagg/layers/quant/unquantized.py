@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from disagg.layers.module import TensorSlice, WantedTensor, Weight, WeightLoader
 from disagg.layers.quant.interface import ExpertMatrices, ExpertsMethod, LinearMethod, Matrix
@@ -26,6 +27,7 @@ class UnquantizedFormat:
 class UnquantizedLinear(LinearMethod):
     def __init__(self, matrices: Sequence[Matrix], dtype: str) -> None:
         self._stacked = Weight([weight_of(matrix) for matrix in matrices], dtype)
+        self.num_parameters = prod(self._stacked.shape)
 
     def load_own_weights(self, loader: WeightLoader) -> None:
         self.weight = self._stacked.data
@@ -37,6 +39,7 @@ class UnquantizedExperts(ExpertsMethod):
         self._matrices_of = matrices_of
         self._dtype = dtype
         self._width, self._hidden_size = matrices_of(0).gate.shape
+        self.num_parameters = len(local_experts) * 3 * self._width * self._hidden_size
 
     def load_own_weights(self, loader: WeightLoader) -> None:
         experts = [self._matrices_of(expert) for expert in self._local_experts]
@@ -52,7 +55,7 @@ class UnquantizedExperts(ExpertsMethod):
         return (WantedTensor(weight_of(each)) for expert in self._local_experts for each in self._matrices_of(expert))
 
     def own_weight_bytes(self) -> int:
-        return len(self._local_experts) * 3 * self._width * self._hidden_size * ITEM_BYTES[self._dtype]
+        return self.num_parameters * ITEM_BYTES[self._dtype]
 
 
 def weight_of(matrix: Matrix) -> TensorSlice:
