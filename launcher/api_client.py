@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import msgspec
 from pydantic import BaseModel, ValidationError
 
 from launcher.config.access import read_certificate
@@ -187,6 +188,7 @@ async def connect(endpoint: Endpoint, model: str | None, timeout: float) -> Asyn
     async with aiohttp.ClientSession(
         # Idle connections are dropped before the server drops them.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=_certificate_check(endpoint)),
+        json_serialize=lambda body: msgspec.json.encode(body).decode(),  # json's would stall other streams' timing
         trust_env=False,  # the key must not go to a proxy
         timeout=aiohttp.ClientTimeout(sock_connect=min(timeout, 30), sock_read=timeout),
         headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else None,

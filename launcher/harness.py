@@ -92,29 +92,36 @@ class JsonlRecord(Schema):
 
     @classmethod
     def read_file(cls, path: Path) -> list[Self]:
-        try:
-            lines = path.expanduser().read_text(encoding="utf-8-sig").split("\n")
-        except OSError as error:
-            raise Refused(f"Cannot read {path}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise Refused(f"{path} is not UTF-8 text, or is cut short. Save or copy it again, as UTF-8.") from None
-        records = [cls._from_line(line, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
+        records = [cls.from_line(line, f"{path}, line {number}") for number, line in read_lines(path)]
         if not records:
             raise Refused(f"{path} is empty; it needs one JSON object on each line.")
         return records
 
     @classmethod
-    def _from_line(cls, line: str, place: str) -> Self:
+    def from_line(cls, line: str, source: str) -> Self:
         try:
             data = json.loads(line)
         except (ValueError, RecursionError) as error:
             why = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "too large"
             raise Refused(
-                f"{place}: not valid JSON ({why}). Each line holds one whole object; is it cut short?"
+                f"{source}: not valid JSON ({why}). Each line holds one whole object; is it cut short?"
             ) from None
         if not isinstance(data, dict):
-            raise Refused(f"{place}: each line must hold one JSON object, with the keys {', '.join(cls.model_fields)}.")
-        return cls.from_data(data, place)
+            raise Refused(
+                f"{source}: each line must hold one JSON object, with the keys {', '.join(cls.model_fields)}."
+            )
+        return cls.from_data(data, source)
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+    except OSError as error:
+        raise Refused(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Refused(f"{path} is not UTF-8 text, or is cut short. Save or copy it again, as UTF-8.") from None
 
 
 def printable(text: str) -> str:
@@ -123,11 +130,11 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[], object]]:
-    """Yields the function that counts one more request."""
+def progress_bar(title: str, total: int, unit: str = "req") -> Iterator[Callable[[], object]]:
+    """Yields the function that counts one more unit."""
     from tqdm import tqdm  # type: ignore[import-untyped]  # slow to import
 
-    with tqdm(desc=title, total=total, unit="req", mininterval=0.1 if sys.stderr.isatty() else 30) as bar:
+    with tqdm(desc=title, total=total, unit=unit, mininterval=0.1 if sys.stderr.isatty() else 30) as bar:
         yield bar.update
 
 

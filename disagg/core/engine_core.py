@@ -105,7 +105,7 @@ class EngineCore:
 
     def next_plan(self, now: float) -> StepPlan | None:
         """Deliver the outbox's commands before the plan, and call `on_launched` before calling this again."""
-        if not self.steps.may_plan(now) or (self.steps and self.scheduler.needs_results):
+        if now < self.steps.planning_time or (self.steps and self.scheduler.needs_results):
             return None
         return self.lockstep.next_plan(self.scheduler.schedule) if self.lockstep else self.scheduler.schedule()
 

@@ -1,6 +1,7 @@
 """The steps that the device is running: how long each takes, and when to plan the next."""
 
 from collections import deque
+from math import inf
 from typing import NamedTuple
 
 from disagg.scheduler.plan import StepPlan
@@ -23,10 +24,12 @@ class StepsInFlight:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def may_plan(self, now: float) -> bool:
+    @property
+    def planning_time(self) -> float:
+        """When the next step may be planned. Infinite while too many are in flight."""
         if len(self._steps) >= self._limit:
-            return False
-        return all(self._seconds_running(step, now) >= step.planning_delay for step in self._steps)
+            return inf
+        return max((self._start_time(step) + step.planning_delay for step in self._steps), default=-inf)
 
     def add(self, plan: StepPlan, launch_time: float, planning_delay: float) -> None:
         self._steps.append(_Step(plan, launch_time, planning_delay))
@@ -34,10 +37,10 @@ class StepsInFlight:
     def finish_oldest(self, now: float) -> tuple[StepPlan, float]:
         """Returns its plan, and the seconds that it took."""
         step = self._steps.popleft()
-        seconds = self._seconds_running(step, now)
+        seconds = now - self._start_time(step)
         self._last_finish_time = now
         return step.plan, seconds
 
-    def _seconds_running(self, step: _Step, now: float) -> float:
+    def _start_time(self, step: _Step) -> float:
         """The device starts a step when it has been launched and the one before it has finished."""
-        return now - max(step.launch_time, self._last_finish_time)
+        return max(step.launch_time, self._last_finish_time)

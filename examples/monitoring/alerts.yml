@@ -19,7 +19,7 @@ groups:
             / sum by (instance, model_name) (rate(disagg_inter_token_latency_seconds_count[2m])) < 0.99
         for: 2m
         annotations:
-          summary: "Only {{ $value | humanizePercentage }} of the gaps between tokens are within 40 ms."
+          summary: "Only {{ $value | humanizePercentage }} of inter-token latencies are within 40 ms."
 
       - alert: DisaggLongQueue
         expr: |

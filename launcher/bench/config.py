@@ -24,13 +24,26 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Load(NamedTuple):
-    """A load level: a Poisson arrival rate, or a fixed number of concurrent clients. Exactly one is set."""
+    """A load level: a Poisson arrival rate, a number of concurrent clients, or else a trace's own arrival times."""
 
     rate: float | None = None
     concurrency: int | None = None
+    speedup: float | None = None  # of a trace's arrival times and pauses
+
+    @property
+    def kind(self) -> str:
+        """The field that sets the level."""
+        return "rate" if self.rate else "concurrency" if self.concurrency else "speedup"
+
+    @property
+    def level(self) -> float:
+        return float(getattr(self, self.kind))
+
+    def for_warm_up(self) -> "Load":
+        return Load(concurrency=1) if self.kind == "speedup" else self
 
     def __str__(self) -> str:
-        return f"rate {self.rate:g}" if self.rate else f"concurrency {self.concurrency}"
+        return f"{self.kind} {self.level:g}"
 
 
 class RequestSampling(Schema):
@@ -47,9 +60,11 @@ class RequestSampling(Schema):
 
 class TrafficOptions(Schema):
     url: NonEmptyStr | None = option(None, "URL", "Measure this OpenAI-compatible server instead of launching one.")
-    workload: NonEmptyStr = option("random", "KIND|FILE", "random, shared-prefix, chat, or a JSONL file.")
+    workload: NonEmptyStr = option("random", "KIND|FILE", "random, shared-prefix, chat, a file of prompts, or a trace.")
     requests: Positive | None = option(None, "N", "Requests to measure: by default 100, or a file's rows.")
-    duration: PositiveNumber | None = option(None, "SECONDS", "With --rate: as many requests as arrive in this time.")
+    duration: PositiveNumber | None = option(
+        None, "SECONDS", "Replay a trace's first seconds. Otherwise: as many requests as --rate makes in this time."
+    )
     input_tokens: Lengths | None = option(
         None,
         "LENGTH",
@@ -63,6 +78,9 @@ class TrafficOptions(Schema):
     )
     rate: Rates | None = option(
         None, "N,...", "Requests per second (Poisson). Each number of a list is a separate run."
+    )
+    speedup: Rates | None = option(
+        None, "X,...", "Replay a trace this many times as fast. Each number of a list is a separate run."
     )
     seed: int = option(0, "N", "Seed for arrival times and lengths. Prompt contents differ in every run.")
     warmup: Count = option(2, "N", "Warm-up requests, which are not measured.")
@@ -85,8 +103,11 @@ class BenchOptions(RequestSampling, TrafficOptions):
     )
 
     compare: bool = option(False, "", "Also measure the same instances colocated.")
-    sweep: bool = option(False, "", "Measure every split of the GPUs that fits, and colocated.")
+    sweep: bool = option(False, "", "Compare the splits of the GPUs that fit, and colocated.")
     best: Path = option("disagg-best.yaml", "FILE", "Where --sweep writes the winner's config.", validate_default=True)
+    top: Positive = option(3, "N", "bench --sweep: launch this many splits, those that a simulation ranks best.")
+    gpu_type: NonEmptyStr | None = option(None, "NAME", "The GPU to simulate: a100, h100, h200 or b200.")
+    costs: Path | None = option(None, "FILE", "Simulate the device that `disagg calibrate` measured.")
     dry_run: bool = option(False, "", "List what would be measured, and start nothing.")
     output: Path | None = option(None, "FILE", "Write the report, with every request, as JSON.")
     plot: Path | None = option(None, "FILE", "Plot latency CDFs, or goodput against load: .png, .svg or .pdf.")
@@ -109,10 +130,8 @@ class BenchOptions(RequestSampling, TrafficOptions):
         return bool(self.max_first_token_ms or self.max_gap_ms or self.max_worst_gap_ms or self.max_end_to_end_ms)
 
     @property
-    def loads(self) -> list[Load]:
-        if self.rate:
-            return [Load(rate=rate) for rate in self.rate]
-        return [Load(concurrency=concurrency) for concurrency in self.concurrency]
+    def has_several_loads(self) -> bool:
+        return len(self.rate or self.concurrency) > 1 or len(self.speedup or ()) > 1
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -124,8 +143,6 @@ class BenchOptions(RequestSampling, TrafficOptions):
         given = self.model_fields_set
         if self.rate and "concurrency" in given:
             raise ValueError("--rate and --concurrency both set the load; give one")
-        if self.duration and (not self.rate or self.requests):
-            raise ValueError("--duration needs --rate, and cannot be combined with --requests")
         if self.plain and (extensions := given.intersection(NON_OPENAI_FIELDS)):
             raise ValueError(f"{flag_name((min(extensions),))} is not one of OpenAI's fields; leave it or --plain out")
         if "turns" in given and self.workload_kind != "chat":
@@ -134,8 +151,12 @@ class BenchOptions(RequestSampling, TrafficOptions):
             raise ValueError("--prefix-tokens needs --workload shared-prefix or chat")
         if self.input_tokens and self.workload_file:
             raise ValueError("--input-tokens does not apply to a file's prompts; leave it out")
-        if "best" in given and not self.sweep:
-            raise ValueError("--best needs --sweep")
+        if self.speedup and not self.workload_file:
+            raise ValueError("--speedup needs a trace as --workload; for other workloads, give --rate")
+        if self.gpu_type and self.costs:
+            raise ValueError("--gpu-type and --costs both name the device; give one")
+        if (for_sweeps := given & {"best", "top"}) and not self.sweep:
+            raise ValueError(f"--{min(for_sweeps)} needs --sweep")
         if self.sweep and self.compare:
             raise ValueError("--sweep already measures colocated; leave out --compare")
         if self.url and (self.sweep or self.compare or self.dry_run):

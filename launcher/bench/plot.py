@@ -28,7 +28,7 @@ WORST_ITL = Panel("Worst ITL per request, p99", "ms", ("worst_gap_ms", "p99"))
 MAX_CURVES = 10
 
 
-def plot_distributions(results: Sequence[BenchResult], path: Path) -> None:
+def plot_distributions(results: Sequence[BenchResult], path: Path, title: str) -> None:
     """Plots the CDF of each latency, for runs at a single load level. `results` is sorted best first."""
     from matplotlib.ticker import PercentFormatter
 
@@ -44,14 +44,14 @@ def plot_distributions(results: Sequence[BenchResult], path: Path) -> None:
         panel.set(title=LATENCY_PANELS[name], xlabel="ms", xlim=(0, None))
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     panels["first_token"].set_ylabel("percentile")
-    _save(figure, path)
+    _save(figure, path, title)
 
 
-def plot_curves(results: Sequence[BenchResult], summaries: Sequence[dict[str, Any]], path: Path) -> None:
+def plot_curves(results: Sequence[BenchResult], summaries: Sequence[dict[str, Any]], path: Path, title: str) -> None:
     """Plots goodput (or throughput, if no SLO is set) and p99 latencies against the load."""
     from matplotlib.ticker import PercentFormatter
 
-    load = "rate" if results[0].load.rate else "concurrency"
+    load = results[0].load.kind
     scores = (GOODPUT, SLO_ATTAINMENT) if summaries[0]["goodput"] else (THROUGHPUT,)
     panels = (*scores, TTFT, WORST_ITL)
     figure = _new_figure()
@@ -62,11 +62,24 @@ def plot_curves(results: Sequence[BenchResult], summaries: Sequence[dict[str, An
             label = _label(result.name, num_failed=sum(run["failed"] for run in runs)) if panel is panels[0] else None
             points = [run[load] for run in runs], [_look_up(run, panel.keys) for run in runs]
             axes.plot(*points, marker="o", clip_on=False, label=label, **_style(index, result))
-        axes.set(title=panel.title, ylabel=panel.unit, xlabel="requests/s" if load == "rate" else "concurrency")
+        axes.set(title=panel.title, ylabel=panel.unit, xlabel="requests/s" if load == "rate" else load)
         axes.set(xlim=(0, None), ylim=(0, 1 if panel is SLO_ATTAINMENT else None))
         if panel is SLO_ATTAINMENT:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _save(figure, path)
+    _save(figure, path, title)
+
+
+def plot_capacities(bars: Sequence[tuple[str, float, bool]], unit: str, path: Path, title: str) -> None:
+    """Each bar has a deployment's name, the highest load that meets the SLOs, and whether it is colocated."""
+    figure = _new_figure()
+    figure.set_figheight(1.8 + 0.25 * len(bars))
+    axes = figure.subplots()
+    for label, wanted in (("disaggregated", False), ("colocated", True)):
+        loads = {row: load for row, (_, load, is_colocated) in enumerate(bars) if is_colocated == wanted}
+        axes.barh(list(loads), list(loads.values()), label=label)
+    axes.set_yticks(range(len(bars)), [name for name, *_ in bars])
+    axes.set(xlabel=f"highest load within the SLOs, in {unit}", ylim=(len(bars) - 0.5, -0.5))
+    _save(figure, path, title)
 
 
 def _look_up(summary: Any, keys: tuple[str, ...]) -> float:
@@ -101,7 +114,8 @@ def _new_figure() -> "Figure":
     return Figure(figsize=(12, 4.5), layout="constrained")
 
 
-def _save(figure: "Figure", path: Path) -> None:
+def _save(figure: "Figure", path: Path, title: str) -> None:
+    figure.suptitle(title, parse_math=False)
     for panel in figure.axes:
         panel.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

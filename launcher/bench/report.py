@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from launcher.bench.config import BenchOptions
+from launcher.bench.load import RequestTrace
 from launcher.bench.plot import plot_curves, plot_distributions
-from launcher.bench.runner import BenchResult, RequestTrace, latencies_ms
+from launcher.bench.runner import BenchResult, latencies_ms
 from launcher.bench.winner import best_path, write_winner
 from launcher.harness import write_json
 from launcher.text import note, table
@@ -32,9 +33,13 @@ class RankedResult(NamedTuple):
 
     @property
     def score(self) -> float:
-        """Goodput if any SLO is set, otherwise output throughput."""
-        goodput = self.summary["goodput"]
-        return float(goodput["requests_per_s"] if goodput else self.summary["output_tokens_per_s"])
+        return score(self.summary)[0]
+
+
+def score(summary: Summary) -> tuple[float, float]:
+    """Goodput if any SLO is set, otherwise output throughput. Then throughput, to break ties."""
+    throughput = summary["output_tokens_per_s"]
+    return summary["goodput"]["requests_per_s"] if summary["goodput"] else throughput, throughput
 
 
 def publish(
@@ -44,15 +49,16 @@ def publish(
     *,
     comparison: bool,
     as_json: bool,
+    prediction: str = "",
 ) -> None:
-    """Prints the report, and writes the files that the options ask for."""
+    """Prints the report, and writes the files that the options ask for. `prediction` heads a simulation's."""
     summaries = [summarize(result, options) for result in results]
     # Best first. A run with any failed request is not ranked.
     ranking = [RankedResult(*pair) for pair in zip(results, summaries, strict=True) if pair[0].all_succeeded]
-    ranking.sort(key=lambda each: (each.score, each.summary["output_tokens_per_s"]), reverse=True)
+    ranking.sort(key=lambda each: score(each.summary), reverse=True)
 
-    report = {"options": options.model_dump(mode="json"), "runs": summaries}
-    several_loads = len(options.loads) > 1
+    report = {"predicted": bool(prediction), "options": options.model_dump(mode="json"), "runs": summaries}
+    several_loads = options.has_several_loads
     if comparison:
         report |= _compare_with_colocated(ranking, several_loads)
         text = f"{_comparison_text(results, summaries, several_loads)}\n{report['verdict']}"
@@ -60,7 +66,7 @@ def publish(
         text = _comparison_text(results, summaries, several_loads)
     else:
         text = _single_run_text(summaries[0])
-    print(json.dumps(report) if as_json else text, flush=True)
+    print(json.dumps(report) if as_json else f"{prediction}\n{text}".strip(), flush=True)
 
     if options.output:
         write_json(options.output, report)
@@ -73,17 +79,17 @@ def publish(
     plotted = [each.result for each in ranking]
     plotted += [result for result in results if result.succeeded and not result.all_succeeded]
     if options.plot and plotted and several_loads:
-        plot_curves(plotted, summaries, options.plot)
+        plot_curves(plotted, summaries, options.plot, prediction)
     elif options.plot and plotted:
-        plot_distributions(plotted, options.plot)
+        plot_distributions(plotted, options.plot, prediction)
 
 
-def summarize(result: BenchResult, options: BenchOptions) -> Summary:
+def summarize(result: BenchResult, options: BenchOptions, with_traces: bool = True) -> Summary:
     traces = result.traces
     succeeded = result.succeeded
     start = min((trace.sent for trace in traces), default=0.0)
     seconds = max((trace.sent + trace.seconds for trace in traces), default=0.0) - start
-    good = sum(_meets_slos(trace, options) for trace in succeeded)
+    good = sum(not missed_slos(trace, options) for trace in succeeded)
     stages = {stage: [trace.stages_ms[stage] for trace in succeeded if stage in trace.stages_ms] for stage in STAGES}
 
     def per_second(count: int) -> float:
@@ -96,6 +102,7 @@ def summarize(result: BenchResult, options: BenchOptions) -> Summary:
         "requests": len(traces),
         "succeeded": len(succeeded),
         "failed": len(traces) - len(succeeded),
+        "too_long": result.num_too_long,
         "errors": dict(Counter(trace.error for trace in traces if trace.error).most_common()),
         "warm_up_errors": dict(Counter(trace.error for trace in result.warm_up if trace.error)),
         "seconds": round(seconds, 3),
@@ -107,24 +114,28 @@ def summarize(result: BenchResult, options: BenchOptions) -> Summary:
         **{f"{name}_ms": _statistics(values) for name, values in latencies_ms(succeeded).items()},
         "stages_ms": {stage: _statistics(values) for stage, values in stages.items() if values},
         "counters": result.counters,
-        "traces": [_trace_json(trace, start) for trace in sorted(traces, key=lambda trace: trace.sent)],
+        "traces": [_trace_json(trace, start) for trace in sorted(traces, key=lambda trace: trace.sent) if with_traces],
     }
 
 
-def _meets_slos(trace: RequestTrace, options: BenchOptions) -> bool:
+def missed_slos(trace: RequestTrace, options: BenchOptions) -> list[str]:
     limits = (
-        (trace.arrivals[0], options.max_first_token_ms),
-        (trace.tpot, options.max_gap_ms),
-        (trace.worst_itl, options.max_worst_gap_ms),
-        (trace.seconds, options.max_end_to_end_ms),
+        ("TTFT", trace.arrivals[0], options.max_first_token_ms),
+        ("TPOT", trace.tpot, options.max_gap_ms),
+        ("ITL", trace.worst_itl if options.max_worst_gap_ms else 0, options.max_worst_gap_ms),
+        ("end-to-end latency", trace.seconds, options.max_end_to_end_ms),
     )
-    return all(limit_ms is None or 1e3 * seconds <= limit_ms for seconds, limit_ms in limits)
+    return [name for name, seconds, limit_ms in limits if limit_ms is not None and 1e3 * seconds > limit_ms]
 
 
 def _statistics(values: Sequence[float]) -> dict[str, float] | None:
     if not values:
         return None
-    figures = {"mean": numpy.mean(values)} | {name: numpy.percentile(values, q) for name, q in PERCENTILES.items()}
+    array = numpy.array(values)
+    figures = {
+        "mean": array.mean(),
+        **dict(zip(PERCENTILES, numpy.percentile(array, [*PERCENTILES.values()]), strict=True)),
+    }
     return {name: round(float(figure), 3) for name, figure in figures.items()}
 
 
@@ -216,7 +227,7 @@ def _comparison_text(results: Sequence[BenchResult], summaries: Sequence[Summary
 def _comparison_row(summary: Summary, several_loads: bool) -> dict[str, str]:
     row = {"deployment": summary["name"]}
     if several_loads:
-        row |= {key: f"{summary[key]:g}" for key in ("rate", "concurrency") if summary[key]}
+        row |= {key: f"{summary[key]:g}" for key in ("rate", "concurrency", "speedup") if summary[key]}
     row["output tokens/s"] = f"{summary['output_tokens_per_s']:.1f}"
     if summary["goodput"]:
         row["goodput/s"] = f"{summary['goodput']['requests_per_s']:.2f}"
@@ -232,6 +243,8 @@ def _comparison_row(summary: Summary, several_loads: bool) -> dict[str, str]:
 def _failure_lines(summary: Summary) -> Iterator[str]:
     if summary["error"]:
         yield f"The run failed: {summary['error']}"
+    if summary["too_long"]:
+        yield f"{summary['too_long']} of the trace's requests did not fit the context, and were not sent."
     for key, when in (("errors", ""), ("warm_up_errors", " in the warm-up")):
         errors = list(summary[key].items())
         for error, count in errors[:MAX_ERRORS_SHOWN]:

@@ -1,18 +1,18 @@
-"""The load generator: benchmarks each deployment, and records when each request's tokens arrive."""
+"""Benchmarks each deployment over HTTP, and records when each request's tokens arrive."""
 
-import asyncio
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 
 from launcher.api_client import ApiClient, Json, RequestFailed, StatusDelta, connect, run_requests
 from launcher.bench.config import BenchOptions, Load
+from launcher.bench.load import LoadGenerator, RequestTrace
+from launcher.bench.prompts import Vocabulary, token_ids, words
 from launcher.bench.sweep import deployment_name
-from launcher.bench.workload import Conversation, PromptSampler, Workload, random_tokens, random_words
+from launcher.bench.workload import Workload
 from launcher.endpoint import Endpoint
 from launcher.errors import Failed
 from launcher.harness import ServerUnderTest, progress_bar
@@ -32,35 +32,6 @@ REPORTED_COUNTERS = (
 
 
 @dataclass
-class RequestTrace:
-    """One streamed request, as the client saw it."""
-
-    sent: float  # on time.perf_counter's clock
-    arrivals: list[float] = field(default_factory=list)  # arrival time of each chunk, in seconds after `sent`
-    seconds: float = 0.0
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-    stages_ms: dict[str, float] = field(default_factory=dict)
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    error: str | None = None
-
-    @property
-    def itls(self) -> list[float]:
-        """The inter-token latencies (ITL) in seconds, measured between streamed chunks."""
-        return [later - earlier for earlier, later in pairwise(self.arrivals)]
-
-    @property
-    def worst_itl(self) -> float:
-        return max(self.itls, default=0.0)
-
-    @property
-    def tpot(self) -> float:
-        """The time per output token (TPOT). It divides by tokens, since a chunk may hold several."""
-        return (self.arrivals[-1] - self.arrivals[0]) / max(1, self.output_tokens - 1)
-
-
-@dataclass
 class BenchResult:
     """One deployment at one load level. Filled in during the run, so that an interrupted run can still be reported."""
 
@@ -71,6 +42,7 @@ class BenchResult:
     counters: dict[str, int] | None = None  # increase in REPORTED_COUNTERS; None for other servers
     error: str | None = None  # why the run did not start or finish
     load: Load = field(default_factory=Load)
+    num_too_long: int = 0  # a trace's requests that were not sent, as they do not fit the context
     is_finished: bool = False
 
     @property
@@ -111,7 +83,7 @@ class BenchRunner:
         """Runs every deployment, even if an earlier one fails."""
         for number, server in enumerate(self._servers, 1):
             name = server.url or deployment_name(server.config)
-            runs = [BenchResult(name, server, load=load) for load in self._options.loads]
+            runs = [BenchResult(name, server, load=load) for load in self._workload.loads]
             note(f"Run {number} of {len(self._servers)}: {name}")
             try:
                 measure(runs, self._workload, self._options)
@@ -144,25 +116,25 @@ async def _measure_endpoint(
     first = runs[0]
     async with connect(endpoint, first.server.model, options.timeout) as client:
         workload.check_fits(client.max_model_len)
-        sample_prompt = await _prompt_sampler(client, options)
-        generator = LoadGenerator(client, options, first.load, sample_prompt, first.warm_up.append)
-        await generator.run(workload.warm_up(sample_prompt))
+        vocabulary = await _find_vocabulary(client, workload, options)
+        generator = LoadGenerator(partial(_send_request, client), vocabulary, options)
+        await generator.run(workload.warm_up(vocabulary), first.load.for_warm_up(), first.warm_up.append)
         for run in runs:
-            await _measure_load(replace(generator, load=run.load), run, workload)
+            await _measure_load(client, generator, run, workload)
             run.is_finished = True
 
 
-async def _measure_load(generator: "LoadGenerator", result: BenchResult, workload: Workload) -> None:
-    client = generator.client
-    conversations = workload.conversations(generator.sample_prompt, result.load)
+async def _measure_load(client: ApiClient, generator: LoadGenerator, result: BenchResult, workload: Workload) -> None:
+    conversations = workload.conversations(generator.vocabulary, result.load, client.max_model_len)
+    result.num_too_long = workload.num_too_long(client.max_model_len)
     before = await client.settled_status() if await client.find_status() else None
-    with progress_bar(result.label, workload.num_requests(result.load)) as advance:
+    with progress_bar(result.label, workload.num_requests(result.load) - result.num_too_long) as advance:
 
         def on_finished(trace: RequestTrace) -> None:
             result.traces.append(trace)
             advance()
 
-        await replace(generator, on_finished=on_finished).run(conversations)
+        await generator.run(conversations, result.load, on_finished)
     if before is None:
         return
     delta = StatusDelta(before, await client.settled_status())
@@ -172,79 +144,20 @@ async def _measure_load(generator: "LoadGenerator", result: BenchResult, workloa
         result.counters = {name: delta.increase(name) for name in REPORTED_COUNTERS}
 
 
-async def _prompt_sampler(client: ApiClient, options: BenchOptions) -> PromptSampler:
-    if options.plain or options.workload_file:
-        return random_words
+async def _find_vocabulary(client: ApiClient, workload: Workload, options: BenchOptions) -> Vocabulary:
+    if options.plain or workload.has_own_prompts:
+        return words
     try:
-        return partial(random_tokens, await client.common_token_ids())
+        return partial(token_ids, await client.common_token_ids())
     except RequestFailed as error:
         raise RequestFailed(f"Try --plain, which sends text: {error}") from None
 
 
-@dataclass(frozen=True)
-class LoadGenerator:
-    """Sends conversations, either at Poisson arrival times (--rate) or a fixed number at once (--concurrency)."""
-
-    client: ApiClient
-    options: BenchOptions
-    load: Load
-    sample_prompt: PromptSampler
-    on_finished: Callable[[RequestTrace], object]
-
-    async def run(self, conversations: Sequence[Conversation]) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            if self.load.rate:
-                start = time.perf_counter()
-                arrivals = poisson_times(self.load.rate, self.options.seed)
-                for conversation in conversations:
-                    await asyncio.sleep(start + next(arrivals) - time.perf_counter())
-                    tasks.create_task(self._send_conversation(conversation))
-            else:
-                unsent = iter(conversations)  # shared by the workers
-                for _ in range(min(self.load.concurrency or 1, len(conversations))):
-                    tasks.create_task(self._worker(unsent))
-
-    async def _worker(self, unsent: Iterator[Conversation]) -> None:
-        for conversation in unsent:
-            await self._send_conversation(conversation)
-
-    async def _send_conversation(self, conversation: Conversation) -> None:
-        extensions = {} if self.options.plain else _vllm_extensions(conversation)
-        history = None
-        for turn in conversation.turns:
-            body: Json = {**self.options.sampling, **turn.model_dump(exclude_none=True), **extensions}
-            body.setdefault("temperature", 1 if body.keys() & {"top_p", "top_k", "min_p"} else 0)
-            if history:
-                body["prompt"] = history + turn.prompt
-            trace = await _send_request(self.client, body)
-            self.on_finished(trace)
-            if turn is not conversation.turns[-1]:
-                answer = trace.text if self.options.plain else trace.token_ids
-                # If no answer came, a random one keeps the later prompts at their lengths.
-                history = body["prompt"] + (answer or self.sample_prompt(body["max_tokens"]))
-
-
-def _vllm_extensions(conversation: Conversation) -> Json:
-    """Request fields that vLLM and our router accept, and OpenAI's API does not."""
-    fields: Json = {"ignore_eos": True}
-    if conversation.cache_salt:
-        fields["cache_salt"] = conversation.cache_salt
-    if len(conversation.turns) > 1:
-        fields["return_token_ids"] = True
-    return fields
-
-
-def poisson_times(rate: float, seed: int) -> Iterator[float]:
-    rng = random.Random(seed)
-    now = 0.0
-    while True:
-        yield now
-        now += rng.expovariate(rate)
-
-
 async def _send_request(client: ApiClient, body: Json) -> RequestTrace:
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    trace = RequestTrace(sent=time.perf_counter())
+    if isinstance(body.get("prompt"), array):
+        body = body | {"prompt": body["prompt"].tolist()}
+    trace = RequestTrace(sent=time.monotonic())
     finish_reason = None
     try:
         async with aclosing(client.stream(path, body, TIMINGS_HEADER)) as chunks:
@@ -258,7 +171,7 @@ async def _send_request(client: ApiClient, body: Json) -> RequestTrace:
         trace.error = str(error)
     except (TypeError, ValueError, AttributeError):
         trace.error = "a chunk is not in OpenAI's format"
-    trace.seconds = time.perf_counter() - trace.sent
+    trace.seconds = time.monotonic() - trace.sent
     trace.output_tokens = trace.output_tokens or len(trace.arrivals)  # not every server reports usage
     if not trace.arrivals and not trace.error:
         trace.arrivals.append(trace.seconds)  # no chunk had text, so use the end of the stream as TTFT
@@ -276,11 +189,11 @@ def _record_chunk(trace: RequestTrace, chunk: Json) -> str | None:
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
         text = choice.get("text") or delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
-        token_ids = choice.get("token_ids") or []
-        if text or token_ids:
-            trace.arrivals.append(time.perf_counter() - trace.sent)
+        ids = choice.get("token_ids") or []
+        if text or ids:
+            trace.arrivals.append(time.monotonic() - trace.sent)
             trace.text += text or ""
-            trace.token_ids += token_ids
+            trace.token_ids += ids
         if reason := choice.get("finish_reason"):
             return str(reason)
     return None

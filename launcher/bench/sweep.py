@@ -1,16 +1,19 @@
 """The deployments that --sweep compares: every way to fill the GPUs that fits the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import product
+from typing import NamedTuple
 
 from launcher.config.deployment import SECTIONS, DeploymentConfig, override
 from launcher.config.parsing import Overrides
-from launcher.planning import Planner
+from launcher.planning import Planner, ResolvedConfig
 from launcher.text import first_sentence, note
 from topology.errors import Refused
-from topology.inventory import unique
+from topology.plan import Section
 
-COMMON_TPS = (1, 2, 4, 8)  # tried if the model's head counts are unknown
+COMMON_SIZES = (1, 2, 4, 8, 16, 32)  # of DP, and of TP if the model's head counts are unknown
+MAX_TP = 8  # more would span nodes
+MAX_SKIPS_SHOWN = 5
 
 
 def deployment_name(config: DeploymentConfig) -> str:
@@ -23,14 +26,40 @@ def deployment_name(config: DeploymentConfig) -> str:
             words += [
                 f"{name} {size}" for name, size in (("TP", role.tp), ("DP", role.dp), ("PP", role.pp)) if size > 1
             ]
-            parts.append(" ".join(words))
+            parts.append(" ".join([*words, "EP"] if config.expert_parallel and role.dp > 1 else words))
     return " + ".join(parts)
 
 
-def sweep_configs(
+class Splits(NamedTuple):
+    plans: list[ResolvedConfig]
+    refusals: list[str]  # why each of the others does not fit
+
+    def announce(self) -> list[ResolvedConfig]:
+        """Prints the notes that apply to all of the plans, and returns the plans."""
+        if not self.plans:
+            raise Refused(f"No split fits. {self.refusals[-1] if self.refusals else 'Add GPUs.'}")
+        for refusal in self.refusals[:MAX_SKIPS_SHOWN]:
+            note(f"note: skipping {first_sentence(refusal)}.")
+        if len(self.refusals) > MAX_SKIPS_SHOWN:
+            note(f"note: skipping {len(self.refusals) - MAX_SKIPS_SHOWN} more splits that do not fit.")
+        for text in self.plans[0].notes:
+            if all(text in each.notes for each in self.plans):
+                note(f"note: {text}")
+        return self.plans
+
+
+def splits_to_measure(
     config: DeploymentConfig, flags: Overrides, longest_request: int, *, trust_hardware: bool
-) -> list[DeploymentConfig]:
-    """All runnable splits. A TP size or instance count is held fixed only if a flag, not the config file, sets it."""
+) -> list[ResolvedConfig]:
+    splits = fitting_splits(config, flags, longest_request, trust_hardware=trust_hardware)
+    if all(plan.config.colocated for plan in splits.plans):
+        too_few = "Prefill and decode need more GPUs than there are. Add --share-gpus or GPUs."
+        raise Refused(f"No disaggregated split can run. {splits.refusals[0] if splits.refusals else too_few}")
+    return splits.announce()
+
+
+def fitting_splits(config: DeploymentConfig, flags: Overrides, longest_request: int, *, trust_hardware: bool) -> Splits:
+    """A TP size or instance count is held fixed only if a flag, not the config file, sets it."""
     if config.prefill.gpus or config.decode.gpus:
         raise Refused("--sweep assigns the GPUs itself. Replace the roles' own GPU lists with one --gpus.")
     if config.autoscale:
@@ -41,20 +70,20 @@ def sweep_configs(
 
         cluster = cluster_inventory(config.address)
     planner = Planner(config, trust_hardware, cluster)
-    inventory, model = planner.hardware, planner.model
+    num_gpus = planner.hardware.gpu_count
     configured_ranks = sum(role.instances * role.world_size for role in (config.prefill, config.decode))
-    if inventory.gpu_count:
-        tps = model.valid_tps or COMMON_TPS
-        ranks = max(inventory.gpu_count, configured_ranks) if config.share_gpus else inventory.gpu_count
-        colocated_ranks = inventory.gpu_count
-    else:
-        tps = (1,)
-        ranks = configured_ranks
-        colocated_ranks = configured_ranks
+    ranks = max(num_gpus, configured_ranks) if config.share_gpus or not num_gpus else num_gpus
+    layouts = {section: _layouts(config, section, flags, planner) for section in SECTIONS}
+    shapes = [
+        *_disaggregated_splits(config, flags, ranks, layouts),
+        *_colocated_splits(num_gpus or configured_ranks, _layouts(config, "decode", {}, planner)),
+    ]
 
     plans = []
     refusals = []
-    for shape in (*_disaggregated_splits(config, flags, ranks, tps), *_colocated_splits(config, colocated_ranks, tps)):
+    for shape in shapes:
+        if any(shape[section].get("dp", 1) > config.role(section).dp for section in SECTIONS):
+            shape = {**shape, "expert_parallel": True}
         split = override(config, shape)
         try:
             plans.append(planner.plan(split))
@@ -66,43 +95,48 @@ def sweep_configs(
     needed_context = min(longest_request, max((plan.max_model_len for plan in plans), default=0))
     for plan in plans:
         if plan.max_model_len < needed_context:
-            shortage = f"Its context holds {plan.max_model_len} tokens, and a request has {longest_request}."
+            shortage = f"Its context holds {plan.max_model_len} tokens, and a request has {needed_context}."
             refusals.append(f"{deployment_name(plan.config)}: {shortage}")
-    plans = [plan for plan in plans if plan.max_model_len >= needed_context]
+    return Splits([plan for plan in plans if plan.max_model_len >= needed_context], refusals)
 
-    if all(plan.config.colocated for plan in plans):
-        too_few = f"Prefill and decode need more than {ranks} GPU(s). Add --share-gpus or GPUs."
-        raise Refused(f"No disaggregated split can run. {refusals[0] if refusals else too_few}")
-    for refusal in refusals:
-        note(f"note: skipping {first_sentence(refusal)}.")
-    for text in unique(text for plan in plans for text in plan.notes if all(text in each.notes for each in plans)):
-        note(f"note: {text}")
-    return [plan.config for plan in plans]
+
+class _Layout(NamedTuple):
+    tp: int
+    dp: int
+
+
+def _layouts(config: DeploymentConfig, section: Section, flags: Overrides, planner: Planner) -> list[_Layout]:
+    """The shapes of one instance. DP without sharded experts is the same as several instances, so it is not tried."""
+    role, model, num_gpus = config.role(section), planner.model, planner.hardware.gpu_count
+    if "tp" in flags.get(section, ()):
+        return [_Layout(role.tp, role.dp)]
+    tps = [tp for tp in model.valid_tps or COMMON_SIZES if tp <= MAX_TP] if num_gpus else [1]
+    layouts = [_Layout(tp, role.dp) for tp in tps]
+    is_dp_given = "dp" in role.model_fields_set or max(config.prefill.dp, config.decode.dp) > 1
+    refuses_ep = "expert_parallel" in config.model_fields_set and not config.expert_parallel
+    if model.has_experts and not (is_dp_given or refuses_ep):
+        layouts += [_Layout(1, dp) for dp in COMMON_SIZES if 1 < dp <= num_gpus]
+    return layouts
 
 
 def _disaggregated_splits(
-    config: DeploymentConfig, flags: Overrides, ranks: int, tps: Sequence[int]
+    config: DeploymentConfig, flags: Overrides, ranks: int, layouts: Mapping[Section, list[_Layout]]
 ) -> Iterator[Overrides]:
-    fixed = {(section, key) for section in SECTIONS for key in flags.get(section, ())}
-    choices = []
-    for section in SECTIONS:
-        role = config.role(section)
-        choices.append([role.tp] if (section, "tp") in fixed else tps)
-        choices.append([role.instances] if (section, "instances") in fixed else range(1, ranks))
-    for prefill_tp, prefills, decode_tp, decodes in product(*choices):
-        prefill_ranks = prefill_tp * config.prefill.dp * config.prefill.pp
-        world_size = {"prefill": prefill_ranks, "decode": decode_tp * config.decode.dp}
-        spare = ranks - prefills * world_size["prefill"] - decodes * world_size["decode"]
-        room_for_more = any(spare >= world_size[section] for section in SECTIONS if (section, "instances") not in fixed)
-        if spare >= 0 and not room_for_more:
-            yield {
-                "colocated": False,
-                "prefill": {"instances": prefills, "tp": prefill_tp},
-                "decode": {"instances": decodes, "tp": decode_tp},
-            }
+    free = [section for section in SECTIONS if "instances" not in flags.get(section, ())]
+    counts = {each: range(1, ranks) if each in free else [config.role(each).instances] for each in SECTIONS}
+    for prefill, prefills, decode in product(layouts["prefill"], counts["prefill"], layouts["decode"]):
+        world_size = {"prefill": prefill.tp * prefill.dp * config.prefill.pp, "decode": decode.tp * decode.dp}
+        for decodes in counts["decode"]:
+            spare = ranks - prefills * world_size["prefill"] - decodes * world_size["decode"]
+            if spare >= 0 and not any(spare >= world_size[section] for section in free):
+                yield {"colocated": False, "prefill": _role(prefills, prefill), "decode": _role(decodes, decode)}
 
 
-def _colocated_splits(config: DeploymentConfig, ranks: int, tps: Sequence[int]) -> Iterator[Overrides]:
-    for tp in tps:
-        if instances := ranks // (tp * config.decode.dp):
-            yield {"colocated": True, "prefill": {"instances": 0}, "decode": {"instances": instances, "tp": tp}}
+def _colocated_splits(ranks: int, layouts: list[_Layout]) -> Iterator[Overrides]:
+    for layout in layouts:
+        if instances := ranks // (layout.tp * layout.dp):
+            yield {"colocated": True, "prefill": {"instances": 0}, "decode": _role(instances, layout)}
+
+
+def _role(instances: int, layout: _Layout) -> Overrides:
+    return {"instances": instances, "tp": layout.tp} | ({"dp": layout.dp} if layout.dp > 1 else {})

@@ -17,7 +17,9 @@ def best_path(options: BenchOptions) -> Path:
     return options.best if "best" in options.model_fields_set else unused_path(options.best)
 
 
-def write_winner(config: DeploymentConfig, num_ranked: int, keys_in_file: Sequence[str], path: Path) -> None:
+def write_winner(
+    config: DeploymentConfig, num_ranked: int, keys_in_file: Sequence[str], path: Path, command: str = "bench"
+) -> None:
     name = deployment_name(config)
     remarks = []
     if config.has_dummy_weights:
@@ -26,7 +28,7 @@ def write_winner(config: DeploymentConfig, num_ranked: int, keys_in_file: Sequen
     if config.api_key != list(keys_in_file):  # the keys came from a flag or variable, so keep them off disk
         remarks.append(f"Its API keys are not in this file. To launch it, set {KEY_VARIABLE} or give --api-key.")
         config = amend(config, {"require_api_key": True}, unset=["api_key"])
-    comments = [f"The best of {num_ranked} deployments in `disagg bench --sweep`: {name}.", *remarks]
+    comments = [f"The best of {num_ranked} deployments in `disagg {command} --sweep`: {name}.", *remarks]
     text = "".join(f"# {line}\n" for line in comments) + config_to_yaml(config)
     write_file(path, text.encode(), private=True)  # api_key, env and vllm_args may hold secrets
     note(" ".join([f"The best, {name}, is in {path}.", *remarks]))

@@ -12,10 +12,25 @@ from launcher.cli.command_line import VllmStyleCommand
 from launcher.cli.launch import launch, plan
 from launcher.cli.measure import accuracy, bench
 from launcher.cli.operations import doctor, down, logs, scale, status
+from launcher.cli.simulate import calibrate, simulate
 from launcher.errors import Failed
 from topology.errors import Refused
 
-COMMANDS: list[Callable[..., None]] = [plan, launch, status, logs, scale, apply, restart, down, accuracy, bench, doctor]
+COMMANDS: list[Callable[..., None]] = [
+    plan,
+    launch,
+    status,
+    logs,
+    scale,
+    apply,
+    restart,
+    down,
+    accuracy,
+    bench,
+    simulate,
+    calibrate,
+    doctor,
+]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:

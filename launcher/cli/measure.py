@@ -8,15 +8,15 @@ import typer
 
 from launcher.accuracy.config import AccuracyOptions, Gsm8kOptions
 from launcher.bench.config import BenchOptions
-from launcher.bench.sweep import deployment_name, sweep_configs
+from launcher.bench.sweep import deployment_name, splits_to_measure
 from launcher.bench.winner import best_path
-from launcher.bench.workload import Workload
 from launcher.cli.launch import dry_run, print_plan
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options, schema_options
 from launcher.config.deployment import override, read_config, with_flags
 from launcher.config.parsing import Overrides
 from launcher.harness import ServerUnderTest, base_url, check_output_paths, refuse_launch_options
 from launcher.planning import ResolvedConfig, plan_json
+from topology.errors import Refused
 
 ConfigFiles = Annotated[
     list[Path] | None, typer.Argument(metavar="[CONFIG...]", help="Configs or vLLM's eval files, run in turn.")
@@ -79,22 +79,27 @@ def bench(overrides: Overrides, flags: Overrides, config: ConfigFile = None, as_
     """Launch, measure latency and throughput, and tear down."""
     from launcher.bench.report import publish
     from launcher.bench.runner import BenchRunner
+    from launcher.bench.workload import load_workload
+    from launcher.simulate.shortlist import shortlist
 
     options = BenchOptions.from_flags(flags)
+    if (options.gpu_type or options.costs) and not options.sweep:
+        raise Refused("--gpu-type and --costs are for `disagg simulate` and --sweep. Leave them out.")
     from_file = read_config(config)
     base = with_flags(from_file, overrides)
     if options.url:
         refuse_launch_options(overrides)
-    workload = Workload(options)
+    workload = load_workload(options)
     if options.sweep:
-        configs = sweep_configs(base, overrides, workload.longest_request, trust_hardware=options.dry_run)
+        plans = splits_to_measure(base, overrides, workload.longest_request, trust_hardware=options.dry_run)
+        configs = [resolved.config for resolved in plans]
     elif options.compare:
         configs = [override(base, {"colocated": False}), override(base, {"colocated": True})]
     else:
         configs = [base]
     if options.dry_run:
-        plans = [{"name": deployment_name(each), **plan_json(dry_run(each))} for each in configs]
-        print(json.dumps({"runs": plans}) if as_json else "\n".join(map(deployment_name, configs)))
+        runs = [{"name": deployment_name(each), **plan_json(dry_run(each))} for each in configs]
+        print(json.dumps({"runs": runs}) if as_json else "\n".join(map(deployment_name, configs)))
         return
 
     outputs = {
@@ -102,7 +107,9 @@ def bench(overrides: Overrides, flags: Overrides, config: ConfigFile = None, as_
         "--plot": options.plot,
         "--best": best_path(options) if options.sweep else None,
     }
-    check_output_paths(outputs, inputs=[config, options.workload_file])
+    check_output_paths(outputs, inputs=[config, options.workload_file, options.costs])
+    if options.sweep:
+        configs = [resolved.config for resolved in shortlist(plans, workload, options)]
     url = base_url(options.url) if options.url else None
     runner = BenchRunner([ServerUnderTest(each, url, "api_key" in overrides) for each in configs], workload, options)
     try:

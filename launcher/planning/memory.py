@@ -92,8 +92,12 @@ def weight_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     return _fullest_shard(model, settings).weight_bytes
 
 
+def first_stage(model: ModelConfig, settings: EngineSettings) -> Decoder:
+    return _fullest_shard(model, settings).first_stage
+
+
 def cache_groups(model: ModelConfig, settings: EngineSettings) -> CacheGroups:
-    stage = _fullest_shard(model, settings).first_stage
+    stage = first_stage(model, settings)
     return CacheGroups(stage.cache_specs, settings, stage.stage_starts)
 
 

@@ -159,7 +159,7 @@ class Planner:
         model = self.model
         device: Device = "cuda" if hardware.gpu_count else "cpu"
         engine, engine_reason = choose_engine(config, model, device)
-        dtype = _choose_dtype(config, model, device)
+        dtype = choose_dtype(config, model, device)
         check_parallelism(config, model)
         model_notes = self._model_notes + PLANNERS[engine].check_options(config, model, dtype, self._chat_template)
         if must_be_installed:
@@ -215,7 +215,7 @@ def safety_notes(config: DeploymentConfig) -> list[str]:
     return notes
 
 
-def _choose_dtype(config: DeploymentConfig, model: ModelInfo, device: Device) -> Dtype:
+def choose_dtype(config: DeploymentConfig, model: ModelInfo, device: Device) -> Dtype:
     if config.dtype != "auto":
         return config.dtype
     if device == "cpu":

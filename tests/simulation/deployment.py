@@ -9,7 +9,7 @@ from contextlib import aclosing, closing
 from dataclasses import replace
 
 from disagg.prompt import Prompt
-from disagg.protocol import EngineOutput, SamplingParams
+from disagg.protocol import SamplingParams
 from disagg.router.admission import AdmissionControl, Ticket
 from disagg.router.backends.native import NativeRequest
 from disagg.router.backends.native_pool import NativePool
@@ -20,10 +20,9 @@ from disagg.router.pool import InstanceInfo
 from disagg.router.shared import RouterTable
 from disagg.router.tenants import ANONYMOUS, Tenants
 from disagg.settings import EngineSettings, RouterSettings
-from tests.simulation.clock import later
 from tests.simulation.device import EOS, right_answer
-from tests.simulation.engine import Engine
-from tests.simulation.network import Network, RouterChannel
+from tests.simulation.engine import CheckedEngine
+from tests.simulation.network import SlowNetwork, later
 
 MAX_MODEL_LEN = 96
 SETTINGS = EngineSettings(
@@ -35,10 +34,7 @@ ROUTER_SETTINGS = RouterSettings("simulated", MAX_MODEL_LEN, "secret")
 
 class Router:
     def __init__(self, network):
-        async def dial(address, _secret):
-            return RouterChannel(network.call(address, is_router=True), EngineOutput)
-
-        self.pool = NativePool(ROUTER_SETTINGS, dial)
+        self.pool = NativePool(ROUTER_SETTINGS, network.dial)
         self.requests = {}  # their tasks, in a fixed order
         self._metrics = RouterMetrics()
         self._dispatcher = Dispatcher(self.pool, self._metrics)
@@ -83,7 +79,7 @@ class Router:
 class Deployment:
     def __init__(self, seed, num_prefills, num_decodes, num_routers=1):
         self.rng = random.Random(seed)
-        self.network = Network(self.rng)
+        self.network = SlowNetwork(self.rng)
         self.routers = [Router(self.network) for _ in range(num_routers)]
         self.instances, self.engines = {}, {}  # by the instance's name
         self.version = 1
@@ -173,7 +169,9 @@ class Deployment:
         )
         settings = replace(settings, host_cache_bytes=choose([0, 1, 1]) * settings.prefix_caching)
         num_tokens = choose([MAX_MODEL_LEN + 8, 160, 400])  # so small that sequences are preempted
-        engine = self.engines[name] = Engine(self.network, settings, num_tokens, self.instances[name].version, self.rng)
+        engine = self.engines[name] = CheckedEngine(
+            self.network, settings, num_tokens, self.instances[name].version, self.rng
+        )
         self._change(name, dict(state="ready", incarnation=str(engine.address[1]), addresses=(engine.address,)))
 
     def _stop_engine(self, name):

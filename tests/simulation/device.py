@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from disagg.scheduler.plan import StepResult
 from kv_transfer import messages
 from kv_transfer.connector import TIMEOUT
-from tests.simulation.clock import later
+from tests.simulation.network import later
 
 EOS, VOCAB = 0, 40
 GARBAGE = -1
@@ -32,6 +32,8 @@ def right_answer(weights, prompt, max_tokens):
 
 
 class Device:
+    blocks_leader = False
+
     def __init__(self, engine, weights, rng):
         self.receives, self.sends = {}, {}  # the open hand-offs
         self.links = set()

@@ -1,4 +1,4 @@
-"""Stands in for TCP. Each connection keeps its own order, so messages overtake only those on other connections."""
+"""A network with latency and stalls. Each connection keeps its order, so messages overtake only those on others."""
 
 import asyncio
 import time
@@ -7,7 +7,11 @@ from functools import cache
 
 import msgspec
 
-from tests.simulation.clock import later
+from launcher.simulate.network import Network, Socket
+
+
+def later(seconds, function, *arguments):
+    return asyncio.get_running_loop().call_later(seconds, function, *arguments)
 
 
 @cache
@@ -15,17 +19,18 @@ def _decoder(kind):
     return msgspec.msgpack.Decoder(list[kind])
 
 
-class Socket:
-    """One end of a connection. It gives each packet's messages to `on_messages`, and None once it is closed."""
+class SlowSocket(Socket):
+    """Its messages are really encoded, so that the two ends share no objects."""
 
     def __init__(self, network):
-        self.is_closed = False
+        super().__init__()
         self.stalled_until = 0.0
         self._network = network
         self._arriving = deque()  # with their times; a packet of None closes it
 
     def listen(self, kind, on_messages):
-        self._decoder, self._on_messages = _decoder(kind), on_messages
+        super().listen(kind, on_messages)
+        self._decoder = _decoder(kind)
 
     def send(self, messages):
         if not self.is_closed:
@@ -37,7 +42,7 @@ class Socket:
             self.is_closed = True
             self._network.sockets.pop(self, None)
             self.other._expect(None)
-            later(0, self._on_messages, None)
+            later(0, self.on_messages, None)
 
     def _expect(self, packet):
         self._arriving.append((time.monotonic() + self._network.latency(), packet))
@@ -53,41 +58,20 @@ class Socket:
             _, packet = self._arriving.popleft()
             if packet is None:
                 self.close()
-            elif not self.is_closed:
-                self._on_messages(self._decoder.decode(packet))
+            else:
+                self.arrive(self._decoder.decode(packet))
 
 
-class RouterChannel:
-    """A socket with the interface of `wire.Channel`."""
-
-    unsent_bytes = 0
-
-    def __init__(self, socket, kind):
-        self.send, self.close = socket.send, socket.close
-        self._packets = asyncio.Queue()
-        socket.listen(kind, self._packets.put_nowait)
-
-    async def receive(self):
-        messages = await self._packets.get()
-        if messages is None:
-            raise ConnectionError("the engine is gone")
-        return messages
-
-
-class Network:
+class SlowNetwork(Network):
     def __init__(self, rng):
-        self.engines = {}  # by address
+        super().__init__()
         self.sockets = {}  # the open ones, in a fixed order
         self._rng = rng
 
     def latency(self):
         return self._rng.expovariate(2000) * (30 if self._rng.random() < 0.02 else 1)
 
-    def call(self, address, is_router):
-        if address not in self.engines:
-            raise ConnectionRefusedError
-        caller, answerer = Socket(self), Socket(self)
-        caller.other, answerer.other = answerer, caller
-        self.sockets |= dict.fromkeys((caller, answerer))
-        self.engines[address].accept(answerer, is_router)
-        return caller
+    def new_socket(self):
+        socket = SlowSocket(self)
+        self.sockets[socket] = None
+        return socket

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 
 from disagg.router.errors import ApiError
-from tests.simulation.clock import run_virtually
+from launcher.simulate.clock import run_virtually
 from tests.simulation.deployment import MAX_MODEL_LEN, Deployment
 from tests.simulation.device import VOCAB
 

@@ -10,7 +10,7 @@ from disagg.core.links import GRACE_SECONDS, OPEN_SECONDS
 from disagg.router.backends.link_table import LINKS_IN_ADVANCE
 from disagg.router.errors import ApiError
 from kv_transfer.messages import Link, LinkReady
-from tests.simulation.clock import run_virtually
+from launcher.simulate.clock import run_virtually
 from tests.simulation.deployment import Deployment
 from tests.simulation.run import simulate
 

@@ -15,10 +15,12 @@ from hypothesis import strategies as st
 from launcher import api_client
 from launcher.bench.config import BenchOptions
 from launcher.bench.lengths import parse_lengths
+from launcher.bench.load import RequestTrace, poisson_times
+from launcher.bench.prompts import words
 from launcher.bench.report import summarize
-from launcher.bench.runner import BenchResult, RequestTrace, poisson_times
+from launcher.bench.runner import BenchResult
 from launcher.bench.winner import write_winner
-from launcher.bench.workload import BenchRequest, Workload, random_words
+from launcher.bench.workload import PromptRow, load_workload
 from launcher.config.deployment import load_config
 from launcher.endpoint import Endpoint
 from launcher.errors import Failed
@@ -189,7 +191,7 @@ def test_a_workload_file_as_windows_saves_it(disagg):
 def test_any_workload_file_is_read_or_refused_by_name(tmp_path_factory, content):
     (path := tmp_path_factory.getbasetemp() / "any.jsonl").write_bytes(content)
     try:
-        assert all(row.prompt or row.messages for row in BenchRequest.read_file(path))
+        assert all(row.prompt or row.messages for row in PromptRow.read_file(path))
     except Refused as error:
         assert str(path) in str(error)
 
@@ -220,7 +222,7 @@ def test_the_figures_of_known_traces():
         ("--workload rows.jsonl --output rows.jsonl", "would overwrite"),
         ("--rate 4,x", "--rate: should be a valid number, not 'x'"),
         ("--concurrency ,", "--concurrency: should be a valid integer"),
-        ("--duration 5", "--duration needs --rate"),
+        ("--duration 5", "--duration needs a trace or --rate"),
         ("--workload rows.jsonl --rate 1,2 --duration 1", "make 2, but rows.jsonl has 1 rows"),
         ("--input-tokens 9-3", "runs backwards"),
         ("--output-tokens 0", "--output-tokens: '0' is not a length"),
@@ -247,8 +249,9 @@ def test_bad_input_is_refused_before_any_request(disagg, flags, message):
 def test_lengths_follow_their_distribution_and_the_seed():
     def lengths(**flags):
         options = BenchOptions(requests=2000, input_tokens="3-5", output_tokens="lognormal:200:0.7:600", **flags)
-        turns = [each.turns[0] for each in Workload(options).conversations(random_words, options.loads[0])]
-        return [len(turn.prompt.split()) for turn in turns], [turn.max_tokens for turn in turns]
+        workload = load_workload(options)
+        bodies = [each.turns[0].make_body() for each in workload.conversations(words, workload.loads[0], None)]
+        return [len(body["prompt"].split()) for body in bodies], [body["max_tokens"] for body in bodies]
 
     inputs, outputs = lengths()
     assert set(inputs) == {3, 4, 5}

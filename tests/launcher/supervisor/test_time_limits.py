@@ -18,13 +18,13 @@ from launcher.processes import ProcessId
 from launcher.ray.actors import ActorHealth
 from launcher.ray.cluster import NodeAgent
 from launcher.ray.router_actor import RouterReport
+from launcher.simulate.clock import run_virtually
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext, SpawnedActor
 from launcher.supervisor.reconciler import DesiredState
 from launcher.supervisor.services import SupervisedService
 from launcher.supervisor.supervisor import Supervisor
 from launcher.supervisor.target import Target
 from tests.deployments import eventually
-from tests.simulation.clock import run_virtually
 
 
 def fake_actor(**methods):

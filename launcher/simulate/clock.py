@@ -2,25 +2,30 @@
 
 import asyncio
 import selectors
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 from unittest.mock import patch
+
+T = TypeVar("T")
 
 
 class _JumpingSelector(selectors.SelectSelector):
     now = 0.0
 
-    def select(self, timeout=None):
-        assert timeout is not None, "nothing is left that could ever happen"
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("the simulation is stuck: every task waits, and no timer is set")
         self.now += timeout
         return []
 
 
-def run_virtually(main):
-    """Runs the coroutine. An exception in any callback or task ends it too."""
+def run_virtually(main: Coroutine[Any, Any, T]) -> T:
+    """Runs the coroutine, with `time.monotonic` on the virtual clock. An error in any callback or task ends it."""
     selector = _JumpingSelector()
     loop = asyncio.SelectorEventLoop(selector)
-    errors = []
+    errors: list[BaseException] = []
 
-    def stop_at(_, context):
+    def stop_at(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         errors.append(context.get("exception") or RuntimeError(context["message"]))
         task.cancel()
 
@@ -35,7 +40,3 @@ def run_virtually(main):
     if errors:
         raise errors[0]
     return task.result()
-
-
-def later(seconds, function, *arguments):
-    return asyncio.get_running_loop().call_later(seconds, function, *arguments)

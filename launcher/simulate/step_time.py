@@ -1,0 +1,195 @@
+"""Predicts a step's time from the model's own layers and a device's rates.
+
+Each kind of work takes the root of the summed squares of its memory time and its compute time. That is a roofline with
+a round corner, which is how GEMMs behave where neither limit dominates.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import hypot, log2, prod
+from typing import NamedTuple
+
+from disagg.cache.groups import StateSpec
+from disagg.layers.attention import CacheRead
+from disagg.layers.context import Communicator
+from disagg.layers.feed_forward import Experts
+from disagg.layers.module import Weight
+from disagg.layers.quant.interface import ExpertsMethod, LinearMethod
+from disagg.models.base import Decoder, ModelConfig
+from disagg.settings import EngineSettings
+from kv_transfer.layout import ITEM_BYTES, KVLayout
+from launcher.simulate.rates import DeviceRates
+
+ACTIVATION_PASSES = 10  # a layer reads or writes a token's hidden state this often, outside its GEMMs
+LOGIT_BYTES = 16  # that sampling moves for each logit
+DENSE_CHUNK_TOKENS = 512  # a longer chunk takes the dense attention kernels
+EXPERT_TILE_ROWS = 32  # half a tile: the padding that an expert's GEMM computes on average
+
+
+class Batch(NamedTuple):
+    decode_lengths: Sequence[int] = ()
+    prompt_chunks: Sequence[tuple[int, int]] = ()  # each one's first position, and its tokens
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decode_lengths) + sum(count for _, count in self.prompt_chunks)
+
+
+class _Gemm(NamedTuple):
+    num_bytes: int
+    num_parameters: int
+    is_fp8: bool = False
+
+
+class _ExpertGemm(NamedTuple):
+    gemm: _Gemm  # of all of this rank's experts
+    share: float  # of the tokens that each expert gets
+
+
+@dataclass(frozen=True)
+class StageWork:
+    """What one rank of a pipeline stage holds. Equal layers are counted, not listed."""
+
+    num_layers: int
+    num_kernels: int
+    gemms: list[_Gemm]
+    experts: Counter[_ExpertGemm]
+    reads: Counter[tuple[CacheRead, int]]  # each with the bytes of one entry
+    head: _Gemm | None
+    hidden_bytes: int  # of one token
+    vocab_size: int
+
+
+@cache
+def model_work(model: ModelConfig, settings: EngineSettings) -> list[StageWork]:
+    ep = Communicator(0, settings.dp if settings.expert_parallel else 1)
+    stages = (model.build(settings, Communicator(0, settings.tp), ep, stage) for stage in range(settings.pp))
+    return [_stage_work(stage, settings) for stage in stages]
+
+
+def _stage_work(stage: Decoder, settings: EngineSettings) -> StageWork:
+    modules = [module for layer in stage.layers for module in layer.modules()]
+    methods = [module for module in modules if isinstance(module, LinearMethod | ExpertsMethod)]
+    in_methods = {part for method in methods for part in method.modules()}
+    weights = [module for module in modules if isinstance(module, Weight) and module not in in_methods]
+    gemms = [_gemm(method) for method in methods if isinstance(method, LinearMethod)]
+    gemms += [_Gemm(weight.weight_bytes(), prod(weight.shape)) for weight in weights if len(weight.shape) == 2]
+    by_format = [[gemm for gemm in gemms if gemm.is_fp8 == is_fp8] for is_fp8 in (False, True)]
+    head = None
+    if stage.is_last_stage:
+        head = _Gemm(stage.head.weight_bytes(), stage.head.weight_bytes() // ITEM_BYTES[settings.dtype])
+    return StageWork(
+        num_layers=len(stage.layers),
+        num_kernels=len(methods) + len(weights) + 2 * sum(isinstance(each, ExpertsMethod) for each in methods),
+        gemms=[
+            _Gemm(sum(each.num_bytes for each in same), sum(each.num_parameters for each in same), same[0].is_fp8)
+            for same in by_format
+            if same
+        ],
+        experts=Counter(_expert_gemm(module) for module in modules if isinstance(module, Experts)),
+        reads=Counter(
+            (read, _entry_bytes(read, settings)) for layer in stage.layers for read in layer.attention.cache_reads()
+        ),
+        head=head,
+        hidden_bytes=prod(stage.hidden_shape) * ITEM_BYTES[settings.dtype],
+        vocab_size=stage.config.vocab_size,
+    )
+
+
+def _gemm(method: LinearMethod | ExpertsMethod) -> _Gemm:
+    return _Gemm(method.weight_bytes(), method.num_parameters, method.kind == "fp8")
+
+
+def _expert_gemm(experts: Experts) -> _ExpertGemm:
+    config = experts.config
+    method = next(module for module in experts.modules() if isinstance(module, ExpertsMethod))
+    return _ExpertGemm(_gemm(method), config.top_k / config.num_experts)
+
+
+def _entry_bytes(read: CacheRead, settings: EngineSettings) -> int:
+    """On one rank. A recurrent state is one entry, which is read and written."""
+    spec = read.spec
+    if isinstance(spec, StateSpec):
+        return 2 * spec.rows * KVLayout(1, 1, spec.num_heads, spec.dim, "float32", settings.tp).token_bytes
+    shape = (1, spec.parts, spec.num_heads, spec.dim)
+    return KVLayout(*shape, settings.kv_cache_dtype, settings.tp, rotated_dim=spec.rotated_dim).token_bytes
+
+
+class StepTimer:
+    def __init__(
+        self, work: list[StageWork], settings: EngineSettings, rates: DeviceRates, spans_islands: bool
+    ) -> None:
+        self._stages = work
+        self._settings = settings
+        self._rates = rates
+        self._link_rate = rates.network_bytes_per_second if spans_islands else rates.link_bytes_per_second
+
+    def stage_seconds(self, batches: Sequence[Batch]) -> list[float]:
+        """Takes one batch, or one for each data-parallel rank that shares the experts. Those wait for each other."""
+        num_tokens = [batch.num_tokens for batch in batches]
+        return [
+            max(self._own_seconds(stage, *each) for each in zip(batches, num_tokens, strict=True))
+            + self._expert_seconds(stage, num_tokens)
+            for stage in self._stages
+        ]
+
+    def _own_seconds(self, stage: StageWork, batch: Batch, num_tokens: int) -> float:
+        rates = self._rates
+        num_sequences = len(batch.decode_lengths) + len(batch.prompt_chunks)
+        hidden_bytes = num_tokens * stage.hidden_bytes
+        seconds = rates.step_seconds + stage.num_kernels * rates.kernel_seconds
+        seconds += stage.num_layers * (
+            num_sequences * rates.sequence_seconds
+            + ACTIVATION_PASSES * hidden_bytes / rates.activation_bytes_per_second
+            + 2 * self._collective_seconds(self._settings.tp, 2 * hidden_bytes)
+        )
+        for gemm in stage.gemms:
+            seconds += self._gemm_seconds(gemm, num_tokens)
+        for (read, entry_bytes), count in stage.reads.items():
+            seconds += count * self._attention_seconds(read, entry_bytes, batch)
+        if not stage.head:
+            return seconds + rates.collective_seconds + hidden_bytes / self._link_rate  # to the next stage
+        sampling = num_sequences * stage.vocab_size * LOGIT_BYTES / rates.activation_bytes_per_second
+        return seconds + self._gemm_seconds(stage.head, num_sequences) + sampling
+
+    def _gemm_seconds(self, gemm: _Gemm, num_rows: float) -> float:
+        rates = self._rates
+        flops = rates.fp8_flops if gemm.is_fp8 else rates.flops
+        return hypot(gemm.num_bytes / rates.weight_bytes_per_second, 2 * num_rows * gemm.num_parameters / flops)
+
+    def _attention_seconds(self, read: CacheRead, entry_bytes: int, batch: Batch) -> float:
+        kv_rate, flops = self._rates.kv_bytes_per_second / entry_bytes, self._rates.attention_flops
+        ratio, limit = read.tokens_per_entry, read.max_entries
+        lengths = batch.decode_lengths
+        entries = (sum(min(length, limit * ratio) for length in lengths) if limit else sum(lengths)) / ratio
+        seconds = hypot(entries / kv_rate, entries * read.flops / flops)
+        for start, count in batch.prompt_chunks:
+            mean_entries, last_entries = (start + count / 2) / ratio, (start + count) / ratio
+            if limit:
+                mean_entries, last_entries = min(mean_entries, limit), min(last_entries, limit)
+            pair_flops = read.dense_flops if read.dense_flops and count > DENSE_CHUNK_TOKENS else read.flops
+            seconds += hypot(last_entries / kv_rate, count * mean_entries * pair_flops / flops)
+        return seconds
+
+    def _expert_seconds(self, stage: StageWork, tokens_by_rank: list[int]) -> float:
+        """Assumes that tokens choose experts evenly. Ranks exchange their tokens padded to the longest batch."""
+        seconds = 0.0
+        num_tokens = sum(tokens_by_rank)
+        for (gemm, share), count in stage.experts.items():
+            active = 1 - (1 - share) ** num_tokens
+            rows = num_tokens * share + (active * EXPERT_TILE_ROWS if self._rates.device == "cuda" else 0)
+            exchanged = len(tokens_by_rank) * max(tokens_by_rank) * stage.hidden_bytes
+            seconds += count * (
+                self._gemm_seconds(gemm._replace(num_bytes=int(active * gemm.num_bytes)), rows)
+                + 2 * self._collective_seconds(len(tokens_by_rank), exchanged)
+            )
+        return seconds
+
+    def _collective_seconds(self, num_ranks: int, num_bytes: int) -> float:
+        """An all-gather of this many bytes, on a ring. An all-reduce costs as much as one of twice its size."""
+        if num_ranks == 1:
+            return 0.0
+        latency = self._rates.collective_seconds * (0.3 + 0.7 * log2(num_ranks))
+        return latency + num_bytes * (num_ranks - 1) / num_ranks / self._link_rate
