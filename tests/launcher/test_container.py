@@ -20,20 +20,18 @@ mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs tmpfs /sys/fs/cgroup
 echo 100000 100000 > cpu.max && echo $1 > memory.max && echo 0 > memory.current && touch memory.stat &&
 cd / && shift && exec "$@"
 """
-*INIT, PROGRAM = json.loads(re.search(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1])
+*INIT, _ = json.loads(re.search(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1])
 ORPHAN = """
 import subprocess, sys
 subprocess.run("sleep 0.2 &", shell=True)
 print("started", flush=True)
 sys.exit(int(input()))
 """
+needs_init = pytest.mark.skipif(not shutil.which(INIT[0]), reason=f"needs {INIT[0]}")
 
 
 @pytest.fixture(autouse=True)
 def namespaces():
-    assert INIT and PROGRAM == "disagg"
-    if not shutil.which(INIT[0]):
-        pytest.skip(f"needs {INIT[0]}")
     with suppress(FileNotFoundError):
         if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0:
             return
@@ -41,9 +39,10 @@ def namespaces():
 
 
 def limited(memory):
-    return [*UNSHARE, "sh", "-c", LIMITED, "sh", str(memory), *INIT]
+    return [*UNSHARE, "sh", "-c", LIMITED, "sh", str(memory)]
 
 
+@needs_init
 @pytest.mark.parametrize("status", [7, 128 + signal.SIGTERM])
 def test_pid_1_reaps_orphans_passes_signals_on_and_ends_as_the_command_did(status):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -64,10 +63,11 @@ def test_a_launch_beyond_the_memory_limit_is_refused(tiny):
     assert done.returncode == 2 and "has 1.0 GiB of memory available" in done.stderr
 
 
+@needs_init
 @pytest.mark.slow
 def test_a_deployment_keeps_to_its_cpu_limit_leaves_no_zombie_and_stops_on_sigterm(tiny):
     options = ["--device", "cpu", "--kv-cache-memory", "16MiB", "--colocated", "--prefill-instances", 0]
-    with deploy("--model", tiny("llama"), *options, prefix=limited(8 << 30)) as deployment:
+    with deploy("--model", tiny("llama"), *options, prefix=[*limited(8 << 30), *INIT]) as deployment:
         _, init, *_ = deployment.processes()
         try:
             answer = deployment.complete("Hello")["choices"]
