@@ -17,6 +17,7 @@ from disagg.router.metrics import RouterMetrics
 from disagg.router.placement import Demand, LinkState, Placement, RouteOverride, RoutingMode, place
 from disagg.router.pool import FIRST_VERSION, EndpointT, InstanceInfo, InstancePool
 from disagg.router.quarantine import Crash, Suspect, WatchedAttempt
+from disagg.router.status import InstanceState
 from disagg.router.tenants import Tenant
 from disagg.router.timeline import Attempt, Timeline
 from topology.plan import Role
@@ -210,7 +211,9 @@ class Dispatcher(Generic[EndpointT]):
                 async with asyncio.timeout(MAX_WAIT_SECONDS):
                     return await self._place_when_possible(request)
             # Keep waiting while a replacement loads its weights. The supervisor stops one that makes no progress.
-            if not any(instance.state in ("draining", "starting") for instance in self._pool.instances):
+            if not any(
+                instance.state in (InstanceState.DRAINING, InstanceState.STARTING) for instance in self._pool.instances
+            ):
                 raise ApiError(503, f"No instance could serve the request for {MAX_WAIT_SECONDS:g} s.")
 
     async def _place_when_possible(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT]:
@@ -232,7 +235,9 @@ class Dispatcher(Generic[EndpointT]):
     def _can_be_served_later(self, request: RoutedRequest[EndpointT, Any]) -> bool:
         """Whether every instance that the request needs is up or starting. A draining one counts, as it may restart."""
         route = request.route
-        expected = [each for each in self._pool.instances_of(request.context.version) if each.state != "failed"]
+        expected = [
+            each for each in self._pool.instances_of(request.context.version) if each.state != InstanceState.FAILED
+        ]
         names = {instance.name for instance in expected}
         if any(target.partition("/")[0] not in names for target in route.targets):
             return False
@@ -260,7 +265,7 @@ class Dispatcher(Generic[EndpointT]):
         endpoints = []
         for instance in instances:
             is_wanted = instance.role == role and (not target or instance.name == target.partition("/")[0])
-            if is_wanted and instance.state not in ("failed", "draining"):
+            if is_wanted and instance.state not in (InstanceState.FAILED, InstanceState.DRAINING):
                 connected = self._pool.endpoints_of(instance)
                 if not connected:
                     return []
@@ -294,7 +299,7 @@ class _UsableEndpoints(Generic[EndpointT]):
             harmed = {
                 instance.name
                 for instance in self.pool.instances_of(request.context.version)
-                if instance.name in crashed and role in (None, instance.role) and instance.state != "failed"
+                if instance.name in crashed and role in (None, instance.role) and instance.state != InstanceState.FAILED
             }
             if harmed and not target:
                 endpoints = [endpoint for endpoint in endpoints if endpoint.instance.name in harmed]

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from disagg.router.status import RouterStatus
+from disagg.router.status import InstanceState, RouterStatus
 from disagg.router.timeline import Timeline
 
 MODEL_LABEL = "model_name"
@@ -196,7 +196,7 @@ class DeploymentCollector(Collector):
         yield _counter("retries", "Retried attempts, by cause.", ["cause"], totals.series("retries"))
         yield _counter("router_restarts", "Restarts of any router.", [], totals.series("router_restarts"))
 
-        instances = [each.to_json() | {"ready": each.state == "ready"} for each in status.instances]
+        instances = [each.to_json() | {"ready": each.state == InstanceState.READY} for each in status.instances]
         yield from _per_instance(GaugeMetricFamily, INSTANCE_GAUGES, instances)
         yield from _per_instance(CounterMetricFamily, INSTANCE_COUNTERS, instances)
 

@@ -170,7 +170,9 @@ class InstancePool(ABC, Generic[EndpointT]):
     def update(self, instances: list[InstanceInfo]) -> None:
         """Connects to new instances and disconnects from those that are gone."""
         self.instances = instances
-        self._live = {each.incarnation: each for each in instances if each.state in ("ready", "draining")}
+        self._live = {
+            each.incarnation: each for each in instances if each.state in (InstanceState.READY, InstanceState.DRAINING)
+        }
 
         for incarnation in self._tasks.keys() - self._live.keys():
             self._tasks.pop(incarnation).cancel()
@@ -252,7 +254,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         return [
             endpoint
             for endpoint in self.endpoints.values()
-            if endpoint.healthy and endpoint.instance.state == "ready"
+            if endpoint.healthy and endpoint.instance.state == InstanceState.READY
             if role in (None, endpoint.instance.role) and endpoint.instance.version == version
         ]
 

@@ -43,7 +43,7 @@ from disagg.router.metrics import DeploymentCollector, RouterMetrics, TenantView
 from disagg.router.peers import Peers
 from disagg.router.pool import FIRST_VERSION, InstanceInfo, InstancePool, VersionInfo
 from disagg.router.shared import SharedPort
-from disagg.router.status import RouterStatus
+from disagg.router.status import InstanceState, RouterStatus
 from disagg.router.tenants import Tenants
 from disagg.router.tracing import Tracing
 from disagg.settings import RouterSettings
@@ -215,7 +215,7 @@ class RouterServer:
 
     async def _connect(self, instances: list[InstanceInfo]) -> None:
         self._pool.update(instances)
-        ready = [instance for instance in instances if instance.state == "ready"]
+        ready = [instance for instance in instances if instance.state == InstanceState.READY]
         deadline = self._loop.time() + CONNECT_SECONDS
         while not all(map(self._pool.is_usable, ready)) and self._loop.time() < deadline:
             await asyncio.sleep(0.02)
@@ -277,7 +277,11 @@ class RouterServer:
     async def _get_health(self, _: web.Request) -> web.Response:
         if not self._is_ready:
             raise ApiError(503, "No request can be served now; /status says why.")
-        roles = [each.role for each in self._pool.instances if each.state == "ready" and self._pool.is_usable(each)]
+        roles = [
+            each.role
+            for each in self._pool.instances
+            if each.state == InstanceState.READY and self._pool.is_usable(each)
+        ]
         return web.json_response(
             {"status": "ok", "prefill_instances": roles.count("prefill"), "decode_instances": roles.count("decode")}
         )

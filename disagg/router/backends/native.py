@@ -20,6 +20,7 @@ from disagg.router.context import RequestContext
 from disagg.router.dispatch import AttemptFailed, AttemptPreempted, RoutedRequest
 from disagg.router.metrics import RouterMetrics
 from disagg.router.placement import Placement, RouteOverride, RoutingMode
+from disagg.router.status import InstanceState
 from kv_transfer.messages import TransferFailed
 
 # Estimates of router memory
@@ -229,7 +230,7 @@ class NativeAttempt:
                 self._fail(AttemptFailed(f"the KV transfer failed on {engine.name}: {update.reason}"))
 
     def on_engine_lost(self, engine: EngineClient) -> None:
-        if engine.instance.state == "draining":  # it was stopped on purpose, so the request is not to blame
+        if engine.instance.state == InstanceState.DRAINING:  # it was stopped on purpose, so the request is not to blame
             self._fail(AttemptPreempted())
             return
         self._fail(AttemptFailed(f"{engine.name} is gone", crashed=engine.instance))
