@@ -134,7 +134,7 @@ def _first_guess(device: torch.device, num_threads: int) -> DeviceRates:
 
 def _measure_bandwidths(device: torch.device, dtype: torch.dtype, memory: int) -> dict[str, float]:
     """A step's weights and its kernel launches are both constant, so the fit alone could not tell them apart."""
-    weights = torch.empty(min(memory // 8, 4 * GIB) // dtype.itemsize // 4096, 4096, dtype=dtype, device=device)
+    weights = torch.empty(min(memory // 8, 2 * GIB) // dtype.itemsize // 4096, 4096, dtype=dtype, device=device)
     row = weights.uniform_(-1, 1)[:1].clone()
     on_device = weights.view(torch.uint8).flatten()[: 64 * MIB]
     on_host = torch.empty(len(on_device), dtype=torch.uint8, pin_memory=device.type == "cuda")
