@@ -34,7 +34,6 @@ FITTED = (
     "fp8_flops",
     "kv_bytes_per_second",
     "attention_flops",
-    "activation_bytes_per_second",
     "step_seconds",
     "kernel_seconds",
     "sequence_seconds",
@@ -133,13 +132,14 @@ def _first_guess(device: torch.device, num_threads: int) -> DeviceRates:
 
 
 def _measure_bandwidths(device: torch.device, dtype: torch.dtype, memory: int) -> dict[str, float]:
-    """A step's weights and its kernel launches are both constant, so the fit alone could not tell them apart."""
+    """The fit could not tell weights from kernel launches, nor activations from GEMMs: each pair grows alike."""
     weights = torch.empty(min(memory // 8, 2 * GIB) // dtype.itemsize // 4096, 4096, dtype=dtype, device=device)
     row = weights.uniform_(-1, 1)[:1].clone()
     on_device = weights.view(torch.uint8).flatten()[: 64 * MIB]
     on_host = torch.empty(len(on_device), dtype=torch.uint8, pin_memory=device.type == "cuda")
     return {
         "weight_bytes_per_second": weights.nbytes / _time(lambda: row @ weights.T, device),
+        "activation_bytes_per_second": 2 * weights.nbytes / _time(weights.neg_, device),
         "host_bytes_per_second": on_host.nbytes / _time(lambda: on_host.copy_(on_device, non_blocking=True), device),
     }
 
