@@ -31,23 +31,25 @@ Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-def read_trace(path: Path) -> Recording | None:
+def read_trace(path: Path, lines: Iterator[tuple[int, str]]) -> Recording | None:
     """Tells the format from the content. None if the file is one of prompts."""
     if path.expanduser().is_dir():  # WEKA publishes a file for each session
         files = sorted(path.expanduser().glob("*.json"))
-        return _from_sessions(path, chain.from_iterable(map(_read_sessions, files)))
-    head = list(islice(read_lines(path), HEADER_LINES))
-    first = head[0][1].strip() if head else "{}"
+        return _from_sessions(path, chain.from_iterable(_read_sessions(file, read_lines(file)) for file in files))
+    head = list(islice(lines, HEADER_LINES))
+    if not head:
+        raise Refused(f"{path} is empty; it needs one JSON object on each line.")
+    first, lines = head[0][1].strip(), chain(head, lines)
     if not first.startswith(("{", "[")):
         header = next((index for index, (_, line) in enumerate(head) if "contexttokens" in normalize_key(line)), None)
-        lines = islice(read_lines(path), header, None)
+        lines = islice(lines, header, None)
         return _from_requests(path, _read_log(path, lines) if header is None else _read_azure(path, lines))
     keys = {normalize_key(key) for key in re.findall(r'"([\w -]+)"\s*:', first)}
     if keys & {"prompt", "messages"}:
         return None
     if first == "{" or "requests" in keys:
-        return _from_sessions(path, _read_sessions(path))
-    return _from_requests(path, _read_mooncake(path)) if "inputlength" in keys else None
+        return _from_sessions(path, _read_sessions(path, lines))
+    return _from_requests(path, _read_mooncake(path, lines)) if "inputlength" in keys else None
 
 
 class _Record(JsonlRecord):
@@ -111,8 +113,8 @@ class _MooncakeRow(_Record):
         return self
 
 
-def _read_mooncake(path: Path) -> Iterator[_Request]:
-    for number, line in read_lines(path):
+def _read_mooncake(path: Path, lines: Lines) -> Iterator[_Request]:
+    for number, line in lines:
         row = _MooncakeRow.from_line(line, f"{path}, line {number}")
         blocks = (_block_span("", *run, MOONCAKE_BLOCK_TOKENS) for run in _runs(row.hash_ids))
         spans = fit_spans(blocks, max(row.input_length, 1), f"line {number}")
@@ -166,7 +168,7 @@ def _read_log(path: Path, lines: Lines) -> Iterator[_Request]:
     latest: dict[tuple[str, int], tuple[range, ...]] = {}  # prompts, by tenant and by the blocks that they left cached
     num_requests = num_refused = 0
     for number, line in lines:
-        match = LOG_LINE.search(line)
+        match = LOG_LINE.search(" ".join(line.split()))
         if not match or match[2] not in GENERATION_ROUTES:
             continue
         num_requests += 1
@@ -257,9 +259,9 @@ class _Session(_Record):
             yield _block_span(scope, max(first, last_shared + 1), last, self.block_size)
 
 
-def _read_sessions(path: Path) -> Iterator[_Session]:
+def _read_sessions(path: Path, lines: Lines) -> Iterator[_Session]:
     """A file has one session, which may be indented, or one on each line."""
-    lines = list(read_lines(path))
+    lines = list(lines)
     if lines and lines[0][1].strip() == "{":
         lines = [(1, "".join(line for _, line in lines))]
     return (_Session.from_line(line, f"{path}, line {number}") for number, line in lines)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import uuid4
@@ -19,10 +20,13 @@ from launcher.bench.config import BenchOptions, Load, RequestSampling
 from launcher.bench.lengths import UniformLengths
 from launcher.bench.prompts import Vocabulary, make_prompt, new_offset
 from launcher.bench.recording import RecordedConversation, Recording
-from launcher.bench.trace_files import MAX_REQUESTS, read_trace
+from launcher.bench.trace_files import MAX_REQUESTS, Lines, read_trace
 from launcher.config.parsing import Count, Positive
-from launcher.harness import JsonlRecord
+from launcher.harness import JsonlRecord, read_lines
+from launcher.text import note
 from topology.errors import Refused
+
+LONG_SESSION_SECONDS = 3600
 
 
 class Turn(NamedTuple):
@@ -49,6 +53,7 @@ def _generated_turn(
 
 class Workload(ABC):
     has_own_prompts = False
+    is_trace = False
     longest_request = 0  # prompt plus output tokens; 0 if only the server can tokenize the prompts
     _warm_up_lengths = (16, 4)
 
@@ -85,13 +90,14 @@ def load_workload(options: BenchOptions) -> Workload:
     path = options.workload_file
     if path and not path.expanduser().exists():
         raise Refused(f"--workload {path} is not random, shared-prefix, chat or a file that exists.")
-    if path and (recording := read_trace(path)):
+    lines, lines_again = tee(read_lines(path) if path else ())  # a pipe can be read only once
+    if path and (recording := read_trace(path, lines)):
         return TraceWorkload(options, path, recording)
     if options.duration and (not options.rate or options.requests):
         raise Refused("--duration needs a trace or --rate, and with --rate cannot be combined with --requests.")
     if options.speedup:
         raise Refused(f"--speedup needs a trace, and {path} has prompts without times. Give --rate.")
-    return PromptFileWorkload(options, path) if path else GeneratedWorkload(options)
+    return PromptFileWorkload(options, path, lines_again) if path else GeneratedWorkload(options)
 
 
 def _requests_in_duration(options: BenchOptions, load: Load) -> int | None:
@@ -166,14 +172,14 @@ class PromptRow(RequestSampling, JsonlRecord):
 class PromptFileWorkload(Workload):
     has_own_prompts = True
 
-    def __init__(self, options: BenchOptions, path: Path) -> None:
+    def __init__(self, options: BenchOptions, path: Path, lines: Lines) -> None:
         super().__init__(options)
         rng = random.Random(f"lengths {options.seed}")
+        rows = (PromptRow.from_line(line, f"{path}, line {number}") for number, line in lines)
         self._bodies = [
-            {"max_tokens": options.output_tokens.draw(rng)} | row.model_dump(exclude_none=True)
-            for row in PromptRow.read_file(path)
+            {"max_tokens": options.output_tokens.draw(rng)} | row.model_dump(exclude_none=True) for row in rows
         ]
-        most_requests = max(map(self.num_requests, self.loads))
+        most_requests = max(map(self._num_asked, self.loads))
         if len(self._bodies) < most_requests:
             asked = "--rate and --duration make" if options.duration else "--requests is"
             raise Refused(
@@ -182,6 +188,9 @@ class PromptFileWorkload(Workload):
             )
 
     def num_requests(self, load: Load) -> int:
+        return min(self._num_asked(load), len(self._bodies))  # a sweep may raise the rate
+
+    def _num_asked(self, load: Load) -> int:
         return _requests_in_duration(self._options, load) or self._options.requests or len(self._bodies)
 
     def num_output_tokens(self, load: Load) -> int:
@@ -194,6 +203,8 @@ class PromptFileWorkload(Workload):
 
 
 class TraceWorkload(Workload):
+    is_trace = True
+
     def __init__(self, options: BenchOptions, path: Path, recording: Recording) -> None:
         super().__init__(options)
         given = options.model_fields_set
@@ -212,6 +223,10 @@ class TraceWorkload(Workload):
         self._path = path
         self._recording = recording.cut(options.duration, options.requests)
         self._turns = self._recording.all_turns()
+        if not self._turns:
+            raise Refused(f"{path} has no request in its first {options.duration:g} seconds. Raise --duration.")
+        if not options.duration and (longest := max(turn.time for turn in self._turns)) > LONG_SESSION_SECONDS:
+            note(f"note: a session in {path} lasts {longest / 3600:.1f} hours. --duration keeps each one's start.")
         if not recording.is_complete and len(self._turns) == len(recording.all_turns()):
             raise Refused(f"{path} has over {MAX_REQUESTS} requests. Replay a part, with --duration or --requests.")
         self.longest_request = max(turn.num_tokens for turn in self._turns)

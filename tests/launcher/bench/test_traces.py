@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import time
 from itertools import takewhile
 from operator import eq
@@ -134,7 +135,7 @@ def test_our_own_log_gives_arrival_times_and_cache_hits(replay, caplog):
             RequestRecord("id", 0, summary).close("POST", RouterMetrics(), Tracing())
         fields = caplog.records[-1].getMessage().rpartition("total_ms=")[0]
         lines.append(f"router | 2026-01-02 03:04:{second},000 INFO {fields}total_ms={100 * output}")
-    assert outline(replay("\n".join(lines))) == [
+    assert outline(replay("\n".join(lines).replace(" POST", "\xa0POST", 1))) == [
         (0, 500, 40, 0),
         (13.5, 300, 5, 0),  # it is the first that is known to have the system prompt
         (23.1, 700, 9, 496),
@@ -155,12 +156,23 @@ def test_our_own_log_gives_arrival_times_and_cache_hits(replay, caplog):
         (AZURE.splitlines()[0], {}, "has no requests"),
         (json.dumps(dict(requests=[dict(t=0)])), {}, "needs 'in' and 'out'"),
         (json.dumps(SESSION), dict(speedup="1,2"), "Give one number"),
+        (json.dumps(dict(requests=[agent_request(9, 70, [])])), dict(duration=5), "no request in its first 5 seconds"),
         ("hello\n", {}, "is not a workload"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_cause(replay, text, flags, cause):
     with pytest.raises(Refused, match=cause):
         replay(text, **flags)
+
+
+@pytest.mark.parametrize("rows", [MOONCAKE * 100, [dict(prompt="a long enough prompt " * 3)] * 300])
+def test_a_pipe_is_read_whole(rows):
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as pipe:
+        pipe.write(jsonl(rows))
+        pipe.close()
+        workload = load_workload(BenchOptions.from_flags({"workload": f"/dev/fd/{reader}"}))
+    assert workload.num_requests(workload.loads[0]) == 300
 
 
 def test_a_trace_over_the_limit_must_be_cut(replay, monkeypatch):
