@@ -1,6 +1,6 @@
 """The deployments that --sweep compares: every way to fill the GPUs that fits the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -35,16 +35,13 @@ class Splits(NamedTuple):
     refusals: list[str]  # why each of the others does not fit
 
     def announce(self) -> list[ResolvedConfig]:
-        """Prints the notes that apply to all of the plans, and returns the plans."""
+        """Prints which splits are skipped, and returns the others."""
         if not self.plans:
             raise Refused(f"No split fits. {self.refusals[-1] if self.refusals else 'Add GPUs.'}")
         for refusal in self.refusals[:MAX_SKIPS_SHOWN]:
             note(f"note: skipping {first_sentence(refusal)}.")
         if len(self.refusals) > MAX_SKIPS_SHOWN:
             note(f"note: skipping {len(self.refusals) - MAX_SKIPS_SHOWN} more splits that do not fit.")
-        for text in self.plans[0].notes:
-            if all(text in each.notes for each in self.plans):
-                note(f"note: {text}")
         return self.plans
 
 
@@ -55,10 +52,21 @@ def splits_to_measure(
     if all(plan.config.colocated for plan in splits.plans):
         too_few = "Prefill and decode need more GPUs than there are. Add --share-gpus or GPUs."
         raise Refused(f"No disaggregated split can run. {splits.refusals[0] if splits.refusals else too_few}")
-    return splits.announce()
+    plans = splits.announce()
+    for text in plans[0].notes:
+        if all(text in each.notes for each in plans):
+            note(f"note: {text}")
+    return plans
 
 
-def fitting_splits(config: DeploymentConfig, flags: Overrides, longest_request: int, *, trust_hardware: bool) -> Splits:
+def fitting_splits(
+    config: DeploymentConfig,
+    flags: Overrides,
+    longest_request: int,
+    *,
+    trust_hardware: bool,
+    is_wanted: Callable[[DeploymentConfig], bool] = lambda _: True,
+) -> Splits:
     """A TP size or instance count is held fixed only if a flag, not the config file, sets it."""
     if config.prefill.gpus or config.decode.gpus:
         raise Refused("--sweep assigns the GPUs itself. Replace the roles' own GPU lists with one --gpus.")
@@ -85,6 +93,8 @@ def fitting_splits(config: DeploymentConfig, flags: Overrides, longest_request: 
         if any(shape[section].get("dp", 1) > config.role(section).dp for section in SECTIONS):
             shape = {**shape, "expert_parallel": True}
         split = override(config, shape)
+        if not is_wanted(split):
+            continue
         try:
             plans.append(planner.plan(split))
         except Refused as reason:

@@ -11,13 +11,20 @@ from disagg.checkpoint.hub import read_config as read_model_config
 from launcher.bench.sweep import deployment_name
 from launcher.bench.winner import best_path, write_winner
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options, schema_options
-from launcher.config.deployment import DeploymentConfig, amend, override, read_config, with_flags
+from launcher.config.deployment import DeploymentConfig, override, read_config, with_flags
 from launcher.config.parsing import Overrides
 from launcher.harness import check_output_paths, unused_path, write_file
 from launcher.planning import Planner, ResolvedConfig, plan_json, resolve
 from launcher.planning.resolution import choose_dtype
 from launcher.planning.sizing import section_settings
-from launcher.simulate.config import CalibrateOptions, SimulateOptions, check_simulable, given_rates, on_hardware
+from launcher.simulate.config import (
+    CalibrateOptions,
+    SimulateOptions,
+    check_simulable,
+    for_launch,
+    given_rates,
+    on_hardware,
+)
 from launcher.simulate.rates import H100
 from launcher.text import note
 from topology.errors import Refused
@@ -32,6 +39,7 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
     from launcher.bench.workload import load_workload
     from launcher.simulate.report import publish_ranking
     from launcher.simulate.runner import Simulator
+    from launcher.simulate.sizing import fewest_gpus
     from launcher.simulate.sweep import Sweep
 
     options = SimulateOptions.from_flags(flags)
@@ -51,14 +59,14 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
     if not best:
         configs = [override(base, {"colocated": each}) for each in (False, True)] if options.compare else [base]
         plans = [resolve(each, trust_hardware=True) for each in configs]
-        for text in dict.fromkeys(text for resolved in plans for text in resolved.notes):
+        for text in dict.fromkeys(text for resolved in plans for text in resolved.plan.notes):
             note(f"note: {text}")
         for resolved in plans:
             check_simulable(resolved, rates)
             workload.check_fits(resolved.max_model_len)
         if options.dry_run:
             return _list_plans(plans, as_json)
-        results = Simulator(workload, options, rates).predict_all(plans)
+        results = Simulator(workload, options, rates, options.stride or 1).predict_all(plans)
         return publish(results, options, (), comparison=options.compare, as_json=as_json, prediction=heading)
 
     sweep = Sweep(base, overrides, workload, options, rates)
@@ -66,7 +74,7 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
     if is_sizing and (options.dry_run or not sweep.has_load):
         raise Refused("Give --num-gpus. Or, to find how many GPUs a load needs, give --rate or --concurrency.")
     if is_sizing:
-        ranking = sweep.fewest_gpus()
+        ranking = fewest_gpus(sweep)
     else:
         plans = sweep.splits().announce()
         if options.dry_run:
@@ -76,7 +84,7 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
         ranking, sweep.load, options, heading=heading, stride=sweep.stride, is_sizing=is_sizing, as_json=as_json
     )
     if ranking[0].capacity.met:
-        winner = _without_simulated_hardware(ranking[0].resolved.config, given)
+        winner = for_launch(ranking[0].resolved.config, given)
         write_winner(winner, len(ranking), from_file.api_key, best, command="simulate")
     return None
 
@@ -116,9 +124,3 @@ def _list_plans(plans: list[ResolvedConfig], as_json: bool) -> None:
     names = [deployment_name(resolved.config) for resolved in plans]
     runs = [{"name": name, **plan_json(resolved)} for name, resolved in zip(names, plans, strict=True)]
     print(json.dumps({"runs": runs}) if as_json else "\n".join(names))
-
-
-def _without_simulated_hardware(config: DeploymentConfig, given: DeploymentConfig) -> DeploymentConfig:
-    """A launch uses the GPUs that it finds."""
-    own = {"address": given.address} if given.address else {}
-    return amend(config, own, unset=["gpu_memory", "inventory"])

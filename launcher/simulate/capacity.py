@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from dataclasses import dataclass, replace
-from math import inf, sqrt
+from math import ceil, inf, log, log2, sqrt
 
 from launcher.api_client import Json
 from launcher.bench.config import Load
@@ -11,13 +11,14 @@ from launcher.bench.load import RequestTrace
 from launcher.bench.report import Summary, missed_slos, summarize
 from launcher.planning import ResolvedConfig
 from launcher.simulate.clock import run_virtually
-from launcher.simulate.deployment import SimulatedDeployment
+from launcher.simulate.deployment import SimulatedDeployment, prompt_tokens
 from launcher.simulate.runner import Simulator
 
 MAX_BACKLOG = 0.05  # of all prompt tokens, when the last request arrives; with more, the queue would grow without end
+BURST_SECONDS = 1e-6  # requests that arrive this close to the last one are its burst, and not yet a backlog
 FULL_CACHE = 0.1  # the free share of KV blocks below which a long prompt must wait
 DEADLINE_MARGIN = 1.2  # a coarse run's first token is corrected to a somewhat earlier time
-MAX_RANGE = 100  # the search gives up this far from its first guess
+MAX_JUMP = 4  # how far below a failed load its throughput may move the next one
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,24 @@ class Capacity:
     missed: float = inf
     summary: Summary | None = None  # of the run at `met`
     limit: str | None = None  # what went wrong at `missed`
+    throughput: float = inf  # the level at which prompts were served in that run
+    num_runs: int = 0
+
+    def next_level(self, guess: float, step: float) -> float:
+        """Moves away from the guess in growing steps until the result changes, and then bisects."""
+        if self.met and self.missed < inf:
+            return sqrt(self.met * self.missed)
+        if self.met:
+            return self.met * step**self.num_runs
+        if self.missed < inf:
+            return min(self.missed / step**self.num_runs, max(self.throughput, self.missed / MAX_JUMP))
+        return guess
+
+    def runs_until(self, ratio: float) -> int:
+        """How many more runs bring `missed` within this ratio of `met`. An estimate, until both are known."""
+        if self.met and self.missed < inf:
+            return max(ceil(log2(log(self.missed / self.met) / log(ratio))), 0)
+        return 2 if self.num_runs else 3
 
 
 class _Probe:
@@ -36,6 +55,7 @@ class _Probe:
     def __init__(self, simulator: Simulator, resolved: ResolvedConfig, load: Load, attainment: float) -> None:
         self.result = simulator.new_result(resolved, load)
         self.limit: str | None = None
+        self.tokens_sent = self.tokens_served = 0  # of prompts
         self._simulator = simulator
         self._deployment = SimulatedDeployment(resolved, simulator.rates, simulator.stride)
         self._allowed_misses = (1 - attainment) * (simulator.workload.num_requests(load) - self.result.num_too_long)
@@ -57,19 +77,27 @@ class _Probe:
         """A late first token is counted at its deadline, as under overload it may come much later."""
         options = self._simulator.options
         is_late = False
+        num_tokens = len(prompt_tokens(body))
+        self.tokens_sent += num_tokens
 
         def on_deadline() -> None:
             nonlocal is_late
             is_late = True
             self._count_miss("TTFT")
 
+        def on_first_token() -> None:
+            deadline.cancel()
+            self.tokens_served += num_tokens
+
         seconds = DEADLINE_MARGIN * (options.max_first_token_ms or 1e12) / 1e3
         deadline = asyncio.get_running_loop().call_later(seconds, on_deadline)
-        trace = await self._deployment.send(body, on_first_token=deadline.cancel)
+        trace = await self._deployment.send(body, on_first_token)
         deadline.cancel()
+        if is_late:
+            return trace
         if trace.error:
             self._count_miss("429" if "HTTP 429" in trace.error else "error")
-        elif not is_late and (missed := missed_slos(trace, options)):
+        elif missed := missed_slos(trace, options):
             self._count_miss(missed[0])
         return trace
 
@@ -96,45 +124,21 @@ class _Probe:
 
 def _backlog(traces: list[RequestTrace]) -> float:
     """The share of prompt tokens in requests that had no first token yet when the last one was sent."""
-    last = max(traces, key=lambda trace: trace.sent)
-    waiting = [each for each in traces if each.arrivals and each.sent + each.arrivals[0] > last.sent]
-    # A burst arrives at one time, and is not yet a backlog.
-    tokens = sum(each.prompt_tokens for each in waiting if each.sent < last.sent)
+    end = max(trace.sent for trace in traces) - BURST_SECONDS
+    tokens = sum(
+        each.prompt_tokens for each in traces if each.arrivals and each.sent < end < each.sent + each.arrivals[0]
+    )
     return tokens / max(sum(each.prompt_tokens for each in traces), 1)
 
 
-@dataclass(frozen=True)
-class CapacitySearch:
-    simulator: Simulator
-    load: Load  # its level is what the search varies
-    attainment: float
-
-    def probe(self, resolved: ResolvedConfig, level: float, known: Capacity) -> Capacity:
-        load = self.load._replace(**{self.load.kind: level})  # type: ignore[arg-type]
-        probe = _Probe(self.simulator, resolved, load, self.attainment)
-        run_virtually(probe.run())
-        if probe.limit:
-            return replace(known, missed=level, limit=probe.limit)
-        return replace(known, met=level, summary=summarize(probe.result, self.simulator.options, with_traces=False))
-
-    def narrow(self, resolved: ResolvedConfig, known: Capacity, guess: float, ratio: float) -> Capacity:
-        """Goes on until `missed` is at most `ratio` times `met`. Failing runs end early, so guess high."""
-        num_requests = self.simulator.workload.num_requests(self.load)
-        lowest, highest = (1, num_requests) if self.load.concurrency else (guess / MAX_RANGE, guess * MAX_RANGE)
-        step = max(ratio, 1.1)
-        while known.missed > ratio * known.met:
-            if known.met and known.missed < inf:
-                level = sqrt(known.met * known.missed)
-            elif known.met or known.missed < inf:
-                level = known.met * step if known.met else known.missed / step
-                step **= 1.3
-            else:
-                level = guess
-            level = min(max(level, lowest), highest)
-            level = round(level) if self.load.concurrency else float(f"{level:.3g}")
-            if self.load.concurrency:
-                level = int(min(max(level, known.met + 1), known.missed - 1))
-            if not known.met < level < known.missed or level > 1.01 * highest:
-                break
-            known = self.probe(resolved, level, known)
-        return known
+def try_load(
+    simulator: Simulator, resolved: ResolvedConfig, load: Load, attainment: float, known: Capacity
+) -> Capacity:
+    """Adds one run to what is known. Its level must be between `known.met` and `known.missed`."""
+    probe = _Probe(simulator, resolved, load, attainment)
+    run_virtually(probe.run())
+    known = replace(known, num_runs=known.num_runs + 1)
+    if not probe.limit:
+        return replace(known, met=load.level, summary=summarize(probe.result, simulator.options, with_traces=False))
+    throughput = inf if load.concurrency else load.level * probe.tokens_served / probe.tokens_sent
+    return replace(known, missed=load.level, limit=probe.limit, throughput=throughput)

@@ -1,12 +1,14 @@
 """An event loop on a virtual clock: where a real one would sleep, time jumps."""
 
 import asyncio
+import math
 import selectors
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 T = TypeVar("T")
+CLOCK_RESOLUTION = 1e-9  # asyncio runs the timers that are due before the time plus this
 
 
 class _JumpingSelector(selectors.SelectSelector):
@@ -16,6 +18,8 @@ class _JumpingSelector(selectors.SelectSelector):
         if timeout is None:
             raise RuntimeError("the simulation is stuck: every task waits, and no timer is set")
         self.now += timeout
+        if self.now + CLOCK_RESOLUTION == self.now:  # after months, rounding would keep a due timer waiting forever
+            self.now = math.nextafter(self.now, math.inf)
         return []
 
 

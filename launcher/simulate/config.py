@@ -1,11 +1,12 @@
 """The options of `disagg simulate`, and the deployment and hardware that they describe."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import model_validator
 
-from disagg.checkpoint.hub import read_config
+from disagg.checkpoint.hub import QUANT_CONFIG, ModelUnavailable, fetch_files, find_folder, read_config, resolve_commit
 from launcher.bench.config import BenchOptions
 from launcher.config.deployment import SECTIONS, DeploymentConfig, amend
 from launcher.config.parsing import Positive, Schema, option
@@ -20,11 +21,14 @@ SWEEP_REQUESTS = 2000  # of a generated workload; fewer would end before an over
 
 class SimulateOptions(BenchOptions):
     slo_attainment: float = option(0.9, "SHARE", "--sweep: the share of requests that must meet the SLOs.", gt=0, le=1)
+    stride: Positive | None = option(None, "N", "Simulate one token in N. Default: 1, or more in a --sweep.", le=64)
 
     @model_validator(mode="after")
-    def _has_no_server(self) -> Self:
+    def _refuse_options_for_bench(self) -> Self:
         if self.url:
             raise ValueError("a simulation has no server; leave out --url, or measure it with `disagg bench`")
+        if "top" in self.model_fields_set:
+            raise ValueError("--top is for `disagg bench --sweep`, and a simulation ranks every split; leave it out")
         if self.sweep and self.has_several_loads:
             raise ValueError("--sweep searches for the highest load by itself; give one load or none")
         if "slo_attainment" in self.model_fields_set and not self.sweep:
@@ -69,7 +73,23 @@ def on_hardware(config: DeploymentConfig, rates: DeviceRates) -> DeploymentConfi
     hardware = {name: value for name, value in hardware.items() if getattr(config, name) == "auto"}
     if rates.memory and not (config.gpu_memory or config.inventory):
         hardware["gpu_memory"] = rates.memory
-    return amend(config, hardware, unset=["address"])
+    return amend(config, hardware | {"model": _config_folder(config.model, config.revision)}, ["address", "revision"])
+
+
+def _config_folder(model: str, revision: str | None) -> str:
+    """Given a hub name, the planner would also fetch the tokenizer and the headers of the weights."""
+    commit = resolve_commit(model, revision)  # fetches config.json
+    if not commit or not (folder := find_folder(model, commit)):
+        return model
+    with suppress(ModelUnavailable):  # offline, the cache is used as it is
+        fetch_files(model, folder, [QUANT_CONFIG])
+    return str(folder)
+
+
+def for_launch(simulated: DeploymentConfig, given: DeploymentConfig) -> DeploymentConfig:
+    """Undoes `on_hardware`, as a launch uses the GPUs that it finds."""
+    own = {name: value for name in ("model", "revision", "address") if (value := getattr(given, name))}
+    return amend(simulated, own, unset=["gpu_memory", "inventory"])
 
 
 def _check_device(device: str, rates: DeviceRates) -> None:

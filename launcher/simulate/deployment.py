@@ -41,7 +41,7 @@ from launcher.simulate.device import Gpu, Pipeline, SimulatedRanks
 from launcher.simulate.engine import Engine
 from launcher.simulate.network import Network
 from launcher.simulate.rates import DeviceRates
-from launcher.simulate.scale import EngineScale, coarse_request, real_arrivals
+from launcher.simulate.scale import EngineScale, StepLog, coarse_request
 from launcher.simulate.step_time import StepTimer, model_work
 from topology.plan import InstancePlan, RankPlan, Role
 
@@ -54,6 +54,7 @@ class SimulatedDeployment:
         self._resolved = resolved
         self._rates = rates
         self._stride = stride
+        self._steps = StepLog(stride)
         self._network = Network()
         self._gpus: defaultdict[object, Gpu] = defaultdict(Gpu)
         self._ranks: dict[Address, SimulatedRanks] = {}
@@ -91,7 +92,7 @@ class SimulatedDeployment:
     async def send(self, body: Json, on_first_token: Callable[[], object] = lambda: None) -> RequestTrace:
         """Runs the body of a completion request, as the router's API would."""
         trace = RequestTrace(sent=time.monotonic())
-        tokens, max_tokens = _prompt_tokens(body), body["max_tokens"]
+        tokens, max_tokens = prompt_tokens(body), body["max_tokens"]
         try:
             if len(tokens) + max_tokens > self.max_model_len:
                 raise ApiError(400, f"The request is longer than the context of {self.max_model_len} tokens.")
@@ -101,7 +102,7 @@ class SimulatedDeployment:
             trace.error = f"HTTP {error.status}: {error}"
             trace.seconds = time.monotonic() - trace.sent
             return trace
-        trace.arrivals = real_arrivals(trace.arrivals, trace.token_ids, max_tokens, self._stride)
+        trace.arrivals = self._steps.real_arrivals(trace.arrivals, trace.token_ids, max_tokens)
         answer, trace.token_ids = trace.token_ids, []
         if body.get("return_token_ids"):
             trace.token_ids = [token for token in answer for _ in range(self._stride)] + answer[-1:] * max_tokens
@@ -141,7 +142,7 @@ class SimulatedDeployment:
         for first_rank in range(0, len(instance.ranks), instance.engine_ranks):
             ranks = instance.ranks[first_rank : first_rank + instance.engine_ranks]
             if not engines or not settings.expert_parallel:
-                pipeline = Pipeline([self._gpu_of(rank) for rank in ranks[:: instance.tp]], timer, scale)
+                pipeline = Pipeline([self._gpu_of(rank) for rank in ranks[:: instance.tp]], timer, scale, self._steps)
             address = (instance.name, first_rank)
             engine = Engine(_new_core(scale, kv_bytes, key=f"{len(self._ranks):012x}"), self._network, address)
             engine.ranks = self._ranks[address] = SimulatedRanks(
@@ -173,15 +174,14 @@ def _new_core(scale: EngineScale, kv_bytes: int, key: str) -> EngineCore:
     num_host_blocks = scale.num_blocks(settings.host_cache_bytes)
     host_sizes = scale.groups.pool_sizes(num_host_blocks) if num_host_blocks else []
     cache = CacheManager(scale.groups, num_blocks, settings.prefix_caching, host_sizes)
-    scheduler = Scheduler(
-        settings, cache, ConstraintManager(Path(os.devnull), vocab_size=1)
-    )  # no request has a grammar
+    no_grammars = ConstraintManager(Path(os.devnull), vocab_size=1)
+    scheduler = Scheduler(settings, cache, no_grammars)
     dtypes = settings.dtype, settings.kv_cache_dtype
     info = EngineInfo(key, (), settings.block_size, num_blocks, *dtypes, settings.prefix_caching)
     return EngineCore(scheduler, info, Lockstep(settings.dp - 1) if settings.expert_parallel else None)
 
 
-def _prompt_tokens(body: Json) -> "array[int]":
+def prompt_tokens(body: Json) -> "array[int]":
     """Text is cut into equal pieces, so that prompts which share text share tokens."""
     prompt = body.get("prompt") or body["messages"]
     if "prompt" in body and not isinstance(prompt, str):

@@ -12,7 +12,7 @@ from disagg.scheduler.plan import StepPlan, StepResult
 from kv_transfer import messages
 from launcher.simulate.engine import Engine
 from launcher.simulate.rates import DeviceRates
-from launcher.simulate.scale import EngineScale
+from launcher.simulate.scale import EngineScale, StepLog
 from launcher.simulate.step_time import StepTimer
 
 FRAMES_PER_STEP = 8  # KV leaves while the prompt's layers run, so only the last frame follows the step
@@ -56,29 +56,31 @@ class Gpu:
 class _Step(NamedTuple):
     plans: list[StepPlan]  # one for each engine
     seconds: list[float]  # in each pipeline stage
+    token: int  # that it samples
 
 
 class Pipeline:
     """The GPUs of one engine, or of all the engines that share experts and so run each step together."""
 
-    def __init__(self, stages: Sequence[Gpu], timer: StepTimer, scale: EngineScale) -> None:
+    def __init__(self, stages: Sequence[Gpu], timer: StepTimer, scale: EngineScale, log: StepLog) -> None:
         self.members: list[SimulatedRanks] = []
         self._gpus = stages
         self._timer = timer
         self._scale = scale
+        self._log = log
         self._queues: list[deque[_Step]] = [deque() for _ in stages]
 
     def on_launched(self) -> None:
         if all(member.launched for member in self.members):
             plans = [member.launched.popleft() for member in self.members]
-            real_step = self._timer.stage_seconds([self._scale.real_batch(plan) for plan in plans])
-            self._enter(0, _Step(plans, [each * self._scale.real_steps for each in real_step]))
+            seconds, real_steps = self._scale.time_step(plans, self._timer)
+            self._enter(0, _Step(plans, seconds, self._log.token_for(real_steps)))
 
     def _enter(self, stage: int, step: _Step) -> None:
-        plans, seconds = step
+        plans, seconds, token = step
         if stage == len(self._gpus):
             for member, plan in zip(self.members, plans, strict=True):
-                member.on_step_finished(plan, sum(seconds))
+                member.on_step_finished(plan, sum(seconds), token)
             return
         self._queues[stage].append(step)
         if len(self._queues[stage]) == 1:
@@ -131,8 +133,7 @@ class SimulatedRanks:
         self.launched.append(plan)
         self._pipeline.on_launched()
 
-    def on_step_finished(self, plan: StepPlan, seconds: float) -> None:
-        token = self._scale.token_for(plan, seconds)
+    def on_step_finished(self, plan: StepPlan, seconds: float, token: int) -> None:
         sampled = {chunk.id: [token] for chunk in plan.chunks if chunk.sample}
         for handoff in self._sends.keys() & sampled.keys():
             self._sends[handoff].computed, self._sends[handoff].step_seconds = time.monotonic(), seconds

@@ -13,6 +13,7 @@ from launcher.simulate.sweep import Ranked
 from launcher.text import table
 
 TIE = 1.1  # capacities within this ratio cannot be told apart
+STEADY_LATENCIES = 5  # a run must last this many mean request latencies, or its batches are still filling up
 UNITS = {"rate": "requests/s", "concurrency": "concurrent conversations", "speedup": "times the trace's speed"}
 COLUMNS = {"rate": "max rate", "concurrency": "max concurrency", "speedup": "max speedup"}
 
@@ -47,8 +48,11 @@ def publish_ranking(
         "verdict": " ".join(sentences),
     }
     lines = [heading, *table([_row(each, load) for each in ranking])]
-    if too_long := (best.capacity.summary or {}).get("too_long"):
-        lines.append(f"{too_long} of the trace's requests do not fit the context, and are left out.")
+    if best.capacity.summary and (too_long := best.capacity.summary["too_long"]):
+        total, context = too_long + best.capacity.summary["requests"], best.resolved.max_model_len
+        lines.append(
+            f"{too_long} of the {total} requests do not fit the context of {context} tokens, and are left out."
+        )
     print(json.dumps(report) if as_json else "\n".join([*lines, *sentences]), flush=True)
     if options.output:
         write_json(options.output, report)
@@ -73,8 +77,10 @@ def _verdict(ranking: Sequence[Ranked], colocated: Ranked | None, unit: str) -> 
     best = ranking[0]
     capacity = best.capacity
     if not capacity.met:
-        return [f"No split meets the SLOs, even under a light load. The limit of {best.name} is {capacity.limit}."]
-    sentences = [f"Run {best.name}: it meets the SLOs up to {capacity.met:g} {unit}."]
+        lightest = f"{capacity.missed:g} {unit}"
+        return [f"No split meets the SLOs, even at {lightest}. The limit of {best.name} is {capacity.limit}."]
+    bound = "up to" if capacity.limit else "up to at least"
+    sentences = [f"Run {best.name}: it meets the SLOs {bound} {capacity.met:g} {unit}."]
     rivals = {"the runner-up": ranking[1]} if len(ranking) > 1 else {}
     if colocated is best:
         split = next((each for each in ranking if not each.resolved.config.colocated), None)
@@ -87,10 +93,19 @@ def _verdict(ranking: Sequence[Ranked], colocated: Ranked | None, unit: str) -> 
         elif rival.capacity.met:
             sentences.append(f"That is {capacity.met / rival.capacity.met - 1:.0%} more than {title}, {rival.name}.")
         else:
-            sentences.append(f"{title.capitalize()}, {rival.name}, never meets them.")
-    if capacity.limit:
-        return [*sentences, f"Its limit is {capacity.limit}."]
-    return [*sentences, "The workload is too small to find its limit: give more --requests or a longer --duration."]
+            sentences.append(f"{title.capitalize()}, {rival.name}, misses them even at {rival.capacity.missed:g}.")
+    remedy = "give more --requests or a longer --duration"
+    if not capacity.limit:
+        return [*sentences, f"The workload is too small to find its limit: {remedy}."]
+    sentences.append(f"Its limit is {capacity.limit}.")
+    assert capacity.summary
+    seconds, latency = capacity.summary["seconds"], capacity.summary["end_to_end_ms"]["mean"] / 1e3
+    if seconds < STEADY_LATENCIES * latency:
+        sentences.append(
+            f"That run lasts {seconds:.1f} s and a request {latency:.1f} s, which is too short to show a steady load: "
+            f"{remedy}."
+        )
+    return sentences
 
 
 def _ranked_json(ranked: Ranked, load: Load) -> dict[str, Any]:
@@ -107,7 +122,7 @@ def _ranked_json(ranked: Ranked, load: Load) -> dict[str, Any]:
 
 def _row(ranked: Ranked, load: Load) -> dict[str, str]:
     capacity, summary = ranked.capacity, ranked.capacity.summary
-    row = {"deployment": ranked.name, COLUMNS[load.kind]: f"{capacity.met:g}" if capacity.met else "none"}
+    row = {"deployment": ranked.name, COLUMNS[load.kind]: f"{capacity.met:g}" if capacity.met else "-"}
     row["fails at"] = f"{capacity.missed:g}" if capacity.missed < inf else "-"
     row["output tokens/s"] = f"{summary['output_tokens_per_s']:.0f}" if summary else "-"
     for title, key in (("TTFT p50", "first_token_ms"), ("ITL p50", "gap_ms")):

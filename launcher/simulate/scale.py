@@ -9,16 +9,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import ceil
+from typing import NamedTuple
 
 from disagg.cache.groups import CacheGroups, CacheSpec
 from disagg.scheduler.chunking import SATURATING_TOKENS
+from disagg.scheduler.cost_model import SMALLEST_STEP_ALLOWANCE
 from disagg.scheduler.plan import StepPlan
 from disagg.settings import EngineSettings
-from launcher.simulate.step_time import Batch
+from launcher.simulate.step_time import Batch, StepTimer
 from topology.plan import Role
 
 MAX_BLOCKS = 1 << 20  # bounds the simulation's own memory, for a tiny model on a large GPU
 STEPS_BEFORE_STALL = 3  # a sequence that joins a batch waits for the running step, the planned one, and its own
+
+
+class RealSteps(NamedTuple):
+    """The real steps that a simulated step stands for, in seconds."""
+
+    mean: float
+    longest: float
+    lag: float = 0.0  # how much sooner a prompt that ends in it would really have had its first token
 
 
 class _CoarseGroups(CacheGroups):
@@ -41,11 +51,11 @@ class EngineScale:
     ) -> None:
         self.stride = stride
         self.settings = real
-        self.real_steps = stride  # that a simulated step stands for
+        self._real = real
+        self._keeps_real_steps = stride == 1 or role == "prefill"
         if stride > 1 and role == "prefill":  # it never decodes, so it can keep the real size of its steps
             step_tokens = min(real.max_num_batched_tokens, SATURATING_TOKENS)
             self.settings = replace(real, max_num_batched_tokens=ceil(step_tokens / stride))
-            self.real_steps = 1
         elif real.target_gap_ms:
             self.settings = replace(real, target_gap_ms=real.target_gap_ms * stride)
         self.real_groups = CacheGroups(specs, real, stage_starts)
@@ -55,16 +65,46 @@ class EngineScale:
     def num_blocks(self, num_bytes: int) -> int:
         return min(ceil(self.real_groups.blocks_within(num_bytes) / self.stride), MAX_BLOCKS)
 
-    def real_batch(self, plan: StepPlan) -> Batch:
-        """The middle one of the real steps that this one stands for."""
+    def time_step(self, plans: Sequence[StepPlan], timer: StepTimer) -> tuple[list[float], RealSteps]:
+        """A simulated step's seconds in each pipeline stage. Takes a plan for each engine that shares the experts.
+
+        The real scheduler packs prompt tokens into as few steps as its ITL target allows, and the rest only decode.
+        To spread them evenly would hide their cost behind the reading of the weights, in favour of colocated.
+        """
+        batches = [self._real_batch(plan) for plan in plans]
+        prompt_tokens = max(sum(count for _, count in batch.prompt_chunks) for batch in batches)
+        whole = timer.stage_seconds(batches)
+        if self._keeps_real_steps:
+            return whole, RealSteps(sum(whole), sum(whole))
+        if not prompt_tokens:
+            return [each * self.stride for each in whole], RealSteps(sum(whole), sum(whole))
+
+        has_decodes = any(batch.decode_lengths for batch in batches)
+        decoding = timer.stage_seconds([Batch(batch.decode_lengths) for batch in batches])
+        num_mixed = prompt_tokens / self._real.max_num_batched_tokens  # the real steps that have prompt tokens
+        if self._real.target_gap_ms and (has_decodes or self._real.expert_parallel):
+            target = max(self._real.target_gap_ms / 1e3, SMALLEST_STEP_ALLOWANCE * sum(decoding))
+            num_mixed = max(num_mixed, (sum(whole) - sum(decoding)) / (target - sum(decoding)))
+        num_prompts = max(len(batch.prompt_chunks) for batch in batches)  # short ones arrive in different steps
+        num_mixed = min(max(num_mixed, num_prompts), self.stride)
+        mixed = timer.stage_seconds([_middle_part(batch, num_mixed) for batch in batches])
+        num_decoding = self.stride - num_mixed if has_decodes else 0
+        seconds = [num_mixed * one + num_decoding * other for one, other in zip(mixed, decoding, strict=True)]
+        mean = sum(seconds) / (num_mixed + num_decoding)
+        # On average, a prompt waits for half of the running step, and ends halfway through its last one.
+        lag = (self.stride - 1) * mean + num_decoding * sum(decoding) / 2 if has_decodes else 0
+        return seconds, RealSteps(mean, sum(mixed), lag)
+
+    def _real_batch(self, plan: StepPlan) -> Batch:
+        """The decodes of one real step, with all of the prompt tokens."""
         stride = self.stride
-        size = stride // self.real_steps  # the real tokens in each real step, for each simulated token
+        can_decode = stride == 1 or not self._keeps_real_steps
         lengths, chunks = [], []
         for chunk in plan.chunks:
-            if chunk.num_tokens * size == 1:
+            if chunk.num_tokens == 1 and can_decode:
                 lengths.append((chunk.start + 1) * stride)
             else:
-                chunks.append((chunk.start * stride + chunk.num_tokens * (stride - size) // 2, chunk.num_tokens * size))
+                chunks.append((chunk.start * stride, chunk.num_tokens * stride))
         return Batch(lengths, chunks)
 
     def transfer_bytes(self, starts: Sequence[int], ends: Sequence[int]) -> int:
@@ -77,29 +117,43 @@ class EngineScale:
             total += slots * group.layout.token_bytes
         return total
 
-    def token_for(self, plan: StepPlan, seconds: float) -> int:
-        """A simulated token's id tells `real_arrivals` the microseconds of each real decode step behind it."""
-        has_decodes = self.real_steps > 1 and any(chunk.num_tokens == 1 for chunk in plan.chunks)
-        return min(round(seconds / self.real_steps * 1e6), 2**31 - 1) if has_decodes else 0
+
+def _middle_part(batch: Batch, num_parts: float) -> Batch:
+    """The middle one of the steps over which the batch's prompt chunks are divided."""
+    sizes = [(start, count, max(round(count / num_parts), 1)) for start, count in batch.prompt_chunks]
+    return Batch(batch.decode_lengths, [(start + (count - size) // 2, size) for start, count, size in sizes])
 
 
 def coarse_request(prompt: "array[int]", max_tokens: int, stride: int) -> tuple["array[int]", int]:
     return prompt[::stride], 1 + max(round((max_tokens - 1) / stride), min(max_tokens - 1, 1))
 
 
-def real_arrivals(arrivals: list[float], tokens: list[int], num_real_tokens: int, stride: int) -> list[float]:
-    """When each real token would have come. A wait that is longer than the steps explain was a real stall."""
-    if stride == 1:
-        return arrivals
-    # A prompt on a decoding engine waits for the running step, and ends within its last: half a step each, on average.
-    first = arrivals[0] - (stride - 1) * tokens[0] / 1e6
-    latencies: list[float] = []
-    for (earlier, later), token in zip(pairwise(arrivals), tokens[1:], strict=True):
-        step = token / 1e6
-        wait = later - earlier
-        is_joining = not latencies
-        stall = max(wait - STEPS_BEFORE_STALL * stride * step, 0)
-        each = step if is_joining or stall else wait / stride
-        latencies += [each + stall, *[each] * (stride - 1)]
-    latencies += latencies[-1:] * (num_real_tokens - 1 - len(latencies))
-    return list(accumulate(latencies[: num_real_tokens - 1], initial=first))
+class StepLog:
+    """A simulated token's id is the index of the step that sampled it, so the client can tell when real tokens came."""
+
+    def __init__(self, stride: int) -> None:
+        self._stride = stride
+        self._steps: list[RealSteps] = []
+
+    def token_for(self, steps: RealSteps) -> int:
+        if self._stride == 1:
+            return 0
+        self._steps.append(steps)
+        return len(self._steps) - 1
+
+    def real_arrivals(self, arrivals: list[float], tokens: list[int], num_real_tokens: int) -> list[float]:
+        """When each real token would have come. A wait that is longer than the steps explain was a real stall."""
+        stride = self._stride
+        if stride == 1:
+            return arrivals
+        first, *others = (self._steps[token] for token in tokens)
+        latencies: list[float] = []
+        for (earlier, later), steps in zip(pairwise(arrivals), others, strict=True):
+            stall = max(later - earlier - STEPS_BEFORE_STALL * stride * steps.mean, 0)
+            wait = (later - earlier - stall) / stride
+            each = wait if latencies and not stall else steps.mean  # a sequence joins a batch only once
+            peak = steps.longest - steps.mean
+            latencies += [wait + stall + peak, *[each - peak / (stride - 1)] * (stride - 1)]
+        latencies += latencies[-1:] * (num_real_tokens - 1 - len(latencies))
+        ttft = max(arrivals[0] - first.lag, first.longest)
+        return list(accumulate(latencies[: num_real_tokens - 1], initial=ttft))

@@ -31,11 +31,8 @@ def shortlist(plans: list[ResolvedConfig], workload: Workload, options: BenchOpt
         results = (simulator.predict(resolved, load) for load in workload.loads)
         return max(score(summarize(result, options, with_traces=False)) for result in results)
 
-    scores = []
     with progress_bar(f"Simulating on {rates.name}", len(plans), unit="split") as advance:
-        for each in map_in_parallel(best_score, plans):
-            scores.append(each)
-            advance()
+        scores = map_in_parallel(best_score, plans, advance)
     ranked = sorted(range(len(plans)), key=scores.__getitem__, reverse=True)
     best_of_kind = {plans[index].config.colocated: index for index in reversed(ranked)}
     chosen = {*ranked[: options.top], *best_of_kind.values()}

@@ -1,27 +1,31 @@
-"""`disagg simulate --sweep`: ranks the splits of some GPUs by their capacity, or finds how many GPUs a load needs."""
+"""`disagg simulate --sweep`: ranks splits by their capacity, in rounds that try one more load on each of them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from math import ceil, inf
+from math import inf
 from typing import NamedTuple
 
 from launcher.bench.config import Load
+from launcher.bench.prompts import words
 from launcher.bench.sweep import Splits, deployment_name, fitting_splits
 from launcher.bench.workload import Workload
 from launcher.config.deployment import DeploymentConfig, override
 from launcher.config.parsing import Overrides
 from launcher.harness import progress_bar
 from launcher.planning import ResolvedConfig
-from launcher.simulate.capacity import Capacity, CapacitySearch
+from launcher.simulate.capacity import Capacity, try_load
 from launcher.simulate.config import SimulateOptions, check_simulable
 from launcher.simulate.parallel import map_in_parallel
 from launcher.simulate.rates import DeviceRates
 from launcher.simulate.runner import Simulator, choose_stride
-from topology.errors import Refused
 
 ROUGH_RATIO = 1.3  # how closely every split's capacity is found
-FINE_RATIO = 1.04  # and those of the splits that could win
-NODE_GPUS = 8
-MAX_GPUS = 256
+FINE_RATIO = 1.04  # and those of the splits that the verdict may name
+FINE_RUNS = 3  # that lead from one ratio to the other
+STEP = 1.28  # between the first loads; after rounding, they are still within ROUGH_RATIO
+PILOT_STEP = STEP**2
+MAX_RANGE = 1000  # the search gives up this far from the first load
+HOPELESS = 4  # and on a split that fails this far below the best one, since light loads are the slowest to simulate
 
 
 class Ranked(NamedTuple):
@@ -33,8 +37,15 @@ class Ranked(NamedTuple):
         return deployment_name(self.resolved.config)
 
     @property
+    def is_colocated(self) -> bool:
+        return self.resolved.config.colocated
+
+    @property
     def num_gpus(self) -> int:
         return len({gpu for instance in self.resolved.plan.instances for gpu in instance.node_gpus})
+
+
+Trial = tuple[Ranked, float]  # a split, and the level of the load to try on it
 
 
 class Sweep:
@@ -48,118 +59,110 @@ class Sweep:
     ) -> None:
         self._config = config
         self._flags = flags
-        self._workload = workload
+        self._attainment = options.slo_attainment
+        self._known: defaultdict[str, Capacity] = defaultdict(Capacity)  # by the split's name
+        self.workload = workload
         self.load = workload.loads[0]
         self.has_load = self.load.kind == "speedup" or bool(options.model_fields_set & {"rate", "concurrency"})
-        if not self.has_load and not options.workload_file:
+        if not self.has_load and not workload.is_trace:
             self.load = Load(rate=10)  # where the search starts
-        self.stride = choose_stride(workload, options)
-        self._search = CapacitySearch(
-            Simulator(workload, options, rates, self.stride), self.load, options.slo_attainment
-        )
+        self.stride = options.stride or choose_stride(workload, options)
+        self._simulator = Simulator(workload, options, rates, self.stride)
 
-    def splits(self, num_gpus: int | None = None) -> Splits:
+    def splits(
+        self, num_gpus: int | None = None, is_wanted: Callable[[DeploymentConfig], bool] = lambda _: True
+    ) -> Splits:
         config = override(self._config, {"num_gpus": num_gpus}) if num_gpus else self._config
-        splits = fitting_splits(config, self._flags, self._workload.longest_request, trust_hardware=True)
+        longest = self.workload.longest_request
+        splits = fitting_splits(config, self._flags, longest, trust_hardware=True, is_wanted=is_wanted)
         for resolved in splits.plans:
-            check_simulable(resolved, self._search.simulator.rates)
+            check_simulable(resolved, self._simulator.rates)
         return splits
+
+    def any_meets_load(self, plans: Sequence[ResolvedConfig], on_run: Callable[[], object]) -> bool:
+        if plans:
+            self.workload.check_fits(plans[0].max_model_len)
+        level = self.load.level
+        self._run([(each, level) for each in self._with_capacity(plans) if _is_open(each.capacity, level)], on_run)
+        return any(each.capacity.met >= level for each in self._with_capacity(plans))
 
     def rank(self, plans: Sequence[ResolvedConfig]) -> list[Ranked]:
         """Best first."""
-        search = self._search
-        self._workload.check_fits(max(resolved.max_model_len for resolved in plans))
-        with progress_bar("Simulating", len(plans) + 1, unit="split") as advance:
-            colocated = [index for index, resolved in enumerate(plans) if resolved.config.colocated]
-            first = colocated[len(colocated) // 2] if colocated else 0
-            found = [Capacity()] * len(plans)
-            found[first] = search.narrow(plans[first], found[first], self.load.level, ratio=2)
-            guess = found[first].met * ROUGH_RATIO or self.load.level
+        context = max(resolved.max_model_len for resolved in plans)
+        self.workload.check_fits(context)
+        highest = self.load.level * MAX_RANGE
+        if self.load.concurrency:  # more clients than conversations would add no load
+            highest = len(self.workload.conversations(words, self.load, context))
+        num_done = num_left = percent = 0
 
-            def narrow_all(indices: list[int], ratio: float, on_done: Callable[[], object]) -> None:
-                results = map_in_parallel(
-                    lambda index: search.narrow(plans[index], found[index], guess, ratio), indices
-                )
-                for index, capacity in zip(indices, results, strict=True):
-                    found[index] = capacity
-                    on_done()
-
-            narrow_all(list(range(len(plans))), ROUGH_RATIO, advance)
-            for ratio in (ROUGH_RATIO**0.5, FINE_RATIO):
-                narrow_all(_contenders(found, colocated), ratio, lambda: None)
-            advance()
-        return sorted(map(Ranked, plans, found), key=lambda each: (-each.capacity.met, -each.capacity.missed))
-
-    def fewest_gpus(self) -> list[Ranked]:
-        """The ranking for the fewest GPUs on which some split meets the SLOs under the given load."""
-        largest: list[ResolvedConfig] = []
-        num_gpus = 0
-        with progress_bar("Counting GPUs", NODE_GPUS, unit="GPU") as advance:
-            while num_gpus < NODE_GPUS or not largest:
-                num_gpus += 1 if num_gpus < NODE_GPUS else NODE_GPUS
-                splits = self.splits(num_gpus)
-                if not splits.plans and num_gpus >= 4 * NODE_GPUS:
-                    raise Refused(f"The model does not fit {num_gpus} GPUs. {splits.refusals[-1]}")
-                plans = self._holding_context(splits.plans)
-                if self._any_meets_load([each for each in plans if _num_ranks(each) == num_gpus]):
-                    break
-                largest = plans or largest
+        def on_run() -> None:
+            nonlocal num_done, num_left, percent
+            num_done, num_left = num_done + 1, max(num_left - 1, 1)
+            while percent < 100 * num_done // (num_done + num_left):
+                percent += 1
                 advance()
-            else:
-                return self._scale_up(self.rank(largest))
-        return self.rank(plans)
 
-    def _holding_context(self, plans: list[ResolvedConfig]) -> list[ResolvedConfig]:
-        """Fewer GPUs must not win by leaving out the long requests."""
-        if not plans or not plans[0].spec:
-            return []
-        wanted = min(self._workload.longest_request, self._config.max_model_len or plans[0].spec.max_positions)
-        return [resolved for resolved in plans if resolved.max_model_len >= wanted]
+        with progress_bar("Simulating", 100, unit="%") as advance:
+            while trials := self._next_trials(splits := self._with_capacity(plans), highest):
+                num_left = max(_runs_left(splits), len(trials))
+                self._run(trials, on_run)
+            for _ in range(percent, 100):
+                advance()
+        return sorted(splits, key=lambda each: (-each.capacity.met, -each.capacity.missed))
 
-    def _scale_up(self, ranking: list[Ranked]) -> list[Ranked]:
-        """Beyond one node, only the best layouts are tried, near the size that their capacity for each GPU suggests."""
-        best = ranking[0]
-        if not best.capacity.met:
-            return ranking
-        models = [*ranking[:2], *[each for each in ranking if each.resolved.config.colocated][:1]]
-        estimate = best.num_gpus * self.load.level / best.capacity.met
-        num_gpus = max(int(0.8 * estimate), best.num_gpus + 1)
-        while num_gpus <= min(2 * estimate + NODE_GPUS, MAX_GPUS):
-            plans = [
-                resolved
-                for resolved in self.splits(num_gpus).plans
-                if any(_is_scaled_from(resolved.config, model.resolved.config) for model in models)
-            ]
-            if self._any_meets_load(plans):
-                return self.rank(plans)
-            num_gpus += ceil(num_gpus / 32)
-        return ranking
+    def _with_capacity(self, plans: Sequence[ResolvedConfig]) -> list[Ranked]:
+        return [Ranked(resolved, self._known[deployment_name(resolved.config)]) for resolved in plans]
 
-    def _any_meets_load(self, plans: Sequence[ResolvedConfig]) -> bool:
-        plans = sorted(plans, key=lambda each: not each.config.colocated)
-        results = map_in_parallel(lambda each: self._search.probe(each, self.load.level, Capacity()), plans)
-        return any(capacity.met for capacity in results)
+    def _run(self, trials: list[Trial], on_run: Callable[[], object]) -> None:
+        def run(trial: Trial) -> Capacity:
+            (resolved, known), level = trial
+            load = self.load._replace(**{self.load.kind: round(level) if self.load.concurrency else level})  # type: ignore[arg-type]
+            return try_load(self._simulator, resolved, load, self._attainment, known)
 
+        trials.sort(key=lambda trial: trial[1])  # the slowest first, so that the cores finish together
+        for (split, _), capacity in zip(trials, map_in_parallel(run, trials, on_run), strict=True):
+            self._known[split.name] = capacity
 
-def _contenders(found: list[Capacity], colocated: list[int]) -> list[int]:
-    """The splits that could still be the best, the runner-up or the best colocated one."""
-    runner_up = sorted(capacity.met for capacity in found)[-2:][0]
-    best_colocated = max((found[index].met for index in colocated), default=inf)
-    return [
-        index
-        for index, capacity in enumerate(found)
-        if capacity.met and capacity.missed > min(runner_up, best_colocated if index in colocated else inf)
-    ]
+    def _next_trials(self, splits: list[Ranked], highest: float) -> list[Trial]:
+        """A pilot of each kind, colocated and disaggregated, first finds where the others of its kind should start."""
+        kinds = ([each for each in splits if each.is_colocated == kind] for kind in (False, True))
+        pilots = {kind[0].is_colocated: kind[len(kind) // 2] for kind in kinds if kind}
+        lowest = max(max(each.capacity.met for each in splits) / HOPELESS, self.load.level / MAX_RANGE)
 
+        def trial(split: Ranked, guess: float, step: float, ratio: float) -> list[Trial]:
+            known = split.capacity
+            if known.missed <= ratio * known.met or (not known.met and known.missed <= ROUGH_RATIO * lowest):
+                return []
+            level = known.next_level(guess, step)
+            level = min(level if known.met else max(level, lowest), highest)
+            if self.load.concurrency:
+                level = min(max(round(level), known.met + 1), known.missed - 1, highest)
+            level = level if self.load.concurrency else float(f"{level:.3g}")
+            return [(split, level)] if _is_open(known, level) else []
 
-def _num_ranks(resolved: ResolvedConfig) -> int:
-    return sum(len(instance.ranks) for instance in resolved.plan.instances)
+        if trials := [each for pilot in pilots.values() for each in trial(pilot, self.load.level, PILOT_STEP, 2)]:
+            return trials
+        contenders = _contenders(splits)
+        for split in splits:
+            pilot = pilots[split.is_colocated].capacity
+            guess = min(pilot.met * STEP or inf, pilot.missed)
+            trials += trial(split, guess, STEP, FINE_RATIO if split.name in contenders else ROUGH_RATIO)
+        return trials
 
 
-def _is_scaled_from(config: DeploymentConfig, model: DeploymentConfig) -> bool:
-    """Whether it has the same kinds of instance, in the same ratio to within one instance."""
-    pairs = (config.prefill, model.prefill), (config.decode, model.decode)
-    if config.colocated != model.colocated or any((one.tp, one.dp) != (other.tp, other.dp) for one, other in pairs):
-        return False
-    share = model.prefill.instances / (model.prefill.instances + model.decode.instances)
-    return abs(config.prefill.instances - share * (config.prefill.instances + config.decode.instances)) <= 1
+def _is_open(known: Capacity, level: float) -> bool:
+    return known.met < level < known.missed
+
+
+def _contenders(splits: list[Ranked]) -> set[str]:
+    """The splits that could still be the best, the runner-up, or the best of their kind."""
+    runner_up = sorted(each.capacity.met for each in splits)[-2:][0]
+    best_of_kind = {each.is_colocated: each.capacity.met for each in sorted(splits, key=lambda each: each.capacity.met)}
+    return {each.name for each in splits if each.capacity.missed > min(runner_up, best_of_kind[each.is_colocated])}
+
+
+def _runs_left(splits: list[Ranked]) -> int:
+    """An estimate, for the progress bar. The verdict names at most three splits."""
+    best = sorted((each.capacity for each in splits), key=lambda capacity: capacity.met)[-3:]
+    rough = sum(each.capacity.runs_until(ROUGH_RATIO) for each in splits)
+    return rough + sum(min(capacity.runs_until(FINE_RATIO), FINE_RUNS) for capacity in best)

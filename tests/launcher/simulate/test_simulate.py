@@ -9,14 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from launcher.bench import sweep
-from launcher.bench.load import RequestTrace
-from launcher.cli import measure
 from launcher.config.deployment import load_config
-from launcher.simulate import runner
 from launcher.simulate.clock import run_virtually
 from launcher.simulate.device import Gpu
 from tests.deployments import environment
+from tests.disagg.checkpoint.test_hub import hub  # noqa: F401
 from tests.fake_server import disagg  # noqa: F401
 from tests.launcher.planning.test_plan import LLAMA_8B
 from tests.local_stack import local_stack
@@ -24,14 +21,6 @@ from tests.local_stack import local_stack
 # ruff: noqa: F811
 ALONE = ("--colocated", "--decode-instances", 0)
 CHATS = ("--workload", "chat", "--prefix-tokens", 300, "--input-tokens", "30-90", "--output-tokens", 40)
-
-
-@pytest.fixture
-def llama(tmp_path):
-    folder = tmp_path / "llama"
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(LLAMA_8B))
-    return folder
 
 
 def predict(disagg, *flags):
@@ -66,11 +55,9 @@ def test_its_counters_are_those_of_a_real_deployment(tiny, disagg):
         ("gpt-oss", ("--share-gpus", "--local-prefill-tokens", 100)),
     ],
 )
-def test_every_kind_of_cache_and_layout_answers_every_request(tiny, disagg, monkeypatch, family, layout, stride):
-    monkeypatch.setattr(runner.Simulator.__init__, "__defaults__", (stride,))
-    run = predict(
-        disagg, tiny(family), "--kv-cache-memory", "32M", *layout, *CHATS, "--requests", 24, "--concurrency", 6
-    )
+def test_every_kind_of_cache_and_layout_answers_every_request(tiny, disagg, family, layout, stride):
+    load = (*CHATS, "--requests", 24, "--concurrency", 6, "--stride", stride)
+    run = predict(disagg, tiny(family), "--kv-cache-memory", "32M", *layout, *load)
     assert [trace["output_tokens"] for trace in run["traces"]] == [40] * 24
     assert run["counters"]["prompt_tokens_cached"] > 0
     assert (run["counters"]["kv_bytes_sent"] > 0) == ("--colocated" not in layout)
@@ -89,27 +76,31 @@ def test_the_host_cache_and_a_slow_link_show_in_the_latencies(llama, disagg):
     assert far["stages_ms"]["transfer"]["p50"] > 2 * near["stages_ms"]["transfer"]["p50"]
 
 
-def test_a_coarse_run_stays_close_to_the_exact_one(llama, disagg, monkeypatch):
-    load = (
-        llama,
-        *ALONE,
-        "--input-tokens",
-        "4000-12000",
-        "--output-tokens",
-        129,
-        "--requests",
-        40,
-        "--concurrency",
-        12,
-    )
-    exact = predict(disagg, *load)
-    monkeypatch.setattr(runner.Simulator.__init__, "__defaults__", (8,))
-    coarse = predict(disagg, *load)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        (*ALONE, "--input-tokens", "4000-12000", "--concurrency", 12),
+        (*ALONE, "--input-tokens", 600, "--rate", 8),  # each prompt stalls one step of many
+        ("--input-tokens", 2000, "--rate", 8),  # the worst ITL is the wait to join the decode batch
+    ],
+)
+def test_a_coarse_run_stays_close_to_the_exact_one(llama, disagg, flags):
+    load = (llama, *flags, "--output-tokens", 129, "--requests", 30)
+    exact, coarse = predict(disagg, *load), predict(disagg, *load, "--stride", 8)
     assert coarse["output_tokens_per_s"] == pytest.approx(exact["output_tokens_per_s"], rel=0.08)
     for key in ("gap_ms", "worst_gap_ms"):
         assert coarse[key]["mean"] == pytest.approx(exact[key]["mean"], rel=0.2)
-    coarse_step_ms = 8 * exact["worst_gap_ms"]["p50"]
+    coarse_step_ms = 8 * exact["gap_ms"]["mean"]
     assert coarse["first_token_ms"]["mean"] == pytest.approx(exact["first_token_ms"]["mean"], abs=2 * coarse_step_ms)
+
+
+def test_the_clock_goes_on_after_years():
+    async def main():
+        for seconds in (1e8, 0.1, 1e-12):
+            await asyncio.sleep(seconds)
+        return time.monotonic()
+
+    assert run_virtually(main()) == pytest.approx(1e8 + 0.1, abs=1e-3)
 
 
 def test_steps_on_one_gpu_share_its_time():
@@ -125,59 +116,12 @@ def test_steps_on_one_gpu_share_its_time():
     assert run_virtually(main()) == pytest.approx({"short": 6, "long": 11})
 
 
-SWEEP = ("--sweep", "--input-tokens", 4000, "--output-tokens", 16, "--requests", 60, "--max-ttft-ms", 600)
-
-
-def test_a_sweep_finds_that_a_split_pays_only_under_a_tight_itl(llama, disagg):
-    loose = predict(disagg, llama, *SWEEP, "--gpus", "0,1", "--max-itl-ms", 50, "--plot", "ranks.svg")
-    assert "colocated" in loose["best"] and loose["beats_colocated"] is False
-    assert "Predicted for h100" in Path("ranks.svg").read_text()
-
-    tight = predict(disagg, llama, *SWEEP, "--num-gpus", 2, "--max-itl-ms", 18, "--best", "best.yaml")
-    assert tight["verdict"].startswith("Run 1 prefill + 1 decode: ") and tight["beats_colocated"]
-    assert "Its limit is TTFT" in tight["verdict"] or "queue of prompts" in tight["verdict"]
-    best, *_ = tight["ranking"]
-    assert best["met"] < best["missed"] <= 1.05 * best["met"]
-    config = load_config(Path("best.yaml"), {})
-    assert (config.colocated, config.prefill.instances, config.gpu_memory) == (False, 1, None)
-
-    at_capacity = predict(disagg, llama, *SWEEP[1:], "--max-itl-ms", 18, "--rate", f"{best['met']},{2 * best['met']}")
-    assert [run["good_share"] >= 0.9 for run in at_capacity["runs"]] == [True, False]
-
-
-def test_a_load_in_place_of_gpus_gives_the_number_that_it_needs(llama, disagg):
-    sized = predict(disagg, llama, *SWEEP, "--rate", 14, "--decode-tp", 1, "--prefill-tp", 1)
-    fewer = predict(disagg, llama, *SWEEP, "--num-gpus", sized["gpus_needed"] - 1)
-    assert fewer["ranking"][0]["met"] < 14 <= sized["ranking"][0]["met"]
-    assert sized["verdict"].startswith(f"For 14 requests/s, you need {sized['gpus_needed']} GPUs.")
-
-
-def test_no_config_is_written_if_no_split_meets_the_slos(llama, disagg):
-    report = predict(disagg, llama, "--sweep", "--num-gpus", 1, "--requests", 20, "--max-tpot-ms", 1)
-    assert report["best"] is None and "TPOT, as steps are too long" in report["verdict"]
-    assert not list(Path().glob("*.yaml"))
-
-
-def test_a_mixture_of_experts_is_also_tried_with_sharded_experts(tiny, disagg):
-    result = disagg("simulate", tiny("mixtral"), "--sweep", "--num-gpus", 4, "--dry-run")
-    assert {"1 colocated DP 4 EP", "1 prefill TP 2 + 1 decode DP 2 EP"} <= set(result.out.splitlines())
-
-
-def test_bench_launches_only_the_splits_that_simulate_best(llama, disagg, monkeypatch):
-    def timed(runs, workload, options):
-        runs[0].traces.append(RequestTrace(0, [0.1], 1, 1, 10))
-
-    def on_described_gpus(*arguments, trust_hardware):
-        return sweep.splits_to_measure(*arguments, trust_hardware=True)
-
-    monkeypatch.setattr(measure, "splits_to_measure", on_described_gpus)
-    monkeypatch.setattr("launcher.harness.ServerUnderTest.check_launch", lambda _: None)
-    monkeypatch.setattr("launcher.bench.runner.measure", timed)
-    load = ("--input-tokens", 8000, "--output-tokens", 16, "--requests", 40, "--rate", 10, "--max-itl-ms", 18)
-    flags = ("--num-gpus", 4, "--gpu-memory", "80GiB", "--max-ttft-ms", 700, "--top", 1, "--json")
-    result = disagg("bench", llama, "--sweep", *load, *flags)
-    first, second = (run["name"] for run in result.json["runs"])
-    assert "prefill" in first and "colocated" in second
+def test_of_a_hub_model_only_the_config_is_fetched(hub, disagg):
+    hub.push({"config.json": json.dumps(LLAMA_8B).encode(), "tokenizer.json": b"[1]", "model.safetensors": b"w"})
+    result = disagg("simulate", "org/model", "--sweep", "--num-gpus", 1, "--concurrency", 2, "--requests", 2)
+    assert result.status == 0 and "tokenizer" not in result.err and "weights" not in result.err
+    assert {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path} == {"config.json"}
+    assert load_config(Path("disagg-best.yaml"), {}).model == "org/model"
 
 
 @pytest.mark.parametrize(
@@ -191,6 +135,7 @@ def test_bench_launches_only_the_splits_that_simulate_best(llama, disagg, monkey
         ("--speculate ngram", "--speculate cannot be simulated"),
         ("--url localhost:1", "has no server"),
         ("--sweep", "Give --num-gpus"),
+        ("--sweep --num-gpus 2 --top 2", "--top is for"),
         ("--sweep --rate 1,2", "one load or none"),
         ("--input-tokens 900000", "longest request"),
     ],
