@@ -35,7 +35,8 @@ def runs_of(*arguments, load):
     command = [sys.executable, "-m", "launcher", *arguments, *f"{load} {SLOS} --json".split()]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr)
+        errors = [run["errors"] for run in json.loads(done.stdout or "{}").get("runs", ())]
+        sys.exit(f"{done.stderr}{errors}")
     return json.loads(done.stdout)["runs"]
 
 

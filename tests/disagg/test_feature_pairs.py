@@ -6,11 +6,13 @@ stream, and must answer as one plain engine does.
 
 import itertools
 from itertools import islice
+from unittest.mock import patch
 
 import pytest
 
 from disagg.core import lockstep
 from disagg.scheduler.cost_model import CostModel
+from disagg.scheduler.scheduler import Scheduler
 from tests.answers import together
 from tests.disagg.layers.test_sparse_attention import published_v4
 from tests.local_stack import events, local_stack, random_prompt
@@ -42,11 +44,23 @@ REFUSED = {
     (("cache", "state"), ("speculate", "on")),  # see test_host_cache.py for the plan's refusals
     (("cache", "sparse"), ("weights", "int4")),  # and test_sparse_attention.py
 }
+TOKENS = 24  # enough to cross a block on either side
 REQUESTS = [
     dict(allowed_token_ids=[5, 6]),  # it repeats itself, so it has drafts
     dict(allowed_token_ids=[5, 6, 7], temperature=0.3, seed=1, top_p=0.9, frequency_penalty=0.05),
     dict(structured_outputs={"regex": "([a-c]{3}, ){20}"}, ignore_eos=False),
 ]
+
+
+def paused_after(num_tokens):
+    """An engine plans no step for a sequence that has this many tokens, so its stream is still open when it dies."""
+    schedule = Scheduler.schedule
+
+    def held_up(scheduler):
+        is_held = any(sequence.num_output_tokens >= num_tokens for sequence in scheduler.running)
+        return None if is_held else schedule(scheduler)
+
+    return patch.object(Scheduler, "schedule", held_up)
 
 
 def covering_rows():
@@ -61,13 +75,7 @@ def covering_rows():
         yield dict(best)
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        pytest.param(row, id=",".join(row.values()), marks=[] if index in (1, 2) else [pytest.mark.slow])
-        for index, row in enumerate(covering_rows())
-    ],
-)
+@pytest.mark.parametrize("row", list(covering_rows()), ids=lambda row: ",".join(row.values()))
 def test_features_together(tiny, tmp_path, monkeypatch, row):
     monkeypatch.setattr(CostModel, "predict", lambda self, load: 0.003 + 1e-5 * load.tokens)  # so that drafts pay
     monkeypatch.setattr(lockstep, "MIN_SPLIT_TOKENS", 1)
@@ -90,16 +98,20 @@ def test_features_together(tiny, tmp_path, monkeypatch, row):
     prompts = [random_prompt(48) + random_prompt(20, seed) for seed in range(len(REQUESTS))]
     cases = list(zip(prompts, REQUESTS, strict=True))
     with local_stack(folder, {"colocated-0": instances.pop("colocated-0")}) as plain:
-        expected = [plain.complete(prompt, max_tokens=50, **options)["token_ids"] for prompt, options in cases]
+        expected = together(lambda case: plain.complete(case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
 
     with local_stack(folder, instances) as stack:
-        answers = together(lambda case: stack.complete(case[0], max_tokens=50, **case[1])["token_ids"], cases)
-        options = dict(max_tokens=50, temperature=0, ignore_eos=True, return_token_ids=True, stream=True) | REQUESTS[1]
-        chunks = events(stack.post(prompt=prompts[1], **options))
-        received = list(islice(chunks, 3))
-        stack.stop("decode-0")
+        answers = together(lambda case: stack.complete(case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
+        options = (
+            dict(max_tokens=TOKENS, temperature=0, ignore_eos=True, return_token_ids=True, stream=True) | REQUESTS[1]
+        )
+        with paused_after(3):
+            chunks = events(stack.post(prompt=prompts[1], **options))
+            received = list(islice(chunks, 2))
+            stack.stop("decode-0")
         stack.start("decode-0", **instances["decode-0"])
         resumed = [token for chunk in [*received, *chunks] for token in chunk["choices"][0]["token_ids"]]
+        assert stack.router.observe()[1].counters["retries", "crash"] == 1
         assert stack.total("prompt_tokens_cached", "prefill") > 0
         assert bool(stack.total("draft_tokens_accepted")) == (row["speculate"] == "on")
         stack.wait_until_idle()

@@ -47,6 +47,16 @@ def test_narrow_dtypes_stay_close_to_transformers(tiny, family, kv, tolerance):
         assert errors.mean() < tolerance and regrets.mean() < tolerance
 
 
+@pytest.mark.parametrize(("weights", "kv"), [("fp8", "bfloat16"), (None, "fp8"), ("fp8", "fp8")])
+def test_fp8_stays_finite_at_a_real_models_widths(tiny, weights, kv):
+    """Tiny models never take the largest tiles, nor the kernels for heads of 128."""
+    sizes = dict(hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8)
+    folder = tiny("llama", num_hidden_layers=2, **sizes)
+    options = dict(kv_cache_dtype=kv, quantization=weights, kv_cache_bytes=256 << 20, max_num_batched_tokens=2048)
+    with local_stack(folder, {"colocated-0": {}}, **BF16 | options) as stack:
+        assert [len(stack.complete(prompt, max_tokens=8)["token_ids"]) for prompt in PROMPTS] == [8] * len(PROMPTS)
+
+
 @pytest.mark.parametrize("family", ["glm5", "deepseek-v4"])
 def test_fp8_latents_in_sparse_attention_at_unequal_block_sizes(tiny, family):
     """Every entry is picked, as a tiny model's answer hangs on each pick, and rounding changes some."""
