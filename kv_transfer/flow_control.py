@@ -144,7 +144,7 @@ class _CreditedFrame:
 @dataclass
 class ReceiveQueue:
     timeout: float
-    unpack: Callable[[Frame, Tensor, Tensor], DeviceEvent | None]  # (frame, slot, corrupt flag); None drops the frame
+    unpack: Callable[[Frame, Tensor, Tensor], DeviceEvent | None]  # (frame, slot, corrupt flag); returns None to drop
     on_done: Callable[[Frame, str | None], None]  # called with the error, if there is one
     is_known: Callable[[int], bool]  # whether this rank has a hand-off's Receive, which may arrive after its frames
 

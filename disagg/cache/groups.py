@@ -20,8 +20,8 @@ from kv_transfer.layout import KVLayout
 from topology.errors import Refused
 
 TYPICAL_LENGTH = 4096  # memory is divided so that all groups fill up together with sequences of this length
-# When memory is tight, windows and state shrink so that max_model_len fits in full attention. They grow back this many
-# times as fast as full attention grows beyond that length.
+# When memory is tight, windows and state shrink so that max_model_len fits in full attention. For each block that full
+# attention has beyond that length, they regain their share of this many blocks.
 CATCH_UP = 16
 MAX_WINDOW_CHUNK = 4096  # a window layer must hold a whole prefill chunk, and longer chunks are no faster
 # A sequence holds a few blocks however short the window is, so large blocks would be mostly empty.
@@ -96,7 +96,7 @@ class CacheGroup:
     def assign_blocks(self, entries: range, snapshots: Sequence[int]) -> Sequence[int]:
         """Maps a prompt's new block table entries to new blocks, which are numbered from 0.
 
-        `snapshots` are token positions at which a later prompt may resume. The blocks needed there are never shared.
+        `snapshots` are token positions at which a later prompt may resume. The ring never overwrites their blocks.
         """
         return range(len(entries))
 
@@ -227,7 +227,7 @@ class CacheGroups:
                 layers = layers_by_spec.setdefault(cache, [])
                 self.cache_locations[layer].append((list(layers_by_spec).index(cache), len(layers)))
                 layers.append(layer)
-        # Routers track full attention's blocks. If the model has none they track a window's, which must be full size.
+        # Routers track full attention's blocks. If the model has none a window's, which then keep the engine's size.
         has_full_attention = any(isinstance(spec, AttentionSpec) and not spec.window for spec in layers_by_spec)
         self._window_block_size = _window_block_size(self.block_size) if has_full_attention else self.block_size
         self._groups = [self._new_group(spec, layers, settings) for spec, layers in layers_by_spec.items()]

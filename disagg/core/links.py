@@ -36,7 +36,7 @@ OPEN_SECONDS = 60.0  # a rank may first compile its packing kernels, and then wa
 # When a connection closes, its hand-offs fail only after this delay. If the peer has crashed, the router must see that
 # first, or its quarantine would miss the request that caused the crash.
 LOST_SECONDS = 1.0
-GRACE_SECONDS = 5.0  # from retrying to down; requests wait this long, as the peer may only be restarting
+GRACE_SECONDS = 5.0  # from retrying to down; the router holds requests meanwhile, as the peer may be restarting
 FORGET_SECONDS = 600.0  # a link that is down for this long is dropped, as its peer may never return
 CONNECTION_LOST = "the connection between the engines failed"
 
@@ -261,7 +261,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
             self._mark_up(link)
 
     def _on_deadline(self, link: _OutgoingLink, now: float) -> None:
-        if link.status.error and not self.has_routers:  # the engine may be about to pause, so it must start no test
+        if link.status.error and not self.has_routers:  # a role change may be waiting for the engine to be idle
             self._forget(link, now)
         elif link.stage is Stage.OPEN:  # the backoff of a suspect link has ended
             self._start_test(link)

@@ -28,7 +28,7 @@ class ChunkPolicy:
         """Orders prompts by priority, and then shortest first.
 
         To prevent starvation, once other prompts have been given MAX_OVERTAKING times as many tokens as the oldest
-        prompt has, that prompt gets half of all prefill tokens. A short prompt waits for at most one chunk of it.
+        prompt has, that prompt gets half of all prefill tokens. It is promoted for one chunk at a time.
         """
         ordered = sorted(prompts, key=lambda each: (each.params.priority, each.num_remaining_tokens, each.queue_order))
         if oldest.num_overtaking_tokens > MAX_OVERTAKING * len(oldest.token_ids) + oldest.num_computed_tokens:
@@ -45,7 +45,7 @@ class ChunkPolicy:
             room = min(room, self.cost_model.largest_chunk(load, start, settings.target_gap_ms / 1e3))
             if num_remaining <= room:
                 return num_remaining
-            # Round the step down to whole GEMM tiles, unless that would halve its first prompt's chunk.
+            # Round the step down to whole GEMM tiles, unless its first prompt would lose half its chunk.
             step_tokens = load.tokens + room
             in_last_tile = step_tokens % (TOKEN_MULTIPLE * (2 if step_tokens >= LARGE_STEP_TOKENS else 1))
             if load.prompt_keys or room > 2 * in_last_tile:

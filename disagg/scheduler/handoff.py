@@ -99,7 +99,7 @@ class HandoffManager:
     # From the other engine
 
     def on_start_transfer(self, message: StartTransfer) -> None:
-        """Decode hears of a request only after prefill has admitted it, so the transfer has started by now."""
+        """Decode hears of a request only after prefill has admitted it, so the Send is already open."""
         if handoff := self.open.get(message.id):
             handoff.receiver_cached_tokens = message.cached_tokens
             starts = self.cache.groups.transfer_starts(message.cached_tokens, handoff.sequence.num_submitted_tokens)
@@ -107,7 +107,7 @@ class HandoffManager:
             self._forward_first_token(handoff)
 
     def on_first_token(self, message: FirstToken) -> None:
-        """On prefill, the token comes from this engine's own step."""
+        """Prefill's own scheduler calls this too, when it has sampled the token."""
         if handoff := self.open.get(message.id):
             handoff.first_token = message.token
             if handoff.sequence.is_prefill_only:

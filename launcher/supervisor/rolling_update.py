@@ -83,7 +83,7 @@ class RollingUpdatePlanner:
         while section := self._next_section():
             self._start_successors(section)
             for uid in [uid for uid in self._specs if uid in self._outdated and uid not in self._unreplaced]:
-                if self._with_stranded({uid}) == {uid}:  # an old version's last of a role waits for the others
+                if self._with_stranded({uid}) == {uid}:  # or its version would be left with one role
                     self._add_step(leaving={uid})
 
         kept = self._without_suffixes({uid: spec for uid, spec in self._specs.items() if uid not in self._outdated})
@@ -100,7 +100,7 @@ class RollingUpdatePlanner:
         return [uid for uid, spec in self._specs.items() if uid not in self._outdated and spec.plan.section == section]
 
     def _next_section(self) -> Section | None:
-        """A role whose instances shrink goes first, as the other may need the GPUs that it frees."""
+        """A role that will have fewer GPUs in each instance goes first, as the other may need those that it frees."""
 
         def growth(plan: InstancePlan) -> int:
             return self._target.config.role(plan.section).world_size - len(plan.ranks)
