@@ -95,7 +95,8 @@ class ChangeQueue:
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks)
+        """Does not look at the tasks, since a change's waiters wake before its task is discarded."""
+        return not all(change.ended.is_set() for change in self.changes.values())
 
     def apply(self, options: Overrides, unset: Collection[str], dry_run: bool, keys_in_file: Sequence[str]) -> Change:
         def make_target(inventory: Inventory) -> Target:

@@ -2,9 +2,10 @@
 
 import asyncio
 import random
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,9 +13,13 @@ from hypothesis import strategies as st
 
 from disagg.router.status import InstanceState, InstanceStats, InstanceStatus, RouterStatus
 from launcher.config.deployment import load_config
+from launcher.planning import resolve
 from launcher.ray.router_actor import RouterReport
 from launcher.supervisor.autoscaler import Autoscaler
 from launcher.supervisor.autoscaling import UP_SECONDS, AutoscaleLimits, AutoscalePolicy, LoadSample
+from launcher.supervisor.changes import ChangeQueue
+from launcher.supervisor.reconciler import DesiredState
+from launcher.supervisor.target import Target
 from topology.errors import Refused
 
 LIMITS = AutoscaleLimits(
@@ -192,3 +197,23 @@ def test_no_load_is_sampled_while_the_launch_waits_for_a_link():
     assert [asyncio.run(autoscaler._sample()) for _ in range(2)] == [None, None]
     supervisor.launched = True
     assert asyncio.run(autoscaler._sample()).ready == {"prefill": 1, "decode": 1}
+
+
+def test_every_proposal_is_tried_while_the_earlier_ones_do_not_fit():
+    """The autoscaler must not take its own refused change for a user's change that is still running."""
+
+    async def overload_both_roles():
+        for time in range(UP_SECONDS + 1):
+            sample = LoadSample(time, {"prefill": 1, "decode": 1}, queued_tokens=1e6, kv_used=1)
+            autoscaler._sample = AsyncMock(return_value=sample)
+            await autoscaler._step()
+
+    bounds = {"max_instances": 2}
+    config = load_config(None, {"device": "cpu", "autoscale": True, "prefill": bounds, "decode": bounds})
+    desired = DesiredState.at_launch(Target(resolve(config, trust_hardware=True)))
+    no_gpus = Mock(side_effect=Refused("No GPU is free."))
+    supervisor = SimpleNamespace(launched=True, desired=desired, changing=nullcontext, free_hardware=no_gpus)
+    queue = ChangeQueue(supervisor)
+    autoscaler = Autoscaler(supervisor, queue)
+    asyncio.run(overload_both_roles())
+    assert [change.state for change in queue.changes.values()] == ["refused", "refused"]
