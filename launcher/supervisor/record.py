@@ -92,7 +92,12 @@ class LaunchRecord(msgspec.Struct):
         A flag or DISAGG_API_KEY may have replaced the file's keys because they leaked. `apply` uses these digests to
         avoid bringing them back when the same file is applied for another setting.
         """
-        self.write_private(f"keys-{source}", self._digest(keys))
+        path = Path(self.folder, f"keys-{source}")
+        with refusing_unwritable(path.parent):
+            path.touch(mode=0o600)
+            # Overwrite in place, which needs no free space. A truncated digest would make the file's keys look edited.
+            with path.open("r+b") as file:
+                file.write(self._digest(keys))
 
     def has_keys(self, source: KeySource, keys: Sequence[str]) -> bool:
         path = Path(self.folder, f"keys-{source}")

@@ -2,8 +2,10 @@
 
 import json
 import os
+import resource
 import shlex
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from tests.certificates import self_signed
 from tests.fake_server import disagg, fake_server  # noqa: F401
 from tests.launcher.bench.test_bench import SMALL, stream
 from tests.launcher.config.test_from_vllm import parse  # noqa: F401
+from topology.errors import Refused
 
 # ruff: noqa: F811
 BENCH = ("bench", "--requests", 1, "--warmup", 0, *SMALL, "--url")
@@ -184,6 +187,19 @@ def test_a_file_brings_its_keys_only_once_they_are_edited(monkeypatch):
     assert keys_to_apply(record, DeploymentConfig(), unsets_keys=False) == []
     assert keys_to_apply(record, DeploymentConfig(api_key="edited"), unsets_keys=False) == ["edited"]
     assert "--api-key-env" in unapplied_variable_note(record)
+
+
+def test_a_failed_write_does_not_make_the_revoked_keys_in_a_file_look_edited():
+    record = LaunchRecord.create(1, drain_timeout=0)
+    record.remember_keys("in-file", ["leaked"])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))  # as on a full disk, truncating works and writing fails
+    try:
+        with suppress(Refused):
+            record.remember_keys("in-file", ["leaked"])  # every `apply FILE` does this
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert keys_to_apply(record, DeploymentConfig(api_key=["leaked"]), unsets_keys=False) == []
 
 
 def test_settings_and_their_differences_from_a_file_hold_no_secret():
