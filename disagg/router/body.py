@@ -71,7 +71,14 @@ def parse_body(data: bytes) -> Json:
 
 
 def count_choices(body: Json) -> int:
-    """Prompts times `n`. A malformed value counts as 1, and is refused later by the handler or by vLLM."""
-    prompt, n = body.get("prompt"), body.get("n")
-    is_batch = "messages" not in body and isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return (len(body["prompt"]) if is_batch else 1) * (n if type(n) is int and n > 0 else 1)
+    """Prompts times `n`. A malformed value counts as 1, and is refused later by the handler or by vLLM.
+
+    No other field may lower the count. In particular, /v1/completions can ignore `messages` and run every prompt.
+    """
+    prompt, embeddings, n = body.get("prompt"), body.get("prompt_embeds"), body.get("n")
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        num_prompts = len(prompt)
+    else:
+        num_prompts = bool(prompt)
+    num_prompts += len(embeddings) if isinstance(embeddings, list) else bool(embeddings)  # vLLM runs both kinds
+    return max(num_prompts, 1) * (n if type(n) is int and n > 0 else 1)

@@ -235,6 +235,16 @@ class Connection(web.RequestHandler):
         else:
             self._account.set("headers", 2 * self._header_bytes)  # aiohttp keeps them both as bytes and as text
 
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        """Half-closes after refusing a body. A client that reads until EOF would wait for the whole lingering time."""
+        response, is_reset = await super().finish_response(request, resp, start_time)
+        is_lingering = not response.keep_alive and not request.content.is_eof()
+        if is_lingering and self.transport and not self.transport.is_closing() and self.transport.can_write_eof():
+            self.transport.write_eof()
+        return response, is_reset
+
     def set_idle(self, is_idle: bool) -> None:
         if is_idle and self in self._connections.open:
             self._connections.idle[self] = None

@@ -19,7 +19,7 @@ from disagg.router.apis.structured.syntax import NO_PARSER
 from disagg.router.apis.text.vllm_chats import VllmChatGuard
 from disagg.router.backends.vllm import VllmPool, VllmRequest
 from disagg.router.body import count_choices
-from disagg.router.dispatch import Dispatcher, parse_route_header
+from disagg.router.dispatch import Dispatcher, bind_version, parse_route_header
 from disagg.router.errors import ApiError, Json
 from disagg.router.event_loop import yield_if_busy
 from disagg.router.http import ApiRequest, Payloads, whole_payload
@@ -57,6 +57,8 @@ class VllmProxy:
     async def generate(self, request: ApiRequest) -> Payloads:
         """Serves both completions and chat completions."""
         body = request.body
+        if request.path == "/v1/completions":  # vLLM ignores the field there, but we would take the body for a chat
+            body.pop("messages", None)
         _check_options(body)
         _apply_tenant(body, request.tenant)
         num_prompts = _num_prompts(body)
@@ -75,6 +77,8 @@ class VllmProxy:
                         yield ready
 
         await self._protect(request)
+        # A choice's task can start after the request has ended. If it bound the version, nothing would release that.
+        await bind_version(self._pool, request)
         await yield_if_busy()
         if mode is not RoutingMode.HANDOFF or num_choices == 1:
             payloads = dispatch(request.request_id, _encode_fields(body), num_choices)
@@ -158,6 +162,8 @@ def _check_options(body: Json) -> None:
     """Checks only the options that affect the router. vLLM validates the rest."""
     if not isinstance(body.get("stream"), bool | None):  # vLLM would read "false" as false, and we as true
         raise ApiError(400, "stream must be true or false.", "stream")
+    if body.get("n") is not None and type(body["n"]) is not int:  # vLLM would run "100" or 100.0 in one queue slot
+        raise ApiError(400, "n must be an integer.", "n")
     extra_args = body.get("vllm_xargs")  # vLLM merges these with a transfer's parameters
     for name in ("kv_transfer_params", "ec_transfer_params"):
         in_extra_args = isinstance(extra_args, dict) and name in extra_args

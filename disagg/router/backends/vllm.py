@@ -198,6 +198,7 @@ class VllmClient(Endpoint):
         # aiohttp's own line reader has a length limit, which a prompt's logprobs exceed.
         partial_line = bytearray()
         done = False
+        on_buffered(0)  # prefill's response has been freed; if it still counted, it could get this stream evicted
         async for data in response.content.iter_any():
             *lines, rest = data.split(b"\n")
             if lines and partial_line:

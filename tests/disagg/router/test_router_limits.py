@@ -156,6 +156,7 @@ def test_a_refusal_comes_before_the_body(stack):
         ("/v1/completions", lambda: dict(prompt="Hi", metadata=[[]] * 300_000), "more than 250000"),
         (CHAT, lambda: dict(messages=[dict(role="user", content=[dict(type="text", text="")] * 60_000)]), "250000"),
         ("/v1/completions", lambda: dict(prompt="Hi", logit_bias=dict.fromkeys(map(str, range(2000)), "x")), "1024"),
+        ("/v1/completions", lambda: dict(prompt=["Hi"] * 9, n=128, max_tokens=1, messages=None), "the limit is 1024"),
         ("/detokenize", lambda: dict(tokens=[5] * 300_000), "the limit is 262144"),
         ("/tokenize", lambda: dict(prompt="x" * 263_000), "262144"),
         ("/tokenize", lambda: dict(prompt="<turn>" * 200_000), "1048576"),
@@ -176,6 +177,24 @@ def test_a_compressed_body_is_bounded_by_what_it_expands_to(shared):
         return requests.post(url, data=gzip.compress(data), headers=headers, timeout=30).status_code
 
     assert (post(b'{"prompt": "Hi"}'), post(b" " * (9 << 20))) == (200, 413)
+
+
+def test_one_connection_serves_expect_chunked_and_deeply_pipelined_requests(shared):
+    body = b'{"prompt": "Hi", "max_tokens": 1}'.ljust(100_000)
+    start = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\n"
+    chunks = b"".join(b"64\r\n%b\r\n" % body[offset : offset + 100] for offset in range(0, len(body), 100))
+    chunked = start + b"Transfer-Encoding: chunked\r\n\r\n" + chunks + b"0\r\n\r\n"
+    live = b"GET /live HTTP/1.1\r\nHost: here\r\n"
+    with closing(connect(shared, head(len(body))[:-2] + b"Expect: 100-continue\r\n\r\n")) as client:
+        assert status_of(client) == 100
+        client.sendall(body + chunked + (live + b"\r\n") * 200 + live + b"Connection: close\r\n\r\n")
+        assert read_until_closed(client).count(b"HTTP/1.1 200") == 203
+
+
+def test_a_refused_client_that_reads_until_the_end_of_the_connection_does_not_wait(shared):
+    with closing(connect(shared, b"POST /unknown HTTP/1.0\r\nContent-Length: 10000\r\n\r\n" + bytes(10_000))) as client:
+        client.settimeout(20)
+        assert read_until_closed(client).startswith(b"HTTP/1.0 404")
 
 
 def test_the_rest_of_a_refused_body_is_not_inflated(shared):

@@ -8,7 +8,9 @@ from http.client import HTTPConnection
 import pytest
 import requests
 
+from disagg.router.apis import vllm_proxy
 from disagg.router.backends.vllm import parse_metrics
+from disagg.router.errors import ApiError
 from tests.deployments import eventually
 from tests.local_stack import events
 from tests.vllm_stack import Doubles
@@ -89,6 +91,10 @@ def test_the_reply_is_that_of_one_server(shared, options, roles, stream):
         ({"vllm_xargs": {"kv_transfer_params": "x"}}, "kv_transfer_params is refused"),
         ({"ec_transfer_params": {}}, "ec_transfer_params is refused"),
         ({"n": 10**9}, "the limit is"),
+        ({"n": "2000"}, "n must be an integer"),
+        ({"n": 2000.0}, "n must be an integer"),
+        ({"prompt": ["a"] * 1025, "messages": []}, "the limit is 1024"),
+        ({"prompt_embeds": ["AAAA"] * 1024}, "the limit is 1024"),
         ({"metadata": [[]] * 300_000}, "more than 250000"),
         (dict.fromkeys(map(str, range(300))), "the limit is 256"),
         ({"stream": "false"}, "true or false"),
@@ -145,6 +151,29 @@ def test_a_finished_choice_gives_up_its_place(shared):
         eventually(lambda: shared.status()["active_requests"] == 1, 20)
         assert shared.post(prompt=["a"] * 7).ok
     eventually(lambda: not shared.status()["active_requests"])
+
+
+def test_a_completion_with_stray_messages_still_has_a_transfer_for_each_prompt(shared):
+    headers = {"X-Request-Id": uuid.uuid4().hex}
+    assert len(answer(shared.post(headers=headers, prompt=["a", "b"], messages=None))[1]) == 2
+    assert "".join(name[0] for name, _ in received(shared, headers["X-Request-Id"])) == "ppdd"
+
+
+def test_a_stream_that_is_being_read_holds_no_evictable_memory(pair):
+    with pair.post(prompt="wait", stream=True):
+        [ticket] = pair.router._admission.tickets
+        assert ticket.input.is_protected and ticket.output.size == ticket.unsent.size == 0
+
+
+def test_a_request_that_ends_before_its_choices_start_does_not_keep_its_version_running(pair, monkeypatch):
+    def interrupt_and_split(body, split=vllm_proxy._split_choices):
+        [ticket] = pair.router._admission.tickets
+        ticket.interrupt(ApiError(429, "Evicted."))
+        return split(body)
+
+    monkeypatch.setattr(vllm_proxy, "_split_choices", interrupt_and_split)
+    assert pair.post(prompt="a", n=2).status_code == 429
+    assert pair.status()["requests_by_version"] == {}
 
 
 def test_a_large_body_reaches_every_choice_whole(shared):
