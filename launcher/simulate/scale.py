@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from disagg.cache.groups import CacheGroups, CacheSpec
@@ -20,6 +20,7 @@ from launcher.simulate.step_time import Batch, StepTimer
 from topology.plan import Role
 
 MAX_BLOCKS = 1 << 20  # bounds the simulation's own memory, for a tiny model on a large GPU
+EXPERT_OVERSHOOT = 1.1  # with experts, the scheduler's linear cost model lets exact steps overshoot the ITL target
 STEPS_BEFORE_STALL = 3  # a sequence that joins a batch waits for the running step, the planned one, and its own
 
 
@@ -47,11 +48,18 @@ class EngineScale:
     """Converts between one engine's simulated and real sizes."""
 
     def __init__(
-        self, specs: Sequence[CacheSpec], stage_starts: Sequence[int], real: EngineSettings, role: Role, stride: int
+        self,
+        specs: Sequence[CacheSpec],
+        stage_starts: Sequence[int],
+        real: EngineSettings,
+        role: Role,
+        stride: int,
+        has_experts: bool,
     ) -> None:
         self.stride = stride
         self.settings = real
         self._real = real
+        self._has_experts = has_experts
         self._keeps_real_steps = stride == 1 or role == "prefill"
         if stride > 1 and role == "prefill":  # it never decodes, so it can keep the real size of its steps
             step_tokens = min(real.max_num_batched_tokens, SATURATING_TOKENS)
@@ -82,12 +90,17 @@ class EngineScale:
         has_decodes = any(batch.decode_lengths for batch in batches)
         decoding = timer.stage_seconds([Batch(batch.decode_lengths) for batch in batches])
         num_mixed = prompt_tokens / self._real.max_num_batched_tokens  # the real steps that have prompt tokens
+        target = inf
         if self._real.target_gap_ms and (has_decodes or self._real.expert_parallel):
             target = max(self._real.target_gap_ms / 1e3, SMALLEST_STEP_ALLOWANCE * sum(decoding))
             num_mixed = max(num_mixed, (sum(whole) - sum(decoding)) / (target - sum(decoding)))
         num_prompts = max(len(batch.prompt_chunks) for batch in batches)  # short ones arrive in different steps
         num_mixed = min(max(num_mixed, num_prompts), self.stride)
         mixed = timer.stage_seconds([_middle_part(batch, num_mixed) for batch in batches])
+        # A small chunk reads as many experts' weights as a large one, so it can take far longer than its share.
+        while self._has_experts and sum(mixed) > EXPERT_OVERSHOOT * target and num_mixed < self.stride:
+            num_mixed = min(1.2 * num_mixed, self.stride)
+            mixed = timer.stage_seconds([_middle_part(batch, num_mixed) for batch in batches])
         num_decoding = self.stride - num_mixed if has_decodes else 0
         seconds = [num_mixed * one + num_decoding * other for one, other in zip(mixed, decoding, strict=True)]
         mean = sum(seconds) / (num_mixed + num_decoding)

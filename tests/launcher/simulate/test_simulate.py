@@ -94,6 +94,15 @@ def test_a_coarse_run_stays_close_to_the_exact_one(llama, disagg, flags):
     assert coarse["first_token_ms"]["mean"] == pytest.approx(exact["first_token_ms"]["mean"], abs=2 * coarse_step_ms)
 
 
+def test_a_coarse_run_keeps_the_itl_target_with_experts(llama, disagg):
+    """Every step with a prompt reads all of the experts, so chunks that keep the target are small."""
+    experts = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 64, "num_experts_per_tok": 2}
+    (llama / "config.json").write_text(json.dumps(LLAMA_8B | experts | {"intermediate_size": 1024}))
+    load = (llama, *ALONE, "--input-tokens", 2000, "--output-tokens", 129, "--requests", 12, "--rate", 2)
+    exact, coarse = (predict(disagg, *load, "--target-gap-ms", 22, "--stride", stride) for stride in (1, 16))
+    assert coarse["worst_gap_ms"]["p50"] == pytest.approx(exact["worst_gap_ms"]["p50"], rel=0.1)
+
+
 def test_the_clock_goes_on_after_years():
     async def main():
         for seconds in (1e8, 0.1, 1e-12):
