@@ -81,7 +81,7 @@ class Connections:
             task.cancel()
 
     def add(self, connection: "Connection") -> None:
-        """Over the limit, closes the oldest idle connection, else one that is not being read, else the new one."""
+        """Over the limit, closes the oldest idle connection, else one whose client reads nothing, else this one."""
         self.open.add(connection)
         if len(self.open) > self.limit:
             not_reading = (each for each in self.open if each.writing_paused)

@@ -124,7 +124,7 @@ def fit_rates(guess: DeviceRates, log_errors: Callable[[DeviceRates], Sequence[f
 def _first_guess(device: torch.device, num_threads: int) -> DeviceRates:
     """The links cannot be timed with one device, so they keep these values."""
     if device.type == "cpu":
-        return CPU_GUESS.model_copy(update={"cores": num_threads})
+        return CPU_GUESS.model_copy(update={"name": f"CPU ranks of {num_threads} core(s)"})
     properties = torch.cuda.get_device_properties(device)
     known = next((rates for name, rates in GPU_TYPES.items() if name in properties.name.lower()), None)
     guess = known or H100.model_copy(update={"link_bytes_per_second": 25e9})  # PCIe

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from launcher.config.parsing import NonEmptyStr, Positive, PositiveNumber, Schema, Size, read_mapping
+from launcher.config.parsing import NonEmptyStr, PositiveNumber, Schema, Size, read_mapping
 from topology.inventory import MIB
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -18,7 +18,6 @@ class DeviceRates(Schema):
     name: NonEmptyStr
     device: Literal["cuda", "cpu"]
     memory: Size | None = None  # of a GPU
-    cores: Positive | None = None  # of a rank on the CPU
 
     weight_bytes_per_second: PositiveNumber
     flops: PositiveNumber  # of GEMMs with 16-bit activations, or in float32 on a CPU

@@ -5,11 +5,11 @@ import gc
 import gzip
 import json
 import resource
-import select
 import socket
 import tracemalloc
 import weakref
 from contextlib import ExitStack, closing, suppress
+from multiprocessing.connection import wait
 from types import SimpleNamespace
 
 import pytest
@@ -274,7 +274,7 @@ def test_newcomers_never_evict_an_answer_that_is_being_read(tiny, monkeypatch):
         next(stream)
         stack.engines["colocated-0"].stepping = False
         newcomers = [clients.enter_context(send(stack, prompt="x" * 8000)) for _ in range(30)]
-        refused = eventually(lambda: (ready := select.select(newcomers, [], [], 0)[0])[14:] and ready)
+        refused = eventually(lambda: (ready := wait(newcomers, timeout=0))[14:] and ready)
         assert {status_of(client) for client in refused} == {429}
         stack.engines["colocated-0"].stepping = True
         assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
@@ -343,7 +343,7 @@ def test_health_checks_do_not_wait_behind_other_requests(stack, monkeypatch):
     monkeypatch.setattr(event_loop, "is_loop_busy", lambda: True)
     with closing(send(stack, prompt="Hi")) as waiting:
         assert all(requests.get(stack.url + path, timeout=30).ok for path in OPEN_PATHS)
-        assert not select.select([waiting], [], [], 0)[0]
+        assert not wait([waiting], timeout=0)
         monkeypatch.undo()
         assert status_of(waiting) == 200
 
