@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.step_profile import GREEDY, SETTINGS, decodes, kernels, measure, repeatable_step
+from benchmarks.step_profile import GREEDY, SETTINGS, decodes, kernels, measure
 from disagg.cache.groups import CacheGroups, StateSpec, caches_of
 from disagg.checkpoint.loader import DummyLoader
 from disagg.kernels import gpu
@@ -18,6 +18,7 @@ from disagg.layers.context import Communicator
 from disagg.layers.feed_forward import Experts
 from disagg.models import parse_config
 from disagg.runner.model_runner import ModelRunner
+from launcher.simulate.calibrate import repeatable_step
 
 BYTES_PER_SECOND = 2.9e12
 YARN = dict(rope_type="yarn", factor=32.0, original_max_position_embeddings=4096)

@@ -1,12 +1,9 @@
 """Profiles single engine steps on one GPU, without a server: python -m benchmarks.step_profile FOLDER"""
 
-import math
 import statistics
 import sys
 import time
-from array import array
 from collections import Counter
-from contextlib import contextmanager
 
 import torch
 
@@ -18,8 +15,8 @@ from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.protocol import SamplingParams
 from disagg.runner.model_runner import ModelRunner
-from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.settings import EngineSettings
+from launcher.simulate.calibrate import repeatable_step
 
 SETTINGS = EngineSettings("cuda", "bfloat16", "bfloat16", 100_100, 16, 128, 16384, None)
 NUM_BLOCKS = 10_625
@@ -52,30 +49,9 @@ STEPS = {
 }
 
 
-@contextmanager
-def repeatable_step(runner, spans, params):
-    """Adds the sequences to the runner, and yields a step plan that can be run repeatedly."""
-    pool_sizes = runner.groups.pool_sizes(runner.num_blocks)
-    new_sequences, chunks, first_block = [], [], 0
-    for index, (context, num_tokens) in enumerate(spans):
-        length = context + num_tokens
-        token_ids = torch.randint(1000, (length,), dtype=torch.int32).numpy().tobytes()
-        blocks = range(first_block, first_block + math.ceil(length / min(runner.groups.block_sizes)))
-        first_block = blocks.stop
-        tables = tuple(
-            array("i", [1 + (index if group.is_recurrent else block) % size for block in blocks]).tobytes()
-            for group, size in zip(runner.groups, pool_sizes, strict=True)
-        )
-        new_sequences.append(NewSequence(index, token_ids, length, params))
-        chunks.append(Chunk(index, context, num_tokens, True, tables))
-    runner.run(StepPlan(tuple(chunks), tuple(new_sequences)))
-    torch.cuda.synchronize()
-    yield StepPlan(tuple(Chunk(index, *span, True) for index, span in enumerate(spans)))
-    runner.run(StepPlan(removed_ids=tuple(range(len(spans)))))
-
-
 def measure(runner, step):
     """Milliseconds to launch a step (median), to finish it (median), and per step when run back to back."""
+    torch.cuda.synchronize()
     times = []
     for _ in range(5):
         began = time.perf_counter()
@@ -92,6 +68,7 @@ def measure(runner, step):
 
 
 def kernels(runner, step):
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         runner.run(step)
         torch.cuda.synchronize()

@@ -73,6 +73,12 @@ def _print_plans(plans: list[ResolvedConfig], as_json: bool) -> None:
             print_plan(resolved)
 
 
+def list_plans(plans: list[ResolvedConfig], as_json: bool) -> None:
+    names = [deployment_name(resolved.config) for resolved in plans]
+    runs = [{"name": name, **plan_json(resolved)} for name, resolved in zip(names, plans, strict=True)]
+    print(json.dumps({"runs": runs}) if as_json else "\n".join(names))
+
+
 @deployment_options
 @schema_options("flags", BenchOptions)
 def bench(overrides: Overrides, flags: Overrides, config: ConfigFile = None, as_json: JsonFlag = False) -> None:
@@ -98,8 +104,7 @@ def bench(overrides: Overrides, flags: Overrides, config: ConfigFile = None, as_
     else:
         configs = [base]
     if options.dry_run:
-        runs = [{"name": deployment_name(each), **plan_json(dry_run(each))} for each in configs]
-        print(json.dumps({"runs": runs}) if as_json else "\n".join(map(deployment_name, configs)))
+        list_plans([dry_run(each) for each in configs], as_json)
         return
 
     outputs = {

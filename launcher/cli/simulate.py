@@ -1,6 +1,5 @@
 """`disagg simulate` and `disagg calibrate`: predictions of what `disagg bench` would measure."""
 
-import json
 import os
 import statistics
 from typing import Annotated
@@ -8,13 +7,13 @@ from typing import Annotated
 import typer
 
 from disagg.checkpoint.hub import read_config as read_model_config
-from launcher.bench.sweep import deployment_name
 from launcher.bench.winner import best_path, write_winner
+from launcher.cli.measure import list_plans
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options, schema_options
 from launcher.config.deployment import DeploymentConfig, override, read_config, with_flags
 from launcher.config.parsing import Overrides
 from launcher.harness import check_output_paths, unused_path, write_file
-from launcher.planning import Planner, ResolvedConfig, plan_json, resolve
+from launcher.planning import Planner, resolve
 from launcher.planning.resolution import choose_dtype
 from launcher.planning.sizing import section_settings
 from launcher.simulate.config import (
@@ -25,7 +24,6 @@ from launcher.simulate.config import (
     given_rates,
     on_hardware,
 )
-from launcher.simulate.rates import H100
 from launcher.text import note
 from topology.errors import Refused
 from topology.plan import Device
@@ -44,7 +42,7 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
 
     options = SimulateOptions.from_flags(flags)
     options = options.with_sweep_defaults() if options.sweep else options
-    rates = given_rates(options) or H100
+    rates = given_rates(options)
     from_file = read_config(config)
     given = with_flags(from_file, overrides)
     base = on_hardware(given, rates)
@@ -65,7 +63,7 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
             check_simulable(resolved, rates)
             workload.check_fits(resolved.max_model_len)
         if options.dry_run:
-            return _list_plans(plans, as_json)
+            return list_plans(plans, as_json)
         results = Simulator(workload, options, rates, options.stride or 1).predict_all(plans)
         return publish(results, options, (), comparison=options.compare, as_json=as_json, prediction=heading)
 
@@ -78,7 +76,7 @@ def simulate(overrides: Overrides, flags: Overrides, config: ConfigFile = None, 
     else:
         plans = sweep.splits().announce()
         if options.dry_run:
-            return _list_plans(plans, as_json)
+            return list_plans(plans, as_json)
         ranking = sweep.rank(plans)
     publish_ranking(
         ranking, sweep.load, options, heading=heading, stride=sweep.stride, is_sizing=is_sizing, as_json=as_json
@@ -118,9 +116,3 @@ def calibrate(
         f"The costs of {rates.name} are in {output}. They explain {len(misses)} timed steps with a median error of "
         f"{statistics.median(misses):.1%}, and at worst {max(misses):.1%}. The links' rates in it are assumed."
     )
-
-
-def _list_plans(plans: list[ResolvedConfig], as_json: bool) -> None:
-    names = [deployment_name(resolved.config) for resolved in plans]
-    runs = [{"name": name, **plan_json(resolved)} for name, resolved in zip(names, plans, strict=True)]
-    print(json.dumps({"runs": runs}) if as_json else "\n".join(names))

@@ -5,7 +5,8 @@ import math
 import statistics
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -185,26 +186,33 @@ def _start_runner(
 
 
 def _time_step(runner: ModelRunner, batch: Batch, device: torch.device) -> float:
-    groups = runner.groups
     spans = [(length - 1, 1) for length in batch.decode_lengths]
-    spans += [(start, min(count, groups.max_chunk_tokens)) for start, count in batch.prompt_chunks]
+    spans += [(start, min(count, runner.groups.max_chunk_tokens)) for start, count in batch.prompt_chunks]
+    with repeatable_step(runner, spans, SamplingParams(max_tokens=1), runner.vocab_size) as step:
+        return _time(lambda: runner.run(step), device)
+
+
+@contextmanager
+def repeatable_step(
+    runner: ModelRunner, spans: Sequence[tuple[int, int]], params: SamplingParams, num_token_ids: int = 1000
+) -> Iterator[StepPlan]:
+    """Adds a random sequence for each (first position, tokens), and yields a plan that can be run again and again."""
+    groups = runner.groups
     pool_sizes = groups.pool_sizes(runner.num_blocks)
     sequences, chunks, first_block = [], [], 0
     for index, (start, count) in enumerate(spans):
-        token_ids = torch.randint(runner.vocab_size, (start + count,), dtype=torch.int32).numpy().tobytes()
+        token_ids = torch.randint(num_token_ids, (start + count,), dtype=torch.int32).numpy().tobytes()
         blocks = range(first_block, first_block + math.ceil((start + count) / min(groups.block_sizes)))
         first_block = blocks.stop
         tables = tuple(
             array("i", [1 + (index if group.is_recurrent else block) % size for block in blocks]).tobytes()
             for group, size in zip(groups, pool_sizes, strict=True)
         )
-        sequences.append(NewSequence(index, token_ids, start + count, SamplingParams(max_tokens=1)))
+        sequences.append(NewSequence(index, token_ids, start + count, params))
         chunks.append(Chunk(index, start, count, True, tables))
     runner.run(StepPlan(tuple(chunks), tuple(sequences)))
-    again = StepPlan(tuple(Chunk(index, *span, True) for index, span in enumerate(spans)))
-    seconds = _time(lambda: runner.run(again), device)
+    yield StepPlan(tuple(Chunk(index, *span, True) for index, span in enumerate(spans)))
     runner.run(StepPlan(removed_ids=tuple(range(len(spans)))))
-    return seconds
 
 
 def _time(function: Callable[[], object], device: torch.device) -> float:

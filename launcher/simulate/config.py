@@ -11,7 +11,7 @@ from launcher.bench.config import BenchOptions
 from launcher.config.deployment import SECTIONS, DeploymentConfig, amend
 from launcher.config.parsing import Positive, Schema, option
 from launcher.planning import ResolvedConfig
-from launcher.simulate.rates import GPU_TYPES, DeviceRates, read_costs
+from launcher.simulate.rates import GPU_TYPES, H100, DeviceRates, read_costs
 from launcher.text import note
 from topology.errors import Refused
 
@@ -53,7 +53,7 @@ class CalibrateOptions(Schema):
     cores: Positive | None = option(None, "N", "On the CPU: the cores of one rank. Default: half of this host's.")
 
 
-def given_rates(options: BenchOptions) -> DeviceRates | None:
+def given_rates(options: BenchOptions) -> DeviceRates:
     if options.costs:
         return read_costs(options.costs)
     if options.gpu_type and options.gpu_type.lower() not in GPU_TYPES:
@@ -61,7 +61,7 @@ def given_rates(options: BenchOptions) -> DeviceRates | None:
             f"--gpu-type {options.gpu_type} is not one of {', '.join(GPU_TYPES)}. "
             "Measure that GPU with `disagg calibrate`, and give its file as --costs."
         )
-    return GPU_TYPES[options.gpu_type.lower()] if options.gpu_type else None
+    return GPU_TYPES[options.gpu_type.lower()] if options.gpu_type else H100
 
 
 def on_hardware(config: DeploymentConfig, rates: DeviceRates) -> DeploymentConfig:

@@ -7,7 +7,6 @@ from launcher.harness import progress_bar
 from launcher.planning import ResolvedConfig
 from launcher.simulate.config import check_simulable, given_rates
 from launcher.simulate.parallel import map_in_parallel
-from launcher.simulate.rates import H100
 from launcher.simulate.runner import Simulator, choose_stride
 from launcher.text import note
 from topology.errors import Refused
@@ -15,7 +14,7 @@ from topology.errors import Refused
 
 def shortlist(plans: list[ResolvedConfig], workload: Workload, options: BenchOptions) -> list[ResolvedConfig]:
     """The best --top, and the best split and the best colocated layout if those are not among them."""
-    rates = given_rates(options) or H100
+    rates = given_rates(options)
     if len(plans) <= options.top + 1:
         return plans
     try:
