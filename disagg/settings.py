@@ -77,6 +77,7 @@ class RouterSettings:
     api_keys: tuple[str, ...] = ()  # each is a tenant; the first is the operator's
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in the certificate's file
+    allowed_media_domains: tuple[str, ...] = ()  # lowercase host names or IP addresses, without brackets
     trust_remote_code: bool = False
     hf_overrides: str = "{}"  # as JSON
     chat_template: str | None = None  # its text; None takes the checkpoint's

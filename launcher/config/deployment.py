@@ -18,6 +18,7 @@ from launcher.config.parsing import (
     Count,
     EnvVars,
     GpuIds,
+    HostNames,
     JsonObject,
     Lowercase,
     NonEmptyStr,
@@ -186,6 +187,9 @@ class DeploymentConfig(EngineOptions):
     require_api_key: bool = option(False, "", "Refuse to serve with no key, such as when DISAGG_API_KEY is not set.")
     ssl_certfile: AbsolutePath | None = option(None, "FILE", "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: AbsolutePath | None = option(None, "FILE", "Its private key, if that is not in --ssl-certfile.")
+    allowed_media_domains: HostNames = option(
+        [], "HOST", "Requests may name images on this host. Repeat it for several."
+    )
     local_prefill_tokens: Count | None = option(None, "N", "Prefill on decode if at most N prompt tokens are uncached.")
     local_prefill_backlog: Count | None = option(None, "N", "Prefill on decode while prefill has over N tokens queued.")
     tool_call_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for tool calls, if not detected.")

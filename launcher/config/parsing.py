@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Hashable, Mapping
 from difflib import get_close_matches
 from fractions import Fraction
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -276,6 +277,23 @@ def _check_otlp_endpoint(url: str) -> str:
     return url
 
 
+def _to_host_names(value: Any) -> list[str]:
+    """In the form that a URL's host is compared in: lowercase ASCII, with no brackets and no final dot."""
+    hosts = []
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        text = str(entry or "").strip().lower()
+        try:
+            hosts.append(str(ip_address(text.removeprefix("[").removesuffix("]"))))
+        except ValueError:
+            if not re.fullmatch(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?", text):
+                raise ValueError(
+                    f"{entry!r} is not a host name. Write one such as images.example.com, in ASCII, with no scheme, "
+                    "port, path or wildcard"
+                ) from None
+            hosts.append(text.removesuffix("."))
+    return list(dict.fromkeys(hosts))
+
+
 def _check_quotes(command: str) -> str:
     shlex.split(command)  # raises on an open quote
     return command
@@ -300,6 +318,7 @@ Size = Annotated[int, Field(ge=1), BeforeValidator(parse_size), PlainSerializer(
 SizeOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_size), PlainSerializer(write_size)]
 GpuIds = Annotated[tuple[GpuId, ...], BeforeValidator(_to_gpu_ids), PlainSerializer(format_gpu_ids)]
 OtlpEndpoint = Annotated[str, AfterValidator(_check_otlp_endpoint)]
+HostNames = Annotated[list[str], BeforeValidator(_to_host_names)]
 ShellCommand = Annotated[NonEmptyStr, AfterValidator(_check_quotes)]
 ShellWords = Annotated[list[str], BeforeValidator(_to_words), AfterValidator(_check_words)]
 EnvVars = Annotated[dict[str, str], BeforeValidator(_without_empty_values), AfterValidator(_check_env)]

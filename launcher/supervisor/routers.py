@@ -296,6 +296,7 @@ class Routers:
             api_keys=tuple(config.api_key),
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
+            allowed_media_domains=tuple(config.allowed_media_domains),
             trust_remote_code=config.trust_remote_code,
             hf_overrides=json.dumps(resolved.hf_overrides),
             chat_template=resolved.chat_template,

@@ -34,7 +34,7 @@ UNCHANGEABLE = (*FIXED_OPTIONS, "engine", "device")  # never suggested as a reme
 LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
-    *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile", "otlp_traces_endpoint"),
+    *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile", "otlp_traces_endpoint", "allowed_media_domains"),
     *("engine", "device"),  # as long as they resolve to the same engine and device
 }
 INSTANCE_OPTIONS = {*SECTIONS, *EngineOptions.model_fields, "gpu_memory_utilization", "expert_parallel"}

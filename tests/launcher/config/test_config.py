@@ -40,6 +40,11 @@ def test_spellings_mean_the_same(write, content):
     assert load_config(write(content), {}) == load_config(None, expected)
 
 
+def test_media_domains_are_normalized(write):
+    config = load_config(write("allowed_media_domains: [CDN.Example.com., cdn.example.com, '[::1]', 10.0.0.1]"), {})
+    assert config.allowed_media_domains == ["cdn.example.com", "::1", "10.0.0.1"]
+
+
 def test_text_stays_text(write):
     config = load_config(write("served_model_name: 1.10\napi_key: 007\nenv: {ZCOPY: on, lower-case: 010, UNSET: }"), {})
     assert (config.served_model_name, config.api_key) == ("1.10", ["007"])
@@ -75,6 +80,8 @@ def test_a_config_in_a_pipe_is_read_once(disagg):  # noqa: F811
         ("max_model_len: 1\nmax-model-len: 2", "set twice"),
         ("prefill: {tp: 0}", "prefill.tp: should be greater than or equal to 1"),
         ("prefill: {tp: true}", "prefill.tp: should be a valid integer"),
+        ("allowed_media_domains: https://a.example", "allowed_media_domains: 'https://a.example' is not a host name"),
+        ("allowed_media_domains: ['*.example']", "is not a host name"),
         ("prefill: 2", "prefill: should hold `key: value` lines"),
         ("decode: {pp: 2}", "Only prefill"),
         ("decode: {instances: 0}", "at least 1"),
