@@ -15,6 +15,9 @@ An engine that is to compute a prompt may first fetch its prefix from another en
    PrefixOffer.
 3. The engine reserves blocks, and sends StartTransfer. The source streams the KV.
 
+A prompt names its images, but does not carry them. An engine that must encode one sends PixelsWanted, and the router
+answers with Pixels. So an image whose KV is cached or handed over is neither decoded nor sent.
+
 Abort ends a sequence or a fetch on either side, at any stage.
 """
 
@@ -104,6 +107,14 @@ class Abort(Message, frozen=True):
     id: int
 
 
+class Pixels(Message, frozen=True):
+    """The next piece of an image, in answer to PixelsWanted."""
+
+    id: int
+    image: int  # its index in the prompt's images
+    data: bytes  # of uint8 [height, width, 3]
+
+
 class OpenLink(Message, frozen=True):
     """Open a link for sending KV to this engine, unless there is one."""
 
@@ -114,7 +125,7 @@ class CloseLink(Message, frozen=True):
     receiver: str  # its key
 
 
-EngineRequest = AddRequest | Abort | OpenLink | CloseLink
+EngineRequest = AddRequest | Abort | Pixels | OpenLink | CloseLink
 
 
 # From an engine to a router
@@ -156,6 +167,11 @@ class PromptProgress(Message, frozen=True):
     num_computed_tokens: int
 
 
+class PixelsWanted(Message, frozen=True):
+    id: int
+    image: int  # its index in the prompt's images
+
+
 class BlocksReserved(Message, frozen=True):
     id: int
 
@@ -188,6 +204,7 @@ class EngineCounters(Struct):
     prompt_tokens_from_host: int = 0  # the part of prompt_tokens_cached that came from the host cache
     prompt_tokens_from_disk: int = 0  # the part that came from the disk cache
     prompt_tokens_from_peer: int = 0  # the part that was fetched from another engine
+    image_tokens_encoded: int = 0  # by the vision tower
     preemptions: int = 0
     tokens_recomputed: int = 0
     kv_tokens_received: int = 0
@@ -271,7 +288,9 @@ class LinkStatus(Message, frozen=True):
 
 
 RequestUpdate = (
-    Scheduled | PromptProgress | BlocksReserved | ReservationRevoked | KVReceived | TokenOutput | TransferFailed
+    (Scheduled | PromptProgress | PixelsWanted)
+    | (BlocksReserved | ReservationRevoked | KVReceived)
+    | (TokenOutput | TransferFailed)
 )
 EngineOutput = RequestUpdate | EngineInfo | EngineStats | StepTiming | CacheChanged | LoadTimes | OtherLoad | LinkStatus
 

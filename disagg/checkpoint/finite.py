@@ -8,6 +8,7 @@ from torch import Tensor
 from topology.errors import Refused
 
 MAX_PENDING = 1024  # each pending scalar holds a block of the CUDA allocator
+CLIPPING_BOUNDS = (".input_min", ".input_max", ".output_min", ".output_max")  # in Gemma 4's tower; infinite if unused
 
 
 class FiniteCheck:
@@ -21,6 +22,8 @@ class FiniteCheck:
         problem = f"{name} holds NaN or infinity, so the checkpoint is damaged"
         if torch.finfo(values.dtype).max < 1e-3 * torch.finfo(stored_dtype).max:
             problem = f"{name} holds NaN, infinity or a number too large for {str(values.dtype).split('.')[1]}"
+        if name.endswith(CLIPPING_BOUNDS):
+            values = values.clamp(-1, 1)
         if values.numel():
             self._add(values.aminmax(), math.inf, problem)  # NaN propagates, and is not below any limit
 

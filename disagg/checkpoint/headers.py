@@ -30,6 +30,9 @@ OTHER_NAMES = tuple(
         (r"^lm_head\.", "head."),
         (r"^model\.hc_head\.hc_", "hc_head_"),
         (r"\.attn\.kv_norm\.", ".attn.norm."),
+        # Gemma 4 12B's vision embedder, as it is published.
+        (r"^model\.embed_vision\.(?=patch_|pos_)", "model.vision_embedder."),
+        (r"\.multimodal_embedder\.", "."),
         # EAGLE-3's authors call its only layer so.
         (r"^model\.layers\.0\.", "midlayer."),
         # transformers' name for a per-tensor fp8 scale, as in Ministral 3. Despite "inv", it multiplies the weights.
@@ -120,8 +123,9 @@ class StoredTensors:
 
 
 def usual_name(stored_name: str) -> str:
-    """Normalizes a stored name: drops `language_model.`, and adds the ".weight" that stacked experts lack."""
-    name = stored_name.replace("language_model.", "", 1)
+    """Normalizes a stored name: drops a wrapper's own levels, and adds the ".weight" that stacked experts lack."""
+    name = stored_name.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)
+    name = name.replace("vision_tower.vision_model.", "vision_tower.", 1)
     return f"{name}.weight" if name.endswith("_proj") else name
 
 

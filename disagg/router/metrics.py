@@ -59,6 +59,7 @@ INSTANCE_COUNTERS = {
     "prompt_tokens_from_host": "Cached prompt tokens that came back from host memory.",
     "prompt_tokens_from_disk": "Cached prompt tokens that came back from the disk cache.",
     "prompt_tokens_from_peer": "Cached prompt tokens that were fetched from another engine.",
+    "image_tokens_encoded": "Image tokens that the vision tower computed.",
     "draft_tokens": "Tokens that speculative decoding drafted.",
     "draft_tokens_accepted": "Draft tokens that were accepted.",
     "tokens_recomputed": "Tokens computed again after preemption.",

@@ -60,6 +60,12 @@ class EngineClient(Endpoint):
         if not self._backlog_sender or self._backlog_sender.done():
             self._backlog_sender = asyncio.create_task(self._send_backlog())
 
+    async def send_pixels(self, pixels: protocol.Pixels) -> None:
+        """Waits until the socket has taken them, so that a large image does not hold up other requests."""
+        self._channel.send([pixels])
+        with suppress(OSError):  # `read_outputs` gets the error too, and handles it
+            await self._channel.drain()
+
     def open_link(self, receiver: "EngineClient") -> None:
         self._channel.send([protocol.OpenLink(receiver.peer)])
 

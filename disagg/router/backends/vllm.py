@@ -58,6 +58,7 @@ UNREPORTED_COUNTERS = (
     "prompt_tokens_from_host",
     "prompt_tokens_from_disk",
     "prompt_tokens_from_peer",
+    "image_tokens_encoded",
     "draft_tokens",
     "draft_tokens_accepted",
     "non_finite_logits",
