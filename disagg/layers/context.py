@@ -15,6 +15,7 @@ from topology.errors import Refused
 
 if TYPE_CHECKING:
     from disagg.kernels.interface import AttentionMetadata
+    from disagg.layers.norm import RMSNorm
     from kv_transfer.tensor import KVTensor
 
 T = TypeVar("T")
@@ -66,6 +67,13 @@ class Communicator:
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums over the ranks, in place."""
         return x
+
+    def all_reduce_and_norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
+        """Sums x [tokens, hidden] over the ranks in place, and returns the sum's norm. A subclass may fuse the two."""
+        return norm(self.all_reduce(x))
+
+    def tune_all_reduce(self, hidden_size: int, dtype: str) -> None:
+        """A collective that chooses the fastest way to sum the model's hidden states."""
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[...] from each rank -> [size, ...]"""
@@ -131,6 +139,9 @@ class LayerBatch:
     table_offsets: Tensor  # [tokens]: where each token's sequence starts in the flattened block tables
     caches: list[PagedCache]  # those of the layer's CompositeSpec, in its order
     picks: Tensor | None  # [tokens, top_k]: the entries that the latest indexer selected, for later layers to reuse
+    # A layer's last all-reduce may also compute the next layer's `input_norm`, and leave the result in `normed`.
+    next_norm: RMSNorm | None = None
+    normed: Tensor | None = None  # [tokens, hidden]
 
     @property
     def row_positions(self) -> RowPositions:

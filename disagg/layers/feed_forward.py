@@ -28,16 +28,22 @@ class FeedForward(Module, ABC):
     local_width: int  # intermediate activations per token on this rank, for memory estimates
     exchange_width = 0  # with EP: worst-case buffer elements on this rank, per token of the largest batch
 
-    @abstractmethod
+    def __init__(self, context: BuildContext) -> None:
+        self._tp = context.tp
+
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """residual + scale * block(x), all [tokens, hidden]. The result reuses the residual's memory."""
+        return run_through(self.pausing(x, batch, residual, scale))
 
     def pausing(
         self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0
     ) -> Pausing[Tensor]:
         """Like `__call__`, but yields while EP collectives are in flight."""
-        yield from ()
-        return self(x, batch, residual, scale)
+        return self._tp.all_reduce((yield from self.partial_sum(x, batch, residual, scale)))
+
+    @abstractmethod
+    def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
+        """This TP rank's term of `pausing`, which the caller must all-reduce."""
 
 
 class MLP(FeedForward):
@@ -50,6 +56,7 @@ class MLP(FeedForward):
         activation: Activation = SILU,
         names: tuple[str, str, str] = USUAL_NAMES,
     ) -> None:
+        super().__init__(context)
         gate, up, down = names
         local = context.shard_width(width)
         projections = [Projection(f"{name}.{part}", width, as_slice(local)) for part in (gate, up)]
@@ -57,16 +64,16 @@ class MLP(FeedForward):
         self.down_proj = RowParallelLinear(context, f"{name}.{down}", width, hidden_size, as_slice(local))
         self.local_width = len(local)
         self._activation = activation
-        self._tp = context.tp
 
-    def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
+        yield from ()
         if len(x) <= MAX_ROWS:
-            return self._tp.all_reduce(self.down_proj(self.gate_up_proj.gated(x, self._activation), residual, scale))
+            return self.down_proj(self.gate_up_proj.gated(x, self._activation), residual, scale)
         out = x.new_zeros(x.shape) if residual is None else residual
         num_parts = ceil(len(x) / MAX_ROWS)
         for x_part, out_part in zip(x.chunk(num_parts), out.chunk(num_parts), strict=True):
             self.down_proj(self.gate_up_proj.gated(x_part, self._activation), out_part, scale)
-        return self._tp.all_reduce(out)
+        return out
 
 
 @dataclass(frozen=True)
@@ -223,7 +230,7 @@ class MoE(FeedForward):
     def __init__(
         self, context: BuildContext, router: Router, experts: Experts, shared: SharedExperts | None = None
     ) -> None:
-        self._tp = context.tp
+        super().__init__(context)
         self._ep = context.ep
         self._router = router
         self._experts = experts
@@ -235,12 +242,7 @@ class MoE(FeedForward):
             config = experts.config
             self.exchange_width = context.ep.size * ((2 + config.top_k) * config.hidden_size + experts.local_width)
 
-    def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        return run_through(self.pausing(x, batch, residual, scale))
-
-    def pausing(
-        self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0
-    ) -> Pausing[Tensor]:
+    def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
         token_ids = batch.outputs_of(batch.token_ids) if self._router.needs_token_ids else None
         add_shared = self._shared.start(x) if self._shared else None
         if batch.dp_max_tokens:
@@ -250,10 +252,10 @@ class MoE(FeedForward):
         if add_shared:
             add_shared(partial_sum)
         if residual is None:
-            return self._tp.all_reduce(partial_sum if scale == 1 else partial_sum.mul_(scale))
+            return partial_sum if scale == 1 else partial_sum.mul_(scale)
         if self._tp.rank:
             residual.zero_()  # only TP rank 0 keeps the residual, so that the all-reduce adds it once
-        return self._tp.all_reduce(residual.add_(partial_sum, alpha=scale))
+        return residual.add_(partial_sum, alpha=scale)
 
     def _route(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The experts' input [tokens, hidden], and their ids and weights [tokens, top_k]."""

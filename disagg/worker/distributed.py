@@ -6,29 +6,36 @@ This uses torch's backends directly. `init_process_group` keeps process-wide sta
 whereas the tests run a whole deployment in one.
 """
 
+import logging
 import os
 import socket
 from concurrent.futures import Future
 from datetime import timedelta
 from threading import Thread
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed
 from torch import Tensor
 
 from disagg.layers.context import Communicator, InFlight
+from disagg.layers.norm import RMSNorm
+from disagg.scheduler.graph_limits import min_dispatch_tokens
 from disagg.settings import Address, EngineSettings
 from disagg.worker.pipeline import Pipeline
+from kv_transfer.tensor import TORCH_DTYPES
 
+if TYPE_CHECKING:
+    from disagg.worker.custom_all_reduce import CustomAllReduce
+
+log = logging.getLogger(__name__)
 dist: Any = torch.distributed  # its back ends have no type annotations
 
 JOIN_SECONDS = 120.0
 # NCCL switches algorithm for large messages, and NVLS has been seen to gather in device order, not in rank order.
 CHECKED_GATHER_NUMBERS = {"cuda": 4 << 20, "cpu": 1024}
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the supervisor finds a dead or frozen rank long before this
-ALL_TO_ALL_VARIABLE = "DISAGG_NCCL_ALL_TO_ALL"  # opt-in, as it has never run between GPUs
-MIN_NCCL_DISPATCH_TOKENS = 513  # a smaller step may be a CUDA graph, which cannot wait for the experts' token counts
+CUSTOM_ALL_REDUCE_VARIABLE = "DISAGG_CUSTOM_ALL_REDUCE"  # 0 turns it off
 
 Communicators = tuple[Communicator, Communicator, Pipeline | None]  # for TP, for experts, and for pipeline stages
 
@@ -38,19 +45,11 @@ class CommunicatorError(Exception):
 
 
 class _TorchCommunicator(Communicator):
-    """All-gather and reduce-scatter are done as all-to-alls, which move as many bytes as a ring, in one hop."""
-
     _backend: Any
 
     def all_reduce(self, x: Tensor) -> Tensor:
         self._backend.allreduce([x]).wait()
         return x
-
-    def start_all_gather(self, x: Tensor) -> InFlight:
-        return self.start_all_to_all(x.expand(self.size, *x.shape), [1] * self.size, [1] * self.size)
-
-    def start_reduce_scatter(self, x: Tensor) -> InFlight:
-        return self.start_all_to_all(x, [1] * self.size, [1] * self.size).then(lambda parts: parts.sum(0))
 
     def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> InFlight:
         out = x.new_empty(sum(received), *x.shape[1:])
@@ -61,34 +60,57 @@ class _TorchCommunicator(Communicator):
 
 
 class NcclCommunicator(_TorchCommunicator):
+    _custom: "CustomAllReduce | None" = None
+
     def __init__(self, store: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = COLLECTIVE_TIMEOUT
         self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
-        self._uses_all_to_all = os.environ.get(ALL_TO_ALL_VARIABLE) == "1"
-        if self._uses_all_to_all:
-            self.min_dispatch_tokens = MIN_NCCL_DISPATCH_TOKENS
+        self.min_dispatch_tokens = min_dispatch_tokens(size)
+
+    def tune_all_reduce(self, hidden_size: int, dtype: str) -> None:
+        from disagg.worker.custom_all_reduce import CustomAllReduce, Unusable, format_timings  # it needs Triton
+
+        device = torch.device("cuda")
+        if not _all_agree(self, os.environ.get(CUSTOM_ALL_REDUCE_VARIABLE) != "0", device):
+            return
+        try:
+            custom = CustomAllReduce(self, hidden_size, TORCH_DTYPES[dtype], device)
+        except Unusable as cause:
+            log.warning("Using only NCCL, as the custom all-reduce is unusable: %s", cause)
+            return
+        log.info("All-reduce and RMSNorm, in microseconds:\n%s", format_timings(custom.timings))
+        if custom.is_ever_faster:
+            self._custom = custom
+        else:
+            custom.close()
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        total = self._custom(x) if self._custom else None
+        return super().all_reduce(x) if total is None else total
+
+    def all_reduce_and_norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
+        normed = self._custom(x, (norm.weight.data, norm.eps)) if self._custom else None
+        return super().all_reduce_and_norm(x, norm) if normed is None else normed
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return self._start_own_all_gather(x).wait()
-
-    def start_all_gather(self, x: Tensor) -> InFlight:
-        return super().start_all_gather(x) if self._uses_all_to_all else self._start_own_all_gather(x)
+        return self.start_all_gather(x).wait()
 
     def start_reduce_scatter(self, x: Tensor) -> InFlight:
-        if self._uses_all_to_all:
-            return super().start_reduce_scatter(x)
         own = torch.empty_like(x[0])
         return _in_flight(self._backend._reduce_scatter_base(own, x), own)
 
-    def _start_own_all_gather(self, x: Tensor) -> InFlight:
+    def start_all_gather(self, x: Tensor) -> InFlight:
         gathered = x.new_empty(self.size, *x.shape)
         return _in_flight(self._backend._allgather_base(gathered, x.contiguous()), gathered)
 
 
 class GlooCommunicator(_TorchCommunicator):
-    """With CUDA tensors, gloo can do little but all-reduce and broadcast."""
+    """With CUDA tensors, gloo can do little but all-reduce and broadcast.
+
+    Its asynchronous all-gather and reduce-scatter are all-to-alls, which move as many bytes as a ring, in one hop.
+    """
 
     supports_cuda_graphs = False
     min_dispatch_tokens = 64  # dispatch takes five collectives, and the padded exchange two
@@ -104,6 +126,12 @@ class GlooCommunicator(_TorchCommunicator):
         gathered = x.new_zeros(self.size, *x.shape)
         gathered[self.rank] = x
         return self.all_reduce(gathered)
+
+    def start_all_gather(self, x: Tensor) -> InFlight:
+        return self.start_all_to_all(x.expand(self.size, *x.shape), [1] * self.size, [1] * self.size)
+
+    def start_reduce_scatter(self, x: Tensor) -> InFlight:
+        return self.start_all_to_all(x, [1] * self.size, [1] * self.size).then(lambda parts: parts.sum(0))
 
     def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> InFlight:
         return super().start_all_to_all(x.cpu(), sent, received).then(lambda out: out.to(x.device))
@@ -153,6 +181,7 @@ def join_communicators(
                 torch.cuda.set_device(device)
             tp = join(f"tp{dp_rank}.{stage}", tp_rank, settings.tp)
             ep = join(f"ep{engine_rank}", dp_rank, settings.dp if settings.expert_parallel else 1)
+            _check_dispatch(ep, device)
             # Each pair of neighbouring stages has a communicator, named for the earlier stage's rank.
             previous = join(f"pp{rank - settings.tp}", 1, 2) if stage else None
             following = join(f"pp{rank}", 0, 2) if stage < settings.pp - 1 else None
@@ -168,6 +197,10 @@ def join_communicators(
         raise CommunicatorError(f"an all-reduce among the instance's ranks took over {timeout:g} s. {hint}.") from None
 
 
+def _all_agree(communicator: Communicator, vote: bool, device: torch.device) -> bool:
+    return bool(communicator.all_gather(torch.tensor([float(vote)], device=device)).all())
+
+
 def _check(communicator: Communicator, device: torch.device) -> None:
     size = communicator.size
     total = communicator.all_reduce(torch.tensor([communicator.rank + 1.0], device=device)).item()
@@ -178,3 +211,18 @@ def _check(communicator: Communicator, device: torch.device) -> None:
     if (gathered != torch.arange(size, device=device)[:, None]).any():
         order = gathered[:, 0].int().tolist()
         raise CommunicatorError(f"an all-gather returned the ranks in the order {order}. Try NCCL_NVLS_ENABLE=0.")
+
+
+def _check_dispatch(ep: Communicator, device: torch.device) -> None:
+    """Keeps to the padded exchange if an uneven all-to-all is wrong. This also makes NCCL allocate its buffers now."""
+    if ep.size == 1:
+        return
+    ranks = range(ep.size)
+    counts = [1 + ep.rank + other for other in ranks]  # the rows sent to each rank, and those received from it
+    repeats = torch.tensor(counts)
+    sent = torch.tensor([ep.rank * ep.size + other for other in ranks]).repeat_interleave(repeats)
+    expected = torch.tensor([other * ep.size + ep.rank for other in ranks]).repeat_interleave(repeats)
+    received = ep.start_all_to_all(sent.to(device), counts, counts).wait()
+    if not _all_agree(ep, received.cpu().equal(expected), device):
+        log.warning("An all-to-all gave wrong results, so the experts will get their tokens only by all-gather")
+        ep.min_dispatch_tokens = None

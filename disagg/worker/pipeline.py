@@ -30,7 +30,8 @@ class Pipeline:
         while self._sends and self._sends[0].is_done():
             self._sends.popleft().wait()  # raises its error, if it has one
         if self._following:
-            self._sends.append(self._following.start_broadcast(hidden.contiguous()))
+            copy = hidden.clone(memory_format=torch.contiguous_format)  # the next graph may overwrite `hidden`
+            self._sends.append(self._following.start_broadcast(copy))
 
     def minimum(self, x: Tensor) -> Tensor:
         """The minimum of a scalar over all stages. It is passed along to the last stage, and back."""

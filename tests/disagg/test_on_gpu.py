@@ -20,7 +20,7 @@ from disagg.runner.drafters.network import NetworkDrafter
 from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
 from disagg.scheduler.speculation import DraftPolicy
-from disagg.worker.distributed import ALL_TO_ALL_VARIABLE, NcclCommunicator
+from disagg.worker.distributed import NcclCommunicator
 from kv_transfer import host_memory
 from tests.answers import assert_greedy_like_transformers, logprob_errors, together
 from tests.disagg.runner.test_drafters import make_drafter
@@ -176,11 +176,10 @@ def test_sampling_options_and_preemption_with_overlapped_steps(tiny):
         assert stack.total("tokens_recomputed") > 0
 
 
-@pytest.mark.parametrize(("overlap", "all_to_all"), [(False, "0"), (True, "0"), (True, "1")])
+@pytest.mark.parametrize("overlap", [False, True])
 @torch.inference_mode()
-def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny, monkeypatch, overlap, all_to_all):
+def test_nccl_runs_inside_the_graphs_and_padding_holds_beyond_the_largest(tiny, monkeypatch, overlap):
     """Groups of one rank, which are told that other ranks have more tokens."""
-    monkeypatch.setenv(ALL_TO_ALL_VARIABLE, all_to_all)
     monkeypatch.setattr(dual_batch, "MIN_SPLIT_TOKENS", 4)
     folder, device = tiny("deepseek-v3"), torch.device("cuda")
     settings = replace(SETTINGS, device="cuda", max_num_seqs=8, max_num_batched_tokens=37, dual_batch_overlap=overlap)

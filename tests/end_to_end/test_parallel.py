@@ -5,7 +5,6 @@
 import pytest
 
 from disagg.checkpoint.hub import find_folder, weight_files
-from disagg.worker.distributed import ALL_TO_ALL_VARIABLE
 from tests.answers import assert_greedy_like_transformers, logprob_errors
 from tests.deployments import deploy
 from tests.local_stack import Client, random_prompt
@@ -45,19 +44,16 @@ def test_a_layout_hands_off_and_fetches(tiny, device, layout):
         client.wait_until_idle()
 
 
-@pytest.mark.parametrize("exchange", ["padded", "dispatch"])
 @pytest.mark.parametrize("overlap", ["no-dual-batch-overlap", "dual-batch-overlap"])
-def test_sharded_experts(tiny, device, overlap, exchange):
-    """Dispatch needs a step of over 512 tokens. Decode steps of over 24 sequences replay a graph of two halves."""
-    if (device, exchange) == ("cpu", "padded"):
-        pytest.skip("gloo always dispatches large steps")
+def test_sharded_experts(tiny, device, overlap):
+    """NCCL dispatches over 1,536 tokens at once. With overlap, decode steps of over 24 replay a graph of two halves."""
     layout = f"--prefill-dp 2 --decode-dp 2 --expert-parallel --{overlap} --max-num-seqs 40"
-    options = [*launch_options(device, layout), "--max-num-batched-tokens", 2047]
-    folder = tiny("deepseek-v3")
-    with deploy("--model", folder, *options, env={ALL_TO_ALL_VARIABLE: str(int(exchange == "dispatch"))}) as deployment:
+    options = [*launch_options(device, layout), "--max-num-batched-tokens", 4095, "--max-model-len", 4096]
+    folder = tiny("deepseek-v3", max_position_embeddings=4096)
+    with deploy("--model", folder, *options) as deployment:
         client = Client(deployment.url)
         assert_graphs_are_on(deployment)
-        assert_greedy_like_transformers(client, folder, [random_prompt(1500)], route="handoff")
+        assert_greedy_like_transformers(client, folder, [random_prompt(3300)], route="handoff")
         assert_greedy_like_transformers(client, folder, [random_prompt(1400), *PROMPTS], route="decode-0")
         prompts = [random_prompt(length) for length in range(1, 80)]
         assert_greedy_like_transformers(client, folder, prompts, route="handoff", max_tokens=60)

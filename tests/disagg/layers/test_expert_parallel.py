@@ -9,7 +9,6 @@ import torch
 
 from disagg.layers.context import run_through
 from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
-from disagg.runner.forward import MAX_DECODE_SIZE
 from disagg.worker import distributed, expert_load
 from disagg.worker.distributed import join_communicators, serve_store
 from tests.answers import assert_greedy_like_transformers
@@ -42,8 +41,7 @@ def on_each_rank(size, device, function):
 
 
 @pytest.mark.parametrize(("device", "size"), [("cpu", 3), pytest.param("cuda", 2, marks=pytest.mark.multi_gpu)])
-def test_a_token_goes_once_to_each_rank_that_has_an_expert_of_its(monkeypatch, device, size):
-    monkeypatch.setenv(distributed.ALL_TO_ALL_VARIABLE, "1")
+def test_a_token_goes_once_to_each_rank_that_has_an_expert_of_its(device, size):
     choices = [[[0, 1], [1, 6], [6, 0], [5, 4]], [[4, 6]], [[6, 5], [0, 5]]][:size]  # of 3 ranks, the second gets none
 
     def exchange(ep, own):
@@ -59,12 +57,8 @@ def test_a_token_goes_once_to_each_rank_that_has_an_expert_of_its(monkeypatch, d
     assert on_each_rank(size, device, exchange) == [(True, False)] * size
 
 
-@pytest.mark.parametrize(
-    ("device", "all_to_all"), [("cpu", ""), *(pytest.param("cuda", each, marks=pytest.mark.multi_gpu) for each in "01")]
-)
-def test_the_padded_exchange_has_fixed_shapes(monkeypatch, device, all_to_all):
-    monkeypatch.setenv(distributed.ALL_TO_ALL_VARIABLE, all_to_all)
-
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.multi_gpu)])
+def test_the_padded_exchange_has_fixed_shapes(device):
     def exchange(ep, own):
         x = torch.tensor([[[1.0], [2.0], [3.0]], [[4.0]]][ep.rank], device=own)
         padded = PaddedExchange(ep, len(x), 3)
@@ -74,8 +68,18 @@ def test_the_padded_exchange_has_fixed_shapes(monkeypatch, device, all_to_all):
     assert on_each_rank(2, device, exchange) == [([1, 2, 3, 4, 0, 0], own) for own in ([11, 22, 33], [44])]
 
 
-def test_no_step_that_a_graph_could_hold_is_dispatched_under_nccl():
-    assert distributed.MIN_NCCL_DISPATCH_TOKENS > MAX_DECODE_SIZE
+def test_no_rank_dispatches_if_an_all_to_all_is_wrong_on_one(monkeypatch):
+    def threshold(ep, _):
+        return ep.min_dispatch_tokens
+
+    assert on_each_rank(2, "cpu", threshold) == [64, 64]
+    start = distributed.GlooCommunicator.start_all_to_all
+    monkeypatch.setattr(
+        distributed.GlooCommunicator,
+        "start_all_to_all",
+        lambda ep, *arguments: start(ep, *arguments).then(lambda rows: rows.flip(0) if ep.rank else rows),
+    )
+    assert on_each_rank(2, "cpu", threshold) == [None, None]
 
 
 @pytest.mark.parametrize(
