@@ -27,7 +27,7 @@ from typing import Literal
 from msgspec import Struct
 
 from disagg.prompt import Prompt
-from disagg.settings import Address
+from disagg.settings import Address, LogprobsMode
 from kv_transfer.messages import Message, PathName, RankMetadata, TransferFailed
 
 ENGINE_CALLER = "engine"  # the name under which one engine calls another
@@ -64,6 +64,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     priority: int = 0  # a lower one is scheduled first, and preempted last
     logprobs: int | None = None  # how many alternatives to report with each token
     prompt_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @property
     def has_penalties(self) -> bool:
@@ -132,7 +133,7 @@ EngineRequest = AddRequest | Abort | Pixels | OpenLink | CloseLink
 
 
 class EngineInfo(Message, frozen=True):
-    """An engine's first message on each connection."""
+    """An engine's first message on each connection. It is sent again when the weights change."""
 
     key: str  # 12 random hex digits, new with each KV cache
     ranks: tuple[RankMetadata, ...]
@@ -177,7 +178,7 @@ class BlocksReserved(Message, frozen=True):
 
 
 class ReservationRevoked(Message, frozen=True):
-    """The engine needed the sequence's blocks or its cached prefix for others. Nothing failed: send it again."""
+    """The engine needed the sequence's blocks or cached prefix for others, or is suspended. Send it again."""
 
     id: int
 

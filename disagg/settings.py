@@ -8,6 +8,26 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 KVDtype = Literal["float32", "bfloat16", "float16", "fp8"]
 Collectives = Literal["nccl", "gloo"]
 DrafterKind = Literal["ngram", "mtp", "eagle3", "draft"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+WeightsPlace = Literal["device", "host", "discarded"]
+
+
+class ReceivedFile(NamedTuple):
+    """Tensors that a trainer has sent, as safetensors in an anonymous file that the node's agent keeps open."""
+
+    path: str  # under /proc
+    name: str
+    digest: int
+
+
+class Residency(NamedTuple):
+    """Which of a rank's memory is on its device. The default is a rank that is awake."""
+
+    weights: WeightsPlace = "device"
+    has_kv_cache: bool = True
+
+
+AWAKE = Residency()
 
 
 class HostPoolFile(NamedTuple):
@@ -46,6 +66,7 @@ class EngineSettings:
     quantization: Literal["fp8"] | None = None  # applied to a 16-bit checkpoint as it loads
     hf_overrides: str = ""  # only for the fingerprint, as the model's config already has them
     enforce_eager: bool = False
+    enable_sleep_mode: bool = False  # on a GPU, weights and KV then come from CUDA's virtual memory API
     prefix_caching: bool = True
     speculate: DrafterKind | None = None
     target_gap_ms: float | None = None  # the inter-token latency target; None fills steps to max_num_batched_tokens
@@ -54,6 +75,10 @@ class EngineSettings:
     def engine_ranks(self) -> int:
         """The number of ranks that one scheduler leads: a TP group for each pipeline stage."""
         return self.tp * self.pp
+
+    @property
+    def can_sleep(self) -> bool:
+        return self.enable_sleep_mode or self.device == "cpu"
 
     @property
     def world_size(self) -> int:
@@ -75,6 +100,10 @@ class RouterSettings:
     host: str = "127.0.0.1"
     port: int = 8192
     api_keys: tuple[str, ...] = ()  # each is a tenant; the first is the operator's
+    admin_key: str | None = None  # for the routes that change what every client gets
+    control_port: int | None = None  # the launcher's, on loopback; it carries those routes out
+    control_token: str | None = None
+    cache_epoch: str = ""  # part of every cache salt, so a new one resets the prefix cache in every tier
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in the certificate's file
     allowed_media_domains: tuple[str, ...] = ()  # lowercase host names or IP addresses, without brackets
@@ -87,6 +116,7 @@ class RouterSettings:
     max_queued_requests: int = 1024
     tool_call_parser: str | None = None  # None detects it from the checkpoint
     reasoning_parser: str | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # for requests that name none
     otlp_traces_endpoint: str | None = None
     vllm_dtype: Dtype | None = None  # for /status, as vLLM does not report it; None if vLLM chooses
 

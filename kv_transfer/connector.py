@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kv_transfer import messages
@@ -65,6 +66,10 @@ class Connector:
     def waits_for_disk(self) -> bool:
         """Whether the disk cache's threads are at work."""
         return bool(self._copier and self._copier.disk and self._copier.disk.busy)
+
+    def set_model(self, model: str) -> None:
+        """After new weights have been loaded. Open links stay, and a new one needs the same weights at both ends."""
+        self.metadata = replace(self.metadata, model=model)
 
     def apply(self, command: messages.ConnectorCommand) -> None:
         match command:

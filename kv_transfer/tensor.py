@@ -16,6 +16,8 @@ TORCH_DTYPES = {
 }
 FP8_MAX = 448.0
 
+Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]  # like torch.empty, on one device
+
 
 @dataclass(frozen=True)
 class KVTensor:
@@ -26,12 +28,15 @@ class KVTensor:
     rotated: Tensor | None = None  # [..., heads, slots, rotated_dim]: the end of an fp8 latent, which `values` lacks
 
     @staticmethod
-    def allocate(layout: KVLayout, num_slots: int, device: torch.device) -> "KVTensor":
+    def allocate(
+        layout: KVLayout, num_slots: int, device: torch.device, allocator: Allocator | None = None
+    ) -> "KVTensor":
+        empty = allocator or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
         shape = (layout.rank_layers, layout.parts, len(layout.heads_of(0)), num_slots)
         rotated_dim = layout.rotated_dim if layout.dtype == "fp8" else 0
-        values = torch.empty(*shape, layout.dim - rotated_dim, dtype=TORCH_DTYPES[layout.dtype], device=device)
-        scales = torch.empty(shape, device=device) if layout.dtype == "fp8" else None
-        rotated = values.new_empty(*shape, rotated_dim, dtype=TORCH_DTYPES[ROTATED_DTYPE]) if rotated_dim else None
+        values = empty((*shape, layout.dim - rotated_dim), TORCH_DTYPES[layout.dtype])
+        scales = empty(shape, torch.float32) if layout.dtype == "fp8" else None
+        rotated = empty((*shape, rotated_dim), TORCH_DTYPES[ROTATED_DTYPE]) if rotated_dim else None
         return KVTensor(values, scales, rotated)
 
     @staticmethod

@@ -295,6 +295,12 @@ class CacheManager:
                 pool.uncache(block_hash)
             self.tiers.forget(index, hashes)
 
+    def clear(self) -> None:
+        """Empties the device's prefix cache. No sequence or transfer may hold a block."""
+        for _, pool in self._pools:
+            for block_hash in list(pool.hashes):
+                pool.uncache(block_hash)
+
     def _hashes_of(self, hit: PrefixHit, group: int) -> list[bytes]:
         """The hashes of a group's blocks in the hit."""
         size = self.groups.block_sizes[group]

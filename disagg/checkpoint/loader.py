@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,65 @@ from disagg.checkpoint.finite import FiniteCheck
 from disagg.checkpoint.headers import Located, StoredTensors, TensorHeader, usual_name
 from disagg.checkpoint.hub import WEIGHTS_INDEX, weight_files
 from disagg.layers.module import StoredKind, TensorSlice, WantedTensor
-from kv_transfer.tensor import TORCH_DTYPES
+from kv_transfer.tensor import TORCH_DTYPES, Allocator
 from topology.errors import Refused
 
 DTYPES = TORCH_DTYPES | {"uint8": torch.uint8, "int32": torch.int32}
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
-class _Loader(ABC):
-    def __init__(self, device: torch.device, on_loaded: Callable[[int], None] | None = None) -> None:
-        """`on_loaded` is called with the bytes of each slice."""
+class TensorFiles:
+    """Safetensors files that are read as one checkpoint."""
+
+    def __init__(self, paths: Sequence[Path], may_repeat: bool = False) -> None:
+        self._files: dict[str, Any] = {}  # tensor name -> open safetensors file
+        headers = {}
+        seen: set[str] = set()
+        for path in paths:
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise Refused(f"cannot read {path} ({error}); download or copy it again") from None
+            names = file.keys()
+            repeated = seen.intersection(map(usual_name, names))
+            if repeated and not may_repeat:
+                raise Refused(f"{path.name} and another file in {path.parent} both hold {min(repeated)}; keep only one")
+            seen.update(map(usual_name, names))
+            for name in names:
+                entry = file.get_slice(name)
+                headers[name] = TensorHeader(entry.get_dtype(), tuple(entry.get_shape()))
+                self._files[name] = file
+        self.stored = StoredTensors(headers)
+
+    def whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
+        stored = self.mapped(self.stored.require(WantedTensor(TensorSlice(name, shape), kind))).view(shape)
+        if kind in ("uint8", "e8m0"):
+            return stored.view(torch.uint8)
+        return stored.float() if stored.dtype == torch.float8_e8m0fnu else stored
+
+    def mapped(self, found: Located) -> Tensor:
+        """The tensor is memory-mapped, so slicing it reads only the pages of that slice."""
+        tensor: Tensor = self._files[found.stored_name].get_tensor(found.stored_name)
+        return tensor[found.indices] if found.indices else tensor
+
+
+class Loader(ABC):
+    def __init__(
+        self, device: torch.device, on_loaded: Callable[[int], None] | None = None, received: Sequence[TensorFiles] = ()
+    ) -> None:
+        """`on_loaded` is called with the bytes of each slice.
+
+        `received` has a trainer's tensors, newest first. They take the place of the checkpoint's.
+        """
         self.device = device
-        self._on_loaded = on_loaded
+        self.on_loaded = on_loaded
+        self.allocate: Allocator | None = None  # of the tensors that the model keeps; None is torch's
+        self._received = received
         self._finite = FiniteCheck()
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        if self.allocate:
+            return self.allocate(shape, DTYPES[dtype])
         return torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
 
     def read_into(self, target: Tensor, source: TensorSlice) -> None:
@@ -49,60 +93,49 @@ class _Loader(ABC):
         self._finite.finish()
 
     def _slice(self, source: TensorSlice, kind: StoredKind) -> Tensor:
-        whole = self._whole_tensor(source.name, source.checkpoint_shape, kind)
+        read = next((each.whole_tensor for each in self._received if each.stored.find(source.name)), self._whole_tensor)
+        whole = read(source.name, source.checkpoint_shape, kind)
         if source.transposed:
             whole = whole.mT
         part = (whole.view(torch.uint8) if kind == "fp8" else whole)[source.indices]
-        if self._on_loaded:
-            self._on_loaded(part.nbytes)
+        if self.on_loaded:
+            self.on_loaded(part.nbytes)
         return part
+
+    @abstractmethod
+    def has_differing(self, name: str, other_name: str) -> bool: ...
 
     @abstractmethod
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor: ...
 
 
-class SafetensorsLoader(_Loader):
-    def __init__(self, folder: Path, device: torch.device, on_loaded: Callable[[int], None] | None = None) -> None:
-        super().__init__(device, on_loaded)
-        self._files: dict[str, Any] = {}  # tensor name -> open safetensors file
-        headers = {}
-        seen: set[str] = set()
-        for path in weight_files(folder):
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise Refused(f"cannot read {path} ({error}); download or copy it again") from None
-            names = file.keys()
-            repeated = seen.intersection(map(usual_name, names))
-            if repeated and not (folder / WEIGHTS_INDEX).exists():
-                raise Refused(f"{path.name} and another file in {folder} both hold {min(repeated)}; keep only one")
-            seen.update(map(usual_name, names))
-            for name in names:
-                entry = file.get_slice(name)
-                headers[name] = TensorHeader(entry.get_dtype(), tuple(entry.get_shape()))
-                self._files[name] = file
-        self.stored = StoredTensors(headers)
+class SafetensorsLoader(Loader):
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        on_loaded: Callable[[int], None] | None = None,
+        received: Sequence[TensorFiles] = (),
+    ) -> None:
+        super().__init__(device, on_loaded, received)
+        self._files = TensorFiles(weight_files(folder), may_repeat=(folder / WEIGHTS_INDEX).exists())
+        self.stored = self._files.stored
 
     def has_differing(self, name: str, other_name: str) -> bool:
-        found = [self.stored.find(each) for each in (name, other_name)]
+        """A trainer sends tied tensors only once, so both come from the newest file that has either."""
+        names = name, other_name
+        files = next((each for each in self._received if any(map(each.stored.find, names))), self._files)
+        found = list(map(files.stored.find, names))
         if None in found:
             return False
-        first, second = (self._mapped(each) for each in found if each)
+        first, second = (files.mapped(each) for each in found if each)
         return first.dtype in FLOATS and not first.equal(second.to(first.dtype))
 
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
-        stored = self._mapped(self.stored.require(WantedTensor(TensorSlice(name, shape), kind))).view(shape)
-        if kind in ("uint8", "e8m0"):
-            return stored.view(torch.uint8)
-        return stored.float() if stored.dtype == torch.float8_e8m0fnu else stored
-
-    def _mapped(self, found: Located) -> Tensor:
-        """The tensor is memory-mapped, so slicing it reads only the pages of that slice."""
-        tensor: Tensor = self._files[found.stored_name].get_tensor(found.stored_name)
-        return tensor[found.indices] if found.indices else tensor
+        return self._files.whole_tensor(name, shape, kind)
 
 
-class DummyLoader(_Loader):
+class DummyLoader(Loader):
     """Random weights. Each tensor is seeded by its name, so that the model is the same at every TP, EP and PP size."""
 
     _latest: tuple[str, Tensor] | None = None  # cached, since stacked experts take many slices of one tensor
@@ -119,8 +152,8 @@ class DummyLoader(_Loader):
             return torch.arange(shape[-1], device=self.device).expand(shape)
         generator = torch.Generator(self.device).manual_seed(xxh32_intdigest(name.encode()))
         if kind == "e8m0":
-            return self.empty(shape, "uint8").fill_(120)
-        tensor = self.empty(shape, "float32" if kind in ("float", "fp8") else kind)
+            return torch.full(shape, 120, dtype=torch.uint8, device=self.device)
+        tensor = torch.empty(shape, dtype=DTYPES["float32" if kind in ("float", "fp8") else kind], device=self.device)
         if re.search(r"(weight_scale|weight_scale_inv|scales)$", name) or (name.endswith(".scale") and len(shape) > 1):
             return tensor.fill_(0.004)
         if name.endswith("g_idx"):

@@ -4,8 +4,9 @@ Connections to routers and to other engines are identified by name. The core put
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -62,6 +63,8 @@ class EngineCore:
         self.lockstep = lockstep
         self.steps = StepsInFlight(scheduler.settings.pp)
         self.expert_imbalance: ExpertImbalance | None = None  # the leader sets it
+        self.is_suspended = False
+        self._deferred: list[Callable[[float], None]] = []  # handlers of link events, which take the time
         self._info = info
         self._outgoing = OutgoingLinks(scheduler, info)
         self._incoming = IncomingLinks(scheduler, info)
@@ -76,6 +79,41 @@ class EngineCore:
         """`steps` matters for a data-parallel dummy batch, which has no sequences."""
         scheduler = self.scheduler
         return not (scheduler.sequences or scheduler.transfers.running or scheduler.exports.open or self.steps)
+
+    # New weights and sleep
+
+    def suspend(self, now: float) -> None:
+        """Hands every sequence back to its router. Once the engine is idle, nothing touches its weights or its KV.
+
+        Connections and links stay open.
+        """
+        scheduler = self.scheduler
+        self.is_suspended = True
+        self._outgoing.revoke_all(now)
+        handing_off = (each.sequence for each in scheduler.handoffs.open.values())
+        for sequence in dict.fromkeys((*scheduler.waiting, *scheduler.running, *handing_off)):
+            self.outbox.send(sequence.owner, protocol.ReservationRevoked(sequence.id))
+            scheduler.abort(sequence.id)
+        for export in list(scheduler.exports.open.values()):
+            self.outbox.send(export.link, TransferFailed(export.request.id, "the source is paused"))
+            scheduler.exports.cancel(export.request.id)
+
+    def set_weights(self, weights: str) -> None:
+        """The ranks have loaded these weights. No hash of the old ones can match again, in any tier."""
+        assert self.is_suspended and self.is_idle
+        if weights == self._info.weights:
+            return
+        ranks = tuple(replace(rank, model=weights) for rank in self._info.ranks)
+        self._info = self._outgoing.info = self._incoming.info = replace(self._info, weights=weights, ranks=ranks)
+        self.scheduler.cache.clear()
+        for router in self._routers:
+            self.outbox.send(router, self._info)
+
+    def resume(self, now: float) -> None:
+        self.is_suspended = False
+        deferred, self._deferred = self._deferred, []
+        for handle in deferred:
+            handle(now)
 
     # Connections
 
@@ -94,6 +132,10 @@ class EngineCore:
 
     def on_router_message(self, router: str, message: EngineRequest, now: float) -> None:
         match message:
+            case AddRequest() if self.is_suspended:
+                self.outbox.send(router, protocol.ReservationRevoked(message.id))
+            case protocol.OpenLink() | protocol.CloseLink() if self.is_suspended:
+                self._deferred.append(partial(self.on_router_message, router, message))
             case AddRequest() if message.prompt.weights != self._info.weights:
                 self.outbox.send(router, TransferFailed(message.id, "the request is for other weights"))
             case AddRequest() if message.send_to:
@@ -111,7 +153,9 @@ class EngineCore:
                 self._outgoing.close(message.receiver, now)
 
     def on_peer_message(self, name: str, message: PeerMessage, now: float) -> None:
-        if name in self._outgoing.by_name:
+        if self.is_suspended:
+            self._deferred.append(partial(self.on_peer_message, name, message))
+        elif name in self._outgoing.by_name:
             self._outgoing.on_message(name, message, now)
         elif name in self._incoming.by_name:
             self._incoming.on_message(name, message, now)
@@ -124,13 +168,18 @@ class EngineCore:
             self._outgoing.has_routers = bool(self._routers)
             self._outgoing.abort_all(name)
             self.scheduler.abort_all(name)
-        self._outgoing.on_connection_lost(name, now)
-        self._incoming.on_connection_lost(name, now)
+        elif self.is_suspended:
+            self._deferred.append(partial(self.on_connection_lost, name))
+        else:
+            self._outgoing.on_connection_lost(name, now)
+            self._incoming.on_connection_lost(name, now)
 
     # The ranks' connectors
 
     def on_connector_event(self, event: ConnectorEvent, now: float) -> None:
-        if isinstance(event, LinkReady):
+        if isinstance(event, LinkReady) and self.is_suspended:
+            self._deferred.append(partial(self.on_connector_event, event))
+        elif isinstance(event, LinkReady):
             self._outgoing.on_rank_connected(event, now)
             self._incoming.on_rank_connected(event, now)
         elif isinstance(event, DiskChanged):
@@ -142,8 +191,9 @@ class EngineCore:
 
     def advance(self, now: float) -> None:
         """Handles deadlines, and reserves blocks for hand-offs. It may be called while a step is being launched."""
-        self._outgoing.advance(now)
-        self._incoming.advance(now)
+        if not self.is_suspended:
+            self._outgoing.advance(now)
+            self._incoming.advance(now)
         self.scheduler.advance(now)
 
     # Steps
@@ -191,7 +241,7 @@ class EngineCore:
         if updates := self._take_updates(staging_in_use):
             for router in self._routers:
                 own = messages.setdefault(router, [])
-                is_new = bool(own) and own[0] is self._info  # EngineInfo must stay first
+                is_new = bool(own) and isinstance(own[0], EngineInfo)  # EngineInfo must stay first
                 messages[router] = own + updates if is_new else updates + own
         if now >= self._next_load_report and (len(self._routers) > 1 or any(self._routers.values())):
             self._next_load_report = now + LOAD_REPORT_SECONDS

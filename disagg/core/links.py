@@ -75,7 +75,7 @@ class _Links(ABC, Generic[LinkT]):
     def __init__(self, scheduler: Scheduler, info: EngineInfo) -> None:
         self._scheduler = scheduler
         self._outbox = scheduler.outbox
-        self._info = info
+        self.info = info
         self.by_name: dict[str, LinkT] = {}
         self._by_peer: dict[str, LinkT] = {}  # by the peer's key
         self._queue: list[LinkT] = []  # links to open, in order; the first is being opened
@@ -200,6 +200,15 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         for link in self._by_peer.values():
             link.waiting = {id: waiting for id, waiting in link.waiting.items() if waiting[1] != router}
 
+    def revoke_all(self, now: float) -> None:
+        """Ends all work on the links, as the engine is being suspended. Only one under test is closed."""
+        for link in self._by_peer.values():
+            for request, router in link.waiting.values():
+                self._outbox.send(router, protocol.ReservationRevoked(request.id))
+            link.waiting.clear()
+            if link.stage is Stage.TESTING:
+                self._fail(link, link.status.error or CONNECTION_LOST, now)
+
     def on_message(self, name: str, message: PeerMessage, now: float) -> None:
         link = self.by_name[name]
         match message:
@@ -252,7 +261,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         self.by_name[link.name] = link
         self._enter(link, Stage.WAITING, now + OPEN_SECONDS)
         self._outbox.to_call.append((link.name, link.peer.address))
-        self._outbox.send(link.name, protocol.LinkRequest(self._info.key, link.peer.key, self._info.ranks))
+        self._outbox.send(link.name, protocol.LinkRequest(self.info.key, link.peer.key, self.info.ranks))
 
     def _on_ranks_connected(self, link: _OutgoingLink, answer: LinkReady, now: float) -> None:
         if answer.error:
@@ -287,7 +296,7 @@ class OutgoingLinks(_Links[_OutgoingLink]):
         """Starts a test hand-off. The receiver acts as the router: on Scheduled, it adds its own sequence."""
         # The id is unique to this engine and this test, and negative, unlike those that routers give.
         serial = next(self._serials) % (1 << 14)
-        link.test = ~(serial << 48 | int(self._info.key, 16))
+        link.test = ~(serial << 48 | int(self.info.key, 16))
         self._enter(link, Stage.TESTING)
         self._scheduler.add_request(replace(_test_request(link.test), send_to=link.peer), link.name, link.name)
 
@@ -345,7 +354,7 @@ class IncomingLinks(_Links[_IncomingLink]):
             self._outbox.send(router, TransferFailed(request.id, CONNECTION_LOST))
 
     def on_request(self, name: str, request: protocol.LinkRequest, now: float) -> None:
-        if request.receiver != self._info.key:
+        if request.receiver != self.info.key:
             self._outbox.send(name, protocol.LinkAccepted(error="the other engine has restarted"))
             return
         if earlier := self._by_peer.get(request.sender):
@@ -379,7 +388,7 @@ class IncomingLinks(_Links[_IncomingLink]):
 
     def _on_ranks_connected(self, link: _IncomingLink, answer: LinkReady, now: float) -> None:
         self._enter(link, Stage.WAITING, link.deadline)
-        self._outbox.send(link.name, protocol.LinkAccepted(self._info.ranks, answer.error))
+        self._outbox.send(link.name, protocol.LinkAccepted(self.info.ranks, answer.error))
 
     def _on_deadline(self, link: _IncomingLink, now: float) -> None:
         self._disconnect(link, CONNECTION_LOST, now)

@@ -19,7 +19,7 @@ from disagg.router.pool import FIRST_VERSION, EndpointT, InstanceInfo, InstanceP
 from disagg.router.quarantine import Crash, Suspect, WatchedAttempt
 from disagg.router.status import InstanceState
 from disagg.router.tenants import Tenant
-from disagg.router.timeline import Attempt, Timeline
+from disagg.router.timeline import Attempt, Timeline, WeightSpan
 from topology.plan import Role
 
 log = logging.getLogger(__name__)
@@ -72,8 +72,8 @@ async def bind_version(pool: InstancePool[Any], context: RequestContext, fallbac
         if version is None:
             await pool.wait_for_change()
         else:
-            pool.requests_by_version[version] += 1
-            context.ticket.on_finish.callback(pool.requests_by_version.subtract, [version])
+            pool.bound[context.ticket] = version
+            context.ticket.on_finish.callback(pool.bound.pop, context.ticket, None)
             fingerprints = (instance.fingerprint for instance in pool.instances_of(version))
             context.summary.fingerprint = next(filter(None, fingerprints), None)
     return context.version
@@ -91,6 +91,13 @@ class AttemptPreempted(Exception):
     """An engine dropped the attempt to make room for others. The request is placed again, and no failure is counted."""
 
 
+class RequestAborted(ApiError):
+    """A trainer has paused the deployment, and ended all requests. An API that can, finishes the answer instead."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "The request was aborted by a pause. Send it again.", code="aborted")
+
+
 class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
     """What the dispatcher places and retries as one unit, usually one choice. Each back end has a subclass."""
 
@@ -105,6 +112,12 @@ class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
         self.suspect: Suspect | None = None  # set while the request is suspected of causing a crash
         # The back end records failed KV transfers here, so that the next placement can avoid those endpoints.
         self.failed_transfers: Counter[str] = Counter()  # by endpoint key
+        self.num_aborts: int | None = None  # the pool's count when this was first dispatched
+
+    @property
+    def num_generated(self) -> int:
+        """The tokens that the next attempt would continue after."""
+        return 0
 
     async def wait_for_capacity(self) -> None:
         """A back end may hold a request here before it is placed, unless its answer has begun."""
@@ -135,11 +148,14 @@ class Dispatcher(Generic[EndpointT]):
         silent_seconds = SILENT_SECONDS_TO_PROVE
         await bind_version(self._pool, request.context)
         request.suspect = self._pool.quarantine.find(request.digest)
+        if request.num_aborts is None:
+            request.num_aborts = self._pool.num_aborts
         while True:
             if not has_output:
                 await request.wait_for_capacity()
             placement = await self._wait_for_placement(request)
             request.context.summary.fingerprint = placement.decode.instance.fingerprint
+            span: WeightSpan | None = WeightSpan(request.num_generated, placement.decode.instance.fingerprint)
             for endpoint in placement.endpoints:
                 endpoint.last_chosen = time.monotonic_ns()
             instances = ">".join(endpoint.name for endpoint in placement.endpoints)
@@ -155,6 +171,9 @@ class Dispatcher(Generic[EndpointT]):
                     async with aclosing(request.attempt(placement)) as outputs:
                         async for output in outputs:
                             watched.on_outputs(len(output))
+                            if span:
+                                request.times.on_weights(span)
+                                span = None
                             if not has_output:
                                 has_output = True
                                 request.context.ticket.input.protect()  # an answer that has begun is never evicted
@@ -224,7 +243,7 @@ class Dispatcher(Generic[EndpointT]):
                 async with asyncio.timeout(MAX_WAIT_SECONDS):
                     return await self._place_when_possible(request)
             # Keep waiting while a replacement loads its weights. The supervisor stops one that makes no progress.
-            if not any(
+            if not self._pool.pause and not any(
                 instance.state in (InstanceState.DRAINING, InstanceState.STARTING) for instance in self._pool.instances
             ):
                 raise ApiError(503, f"No instance could serve the request for {MAX_WAIT_SECONDS:g} s.")
@@ -243,6 +262,8 @@ class Dispatcher(Generic[EndpointT]):
     def _place(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT] | None:
         """The best endpoints for the request, or None if none can take it now."""
         self._refuse_if_culprit(request)
+        if request.num_aborts != self._pool.num_aborts:
+            raise RequestAborted
         return place(request, _UsableEndpoints(self._pool, request))
 
     def _can_be_served_later(self, request: RoutedRequest[EndpointT, Any]) -> bool:
@@ -254,7 +275,7 @@ class Dispatcher(Generic[EndpointT]):
         names = {instance.name for instance in expected}
         if any(target.partition("/")[0] not in names for target in route.targets):
             return False
-        if route.alone:
+        if route.alone or any(instance.stands_alone for instance in expected):
             return True
         roles = {instance.role for instance in expected}
         return "colocated" in roles or roles == {"prefill", "decode"}
@@ -295,10 +316,16 @@ class _UsableEndpoints(Generic[EndpointT]):
 
     @property
     def is_colocated(self) -> bool:
-        return self.pool.colocated
+        return self.pool.colocated or self._stands_alone
+
+    @property
+    def _stands_alone(self) -> bool:
+        return not self.request.route.targets and self.pool.stands_alone(self.request.context.version)
 
     def candidates(self, role: Role | None, target: str | None) -> list[EndpointT]:
         request = self.request
+        if role == "colocated" and self._stands_alone:
+            role = None
         endpoints = self.pool.available(role, request.context.version)
         if target:
             endpoints = [endpoint for endpoint in endpoints if endpoint.matches(target)]

@@ -9,16 +9,20 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import countOf
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from disagg.router.admission import Ticket
+from disagg.router.errors import ApiError
 from disagg.router.placement import LinkState
 from disagg.router.quarantine import Quarantine
-from disagg.router.status import InstanceState, InstanceStats, InstanceStatus, LinkReport, RouterStatus
+from disagg.router.status import InstanceState, InstanceStats, InstanceStatus, LinkReport, Pause, RouterStatus
 from disagg.settings import Address, RouterSettings
 from topology.plan import Role
 
 FIRST_VERSION = 1
+RETIRED = "The model was updated before this answer was complete (see --version-timeout). Send the request again."
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class InstanceInfo:
     version: int = FIRST_VERSION  # of the model
     fingerprint: str | None = None  # of the weights that it has loaded; the same for all instances of a version
     admits: bool = True  # whether new requests may be bound to its version
+    is_retired: bool = False  # its version is out of time, so that version's remaining requests fail
+    stands_alone: bool = False  # an update in place has left its version with one role, so it does both jobs
+    pause: Pause | None = None  # it gets no requests, and they wait for it
+    num_aborts: int = 0  # how often a pause has ended all requests
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,10 @@ class Endpoint:
             return self.instance.name
         return f"{self.instance.name}/{self.dp_rank}"
 
+    @property
+    def may_serve(self) -> bool:
+        return self.healthy and not self.instance.pause
+
     def matches(self, target: str) -> bool:
         """Whether it can take a request for `INSTANCE` or `INSTANCE/RANK`."""
         name, _, rank = target.partition("/")
@@ -131,7 +143,8 @@ class InstancePool(ABC, Generic[EndpointT]):
         self.endpoints: dict[str, EndpointT] = {}  # by key
         self.engine_totals = EngineTotals()
         self.quarantine = Quarantine(self._wake_requests)
-        self.requests_by_version: Counter[int] = Counter()
+        self.bound: dict[Ticket, int] = {}  # the version of each unfinished request
+        self.num_aborts = 0
         self._live: dict[str, InstanceInfo] = {}  # the ready and draining instances, by incarnation
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by incarnation
         self._changed = asyncio.Event()
@@ -188,6 +201,10 @@ class InstancePool(ABC, Generic[EndpointT]):
         counted = self.engine_totals.counted
         self.engine_totals.counted = {key: counted[key] for key in counted if key.rpartition("/")[0] in self._live}
         self.quarantine.keep_only(self._live)
+        self.num_aborts = max([self.num_aborts, *(each.num_aborts for each in instances)])
+        if retired := {each.version for each in instances if each.is_retired}:
+            for ticket in [ticket for ticket, version in self.bound.items() if version in retired]:
+                ticket.interrupt(ApiError(503, RETIRED, code="version_retired"))
         self.notify_changed()
 
     def latest_info(self, instance: InstanceInfo) -> InstanceInfo:
@@ -225,7 +242,7 @@ class InstancePool(ABC, Generic[EndpointT]):
     def _version_cost(self, version: int) -> tuple[bool, float]:
         """Balances requests across versions in proportion to how many engines each has."""
         num_endpoints = max(1, len(self.available(None, version)))
-        return not self._can_serve(version), (self.requests_by_version[version] + 1) / num_endpoints
+        return not self._can_serve(version), (countOf(self.bound.values(), version) + 1) / num_endpoints
 
     def instances_of(self, version: int | None) -> list[InstanceInfo]:
         return [instance for instance in self.instances if instance.version == version]
@@ -235,12 +252,21 @@ class InstancePool(ABC, Generic[EndpointT]):
         return any(instance.role == "colocated" for instance in self.instances)
 
     @property
+    def pause(self) -> Pause | None:
+        return next((instance.pause for instance in self.instances if instance.pause), None)
+
+    def stands_alone(self, version: int | None) -> bool:
+        return any(instance.stands_alone and instance.version == version for instance in self.instances)
+
+    @property
     def ready(self) -> bool:
-        """Whether a request could be served now."""
+        """Whether a request could be served now, or once a pause ends. Trainers wait for this before they resume."""
+        if self.pause:
+            return bool(self._live)
         return any(map(self._can_serve, {instance.version for instance in self.instances if instance.admits}))
 
     def _can_serve(self, version: int) -> bool:
-        if self.available("colocated", version):
+        if self.available(None if self.stands_alone(version) else "colocated", version):
             return True
         prefills = self.available("prefill", version)
         decodes = self.available("decode", version)
@@ -254,7 +280,7 @@ class InstancePool(ABC, Generic[EndpointT]):
         return [
             endpoint
             for endpoint in self.endpoints.values()
-            if endpoint.healthy and endpoint.instance.state == InstanceState.READY
+            if endpoint.may_serve and endpoint.instance.state == InstanceState.READY
             if role in (None, endpoint.instance.role) and endpoint.instance.version == version
         ]
 
@@ -268,13 +294,14 @@ class InstancePool(ABC, Generic[EndpointT]):
             num_requests, num_tokens = self.load_on(endpoint)
             requests[endpoint.instance.incarnation] += num_requests
             tokens[endpoint.instance.incarnation] += num_tokens
-        return PoolLoad(+self.requests_by_version, requests, tokens)
+        return PoolLoad(Counter(self.bound.values()), requests, tokens)
 
     def status(self, load: PoolLoad, totals: EngineTotals) -> RouterStatus:
         by_name: dict[str, InstanceInfo] = {}
         for instance in self.instances:
             by_name.setdefault(instance.name, instance)
         return RouterStatus(
+            pause=self.pause,
             engine=self.engine_status(),
             instances=[self._instance_status(instance, load, totals) for instance in by_name.values()],
             links=self.link_status(),

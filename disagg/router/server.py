@@ -15,6 +15,7 @@ import uvloop
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from disagg.router.admin import admin_routes
 from disagg.router.admission import AdmissionControl
 from disagg.router.apis.events import ChatHandler
 from disagg.router.apis.missing_routes import missing_routes
@@ -112,7 +113,7 @@ class RouterServer:
         self._settings = settings
         self._port = port or SharedPort.open(settings.host, settings.port)
         self._metrics = RouterMetrics()
-        tenants = Tenants(settings.api_keys, settings.secret)
+        tenants = Tenants.of(settings)
         self._admission = AdmissionControl(settings.max_queued_requests, tenants, self._port.table)
         self._tls: ssl.SSLContext | None = None
         self._tracing = Tracing()
@@ -165,7 +166,7 @@ class RouterServer:
         self._tls = tls
         self._tracing.configure(settings.otlp_traces_endpoint)
         self._pool.settings = settings
-        tenants = Tenants(settings.api_keys, settings.secret)
+        tenants = Tenants.of(settings)
         self._call_on_loop(lambda: self._admission.configure(settings.max_queued_requests, tenants))
 
     def update(self, instances: list[InstanceInfo]) -> None:
@@ -229,6 +230,7 @@ class RouterServer:
         app.router.add_get("/status", self._get_status)
         app.router.add_get("/metrics", self._get_metrics)
         app.router.add_get("/version", self._get_version)
+        app.add_routes(admin_routes(lambda: self._pool.settings))
         app.add_routes(missing_routes())
 
         # When a client disconnects, aiohttp cancels its handler, which aborts the request on the engines.
@@ -282,9 +284,8 @@ class RouterServer:
             for each in self._pool.instances
             if each.state == InstanceState.READY and self._pool.is_usable(each)
         ]
-        return web.json_response(
-            {"status": "ok", "prefill_instances": roles.count("prefill"), "decode_instances": roles.count("decode")}
-        )
+        counts = {"prefill_instances": roles.count("prefill"), "decode_instances": roles.count("decode")}
+        return web.json_response({"status": self._pool.pause or "ok"} | counts)
 
     async def _get_live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})

@@ -2,9 +2,11 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
-from typing import Any
+from typing import Any, Literal
 
 from topology.plan import Role
+
+Pause = Literal["paused", "sleeping"]
 
 
 class InstanceState(StrEnum):
@@ -80,6 +82,7 @@ class RouterStatus:
 
     model: str = ""
     ready: bool = False
+    pause: Pause | None = None
     routers: int = 1
     active_requests: int = 0
     tenants: list[str] = field(default_factory=list)

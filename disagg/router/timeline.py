@@ -10,6 +10,11 @@ class Attempt(NamedTuple):
     cause: str | None  # why the previous attempt ended: crash, transfer or preempted
 
 
+class WeightSpan(NamedTuple):
+    start: int  # the index of the first generated token that came from these weights
+    fingerprint: str | None
+
+
 @dataclass(slots=True)
 class Timeline:
     """Times are from `time.monotonic`. None means that the choice never got there, or the engine does not report it."""
@@ -21,6 +26,11 @@ class Timeline:
     last_token: float | None = None
     worst_gap: float | None = None  # the longest inter-token latency, in seconds
     attempts: list[Attempt] = field(default_factory=list)
+    weights: list[WeightSpan] = field(default_factory=list)  # several if a trainer kept it across an update
+
+    def on_weights(self, span: WeightSpan) -> None:
+        if not self.weights or self.weights[-1].fingerprint != span.fingerprint:
+            self.weights.append(span)
 
     def on_tokens(self, now: float) -> None:
         if self.last_token is None:

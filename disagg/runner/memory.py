@@ -18,15 +18,18 @@ CUDA_CONTEXT_BYTES = 512 << 20
 STAGING_AND_GRAPH_BYTES = 1536 << 20  # these are allocated after the KV cache
 
 
-def count_blocks(model: Decoder, groups: CacheGroups, settings: EngineSettings, device: torch.device) -> int:
+def count_blocks(
+    model: Decoder, groups: CacheGroups, settings: EngineSettings, device: torch.device, outside_bytes: int = 0
+) -> int:
+    """`outside_bytes` are those of the weights that torch's allocator does not hold."""
     budget = settings.kv_cache_bytes
     if not budget:
-        peak_bytes = _run_largest_step(model, groups, settings, device)
+        peak_bytes = _run_largest_step(model, groups, settings, device) + outside_bytes
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         # A rank takes its share of the GPU, or what is free if that is less. The free memory already excludes NCCL's
         # buffers, which the profiling step allocated, and whatever other processes hold.
         share = int(total_bytes * settings.memory_fraction) - CUDA_CONTEXT_BYTES
-        available = free_bytes + torch.cuda.memory_reserved()
+        available = free_bytes + torch.cuda.memory_reserved() + outside_bytes
         budget = min(share, available) - peak_bytes - STAGING_AND_GRAPH_BYTES - _expanded_bytes(model)
     num_blocks = groups.blocks_within(budget)
     if num_blocks < 1:

@@ -1,17 +1,27 @@
 """Turns a finished forward pass into a step's outputs: sampled tokens, accepted drafts and logprobs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from disagg.models.base import Decoder
+from disagg.protocol import SamplingParams
 from disagg.runner.forward import Forward
 from disagg.runner.request_state import RequestStates, to_device
-from disagg.runner.sampler import PendingLogprobs, PendingResult, Sampler, SampleRequest, is_plain_greedy, to_host
+from disagg.runner.sampler import (
+    PendingLogprobs,
+    PendingResult,
+    Sampler,
+    SampleRequest,
+    as_sampled,
+    is_plain_greedy,
+    to_host,
+)
 from disagg.runner.speculation import Drafter, count_accepted
 from disagg.scheduler.plan import Chunk, StepPlan, TokenMasks
+from disagg.settings import LogprobsMode
 
 PROMPT_LOGPROBS_AT_ONCE = 256  # bounds the memory of their logits
 
@@ -86,8 +96,8 @@ class StepOutputs:
             for sequence_id, count in num_masks.items():
                 first_row = pending.sampled_ids.index(sequence_id)
                 masked_rows += range(first_row, first_row + count)
-            token_ids = self._sampler.sample(logits, requests, masked_rows, masks.masks, drafts, leads)
-            pending.logprobs = self._logprobs(logits, token_ids, chunks)
+            token_ids, processed = self._sampler.sample(logits, requests, masked_rows, masks.masks, drafts, leads)
+            pending.logprobs = self._logprobs(logits, processed, token_ids, chunks)
 
         pending.token_ids = to_host(token_ids)
         next_inputs = token_ids.clamp(min=0)  # one more step may run after NO_TOKEN
@@ -111,14 +121,23 @@ class StepOutputs:
         self._states.leads[request_indices] = num_accepted
         return num_accepted
 
-    def _logprobs(self, logits: Tensor, token_ids: Tensor, chunks: list[Chunk]) -> PendingLogprobs | None:
-        wanted = (self._states[chunk.id].params.logprobs for chunk in chunks)
-        num_top = {row: count for row, count in enumerate(wanted) if count is not None}
-        if not num_top:
-            return None
-        rows = to_device(torch.tensor(list(num_top)), self._device)
-        sequence_ids = [chunks[row].id for row in num_top]
-        return PendingLogprobs(logits[rows], token_ids[rows], sequence_ids, list(num_top.values()))
+    def _logprobs(
+        self, raw: Tensor, processed: Tensor, token_ids: Tensor, chunks: list[Chunk]
+    ) -> list[PendingLogprobs]:
+        """Both kinds of logits are [chunks, vocab]."""
+        by_mode: defaultdict[LogprobsMode, dict[int, SamplingParams]] = defaultdict(dict)  # and then by row
+        for row, chunk in enumerate(chunks):
+            params = self._states[chunk.id].params
+            if params.logprobs is not None:
+                by_mode[params.logprobs_mode][row] = params
+        parts = []
+        for mode, wanted in by_mode.items():
+            rows = to_device(torch.tensor(list(wanted)), self._device)
+            tokens = token_ids[rows]
+            logits = raw[rows] if mode.startswith("raw") else as_sampled(processed[rows], tokens, [*wanted.values()])
+            num_top = [each.logprobs or 0 for each in wanted.values()]
+            parts.append(PendingLogprobs(logits, tokens, [chunks[row].id for row in wanted], num_top, mode))
+        return parts
 
     def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[PendingLogprobs]:
         """`hidden` starts at the chunk's first token."""
@@ -129,5 +148,6 @@ class StepOutputs:
         for start in range(0, len(next_tokens), PROMPT_LOGPROBS_AT_ONCE):
             targets = to_device(torch.tensor(next_tokens[start : start + PROMPT_LOGPROBS_AT_ONCE]), self._device)
             logits = self._model.logits(hidden[start : start + len(targets)])
-            parts.append(PendingLogprobs(logits, targets, [chunk.id] * len(targets), [num_top] * len(targets)))
+            count, mode = len(targets), state.params.logprobs_mode
+            parts.append(PendingLogprobs(logits, targets, [chunk.id] * count, [num_top] * count, mode))
         return parts

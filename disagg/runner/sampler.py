@@ -4,6 +4,7 @@ Sampling is Gumbel-max, and its noise is a hash of the seed, the position and th
 on every rank, in every batch, and after a preemption or a retry.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,10 +15,10 @@ from torch import Tensor
 from xxhash import xxh32_intdigest
 
 from disagg.kernels.interface import Kernels, Penalties, SamplingOptions
-from disagg.protocol import Logprobs
+from disagg.protocol import Logprobs, SamplingParams
 from disagg.runner.request_state import RequestState, to_device
 from disagg.scheduler.plan import MAX_DRAFTS, StepResult
-from disagg.settings import EngineSettings
+from disagg.settings import EngineSettings, LogprobsMode
 from kv_transfer.codec import CompletedEvent, DeviceEvent
 
 MAX_COUNT = torch.iinfo(torch.int16).max - MAX_DRAFTS - 1  # leaves room to count a step's tokens
@@ -76,8 +77,8 @@ class Sampler:
         masks: bytes,
         drafts: Tensor | None = None,
         leads: Tensor | None = None,
-    ) -> Tensor:
-        """[requests, vocab] -> token ids [requests]. The logits are left as they are.
+    ) -> tuple[Tensor, Tensor]:
+        """[requests, vocab] -> token ids [requests], and the logits after biases, penalties and masks, as a copy.
 
         With `drafts` [sequences, k], each sequence has 1 + k requests, and the caller must call `count_accepted`.
         `leads` [requests] is needed if any request has a `max_lead`.
@@ -110,7 +111,7 @@ class Sampler:
         if penalized and drafts is None and not self._is_pipelined:
             rows, request_indices = self._upload([(row, requests[row].state.index) for row in penalized]).T
             self._count(request_indices, token_ids[rows], 1)
-        return token_ids
+        return token_ids, logits
 
     def _options_after_leads(self, requests: list[SampleRequest], leads: Tensor) -> Tensor:
         """The noise depends on the position, so this uploads the options for every position that a row may have."""
@@ -180,14 +181,41 @@ def _biases(request: SampleRequest) -> tuple[tuple[int, float], ...]:
     return (*params.logit_bias, *((token, EARLY_STOP_BIAS) for token in params.stop_tokens))
 
 
-class PendingLogprobs:
-    """Logprobs of the raw logits, before temperature, penalties and biases."""
+def as_sampled(logits: Tensor, token_ids: Tensor, params: list[SamplingParams]) -> Tensor:
+    """Applies temperature, top-k, min-p and top-p as `Kernels.sample` does, so the softmax is what it drew from.
 
-    def __init__(self, logits: Tensor, token_ids: Tensor, sequence_ids: list[int], num_top: list[int]) -> None:
+    logits is [rows, vocab], and token_ids [rows] are the tokens that were drawn. A greedy row stays as it is.
+    """
+    options = [
+        SamplingOptions(each.temperature, 0, 0, each.top_k, each.top_p, each.min_p)
+        if each.temperature
+        else SamplingOptions(1.0)
+        for each in params
+    ]
+    table = to_device(torch.tensor(options, dtype=torch.float32), logits.device)
+    temperature, _, _, top_k, top_p, min_p = table.T[..., None]
+    scaled = logits.float() / temperature
+    if not any(each.truncates for each in options):
+        return scaled
+    ranked = scaled.sort(descending=True).values
+    weights = (ranked - ranked[:, :1]).exp()  # relative to the best token's probability
+    kept = (weights >= min_p) & ((top_k == 0) | (torch.arange(logits.shape[1], device=logits.device) < top_k))
+    mass = (weights * kept).cumsum(1)
+    kept[:, 1:] &= (top_p >= 1) | (mass[:, :-1] < top_p * mass[:, -1:])
+    lowest = ranked.gather(1, (kept.sum(1, keepdim=True) - 1).clamp(min=0))
+    drawn = scaled.gather(1, token_ids[:, None].long().clamp(min=0))  # the kernel may round the threshold differently
+    return scaled.masked_fill(scaled < torch.minimum(lowest, drawn), -math.inf)
+
+
+class PendingLogprobs:
+    def __init__(
+        self, logits: Tensor, token_ids: Tensor, sequence_ids: list[int], num_top: list[int], mode: LogprobsMode
+    ) -> None:
         """logits is [rows, vocab]. The rest give each row's token, its sequence, and how many alternatives it wants."""
         self._sequence_ids = sequence_ids
         self._num_top = num_top
-        logprobs = logits.float().log_softmax(-1).clamp(min=LOWEST_LOGPROB)  # NaN stays, and ends the sequence
+        logprobs = logits.float() if mode.endswith("_logits") else logits.float().log_softmax(-1)
+        logprobs = logprobs.clamp(min=LOWEST_LOGPROB)  # NaN stays, and ends the sequence
         top = logprobs.topk(min(logits.shape[1], max(num_top)))
         self._chosen = to_host(logprobs.gather(1, token_ids[:, None].long().clamp(min=0))[:, 0])
         self._top_tokens = to_host(top.indices)
@@ -207,7 +235,7 @@ class PendingResult:
     sampled_ids: list[int] = field(default_factory=list)  # the sequence of each row that sampled
     token_ids: Tensor | None = None  # [len(sampled_ids)]
     num_accepted: Tensor | None = None  # [sequences], in a step with drafts
-    logprobs: PendingLogprobs | None = None
+    logprobs: list[PendingLogprobs] = field(default_factory=list)  # one for each logprobs_mode in the batch
     prompt_logprobs: list[PendingLogprobs] = field(default_factory=list)
     copied: DeviceEvent = field(default_factory=CompletedEvent)
 
@@ -223,8 +251,8 @@ class PendingResult:
         if self.num_accepted is not None:
             for sampled, num_accepted in zip(result.token_ids.values(), self.num_accepted.tolist(), strict=True):
                 del sampled[num_accepted + 1 :]
-        if self.logprobs:
-            self.logprobs.append_to(result.logprobs)
+        for part in self.logprobs:
+            part.append_to(result.logprobs)
         for part in self.prompt_logprobs:
             part.append_to(result.prompt_logprobs)
         return result

@@ -8,9 +8,16 @@ from disagg.runner.sampler import PendingResult
 from disagg.scheduler.plan import StepPlan, StepResult, TokenMasks
 from disagg.wire import Channel
 from disagg.worker.executor import Executor
-from kv_transfer.messages import ConnectorCommand, ConnectorEvent
+from kv_transfer.messages import ConnectorCommand, ConnectorEvent, Message
 
-LeaderMessage = StepPlan | TokenMasks | ConnectorCommand
+
+class Suspended(Message, frozen=True):
+    """The leader has sent its last command before new weights or sleep, or has resumed."""
+
+    is_suspended: bool
+
+
+LeaderMessage = StepPlan | TokenMasks | ConnectorCommand | Suspended
 FollowerMessage = StepResult | ConnectorEvent
 
 
@@ -30,6 +37,12 @@ class Follower:
         self._unreported: deque[PendingResult] = deque()
         self._plans: deque[StepPlan] = deque()
         self._masks: deque[TokenMasks] = deque()
+        self._is_suspended = False
+
+    @property
+    def is_quiescent(self) -> bool:
+        """Whether the engine is suspended, and this rank has finished with its weights and its KV cache."""
+        return self._is_suspended and not (self._plans or self._unreported or self._executor.connector.busy)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -43,6 +56,8 @@ class Follower:
                     self._plans.append(message)
                 elif isinstance(message, TokenMasks):
                     self._masks.append(message)
+                elif isinstance(message, Suspended):
+                    self._is_suspended = message.is_suspended
                 else:
                     self._executor.connector.apply(message)
             self._executor.wake()

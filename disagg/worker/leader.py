@@ -18,7 +18,7 @@ from disagg.wire import Channel, Listener
 from disagg.worker.connections import Connections
 from disagg.worker.executor import Executor
 from disagg.worker.expert_load import ExpertLoad
-from disagg.worker.follower import FollowerMessage
+from disagg.worker.follower import FollowerMessage, Suspended
 from disagg.worker.pipeline import LastStageResults
 
 
@@ -42,6 +42,16 @@ class Leader:
         self._expert_load = expert_load
         self._results: deque[PendingResult | LastStageResults] = deque()  # one for each step in flight
         self._last_stage_results = LastStageResults()
+        self._has_suspended_followers = False
+
+    @property
+    def is_quiescent(self) -> bool:
+        """Whether the engine is suspended, and this rank has finished with its weights and its KV cache."""
+        return self._has_suspended_followers and self.core.is_idle and not self._executor.connector.busy
+
+    def resume(self) -> None:
+        self._suspend_followers(False)
+        self.core.resume(time.monotonic())
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -71,7 +81,15 @@ class Leader:
             else:
                 self._send_commands()
                 self._send_messages()
+                if self.core.is_suspended and self.core.is_idle:
+                    self._suspend_followers(True)
                 await self._executor.sleep(steps_in_flight=bool(self._results))
+
+    def _suspend_followers(self, is_suspended: bool) -> None:
+        if is_suspended != self._has_suspended_followers:
+            self._has_suspended_followers = is_suspended
+            for follower in self._followers:
+                follower.send([Suspended(is_suspended)])
 
     async def _launch(self, plan: StepPlan) -> None:
         launch_time = time.monotonic()

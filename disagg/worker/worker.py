@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,15 +27,17 @@ from disagg.runner.memory import count_blocks
 from disagg.runner.model_runner import ModelRunner, release_cached_memory
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.scheduler import Scheduler
-from disagg.settings import EngineSettings, WorkerAddresses
+from disagg.settings import AWAKE, EngineSettings, ReceivedFile, Residency, WorkerAddresses
 from disagg.wire import Channel, Listener, Streams, connect
 from disagg.worker.distributed import join_communicators, serve_store
 from disagg.worker.executor import Executor
 from disagg.worker.expert_load import ExpertLoad
 from disagg.worker.follower import Follower, FollowerMessage, LeaderMessage
 from disagg.worker.leader import Leader
-from disagg.worker.loading import InstanceRanks, check_tokenizer, load_weights
+from disagg.worker.loading import InstanceRanks, check_tokenizer
 from disagg.worker.pipeline import Pipeline
+from disagg.worker.rank_weights import RankWeights
+from disagg.worker.sleep import SleepPool
 from disagg.worker.tiers import RankTiers
 from kv_transfer.connector import TIMEOUT, Connector
 from kv_transfer.messages import RankMetadata
@@ -51,6 +53,12 @@ class _StopRequested(Exception):
 
 class _PauseRequested(Exception):
     pass
+
+
+class _Serving(NamedTuple):
+    loop: Leader | Follower
+    executor: Executor
+    events: asyncio.AbstractEventLoop
 
 
 class Worker:
@@ -71,13 +79,16 @@ class Worker:
         self._flush_deadline: float | None = None
         self._tiers: RankTiers | None = None
         self._leader: Leader | None = None
+        self._serving: _Serving | None = None
+        self._job: Callable[[_Serving], None] | None = None  # runs once this rank is quiescent
         self._pipeline: Pipeline | None = None
         self._expert_load: ExpertLoad | None = None
         self.addresses = WorkerAddresses(self._listener.address, (host, self._store.port) if self._store else None)
         # Read by the supervisor, from another thread:
         self.stage = "starting"
         self.last_heartbeat = time.monotonic()  # when it last made progress, during startup too
-        self.loaded: LoadedFiles | None = None
+        self.weights: RankWeights | None = None
+        self.refusal: str | None = None  # why the last `maintain` could not be done; the rank is still suspended
 
     def run(
         self,
@@ -87,9 +98,11 @@ class Worker:
         all_addresses: list[WorkerAddresses],
         open_transport: Callable[[Tensor], Transport] = NixlTransport,
         transfer_timeout: float = TIMEOUT,
+        received: tuple[ReceivedFile, ...] = (),
     ) -> None:
-        """`all_addresses` has an entry for each of the instance's ranks."""
+        """`all_addresses` has an entry for each of the instance's ranks. `received` has a trainer's weights."""
         self._folder = folder
+        self._received = received
         self._all_addresses = all_addresses
         with closing(self._listener), torch.inference_mode(), suppress(_StopRequested):
             model = self._load(config, device)
@@ -104,6 +117,10 @@ class Worker:
 
     def stop(self) -> None:
         self._stop_requested = True
+
+    @property
+    def loaded(self) -> LoadedFiles | None:
+        return self.weights.loaded if self.weights else None
 
     @property
     def fingerprint(self) -> str:
@@ -130,6 +147,56 @@ class Worker:
         self.stage = "freeing the KV cache"
         self._pause_requested = False
 
+    # New weights and sleep. All of the instance's ranks must finish each call before any gets the next.
+
+    def suspend(self) -> None:
+        """Hands the engine's requests back to the routers. It has finished once `is_quiescent`."""
+        if leader := self._leader:
+            self._call_soon(lambda: leader.core.suspend(time.monotonic()))
+
+    @property
+    def is_quiescent(self) -> bool:
+        return self._serving is not None and self._serving.loop.is_quiescent
+
+    def maintain(self, residency: Residency, loads_staged: bool) -> None:
+        """Gives memory back or takes it again, and loads the staged weights. It has finished once `stage` is ready."""
+        self.stage = "loading weights" if loads_staged else "moving memory"
+        self._job = partial(self._maintain, residency, loads_staged)
+        self._call_soon(lambda: None)
+
+    def resume(self) -> None:
+        if leader := self._leader:
+            self._call_soon(leader.resume)
+
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        assert self._serving
+        for each in (function, self._serving.executor.wake):
+            self._serving.events.call_soon_threadsafe(each)
+
+    def _maintain(self, residency: Residency, loads_staged: bool, serving: _Serving) -> None:
+        assert self.weights
+        self.refusal = None
+        try:
+            if not residency.has_kv_cache:
+                if self._leader:
+                    self._leader.core.scheduler.cache.clear()
+                self._kv_pool.release(keep_contents=False)
+            self.weights.move(residency.weights)
+            if residency.has_kv_cache:
+                self._kv_pool.restore()
+        except MemoryError as error:
+            self.refusal = str(error)
+        if loads_staged and not self.refusal:
+            self._bytes_loaded = 0
+            self.weights.load_staged(self._on_loaded)
+            self._folder = self.weights.folder
+            serving.executor.connector.set_model(self.fingerprint)
+            if self._leader:
+                self._leader.core.set_weights(self.fingerprint)
+        if self._settings.device == "cuda" and residency != AWAKE:
+            release_cached_memory()
+        self._set_stage("ready")
+
     def _load(self, config: ModelConfig, device: torch.device) -> Decoder:
         settings = self._settings
         store = self._all_addresses[0].store
@@ -142,7 +209,7 @@ class Worker:
         model = config.build(settings, tp, ep, stage=self._engine_rank // settings.tp)
         self._open_tiers(model, device)
         ranks = InstanceRanks(self._rank, settings.world_size, self._host, store, self._check_requests)
-        self.loaded = load_weights(model, settings, self._folder, device, ranks, self._on_loaded)
+        self.weights = RankWeights(model, settings, self._folder, self._received, device, ranks, self._on_loaded)
         return model
 
     def _open_tiers(self, model: Decoder, device: torch.device) -> RankTiers:
@@ -165,10 +232,13 @@ class Worker:
         self._expert_load = ExpertLoad.attach(model, device) if self._engine_rank == 0 else None
         tiers = self._open_tiers(model, device)
         groups = CacheGroups(model.cache_specs, settings, model.stage_starts)
-        own_blocks = torch.tensor(count_blocks(model, groups, settings, device), device=device)
+        assert self.weights
+        num_fitting = count_blocks(model, groups, settings, device, self.weights.pool.num_bytes)
+        own_blocks = torch.tensor(num_fitting, device=device)
         stage_blocks = model.context.tp.all_gather(own_blocks).min()
         num_blocks = int(self._pipeline.minimum(stage_blocks) if self._pipeline else stage_blocks)
         log.info("KV cache: %d blocks of %d tokens", num_blocks, settings.block_size)
+        self._kv_pool = SleepPool(device, settings.can_sleep)
         runner = ModelRunner(model, groups, num_blocks, settings, device)
 
         self._set_stage("warming up")
@@ -211,6 +281,7 @@ class Worker:
         else:
             loop = await self._follow(executor)
         gc.freeze()  # otherwise each full garbage collection would stall a step to scan torch's objects
+        self._serving = _Serving(loop, executor, asyncio.get_running_loop())
         self._set_stage("ready")
         try:
             await loop.run()
@@ -219,7 +290,7 @@ class Worker:
                 raise cause from None
             executor.connector.close()
         finally:
-            self._leader = None  # it holds the KV cache
+            self._leader = self._serving = None  # they hold the KV cache
 
     async def _follow(self, executor: Executor) -> Follower:
         settings = self._settings
@@ -289,6 +360,9 @@ class Worker:
     def _heartbeat(self) -> None:
         self._check_requests()
         self.last_heartbeat = time.monotonic()
+        if self._job and self._serving and self.is_quiescent:
+            job, self._job = self._job, None
+            job(self._serving)
         if self._flush_deadline is not None:
             core = self._leader and self._leader.core
             if core:

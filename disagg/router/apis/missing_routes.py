@@ -20,24 +20,19 @@ REMEDIES = {
         *("/v1/completions/render", "/v1/completions/derender"),
     ),
     "Use /health.": ("/ping", "/ready", "/readyz"),
-    "Use /status or /metrics.": (
-        *("/load", "/server_info", "/get_world_size", "/weight_info", "/kv_event_sources", "/fault_tolerance/{action}"),
-    ),
+    "Use /status or /metrics.": ("/load", "/kv_event_sources", "/fault_tolerance/{action}"),
     "Merge the adapter into a checkpoint, and serve that with `disagg apply --model`.": (
         *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ),
-    "Save the weights as a checkpoint, and serve that with `disagg apply --model`.": (
-        *("/update_weights", "/start_weight_update", "/start_draft_weight_update", "/finish_weight_update"),
-        *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/update_weight_version"),
-        *("/weight_checker", "/collective_rpc"),
+    "Save the draft model as a checkpoint, and serve that with `disagg apply --draft-model`.": (
+        "/start_draft_weight_update",
     ),
-    "To free the GPUs, run `disagg down`, and launch again later.": (
-        *("/sleep", "/wake_up", "/is_sleeping", "/pause", "/resume", "/is_paused", "/release_kv_cache_memory"),
+    "Each reply's system_fingerprint names its weights by their content.": (
+        *("/update_weight_version", "/weight_info", "/weight_checker"),
     ),
-    "Send a new cache_salt with each request, or run `disagg restart`.": (
-        *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"),
-    ),
-    "Disconnect from a request to abort it.": ("/abort_requests",),
+    "Use /sleep.": ("/release_kv_cache_memory",),
+    "Use /reset_prefix_cache.": ("/reset_mm_cache", "/reset_encoder_cache"),
+    "Disconnect from a request to abort it, or end all with /pause.": ("/abort_requests",),
     "Use `disagg scale`.": ("/scale_elastic_ep", "/is_scaling_elastic_ep"),
     "Use `disagg bench`, and /metrics.": ("/start_profile", "/stop_profile"),
     "The routes are described in docs/api.md.": ("/docs", "/redoc", "/openapi.json"),

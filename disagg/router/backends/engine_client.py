@@ -35,6 +35,7 @@ class EngineClient(Endpoint):
         info: EngineInfo,
         on_counters: Callable[["EngineClient"], None],
         on_link: Callable[["EngineClient", LinkStatus], None],
+        on_new_weights: Callable[[], None],
     ) -> None:
         super().__init__(instance, dp_rank)
         self.healthy = True
@@ -46,9 +47,16 @@ class EngineClient(Endpoint):
         self.attempts: dict[int, AttemptCallbacks] = {}  # by attempt id
         self._on_counters = on_counters
         self._on_link = on_link
+        self._on_new_weights = on_new_weights
         self._channel = channel
         self._backlog: OrderedDict[int, AddRequest] = OrderedDict()  # by attempt id
         self._backlog_sender: asyncio.Task[None] | None = None
+
+    @property
+    def may_serve(self) -> bool:
+        """The engine and the supervisor each announce new weights. Until both have, the version is in doubt."""
+        expected = self.instance.fingerprint
+        return super().may_serve and (not expected or self.info.weights in (expected, ""))
 
     def submit(self, request: AddRequest, attempt: AttemptCallbacks) -> None:
         """Requests reach the engine in the order of these calls."""
@@ -122,8 +130,11 @@ class EngineClient(Endpoint):
                 view.other_load = output
             case LinkStatus():
                 self._on_link(self, output)
-            case EngineInfo():
-                pass
+            case EngineInfo():  # it has new weights, which must not finish a hand-off that began with the old
+                self.info = view.info = output
+                for attempt_id, waiting in list(self.attempts.items()):
+                    waiting.on_update(self, protocol.ReservationRevoked(attempt_id))
+                self._on_new_weights()
             case _:
                 if attempt := self.attempts.get(output.id):
                     attempt.on_update(self, output)

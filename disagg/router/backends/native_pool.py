@@ -61,7 +61,7 @@ class NativePool(InstancePool[EngineClient]):
         return [
             each
             for each in self.endpoints.values()
-            if each.healthy and each.instance.version == version
+            if each.may_serve and each.instance.version == version
             if each.instance.incarnation not in self.quarantine.reserved
         ]
 
@@ -142,6 +142,7 @@ class NativePool(InstancePool[EngineClient]):
             LinkReport(prefill.name, decode.name, link.bytes_per_second, link.path, link.error)
             for prefill, decode, link in self._live_links()
             if (prefill.instance.role, decode.instance.role) == ("prefill", "decode")
+            if prefill.instance.version == decode.instance.version  # an update in place keeps the others, unused
         ]
 
     def _live_links(self) -> Iterator[tuple[EngineClient, EngineClient, LinkStatus]]:
@@ -161,7 +162,8 @@ class NativePool(InstancePool[EngineClient]):
         with closing(await self._dial(instance.addresses[dp_rank], self.settings.secret)) as channel:
             info, *outputs = await channel.receive()
             assert isinstance(info, EngineInfo)
-            engine = EngineClient(self.latest_info(instance), dp_rank, channel, info, self._on_counters, self._on_link)
+            callbacks = self._on_counters, self._on_link, self._on_new_weights
+            engine = EngineClient(self.latest_info(instance), dp_rank, channel, info, *callbacks)
             try:
                 self.add(engine)
                 await engine.read_outputs(outputs)
@@ -178,6 +180,10 @@ class NativePool(InstancePool[EngineClient]):
         if counters := engine.view.stats.counters:
             self.engine_totals.count(engine, asdict(counters))
 
+    def _on_new_weights(self) -> None:
+        self.recompute_gate.reset()
+        self.notify_changed()
+
     def _on_link(self, sender: EngineClient, status: LinkStatus) -> None:
         self._links.update(sender.info.key, status)
         if status.state == "closed":
@@ -190,7 +196,8 @@ class NativePool(InstancePool[EngineClient]):
         engines = {engine.info.key: engine for engine in self.endpoints.values()}
         keys: defaultdict[tuple[int, Role], list[str]] = defaultdict(list)
         for key, engine in engines.items():
-            keys[engine.instance.version, engine.instance.role].append(key)
+            if engine.may_serve:
+                keys[engine.instance.version, engine.instance.role].append(key)
         for version in sorted({version for version, _ in keys}):
             for (sender_role, receiver_role), count in LINKS_IN_ADVANCE.items():
                 senders, receivers = keys[version, sender_role], keys[version, receiver_role]

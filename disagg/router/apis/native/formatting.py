@@ -81,7 +81,7 @@ class ResponseFormatter(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._templates: dict[int, tuple[bytes, bytes]] = {}  # the JSON before and after a chunk's text, by choice
+        self._templates: dict[tuple[int, str | None], tuple[bytes, bytes]] = {}  # the JSON around a chunk's text
 
     @abstractmethod
     def format_content(self, output: ChoiceOutput) -> Json:
@@ -124,6 +124,11 @@ class ResponseFormatter(ABC):
         if self.body.return_token_ids:
             choice["token_ids"] = output.token_ids.tolist()
         choice["finish_reason"] = output.finish_reason
+        spans = self._summary.timelines[output.index].weights if output.finish_reason else ()
+        if any(each.fingerprint != self._summary.fingerprint for each in spans):  # it was kept across an update
+            choice["weight_versions"] = [
+                {"start": each.start, "system_fingerprint": each.fingerprint} for each in spans
+            ]
         if output.stop_string:
             choice["stop_reason"] = output.stop_string
         if output.prompt_logprobs:
@@ -144,10 +149,11 @@ class ResponseFormatter(ABC):
         return msgspec.json.encode(chunk)
 
     def write_text(self, index: int, text: str) -> bytes:
-        if index not in self._templates:
+        key = index, self._summary.fingerprint
+        if key not in self._templates:
             before, _, after = self.write(ChoiceOutput(index, bytearray(b"?")), None).rpartition(b'"?"')
-            self._templates[index] = before, after
-        return msgspec.json.encode(text).join(self._templates[index])
+            self._templates[key] = before, after
+        return msgspec.json.encode(text).join(self._templates[key])
 
 
 def count_usage(prompt_tokens: int, completion_tokens: int) -> Json:
