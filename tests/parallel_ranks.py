@@ -29,11 +29,11 @@ def launch_options(device, layout):
 
 
 def assert_graphs_are_on(deployment):
-    """On GPUs, that is every instance without pipeline stages. With several ranks, it proves that they use NCCL."""
+    """On GPUs, that is every instance. With several ranks, it proves that they use NCCL."""
     view = deployment.view()
     for instance in view["instances"]:
         has_graphs = "CUDA graphs" in deployment.disagg("logs", instance["name"]).stdout
-        assert has_graphs == (bool(instance["gpus"]) and instance["pp"] == 1), instance["name"]
+        assert has_graphs == bool(instance["gpus"]), instance["name"]
 
 
 @pytest.fixture(scope="module", params=DEVICES)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from disagg.scheduler.graph_limits import decodes_in_mixed_graph
 from disagg.scheduler.halves import MIN_SPLIT_TOKENS, half_tokens
 from disagg.scheduler.plan import StepPlan
 
@@ -18,6 +19,7 @@ class StepAnnouncement(NamedTuple):
     num_tokens: int
     only_decodes: bool
     half_tokens: int | None  # its microbatch size for dual-batch overlap; if any rank has None, no rank splits
+    num_decodes: int | None  # if any rank has None, no rank replays a mixed graph
 
 
 class Lockstep:
@@ -50,12 +52,15 @@ class Lockstep:
         max_tokens = max(each.num_tokens for each in announcements)
         halves = [each.half_tokens for each in announcements if each.half_tokens is not None]
         is_split = max_tokens >= MIN_SPLIT_TOKENS and len(halves) == len(announcements)
+        decodes = [each.num_decodes for each in announcements if each.num_decodes is not None]
         return replace(
             plan,
             dp_max_tokens=max_tokens,
             dp_all_decode=all(each.only_decodes for each in announcements),
             dp_half_tokens=max(halves) if is_split else 0,
+            dp_max_decodes=max(decodes) if len(decodes) == len(announcements) else None,
         )
 
     def _announcement(self, plan: StepPlan) -> StepAnnouncement:
-        return StepAnnouncement(plan.num_tokens, plan.only_decodes, half_tokens(plan) if self._may_split else None)
+        half = half_tokens(plan) if self._may_split else None
+        return StepAnnouncement(plan.num_tokens, plan.only_decodes, half, decodes_in_mixed_graph(plan))

@@ -41,8 +41,12 @@ class Attention(Module, ABC):
 
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """residual + scale * attention(x), all [tokens, hidden]. The result may reuse the residual's memory."""
+        return self._tp.all_reduce(self.partial_sum(x, batch, residual, scale))
+
+    def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """This rank's term of `__call__`, which the caller must all-reduce."""
         residual = None if residual is None else batch.outputs_of(residual)
-        return self._tp.all_reduce(self._o_proj(self._attend(x, batch), residual, scale))
+        return self._o_proj(self._attend(x, batch), residual, scale)
 
     def write_cache(self, x: Tensor, batch: LayerBatch) -> None:
         """Writes the KV of x [tokens, hidden], and attends for no query. Kernels need a row, so one is computed."""

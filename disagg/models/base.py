@@ -66,6 +66,11 @@ class DecoderLayer(Module, ABC):
     attention: Attention
     mlp: FeedForward
 
+    @property
+    def input_norm(self) -> RMSNorm | None:
+        """The norm of its input, if the layer can take that norm's result from `batch.normed`."""
+        return None
+
     @abstractmethod
     def forward(self, hidden: Tensor, batch: LayerBatch) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden], or only the rows in `batch.output_rows`."""

@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from disagg.layers.attention import GroupedQueryAttention
-from disagg.layers.context import BuildContext, LayerBatch, Pausing
+from disagg.layers.context import BuildContext
 from disagg.layers.feed_forward import MLP, Experts, FeedForward, MoE, MoEConfig, TopKRouter
 from disagg.layers.linear import ALL
 from disagg.layers.module import Tensor, as_slice
 from disagg.layers.quant.interface import ExpertMatrices, Matrix
 from disagg.layers.rope import RotaryEmbedding
-from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig, PausingLayer
+from disagg.models.base import ConfigJson, Decoder, DecoderLayer, ModelConfig
+from disagg.models.llama import LlamaLayer
 
 
 class GraniteDecoder(Decoder):
@@ -35,7 +36,9 @@ class GraniteConfig(ModelConfig):
         self.logits_multiplier = 1 / float(config.get("logits_scaling", 1))
 
     def build_layer(self, context: BuildContext, index: int, rope: RotaryEmbedding | None) -> DecoderLayer:
-        return GraniteLayer(context, f"model.layers.{index}", self, rope)
+        name = f"model.layers.{index}"
+        attention = GroupedQueryAttention(context, f"{name}.self_attn", self.attention, rope)
+        return LlamaLayer(context, name, self, attention, self.build_mlp(context, name), self.residual_multiplier)
 
     def build_mlp(self, context: BuildContext, layer_name: str) -> FeedForward:
         return MLP(context, f"{layer_name}.mlp", self.hidden_size, self.intermediate_size)
@@ -53,19 +56,6 @@ class GraniteMoeConfig(GraniteConfig):
         name = f"{layer_name}.block_sparse_moe"
         experts = Experts(context, self.moe, partial(_stacked_expert, name, self.moe))
         return MoE(context, TopKRouter(f"{name}.router.layer", self.moe), experts)
-
-
-class GraniteLayer(PausingLayer):
-    def __init__(self, context: BuildContext, name: str, config: GraniteConfig, rope: RotaryEmbedding | None) -> None:
-        self.attention_norm = config.build_norm(context, f"{name}.input_layernorm")
-        self.attention = GroupedQueryAttention(context, f"{name}.self_attn", config.attention, rope)
-        self.mlp_norm = config.build_norm(context, f"{name}.post_attention_layernorm")
-        self.mlp = config.build_mlp(context, name)
-        self._multiplier = config.residual_multiplier
-
-    def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
-        hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden, scale=self._multiplier)
-        return (yield from self.mlp.pausing(self.mlp_norm(hidden), batch, residual=hidden, scale=self._multiplier))
 
 
 def _stacked_expert(name: str, moe: MoEConfig, expert: int, local: range) -> ExpertMatrices:

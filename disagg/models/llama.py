@@ -6,6 +6,7 @@ from disagg.layers.attention import Attention, GroupedQueryAttention
 from disagg.layers.context import BuildContext, LayerBatch, Pausing
 from disagg.layers.feed_forward import MLP, FeedForward
 from disagg.layers.module import Tensor
+from disagg.layers.norm import RMSNorm
 from disagg.layers.rope import RotaryEmbedding
 from disagg.models.base import ConfigJson, DecoderLayer, ModelConfig, PausingLayer
 
@@ -34,13 +35,33 @@ class LlamaLayer(PausingLayer):
     """The pre-norm block. Families with the same equations use it, with their own attention and MLP."""
 
     def __init__(
-        self, context: BuildContext, name: str, config: ModelConfig, attention: Attention, mlp: FeedForward
+        self,
+        context: BuildContext,
+        name: str,
+        config: ModelConfig,
+        attention: Attention,
+        mlp: FeedForward,
+        scale: float = 1.0,
     ) -> None:
+        """`scale` multiplies the outputs of the attention and the MLP."""
         self.attention_norm = config.build_norm(context, f"{name}.input_layernorm")
         self.attention = attention
         self.mlp_norm = config.build_norm(context, f"{name}.post_attention_layernorm")
         self.mlp = mlp
+        self._scale = scale
+        self._tp = context.tp
+
+    @property
+    def input_norm(self) -> RMSNorm:
+        return self.attention_norm
 
     def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
-        hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
-        return (yield from self.mlp.pausing(self.mlp_norm(hidden), batch, residual=hidden))
+        x = self.attention_norm(hidden) if batch.normed is None else batch.normed
+        batch.normed = None
+        hidden = self.attention.partial_sum(x, batch, hidden, self._scale)
+        x = self._tp.all_reduce_and_norm(hidden, self.mlp_norm)
+        hidden = yield from self.mlp.partial_sum(x, batch, hidden, self._scale)
+        if not batch.next_norm:
+            return self._tp.all_reduce(hidden)
+        batch.normed = self._tp.all_reduce_and_norm(hidden, batch.next_norm)
+        return hidden

@@ -19,15 +19,17 @@ from disagg.models.base import Decoder
 from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape
 from disagg.runner.dual_batch import DualBatchBuilder
 from disagg.runner.request_state import RequestStates
+from disagg.scheduler.graph_limits import (
+    LAUNCH_BOUND_HIDDEN_SIZE,
+    LAUNCH_BOUND_TOKENS,
+    MAX_DECODE_SIZE,
+    MAX_PROMPTS_PER_GRAPH,
+)
 from kv_transfer.sender import FRAMES_PER_PASS
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
-MAX_DECODE_SIZE = 512
 PREFILL_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
 MIXED_SIZES: tuple[int, ...] = (*range(64, 1024, 64), *range(1024, 1536, 128), *range(1536, 4097, 256))
-# At this hidden size, a step with more tokens takes longer to run than to launch, so it needs no graph.
-LAUNCH_BOUND_TOKENS, LAUNCH_BOUND_HIDDEN_SIZE = 1536, 4096
-MAX_PROMPTS_PER_GRAPH = 8
 FEW_DECODES = 64  # mixed batches with at most this many decodes get their own graphs, as padding slows attention
 MAX_UNSPLIT_TOKENS = 512  # a larger graph is captured in pieces, so that KV can be sent between them
 
@@ -129,10 +131,12 @@ class EagerForward:
         self._caches = caches
         self._states = states
         self._picks: Tensor | None = None
+        self._normed: Tensor | None = None
         self.batch = batch
         self.tapped: dict[int, Tensor] = {}  # the inputs of the model's `tapped_layers`
         self.num_layers_done = 0  # their kernels have been launched, though a GPU may not have run them yet
-        if not model.is_first_stage:
+        self.receives_hidden = not model.is_first_stage
+        if self.receives_hidden:
             shape = (len(batch.inputs.token_ids), *model.hidden_shape)
             self.hidden = batch.inputs.token_ids.new_zeros(shape, dtype=TORCH_DTYPES[model.context.dtype])
 
@@ -146,8 +150,7 @@ class EagerForward:
             self._start()
         inputs = self._start_layer(index)
         self.hidden = self._model.layers[index].forward(self.hidden, inputs)
-        self._picks = inputs.picks
-        self.num_layers_done += 1
+        self._end_layer(inputs)
 
     def run_pausing(self) -> Pausing[None]:
         """Runs every layer, and yields whenever an expert all-to-all is in flight."""
@@ -155,8 +158,7 @@ class EagerForward:
         for index, layer in enumerate(self._model.layers):
             inputs = self._start_layer(index)
             self.hidden = yield from layer.forward_pausing(self.hidden, inputs)
-            self._picks = inputs.picks
-            self.num_layers_done += 1
+            self._end_layer(inputs)
 
     def _start(self) -> None:
         if self._states:
@@ -171,9 +173,16 @@ class EagerForward:
         if index in self._model.tapped_layers:
             self.tapped[index] = self.hidden.clone()  # the layer overwrites its input
         spec = layers[index].attention.cache_spec
-        return layer_batch(
-            self.batch, spec, self._caches[index], self._embeddings, self._picks, index == len(layers) - 1
-        )
+        ends_stage = index == len(layers) - 1
+        is_last_layer = ends_stage and self._model.is_last_stage
+        inputs = layer_batch(self.batch, spec, self._caches[index], self._embeddings, self._picks, is_last_layer)
+        inputs.next_norm = None if ends_stage else layers[index + 1].input_norm
+        inputs.normed, self._normed = self._normed, None
+        return inputs
+
+    def _end_layer(self, inputs: LayerBatch) -> None:
+        self._picks, self._normed = inputs.picks, inputs.normed
+        self.num_layers_done += 1
 
 
 class DualBatchForward(EagerForward):
@@ -189,9 +198,11 @@ class DualBatchForward(EagerForward):
 
     def advance(self) -> None:
         """Runs until the second half has finished another layer. The first is then in a later layer, or finished."""
-        if not self.num_layers_done and not self._model.is_first_stage:
-            self._first.hidden, rest = self.hidden.tensor_split([len(self._first.hidden)])
-            self._second.hidden[: len(rest)] = rest  # an empty half has a row of padding
+        if not self.num_layers_done and self.receives_hidden:
+            sizes = [len(half.hidden) for half in (self._first, self._second)]
+            halves = self.hidden.new_zeros(sum(sizes), *self.hidden.shape[1:])
+            # Add rather than copy: a graph's rows of padding are zeros, and all have the index 0.
+            self._first.hidden, self._second.hidden = halves.index_add_(0, self._rows, self.hidden).split(sizes)
         while self._second.num_layers_done == self.num_layers_done:
             for each in self._passes:
                 next(each, None)
@@ -252,6 +263,7 @@ class CapturedPass:
     buffer: Tensor  # the packed inputs, of which `batch` has views
     batch: Batch
     hidden: Tensor
+    received: Tensor | None = None  # on a later pipeline stage, its input: [tokens, hidden]
 
 
 class GraphForward:
@@ -263,8 +275,16 @@ class GraphForward:
         )
         self._pieces_left = captured.pieces[::-1]
         self.batch = captured.batch
-        self.hidden = captured.hidden
         self.num_layers_done = 0
+        self._captured = captured
+        if captured.received is not None:
+            captured.received.zero_()  # the previous stage sends no padding
+
+    @property
+    def hidden(self) -> Tensor:
+        """As in EagerForward, a later pipeline stage fills this first."""
+        captured = self._captured
+        return captured.hidden if self.finished or captured.received is None else captured.received
 
     @property
     def finished(self) -> bool:
@@ -278,7 +298,8 @@ class GraphForward:
 def graph_inputs(layout: BatchLayout, shape: BatchShape, buffer: Tensor, in_lockstep: bool) -> Batch:
     """The views of the input buffer that a graph of this shape reads."""
     padded_tokens = (shape.halves[0] if shape.halves else shape).num_tokens
-    return _empty_builder(layout, shape).view(buffer, shape, shape.has_prompts, padded_tokens if in_lockstep else 0)
+    trim_last_layer = shape.has_prompts and not in_lockstep
+    return _empty_builder(layout, shape).view(buffer, shape, trim_last_layer, padded_tokens if in_lockstep else 0)
 
 
 def _empty_builder(layout: BatchLayout, shape: BatchShape) -> BatchBuilder:
@@ -294,8 +315,16 @@ def capture_graphs(
 ) -> list[CapturedPass]:
     """A graph for each shape, in the same order. All read one input buffer, and share one memory pool."""
     num_ints = max(_empty_builder(layout, shape).num_ints(shape) for shape in shapes)
-    buffer = torch.zeros(num_ints, dtype=torch.int32, device="cuda")
+    buffer = torch.zeros(num_ints, dtype=torch.int32, device=layout.states.leads.device)
     pool = torch.cuda.graph_pool_handle()
+    hidden_rows: Tensor | None = None
+
+    def shared_rows(like: Tensor) -> Tensor:
+        """The graphs share one tensor for the hidden states of all their tokens. One for each would take gigabytes."""
+        nonlocal hidden_rows
+        if hidden_rows is None:
+            hidden_rows = like.new_empty(max(shape.num_tokens for shape in shapes), *like.shape[1:])
+        return hidden_rows[: len(like)]
 
     def capture(shape: BatchShape) -> CapturedPass:
         buffer.zero_()  # a forward pass changes its token ids in place
@@ -306,7 +335,10 @@ def capture_graphs(
         torch.cuda.current_stream().synchronize()
 
         layers_per_piece = ceil(num_layers / FRAMES_PER_PASS) if shape.num_tokens > MAX_UNSPLIT_TOKENS else num_layers
-        forward = start_forward(batch)
+        output = shared_rows(forward.hidden) if len(forward.hidden) > shape.num_samples else None
+        forward, received = start_forward(batch), None
+        if isinstance(forward, EagerForward) and forward.receives_hidden:
+            forward.hidden = received = shared_rows(forward.hidden).zero_()
         pieces = []
         while not forward.finished:
             graph = torch.cuda.CUDAGraph()
@@ -314,12 +346,14 @@ def capture_graphs(
             end_layer = min(forward.num_layers_done + layers_per_piece, num_layers)
             while forward.num_layers_done < end_layer:
                 forward.advance()
+            if forward.finished and output is not None:
+                output.copy_(forward.hidden)
             graph.capture_end()
             pieces.append((graph, forward.num_layers_done))
         buffer.zero_()
         for graph, _ in pieces:  # the first replay uploads the graph to the GPU
             graph.replay()
-        return CapturedPass(shape, pieces, buffer, batch, forward.hidden)
+        return CapturedPass(shape, pieces, buffer, batch, forward.hidden if output is None else output, received)
 
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -22,7 +22,6 @@ from disagg.runner.drafters.network import NetworkDrafter
 from disagg.runner.drafters.ngram import NgramDrafter
 from disagg.runner.dual_batch import DualBatchBuilder, split_shape
 from disagg.runner.forward import (
-    LAUNCH_BOUND_TOKENS,
     CapturedPass,
     DualBatchForward,
     EagerForward,
@@ -40,12 +39,12 @@ from disagg.runner.request_state import RequestStates, to_device
 from disagg.runner.rollback import StateRollback, forget_kept_inputs
 from disagg.runner.sampler import PendingResult, Sampler, to_host
 from disagg.runner.speculation import Drafter, apply_leads
+from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, LONG_CONTEXT, max_lockstep_tokens
 from disagg.scheduler.plan import MAX_DRAFT_ROWS, MAX_DRAFTS, Chunk, NewSequence, StepPlan, TokenMasks
 from disagg.settings import EngineSettings
 from kv_transfer.codec import DeviceEvent
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
-LONG_CONTEXT = 8192
 PINNED_SIZES = [1 << power for power in range(2, 23)] * 4  # pinned buffers for the copies of steps in flight
 EVERY_SAMPLING_FEATURE = SamplingParams(
     1,
@@ -203,21 +202,29 @@ class ModelRunner:
 
     def _suits_mixed_graph(self, plan: StepPlan) -> bool:
         """Whether to prefer a mixed graph to dense attention, which runs eagerly and wins only with a long context."""
-        if self.in_lockstep or not self._graphs or plan.num_tokens > self._max_mixed_tokens:
+        if plan.dp_max_tokens:
+            return self._find_lockstep_graph(plan) is not None
+        if not self._graphs or plan.num_tokens > self._max_mixed_tokens:
             return False
         has_context = any(chunk.start for chunk in plan.chunks)
         return has_context and all(chunk.start < LONG_CONTEXT for chunk in plan.chunks if chunk.num_tokens > 1)
 
     def _find_graph(self, plan: StepPlan, builder: BatchBuilder) -> CapturedPass | None:
         """The smallest graph that the step fits in."""
+        if plan.dp_max_tokens:
+            return self._find_lockstep_graph(plan)
         needed = builder.shape
-        if plan.dp_max_tokens:  # NCCL needs every rank to replay the same graph, or none to
-            if not plan.dp_all_decode:
-                return None
-            needed = BatchShape(plan.dp_max_tokens)
-        elif builder.dense_prefills and not needed.one_dense_prefill:
+        if builder.dense_prefills and not needed.one_dense_prefill:
             return None
         return next((graph for graph in self._graphs if graph.shape.holds(needed)), None)
+
+    def _find_lockstep_graph(self, plan: StepPlan) -> CapturedPass | None:
+        """NCCL needs every rank to replay the same graph, or none to. So this reads only what the ranks agreed on."""
+        if not plan.dp_all_decode and plan.dp_max_decodes is None:
+            return None
+        needed = BatchShape(plan.dp_max_tokens, plan.dp_max_decodes or 0)
+        graphs = (graph for graph in self._graphs if graph.shape.has_prompts != plan.dp_all_decode)
+        return next((graph for graph in graphs if graph.shape.holds(needed)), None)
 
     def _start_forward(self, batch: Batch) -> Forward:
         forward_class = DualBatchForward if batch.halves else EagerForward
@@ -242,13 +249,8 @@ class ModelRunner:
         if dense_lengths := self._layout.dense_lengths[:-1]:  # a later chunk has kernels of its own
             self.dummy_run(dense_lengths[0], num_sequences=1, params=SamplingParams(max_tokens=1), start=1)
 
-        if (
-            on_gpu
-            and not settings.enforce_eager
-            and settings.pp == 1
-            and context.tp.supports_cuda_graphs
-            and context.ep.supports_cuda_graphs
-        ):
+        can_capture = context.tp.supports_cuda_graphs and context.ep.supports_cuda_graphs
+        if on_gpu and can_capture and not settings.enforce_eager:
 
             def start_forward(batch: Batch) -> Forward:
                 on_progress()
@@ -273,9 +275,10 @@ class ModelRunner:
 
     def _warm_up_around_graphs(self) -> None:
         """Loads the head's kernels and pins memory now. Both wait for the GPU, which would delay a step's tokens."""
-        hidden = max((graph.hidden for graph in self._graphs if not graph.shape.has_prompts), key=len)
-        for num_rows in range(len(hidden), 0, -1):  # cuBLAS chooses its kernel by the number of rows
-            self._model.local_logits(hidden[:num_rows])
+        if self._model.is_last_stage:
+            hidden = max((graph.hidden for graph in self._graphs if not graph.shape.has_prompts), key=len)
+            for num_rows in range(len(hidden), 0, -1):  # cuBLAS chooses its kernel by the number of rows
+                self._model.local_logits(hidden[:num_rows])
         pinned = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in PINNED_SIZES]
         pinned.clear()  # torch keeps them for reuse
 
@@ -292,6 +295,9 @@ class ModelRunner:
         if not self.in_lockstep:
             shapes += prefill_shapes(min(settings.max_num_batched_tokens, settings.max_model_len), self._layout)
             max_mixed_tokens = min(settings.max_num_batched_tokens, self._max_mixed_tokens)
+            shapes += mixed_shapes(max_mixed_tokens, settings.max_num_seqs, self._layout)
+        elif not settings.dual_batch_overlap:  # which splits steps with prompts eagerly
+            max_mixed_tokens = min(settings.max_num_batched_tokens, max_lockstep_tokens(settings.dp))
             shapes += mixed_shapes(max_mixed_tokens, settings.max_num_seqs, self._layout)
         return shapes
 

@@ -54,6 +54,7 @@ class StepPlan(Message, frozen=True):
     dp_max_tokens: int = 0  # the most tokens that any rank has in this step
     dp_all_decode: bool = False  # whether every rank only decodes
     dp_half_tokens: int = 0  # if set, every rank splits an eager step in two, and no half is longer than this
+    dp_max_decodes: int | None = None  # the most that any rank has; None unless every rank's step suits a mixed graph
 
     @property
     def num_tokens(self) -> int:

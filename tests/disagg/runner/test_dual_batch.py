@@ -121,13 +121,13 @@ def test_each_exchange_has_the_other_halfs_work_to_hide_behind(tiny, monkeypatch
 
     hidden, ep = [], Communicator()
     ep.start_all_gather, ep.start_reduce_scatter = lambda x: started(x[None]), lambda x: started(x[0])
-    for module in (Attention, Experts):
+    for module, method in ((Attention, "partial_sum"), (Experts, "__call__")):
 
-        def noting(*given, call=module.__call__, name=module.__name__, **named):
+        def noting(*given, call=vars(module)[method], name=module.__name__, **named):
             log.append(name)
             return call(*given, **named)
 
-        monkeypatch.setattr(module, "__call__", noting)
+        monkeypatch.setattr(module, method, noting)
     new_runner(tiny("mixtral"), ep).run(prompts_plan([random_prompt(12)], dp_max_tokens=12, dp_half_tokens=6))
     one_layer = [["Attention"], ["Experts"], ["Experts"], ["Attention"]]
     assert hidden == [*(3 * one_layer)[:-1], []]
