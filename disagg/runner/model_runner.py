@@ -43,7 +43,7 @@ from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, LONG_CONTEXT, max
 from disagg.scheduler.plan import MAX_DRAFT_ROWS, MAX_DRAFTS, Chunk, NewSequence, StepPlan, TokenMasks
 from disagg.settings import EngineSettings
 from kv_transfer.codec import DeviceEvent
-from kv_transfer.tensor import TORCH_DTYPES, KVTensor
+from kv_transfer.tensor import TORCH_DTYPES, Allocator, KVTensor
 
 PINNED_SIZES = [1 << power for power in range(2, 23)] * 4  # pinned buffers for the copies of steps in flight
 EVERY_SAMPLING_FEATURE = SamplingParams(
@@ -66,7 +66,13 @@ OTHER_SAMPLING_VARIANTS = (
 
 class ModelRunner:
     def __init__(
-        self, model: Decoder, groups: CacheGroups, num_blocks: int, settings: EngineSettings, device: torch.device
+        self,
+        model: Decoder,
+        groups: CacheGroups,
+        num_blocks: int,
+        settings: EngineSettings,
+        device: torch.device,
+        kv_allocator: Allocator | None = None,
     ) -> None:
         self._model = model
         self._settings = settings
@@ -78,7 +84,7 @@ class ModelRunner:
         self.in_lockstep = model.context.ep.size > 1
 
         self.caches = [
-            KVTensor.allocate(group.layout, (size + 1) * group.block_slots, device)  # block 0 is for padding
+            KVTensor.allocate(group.layout, (size + 1) * group.block_slots, device, kv_allocator)  # block 0 is padding
             for group, size in zip(groups, groups.pool_sizes(num_blocks), strict=True)
         ]
         layouts = [group.layout for group in groups]

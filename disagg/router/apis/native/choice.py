@@ -1,7 +1,7 @@
 """One choice of a request on the built-in engine: detokenization, stop strings and output parsing."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, field
 
 from disagg.protocol import FAILURES, GRAMMAR_TOO_COSTLY, NO_TOKEN_FITS, NON_FINITE_LOGITS, Logprobs, TokenOutput
@@ -19,6 +19,7 @@ from disagg.router.apis.native.thinking_budget import ThinkingBudget
 from disagg.router.apis.structured.output_parser import OutputFormat, OutputParser
 from disagg.router.apis.structured.stop_strings import StopStringMatcher
 from disagg.router.backends.native import NativeRequest
+from disagg.router.dispatch import RequestAborted
 from disagg.router.errors import ApiError
 from disagg.router.event_loop import yield_if_busy
 
@@ -99,7 +100,7 @@ class Choice:
     async def run(self, writer: ChunkWriter[ChunkT]) -> AsyncGenerator[list[ChunkT], None]:
         """Yields its chunks if it is streamed. Otherwise, call `take_output` afterwards."""
         stream = self._body.stream
-        with closing(self.request):
+        with closing(self.request), suppress(RequestAborted):
             if self._prompt_only:
                 await self._score_prompt()
                 if stream:
@@ -123,6 +124,10 @@ class Choice:
                             break
                         _raise_if_failed(tokens[-1])
             await yield_if_busy()  # many choices may finish in the same step
+        if not self.finish_reason:
+            self._abort()
+            if stream:
+                yield self._take_chunk(writer)
 
     def take_output(self) -> ChoiceOutput:
         """Returns the output that is new since the last call."""
@@ -200,6 +205,17 @@ class Choice:
             what = f"The model's arguments for {tool} do" if tool else "The model's answer does"
             message = f"{what} not fit the schema. {miss} Send the request again, or state that rule in the prompt."
             raise ApiError(500, message, code="schema_mismatch")
+
+    def _abort(self) -> None:
+        """A trainer's pause has ended the answer. The text that was being held back is released."""
+        text = self._detokenizer.flush()
+        if self._parser:
+            self._parser.push(text, False)
+            self._parser.finish(is_cut=True)
+        else:
+            text, _ = self._stop_matcher.push(text, False, True)
+        self._output.utf8 += text.encode()
+        self._finish("abort")
 
     def _finish(self, reason: str | None) -> None:
         if reason == "stop" and self._parser and self._parser.message.num_calls:

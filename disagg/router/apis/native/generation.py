@@ -22,7 +22,7 @@ from disagg.router.apis.native.serving import GenerationRequest, ServedModel
 from disagg.router.apis.structured.grammars import Constraint
 from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.backends.native import NativeRequest
-from disagg.router.dispatch import parse_route_header
+from disagg.router.dispatch import RequestAborted, parse_route_header
 from disagg.router.errors import ApiError, Json
 from disagg.router.event_loop import yield_if_busy
 from disagg.router.http import ApiRequest, Payloads
@@ -46,7 +46,8 @@ class Generation:
         if body.priority < 0:
             request.tenant.require_operator("set a priority below 0", "priority")
         self.cache_salt = request.tenant.cache_salt(body.cache_salt)
-        self._sampling = body.to_sampling_params(model.tokenizer)
+        logprobs_mode = body.logprobs_mode or model.settings.logprobs_mode
+        self._sampling = replace(body.to_sampling_params(model.tokenizer), logprobs_mode=logprobs_mode)
         self._choices: list[Choice] = []
         self.rules = AnswerRules()
         if body.stream and body.prompt_logprobs is not None:
@@ -121,6 +122,8 @@ class Generation:
         [choice] = self._choices
 
         def update(outputs: list[ChoiceOutput]) -> ChatUpdate:
+            if choice.finish_reason == "abort":  # these APIs have no such reason
+                raise RequestAborted
             deltas: list[Delta] = []
             for output in outputs:
                 deltas += [Delta("text", output.text)] if output.deltas is None and output.utf8 else output.deltas or []

@@ -21,7 +21,7 @@ from disagg.router.dispatch import Dispatcher
 from disagg.router.errors import ApiError, Json
 from disagg.router.http import ApiRequest
 from disagg.router.metrics import RouterMetrics
-from disagg.settings import RouterSettings
+from disagg.settings import LogprobsMode, RouterSettings
 
 MIN_TEMPERATURE = 1e-5  # any lower temperature is greedy
 NumLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
@@ -141,6 +141,7 @@ class GenerationRequest(RequestBody):
     bad_words: list[BadWord] = Field(default_factory=list, max_length=limits.MAX_BAD_WORDS, fail_fast=True)
     priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
     prompt_logprobs: NumLogprobs | None = None
+    logprobs_mode: LogprobsMode | None = None  # None takes the deployment's
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
 

@@ -574,7 +574,7 @@ def test_vllms_other_routes_work_or_say_what_to_do(stack):
     assert requests.get(f"{stack.url}/version", timeout=30).json() == {"version": metadata.version("disagg")}
     for path, remedy in [
         ("/v1/embeddings", "vLLM itself"),
-        ("/sleep", "disagg down"),
+        ("/scale_elastic_ep", "disagg scale"),
         ("/v1/responses/a", "stores no"),
     ]:
         reply = stack.post(path)
