@@ -123,7 +123,7 @@ def test_each_exchange_has_the_other_halfs_work_to_hide_behind(tiny, monkeypatch
     ep.start_all_gather, ep.start_reduce_scatter = lambda x: started(x[None]), lambda x: started(x[0])
     for module, method in ((Attention, "partial_sum"), (Experts, "__call__")):
 
-        def noting(*given, call=vars(module)[method], name=module.__name__, **named):
+        def noting(*given, call=vars(module)[method], name=module.__name__, **named):  # noqa: B008
             log.append(name)
             return call(*given, **named)
 
