@@ -9,6 +9,7 @@ from topology.errors import Refused
 from topology.plan import Device, InstancePlan
 
 HOST_ID_VARIABLE = "NCCL_HOSTID"
+SOCKETS_ONLY = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
 
 
 def choose_collectives(role: RoleConfig, instance: InstancePlan) -> Collectives:
@@ -39,8 +40,7 @@ def shared_gpu_variables(role: RoleConfig, instance: InstancePlan, rank: int) ->
     """
     if choose_collectives(role, instance) != "nccl" or not _has_duplicate_gpu(instance):
         return {}
-    sockets_only = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"} if len(instance.nodes) == 1 else {}
-    return {HOST_ID_VARIABLE: f"disagg-rank-{rank}"} | sockets_only
+    return {HOST_ID_VARIABLE: f"disagg-rank-{rank}"} | (SOCKETS_ONLY if len(instance.nodes) == 1 else {})
 
 
 def _has_duplicate_gpu(instance: InstancePlan) -> bool:
