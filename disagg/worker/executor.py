@@ -28,8 +28,9 @@ class Executor:
     async def run_layers(self, step: Step) -> AsyncIterator[None]:
         """Launches a forward pass a layer or a graph at a time, and yields after each so that the caller can poll."""
         first_layer = self.runner.first_layer
+        num_rows = max(1, step.plan.num_tokens)  # without a graph's padding, which may differ between stages
         if self.pipeline and first_layer:
-            arriving = self.pipeline.start_receiving(step.forward.hidden)
+            arriving = self.pipeline.start_receiving(step.forward.hidden[:num_rows])
             while not arriving.is_done():  # keep polling, as the previous chunk's KV is still being sent
                 await self.sleep(steps_in_flight=True)
                 yield
@@ -48,7 +49,7 @@ class Executor:
             await asyncio.sleep(0)  # one iteration of the event loop; handling a message takes about three
             yield
         if self.pipeline:
-            self.pipeline.send(step.forward.hidden)
+            self.pipeline.send(step.forward.hidden[:num_rows])
 
     def wake(self) -> None:
         self._message_arrived.set()

@@ -204,6 +204,8 @@ class Worker:
             torch.cuda.set_device(device)
         self._set_stage("joining its ranks")
         tp, ep, self._pipeline = join_communicators(settings, self._rank, self._host, store, device)
+        if not settings.enforce_eager:  # it is timed in CUDA graphs
+            tp.tune_all_reduce(config.hidden_size, settings.dtype)
 
         self._set_stage("loading weights")
         model = config.build(settings, tp, ep, stage=self._engine_rank // settings.tp)
