@@ -1,7 +1,7 @@
 """A prompt, and the block hashes under which the prefix cache keeps its KV. Routers and engines both use these."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from hashlib import sha256
 from itertools import chain
@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from disagg.images import Image
 from disagg.lru import LruCache
 
 TOKEN_BYTES = 4  # token ids are int32
@@ -26,12 +27,14 @@ _recent_runs = LruCache(48 << 20)
 class Prompt(Struct, frozen=True, array_like=True, dict=True):
     """Everything that a sequence's KV depends on.
 
-    Every field besides `data` is an extra hash key: prompts share cached blocks only if all such fields are equal.
+    Every field besides `data` and `images` is an extra hash key: prompts share cached blocks only if all such fields
+    are equal. An image is a key of the block in which it starts, so the blocks before it can still be shared.
     """
 
     data: bytes  # the token ids
     cache_salt: str = ""  # differs between tenants
     weights: str = ""  # the fingerprint of the weights that compute it
+    images: tuple[Image, ...] = ()  # in order
 
     def __len__(self) -> int:
         return len(self.data) // TOKEN_BYTES
@@ -48,7 +51,7 @@ class Prompt(Struct, frozen=True, array_like=True, dict=True):
     @property
     def root_hash(self) -> bytes:
         """The parent of the first block's hash."""
-        return sha256(msgspec.msgpack.encode(replace(self, data=b""))).digest()
+        return sha256(msgspec.msgpack.encode(replace(self, data=b"", images=()))).digest()
 
     def short_hashes(self, block_size: int, generated: "array[int]", weights: str) -> list[int]:
         """The short hash of each full block of the prompt and `generated`, on an engine that has these weights.
@@ -57,13 +60,15 @@ class Prompt(Struct, frozen=True, array_like=True, dict=True):
         """
         if (block_size, weights) not in self._known_hashes:
             root = replace(self, weights=weights).root_hash
-            hashes = _hash_blocks(root, self.data, block_size, 0)
+            hashes = _hash_blocks(root, self.data, block_size, 0, _image_keys(self.images, block_size))
             self._known_hashes[block_size, weights] = _shorten(hashes), hashes[-HASH_BYTES:] or root
         known, parent = self._known_hashes[block_size, weights]
         if not generated:
             return known
         rest = self.data[len(known) * block_size * TOKEN_BYTES :] + generated.tobytes()
-        return known + _shorten(_hash_blocks(parent, rest, block_size, len(known)))
+        return known + _shorten(
+            _hash_blocks(parent, rest, block_size, len(known), _image_keys(self.images, block_size))
+        )
 
     @cached_property
     def _known_hashes(self) -> dict[tuple[int, str], tuple[list[int], bytes]]:
@@ -74,11 +79,15 @@ class Prompt(Struct, frozen=True, array_like=True, dict=True):
 class BlockHashes:
     """The hash of each full block of a growing sequence, computed on demand.
 
-    Two hashes are equal exactly when the root hashes and all tokens up to the end of the block are equal.
+    Two hashes are equal exactly when the root hashes, and all tokens and images up to the end of the block, are equal.
     """
 
-    def __init__(self, root_hash: bytes, token_ids: "array[int]", block_size: int) -> None:
-        self._root_hash = root_hash
+    def __init__(
+        self, root_hash: bytes, token_ids: "array[int]", block_size: int, images: Sequence[Image] = ()
+    ) -> None:
+        self.root_hash = root_hash
+        self._images = images
+        self._image_keys = _image_keys(images, block_size)
         self._token_ids = token_ids
         self._block_size = block_size
         self._hashes: list[bytes] = []
@@ -89,7 +98,7 @@ class BlockHashes:
         if block_size == self._block_size:
             return self
         if block_size not in self._other_sizes:
-            self._other_sizes[block_size] = BlockHashes(self._root_hash, self._token_ids, block_size)
+            self._other_sizes[block_size] = BlockHashes(self.root_hash, self._token_ids, block_size, self._images)
         return self._other_sizes[block_size]
 
     def __getitem__(self, block: int) -> bytes:
@@ -99,7 +108,8 @@ class BlockHashes:
         hashes, size = self._hashes, self._block_size
         if end > len(hashes):
             new = self._token_ids[len(hashes) * size : end * size]
-            joined = _hash_blocks(hashes[-1] if hashes else self._root_hash, new.tobytes(), size, len(hashes))
+            parent = hashes[-1] if hashes else self.root_hash
+            joined = _hash_blocks(parent, new.tobytes(), size, len(hashes), self._image_keys)
             hashes += np.frombuffer(joined, f"V{HASH_BYTES}").tolist()  # as bytes objects
         return hashes[start:end]
 
@@ -125,8 +135,31 @@ def _shorten(hashes: bytes) -> list[int]:
     return short
 
 
-def _hash_blocks(parent: bytes, token_ids: bytes, block_size: int, first_block: int) -> bytes:
+def _image_keys(images: Sequence[Image], block_size: int) -> dict[int, bytes]:
+    """The extra hash key of each block in which an image starts, by the block's index."""
+    keys: dict[int, bytes] = {}
+    for image in images:
+        block = image.start // block_size
+        keys[block] = keys.get(block, b"") + image.start.to_bytes(TOKEN_BYTES) + image.digest
+    return keys
+
+
+def _hash_blocks(parent: bytes, token_ids: bytes, block_size: int, first_block: int, keys: dict[int, bytes]) -> bytes:
     """A hash for each full block, concatenated. `first_block` is the index of the first one in its sequence."""
+    block_bytes = block_size * TOKEN_BYTES
+    parts, start = [], first_block
+    for block, key in keys.items():
+        if first_block <= block < first_block + len(token_ids) // block_bytes:
+            before = token_ids[(start - first_block) * block_bytes : (block - first_block) * block_bytes]
+            parts.append(_hash_text_blocks(parent, before, block_size, start))
+            parent, start = sha256(b"image" + (parts[-1][-HASH_BYTES:] or parent) + key).digest(), block
+    return b"".join(
+        [*parts, _hash_text_blocks(parent, token_ids[(start - first_block) * block_bytes :], block_size, start)]
+    )
+
+
+def _hash_text_blocks(parent: bytes, token_ids: bytes, block_size: int, first_block: int) -> bytes:
+    """`_hash_blocks` for blocks that have no extra keys."""
     block_bytes = block_size * TOKEN_BYTES
     run_bytes = HASHES_AT_ONCE * block_bytes
     runs = []

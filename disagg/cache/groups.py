@@ -42,6 +42,7 @@ class AttentionSpec:
     is_exact: bool = False  # it keeps the model's dtype, whatever the KV cache's is
     rotated_dim: int = 0  # the RoPE part at the end of an MLA latent, which an fp8 cache keeps in bfloat16
     is_hidden_state: bool = False  # not KV, but a drafter's input, of which a sequence keeps the last
+    whole_tokens: int = 0  # an image of up to this many tokens attends both ways, so one chunk must hold it
 
 
 @dataclass(frozen=True)
@@ -221,6 +222,7 @@ class CacheGroups:
         self.max_chunk_tokens = settings.max_num_batched_tokens
         if any(isinstance(cache, AttentionSpec) and cache.window for spec in specs for cache in caches_of(spec)):
             self.max_chunk_tokens = min(self.max_chunk_tokens, MAX_WINDOW_CHUNK)
+        self._whole_tokens = max((spec.whole_tokens for spec in specs if isinstance(spec, AttentionSpec)), default=0)
         self._typical_length = min(TYPICAL_LENGTH, settings.max_model_len)
         self._context_blocks = ceil(settings.max_model_len / self.block_size)
 
@@ -312,7 +314,8 @@ class CacheGroups:
         if spec.ratio > 1:
             return PooledGroup(layers, layout, self.block_size, spec.ratio)
         if spec.window:
-            group = WindowGroup(layers, layout, self._window_block_size, spec.window, self.max_chunk_tokens)
+            max_chunk = max(self.max_chunk_tokens, self._whole_tokens)
+            group = WindowGroup(layers, layout, self._window_block_size, spec.window, max_chunk)
             if spec.is_hidden_state:  # it is small, and must not be what limits a batch of short sequences
                 group.extra_blocks = settings.max_num_seqs * group.typical_blocks(settings.max_model_len)
             return group

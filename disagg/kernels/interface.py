@@ -81,6 +81,10 @@ class AttentionMetadata:
     block_size: int
     decode_tokens: int = 1  # the longest span in `decode_splits`, where a span may include draft tokens
     first_key: int = 0  # decodes do not attend to earlier positions
+    rope_positions: Tensor | None = None  # [tokens], with M-RoPE, under which an image shifts the positions after it
+    # Only in a step with image tokens:
+    rope_offsets: Tensor | None = None  # int64 [tokens, 3]: added to `rope_positions`, for time, height and width
+    lookahead: Tensor | None = None  # int32 [tokens]: how many later tokens each attends to; they are in its span
 
     def without_queries(self) -> "AttentionMetadata":
         splits, merges = self.decode_splits[:0], self.decode_merges[:0]

@@ -122,7 +122,9 @@ def attention(
         first_block, skipped = divmod(first_key, metadata.block_size)
         num_keys = span.position + span.length - first_key
         kv = cache.read_blocks(blocks[first_block:], metadata.block_size).dequantize(q.dtype)
-        heads = _attend(q[span.rows], kv[:, :, skipped : skipped + num_keys], options, sinks)
+        lookahead = metadata.lookahead if options.looks_ahead and span.length > 1 else None
+        ahead = None if lookahead is None else lookahead[span.rows]
+        heads = _attend(q[span.rows], kv[:, :, skipped : skipped + num_keys], options, sinks, ahead)
         out[span.rows] = heads[..., : options.value_dim]
     return out
 
@@ -148,7 +150,7 @@ def expanded_attention(
     return F.scaled_dot_product_attention(queries, keys, heads[..., nope_dim:], mask, scale=scale).transpose(0, 1)
 
 
-def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | None) -> Tensor:
+def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | None, ahead: Tensor | None) -> Tensor:
     """q is [tokens, heads, dim], and kv is [parts, kv_heads, keys, dim]. The last query goes with the last key."""
     num_tokens, num_heads, dim = q.shape
     _, num_kv_heads, num_keys, _ = kv.shape
@@ -157,8 +159,11 @@ def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | No
         queries = q.view(1, num_kv_heads, -1, dim)
         return F.scaled_dot_product_attention(queries, kv[:1], kv[-1:], scale=options.scale).reshape(1, num_heads, dim)
     mask = None
-    if num_keys > num_tokens or options.window or sinks is not None:
+    if num_keys > num_tokens or options.window or sinks is not None or ahead is not None:
         mask = q.new_ones(num_tokens, num_keys, dtype=torch.bool).tril(num_keys - num_tokens)
+        if ahead is not None:
+            keys = torch.arange(num_keys, device=q.device)
+            mask = keys <= (keys[-num_tokens:] + ahead)[:, None]
         if options.window:
             mask = mask.triu(num_keys - num_tokens - options.window + 1)
         if sinks is not None:  # model the sink as an extra zero key and value, with its logit in the mask

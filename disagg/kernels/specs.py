@@ -91,6 +91,7 @@ class AttentionOptions(NamedTuple):
     scale: float
     value_dim: int  # with MLA, the value is the first value_dim elements of the key
     window: int = 0  # how many tokens a query sees, its own included; 0 for all
+    looks_ahead: bool = False  # it follows the batch's `lookahead`
 
 
 class RowPositions(NamedTuple):

@@ -84,6 +84,7 @@ class GroupedQueryConfig:
     window: int = 0  # sliding window size; 0 for full attention
     sinks: bool = False  # attention sinks: a learned logit per head that joins the softmax but has no value
     input_size: int = field(default=0, repr=False)  # if not hidden_size; the repr is in every stored fingerprint
+    image_tokens: int = field(default=0, repr=False)  # if set, images of up to this many tokens attend both ways
 
 
 class GroupedQueryAttention(PagedAttention):
@@ -99,12 +100,14 @@ class GroupedQueryAttention(PagedAttention):
         q_size = config.num_heads * dim
         o_proj = RowParallelLinear(context, f"{name}.o_proj", q_size, config.hidden_size, local, config.output_bias)
         super().__init__(context, o_proj)
-        self._kv_spec = AttentionSpec(parts=2, num_heads=config.num_kv_heads, dim=dim, window=config.window)
+        self._kv_spec = AttentionSpec(
+            parts=2, num_heads=config.num_kv_heads, dim=dim, window=config.window, whole_tokens=config.image_tokens
+        )
         self.cache_spec = self._kv_spec
         self.num_local_heads = len(self._heads)
         self.query_dim = dim
         self.softmax_scale = config.softmax_scale
-        self.can_be_dense = not (config.window or config.sinks)
+        self.can_be_dense = not (config.window or config.sinks or config.image_tokens)
 
         input_size = config.input_size or config.hidden_size
         self._qkv_proj = ColumnParallelLinear(context, input_size, self._projections(name), config.qkv_bias)
@@ -145,9 +148,11 @@ class GroupedQueryAttention(PagedAttention):
         norms = None
         if self._q_norm:
             norms = (self._q_norm.weight.data, self._k_norm.weight.data if self._k_norm else None, self._q_norm.eps)
-        rope = (batch.positions, self._rope.cos_sin) if self._rope else None
+        rope = self._rope.for_batch(batch) if self._rope else None
         self.kernels.rope_and_cache((q, k, v), norms, rope, batch.cache, batch.slot_mapping)
-        options = AttentionOptions(self.softmax_scale, self.query_dim, self._config.window)
+        options = AttentionOptions(
+            self.softmax_scale, self.query_dim, self._config.window, self._config.image_tokens > 0
+        )
         sinks = self._sinks.data if self._sinks else None
         heads = self.kernels.attention((batch.outputs_of(q), k, v), batch.cache, batch.attention, options, sinks)
         return heads.flatten(1)

@@ -1,8 +1,9 @@
 """Rotary position embeddings, on all or part of each head, with linear, Llama 3 and YaRN scaling."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from disagg.layers.context import LayerBatch
 from disagg.layers.module import Module, Tensor, WeightLoader
 
 
@@ -27,6 +28,8 @@ class RopeConfig:
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    # Interleaved M-RoPE: how many pairs follow an image token's time, height and width. They take turns in that order.
+    mrope_section: tuple[int, ...] = field(default=(), repr=False)
 
 
 def yarn_mscale(factor: float, mscale: float = 1.0) -> float:
@@ -62,6 +65,19 @@ class RotaryEmbedding(Module):
         positions = torch.arange(self._max_positions, dtype=torch.float32, device=loader.device)
         angles = positions[:, None] * frequencies.to(loader.device)
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1) * self._attention_factor()
+        if config.mrope_section:
+            axes = [pair % 3 if pair // 3 < config.mrope_section[pair % 3] else 0 for pair in range(len(pairs))]
+            self._axes = torch.tensor(axes * 2, device=loader.device)
+
+    def for_batch(self, batch: LayerBatch) -> tuple[Tensor, Tensor]:
+        """Each token's row [tokens] in a table of cosines and sines, and that table."""
+        positions, offsets = batch.attention.rope_positions, batch.attention.rope_offsets
+        if positions is None or not self._config.mrope_section:
+            return batch.positions, self.cos_sin
+        if offsets is None:
+            return positions, self.cos_sin
+        rows = positions.new_ones(len(positions)).cumsum_(0).sub_(1)
+        return rows, self.cos_sin.gather(0, (positions[:, None] + offsets).index_select(1, self._axes))
 
     def _interpolation(self, pairs: Tensor, frequencies: Tensor) -> Tensor:
         """The interpolation ramp for each frequency: <= 0 leaves it as trained, >= 1 divides it by `factor`."""

@@ -19,6 +19,7 @@ from disagg.models import (
     smollm3,
 )
 from disagg.models.base import ConfigJson, ModelConfig, UnsupportedModel
+from disagg.models.vision import parse_vision
 
 ARCHITECTURES: dict[str, type[ModelConfig]] = {
     "LlamaForCausalLM": llama.LlamaConfig,
@@ -50,7 +51,9 @@ ARCHITECTURES: dict[str, type[ModelConfig]] = {
     "Qwen3NextForCausalLM": qwen3_next.Qwen3NextConfig,
     "Qwen3_5ForCausalLM": qwen3_next.Qwen35Config,
     "Qwen3_5MoeForCausalLM": qwen3_next.Qwen35MoeConfig,
-    # These have a vision tower, and only their language model is loaded.
+    # These have a vision tower. If vision.py does not know it, only the language model is loaded.
+    "Idefics3ForConditionalGeneration": llama.LlamaConfig,
+    "SmolVLMForConditionalGeneration": llama.LlamaConfig,
     "Gemma3ForConditionalGeneration": gemma3.Gemma3Config,
     "Gemma4ForConditionalGeneration": gemma4.Gemma4Config,
     "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4UnifiedConfig,
@@ -82,7 +85,11 @@ def parse_config(config: ConfigJson) -> ModelConfig:
         family = _family(architecture, text_config)
         # tie_word_embeddings may be set at either level. A different lm_head in the checkpoint is still used.
         tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
-        return family(family.DEFAULTS | config | text_config | tied)
+        merged = family.DEFAULTS | config | text_config | tied
+        model = family(merged)
+        if vision := parse_vision(config, merged):
+            model.vision = vision
+        return model
     except KeyError as missing:
         raise UnsupportedModel(f"its config.json lacks {missing}") from None
     except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -90,6 +97,8 @@ def parse_config(config: ConfigJson) -> ModelConfig:
 
 
 def _family(architecture: str, text_config: ConfigJson) -> type[ModelConfig]:
+    if architecture.startswith(("Idefics3", "SmolVLM")) and text_config.get("model_type", "llama") != "llama":
+        raise UnsupportedModel(f"its language model is {text_config['model_type']}; supported: llama")
     if architecture != "Mistral3ForConditionalGeneration":
         return ARCHITECTURES[architecture]
     model_type = text_config.get("model_type", "mistral")

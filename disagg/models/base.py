@@ -20,7 +20,9 @@ from disagg.layers.quant.config import LOAD_TIME_FP8, Quantization, QuantizedFor
 from disagg.layers.quant.interface import WeightFormat
 from disagg.layers.quant.unquantized import UnquantizedFormat
 from disagg.layers.rope import RopeConfig, RotaryEmbedding
+from disagg.models.vision import TowerWeights, VisionConfig
 from disagg.settings import Dtype, EngineSettings
+from kv_transfer.layout import ITEM_BYTES
 from topology.errors import Refused
 
 if TYPE_CHECKING:
@@ -111,6 +113,7 @@ class Decoder(Module):
         sizes = (config.vocab_size, config.hidden_size)
         if self.is_first_stage or (self.is_last_stage and config.tie_word_embeddings):
             self.embedding = VocabParallelEmbedding(context, "model.embed_tokens", *sizes)
+        self.tower = TowerWeights(config.vision, context.dtype) if config.vision and self.is_first_stage else None
         self.layers = [layers[index] for index in self.layer_range]
         if self.is_last_stage:
             self.norm = config.build_norm(context, "model.norm")
@@ -176,6 +179,7 @@ class ModelConfig(ABC):
     zero_centered_norms: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False  # its activations exceed float16's maximum of 65,504
     draft: DraftConfig | None = None  # see `with_draft`
+    vision: VisionConfig | None = None  # set by `parse_config`, if the engine can run the model's tower
 
     def __init__(self, config: ConfigJson) -> None:
         self.num_layers = int(config["num_hidden_layers"])
@@ -189,7 +193,7 @@ class ModelConfig(ABC):
         self.norm_eps = float(config.get("rms_norm_eps", 1e-6))
         self.tie_word_embeddings = bool(config.get("tie_word_embeddings"))
         self.num_experts = 0
-        self.has_vision_tower = "vision_config" in config
+        self.has_vision_tower = config.get("vision_config") is not None
         self._refuse_unsupported(config)
         self.quantization = _parse_quantization(config)
 
@@ -220,6 +224,11 @@ class ModelConfig(ABC):
     def with_draft(self, draft: DraftConfig) -> "ModelConfig":
         changed = copy(self)
         changed.draft = draft
+        return changed
+
+    def without_vision(self) -> "ModelConfig":
+        changed = copy(self)
+        vars(changed).pop("vision", None)
         return changed
 
     def check_draft_tp(self, tp: int) -> None:
@@ -267,6 +276,11 @@ class ModelConfig(ABC):
     def extra_working_bytes(self, settings: EngineSettings) -> int:
         """For the planner: the activation memory that the largest batch needs in addition to the MLP's."""
         return 0
+
+    def image_working_bytes(self, settings: EngineSettings) -> int:
+        """The memory to keep free for the vision tower's activations and the encoder cache."""
+        numbers = self.vision.shape.working_numbers(settings.max_model_len, self.hidden_size) if self.vision else 0
+        return numbers * ITEM_BYTES[settings.dtype]
 
     def build_norm(self, context: BuildContext, name: str) -> RMSNorm:
         return RMSNorm(context, name, self.hidden_size, self.norm_eps, self.zero_centered_norms)
@@ -364,5 +378,6 @@ def parse_rope(config: ConfigJson, head_dim: int) -> RopeConfig:
         rope[key] = float(rope[key])
     trained_length = "original_max_position_embeddings"
     rope[trained_length] = int(config.get(trained_length) or rope[trained_length])  # a top-level value takes precedence
+    rope["mrope_section"] = ()  # only a family that takes images sets it
     rope["dim"] = head_dim if rope["rope_type"] == "proportional" else int(head_dim * rope["partial_rotary_factor"])
     return RopeConfig(**{field.name: rope[field.name] for field in fields(RopeConfig) if field.name in rope})

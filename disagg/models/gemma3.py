@@ -61,6 +61,11 @@ class GemmaConfig(ModelConfig):
     def default_layer_types(self, config: ConfigJson) -> list[str]:
         return repeating_layer_types(self.num_layers, "sliding_attention", int(config.get("sliding_window_pattern", 6)))
 
+    @property
+    def bidirectional_tokens(self) -> int:
+        """The tokens of the largest image, if they attend to each other both ways. Otherwise 0."""
+        return self.vision.shape.max_tokens if self.vision and self.vision.shape.is_bidirectional else 0
+
     def layer_rope(self, index: int) -> RopeConfig | None:
         return self.window_rope if self.layer_types[index] == "sliding_attention" else self.rope
 
@@ -99,7 +104,9 @@ class Gemma3Config(GemmaConfig):
 class Gemma3Layer(DecoderLayer):
     def __init__(self, context: BuildContext, config: Gemma3Config, index: int, rope: RotaryEmbedding | None) -> None:
         name = f"model.layers.{index}"
-        attention = replace(config.attention, window=config.layer_window(index))
+        attention = replace(
+            config.attention, window=config.layer_window(index), image_tokens=config.bidirectional_tokens
+        )
         self.attention = GroupedQueryAttention(context, f"{name}.self_attn", attention, rope)
         self.mlp = MLP(context, f"{name}.mlp", config.hidden_size, config.intermediate_size, GELU)
         self.before_attention = config.build_norm(context, f"{name}.input_layernorm")

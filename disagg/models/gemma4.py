@@ -87,6 +87,8 @@ class Gemma4Config(GemmaConfig):
         kind = self.layer_types[index]
         is_full = kind == "full_attention"
         config = replace(self.full_attention if is_full else self.window_attention, window=self.layer_window(index))
+        if not is_full:  # unlike Gemma 3's, its full attention is causal within an image too
+            config = replace(config, image_tokens=self.bidirectional_tokens)
         if index < self.num_caching_layers:
             return Gemma4Attention(context, name, config, rope, keys_are_values=is_full and self.keys_are_values)
         source = max(layer for layer in range(self.num_caching_layers) if self.layer_types[layer] == kind)

@@ -29,6 +29,9 @@ class Qwen35Config(QwenConfig):
         if config.get("output_gate_type") not in (None, "silu", "swish"):
             raise UnsupportedModel(f"its output_gate_type is {config['output_gate_type']!r}, not silu")
         self.attention = replace(self.attention, qk_norm_eps=self.norm_eps, zero_centered_norms=True)
+        rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+        time, height, width = map(int, rope.get("mrope_section") or (11, 11, 10))
+        self.rope = replace(self.rope, mrope_section=(time, height, width))
         num_key_heads = int(config["linear_num_key_heads"])
         shape = DeltaNetShape(
             key_dim=int(config["linear_key_head_dim"]),

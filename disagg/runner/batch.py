@@ -4,7 +4,7 @@ A "row" is a token's index in the step's tensors. A "decode" is any one-token ch
 A decode's drafts are further decodes, which join its span, so that attention reads the sequence's KV once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Generic, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionMetadata, QuerySpan
 from disagg.runner.key_splits import MERGE_INTS, SPAN_INTS, SPLIT_INTS, Splitter
 from disagg.runner.request_state import RequestStates, aligned
+from disagg.runner.vision.mrope import RopeShifts
 from disagg.scheduler.plan import Chunk
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class BatchSections(NamedTuple, Generic[T]):
     state_changes: T  # [STATE_CHANGE_INTS], for RequestStates.update_device
     token_ids: T  # [tokens]; those of decodes are filled in on the device
     positions: T  # [tokens]
+    rope_positions: T  # [tokens] with M-RoPE, and otherwise empty
     table_offsets: T  # [tokens]: where each token's sequence begins in the block tables
     slot_mappings: T  # [cache groups, tokens], each row aligned
     decode_request_indices: T  # [decodes]: their indices in RequestStates.input_tokens
@@ -101,20 +103,24 @@ class BatchLayout:
     prefill_splits: int  # the same for prefill tiles
     decode_tokens: int = 1  # the most query tokens in a decode's tile; more than 1 only with drafts
     dense_lengths: range = range(0)  # a chunk uses dense attention if it has one of these lengths
+    rope_shifts: RopeShifts | None = None  # with M-RoPE
 
     def splitters(self, shape: BatchShape) -> tuple[Splitter, Splitter]:
         return Splitter.for_decodes(self.decode_splits), Splitter.for_tiles(self.prefill_splits, shape.num_tiles)
 
     def sections(self, shape: BatchShape) -> BatchSections[slice]:
-        return _sections(shape, len(self.states.block_tables), *self.splitters(shape))
+        return _sections(shape, len(self.states.block_tables), self.rope_shifts is not None, *self.splitters(shape))
 
 
 @lru_cache(maxsize=1024)
-def _sections(shape: BatchShape, num_groups: int, decodes: Splitter, tiles: Splitter) -> BatchSections[slice]:
+def _sections(
+    shape: BatchShape, num_groups: int, has_mrope: bool, decodes: Splitter, tiles: Splitter
+) -> BatchSections[slice]:
     sizes = BatchSections(
         state_changes=STATE_CHANGE_INTS,
         token_ids=shape.num_tokens,
         positions=shape.num_tokens,
+        rope_positions=shape.num_tokens * has_mrope,
         table_offsets=shape.num_tokens,
         slot_mappings=num_groups * aligned(shape.num_tokens),
         decode_request_indices=shape.num_decodes,
@@ -191,6 +197,8 @@ class BatchBuilder:
         first_rows, _, first_positions, table_offsets = spans.repeat(lengths, axis=0).T
         positions = np.arange(len(first_rows), dtype=np.int32) + first_positions - first_rows
         out.positions[: len(positions)] = positions
+        if layout.rope_shifts:
+            out.rope_positions[: len(positions)] = layout.rope_shifts.apply(positions, table_offsets)
         out.table_offsets[: len(positions)] = table_offsets
         slot_mappings = out.slot_mappings.reshape(len(layout.states.block_sizes), -1)[:, : len(positions)]
         for group, block_size in enumerate(layout.states.block_sizes):
@@ -244,6 +252,9 @@ class BatchBuilder:
                 AttentionMetadata(self._sample_spans, *decodes, *no_tiles, [], sequences, table, block_size)
                 for table, block_size in block_tables
             ]
+        if layout.rope_shifts:
+            for group in (attention, last_layer_attention or []):
+                group[:] = [replace(each, rope_positions=tensors.rope_positions) for each in group]
         return Batch(
             inputs=tensors,
             slot_mappings=list(tensors.slot_mappings.view(len(block_tables), -1)[:, : shape.num_tokens]),

@@ -3,14 +3,16 @@
 A step has three stages: `prepare`, then `step.forward.advance()` until it is finished, then `sample`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from typing import cast
 
 import torch
 
 from disagg.cache.groups import CacheGroups
+from disagg.images import Image
 from disagg.kernels.interface import QueryShape
 from disagg.layers.attention import Attention, PagedAttention
 from disagg.models.base import Decoder
@@ -39,8 +41,20 @@ from disagg.runner.request_state import RequestStates, to_device
 from disagg.runner.rollback import StateRollback, forget_kept_inputs
 from disagg.runner.sampler import PendingResult, Sampler, to_host
 from disagg.runner.speculation import Drafter, apply_leads
+from disagg.runner.vision.encoder import AfterEncoding, ImageEncoder
+from disagg.runner.vision.inputs import ImageForward, ImageRows, find_image_rows, with_image_attention
+from disagg.runner.vision.mrope import RopeShifts
 from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, LONG_CONTEXT, max_lockstep_tokens
-from disagg.scheduler.plan import MAX_DRAFT_ROWS, MAX_DRAFTS, Chunk, NewSequence, StepPlan, TokenMasks
+from disagg.scheduler.plan import (
+    MAX_DRAFT_ROWS,
+    MAX_DRAFTS,
+    Chunk,
+    ImagePlan,
+    ImageUse,
+    NewSequence,
+    StepPlan,
+    TokenMasks,
+)
 from disagg.settings import EngineSettings
 from kv_transfer.codec import DeviceEvent
 from kv_transfer.tensor import TORCH_DTYPES, Allocator, KVTensor
@@ -102,7 +116,11 @@ class ModelRunner:
             max((model.kernels.target_splits(shape, cache, decode) for shape, cache, _ in kinds), default=1)
             for decode in (True, False)
         )
-        self._layout = BatchLayout(self._states, tile_tokens, decode_splits, prefill_splits)
+        self._vision = vision = model.config.vision
+        self.tower_shape = vision.shape if vision else None
+        self._encoder = ImageEncoder(model, vision, device) if vision and model.tower else None
+        rope_shifts = RopeShifts(self._states, vision.shape) if vision and vision.has_mrope else None
+        self._layout = BatchLayout(self._states, tile_tokens, decode_splits, prefill_splits, rope_shifts=rope_shifts)
         if settings.speculate:
             sizes = [model.kernels.tile_tokens(shape, cache, decode=True) for shape, cache, _ in kinds]
             self._layout = replace(self._layout, decode_tokens=min([*sizes, 1 + MAX_DRAFTS]))
@@ -142,8 +160,12 @@ class ModelRunner:
         for chunk in plan.chunks:
             if chunk.accepted_tokens:
                 self._take_tokens_from_last_stage(chunk)
+        if self._layout.rope_shifts:
+            self._layout.rope_shifts.update(plan)
         drafts = self._draft(plan)
         forward = self._prepare_forward(plan, changes)
+        if plan.images and self._encoder:
+            forward = AfterEncoding(self._encoder.run(plan.images), forward)
         if has_leads:
             apply_leads(forward.batch, self._states)
         if self._rollback and plan.num_drafts:
@@ -172,9 +194,10 @@ class ModelRunner:
 
     def _prepare_forward(self, plan: StepPlan, changes: list[int]) -> Forward:
         chunks = plan.chunks_with_drafts
-        builder = BatchBuilder(self._layout, chunks, may_be_dense=not self._suits_mixed_graph(plan))
+        images = find_image_rows(plan, self._states) if plan.images else []
+        builder = BatchBuilder(self._layout, chunks, may_be_dense=bool(images) or not self._suits_mixed_graph(plan))
         needs_all_rows = any(chunk.num_prompt_logprobs for chunk in plan.chunks)
-        graph = None if needs_all_rows else self._find_graph(plan, builder)
+        graph = None if needs_all_rows or images else self._find_graph(plan, builder)
         if graph.shape.halves if graph else plan.dp_half_tokens:
             builder = DualBatchBuilder(self._layout, chunks)
         if graph:
@@ -183,7 +206,9 @@ class ModelRunner:
         buffer = to_device(torch.from_numpy(builder.pack(shape, changes)), self._device)
         trim_last_layer = shape.has_prompts and self._model.is_last_stage and not (needs_all_rows or plan.dp_max_tokens)
         batch = builder.view(buffer, shape, trim_last_layer, plan.dp_half_tokens or plan.dp_max_tokens)
-        return self._start_forward(batch)
+        if images and self._vision:
+            batch = with_image_attention(batch, images, self._vision)
+        return self._start_forward(batch, images)
 
     def sample(self, step: Step, masks: TokenMasks | None = None) -> PendingResult:
         """Runs the head on a finished forward pass, samples, and starts to copy the results to the host."""
@@ -232,8 +257,10 @@ class ModelRunner:
         graphs = (graph for graph in self._graphs if graph.shape.has_prompts != plan.dp_all_decode)
         return next((graph for graph in graphs if graph.shape.holds(needed)), None)
 
-    def _start_forward(self, batch: Batch) -> Forward:
-        forward_class = DualBatchForward if batch.halves else EagerForward
+    def _start_forward(self, batch: Batch, images: Sequence[ImageRows] = ()) -> Forward:
+        forward_class: Callable[..., EagerForward] = DualBatchForward if batch.halves else EagerForward
+        if images and self._encoder:
+            forward_class = partial(ImageForward, images=images, embeddings=self._encoder.embeddings)
         if not self._network:
             return forward_class(self._model, self._layer_caches, self._states, batch)
         own = replace(batch, last_layer_attention=None) if self._network.reads_last_layer else batch
@@ -276,8 +303,26 @@ class ModelRunner:
             for params in OTHER_SAMPLING_VARIANTS:
                 self.dummy_run(num_tokens=1, num_sequences=1, params=params)
             self.dummy_drafts()
+            self._warm_up_images()
             release_cached_memory()  # the allocator then keeps just what the largest step needs
             self.dummy_run(max_tokens, num_sequences=1, params=EVERY_SAMPLING_FEATURE)
+
+    def _warm_up_images(self) -> None:
+        """Runs the tower, and compiles bidirectional attention, both with its keys split and without."""
+        if self._encoder:
+            self._encoder.warm_up()
+        if not (self._vision and self._vision.shape.is_bidirectional):
+            return
+        longest = min(self.groups.max_chunk_tokens, self._settings.max_model_len)
+        for length in {2, max(longest, 2)}:
+            tables = tuple(bytes(4 * ceil(length / size)) for size in self.groups.block_sizes)
+            new = NewSequence(0, bytes(4 * length), length, SamplingParams(1), (Image(0, 1, b"", 0, 0),))
+            if self._encoder:
+                self._encoder.embeddings[b""] = self._model.embed(self._states.leads.new_zeros(1))
+            images = ImagePlan((), (ImageUse(0, 0, b""),), {b"": 1}, 0)
+            chunks = (Chunk(0, 0, length, True, tables),)
+            self.run(StepPlan(chunks, (new,), dp_max_tokens=length if self.in_lockstep else 0, images=images))
+            self._states.remove(0)
 
     def _warm_up_around_graphs(self) -> None:
         """Loads the head's kernels and pins memory now. Both wait for the GPU, which would delay a step's tokens."""

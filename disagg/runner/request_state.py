@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg.images import Image
 from disagg.protocol import SamplingParams
 from disagg.scheduler.plan import MAX_DRAFTS, StepPlan
 from disagg.settings import EngineSettings
@@ -21,6 +22,7 @@ class RequestState:
     token_ids: NDArray[np.int32]  # the tokens that it arrived with; sampled tokens stay on the device
     num_prompt_tokens: int
     num_blocks: list[int]  # in each cache group
+    images: tuple[Image, ...] = ()
 
 
 class RequestStates:
@@ -69,7 +71,9 @@ class RequestStates:
             token_ids = np.frombuffer(new.token_ids, np.int32)
             index = self._free_indices.pop()
             num_blocks = [0] * len(self.block_tables)
-            self._states[new.id] = RequestState(index, new.params, token_ids, new.num_prompt_tokens, num_blocks)
+            self._states[new.id] = RequestState(
+                index, new.params, token_ids, new.num_prompt_tokens, num_blocks, new.images
+            )
 
         changes: list[int] = []
         for chunk in plan.chunks:

@@ -56,7 +56,10 @@ def apply_leads(batch: Batch, states: RequestStates) -> None:
         return states.leads.index_select(0, table_offsets // states.max_blocks)
 
     is_real = batch.slot_mappings[0] >= states.block_sizes[0]  # padding must keep writing to block 0
-    inputs.positions.add_(leads_at(inputs.table_offsets) * is_real)
+    row_leads = leads_at(inputs.table_offsets) * is_real
+    inputs.positions.add_(row_leads)
+    if len(inputs.rope_positions):
+        inputs.rope_positions.add_(row_leads)
     for slots, table, block_size in zip(batch.slot_mappings, states.block_tables, states.block_sizes, strict=True):
         blocks = table.index_select(0, inputs.table_offsets + inputs.positions // block_size)
         slots.copy_((blocks * block_size + inputs.positions % block_size) * is_real)

@@ -18,6 +18,7 @@ LEAD_SECONDS = 0.003
 class ChunkPolicy:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
+        self._target_seconds = (settings.target_gap_ms or 0) / 1e3
         self.cost_model = CostModel()
         self.saturating_tokens = SATURATING_TOKENS
 
@@ -37,13 +38,20 @@ class ChunkPolicy:
             ordered.insert(0, oldest)
         return ordered
 
+    def keeps_target(self, has_streams: bool) -> bool:
+        """Expert-parallel ranks step together, so a rank with no decodes must still keep the others' latency target."""
+        return bool(self._target_seconds) and (has_streams or self._settings.expert_parallel)
+
+    def encoder_layers(self, load: StepLoad, layer_flops: int, num_remaining: int) -> int:
+        """How many of the vision tower's remaining layers to add to a step that keeps the latency target."""
+        return self.cost_model.encoder_layers(load, layer_flops, num_remaining, self._target_seconds)
+
     def chunk_size(self, load: StepLoad, start: int, num_remaining: int, has_streams: bool) -> int:
         """How many of a prompt's remaining tokens to add to a step that already has `load`."""
         settings = self._settings
         room = settings.max_num_batched_tokens - load.tokens
-        # Expert-parallel ranks step together, so a rank with no decodes must still keep the others' latency target.
-        if settings.target_gap_ms and (has_streams or settings.expert_parallel):
-            room = min(room, self.cost_model.largest_chunk(load, start, settings.target_gap_ms / 1e3))
+        if self.keeps_target(has_streams):
+            room = min(room, self.cost_model.largest_chunk(load, start, self._target_seconds))
             if num_remaining <= room:
                 return num_remaining
             # Round the step down to whole GEMM tiles, unless its first prompt would lose half its chunk.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from disagg.protocol import StepTiming
 from disagg.scheduler.plan import Chunk, StepPlan
 
-NUM_SAMPLES = 64  # kept for steps with prefill and for steps without, so that one kind cannot displace the other
+NUM_SAMPLES = 64  # kept for each kind of step (decodes, prefill, encoding), so that none displaces the others
 REFIT_ERROR = 0.03
 COMPUTE_BOUND_TOKENS = 256  # below this, GEMMs are bound by reading the weights, and take about constant time
 MIN_CHUNK_TOKENS = 16
@@ -33,6 +33,7 @@ class StepLoad(NamedTuple):
     prompt_keys: int = 0  # the same for prefill chunks, whose kernel reads keys at another rate
     prompt_pairs: int = 0  # the query-key pairs of the prefill chunks
     drafts: int = 0  # for each decode; a draft model runs once for each
+    encoder_flops: int = 0  # of the vision tower
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk]) -> "StepLoad":
@@ -51,6 +52,8 @@ class StepLoad(NamedTuple):
         load = cls.of(plan.chunks)
         if plan.num_drafts:
             load = load.with_drafts(plan.num_drafts)
+        if plan.images:
+            load = load.with_encoding(plan.images.flops)
         return load._replace(tokens=max(load.tokens, plan.dp_max_tokens))
 
     def with_drafts(self, num_drafts: int) -> "StepLoad":
@@ -58,9 +61,12 @@ class StepLoad(NamedTuple):
         return StepLoad(self.tokens * (1 + num_drafts), self.decode_keys, drafts=num_drafts)
 
     def with_prompt(self, start: int, num_tokens: int) -> "StepLoad":
-        pairs = num_tokens * (start + num_tokens // 2)
-        keys = start + num_tokens
-        return StepLoad(self.tokens + num_tokens, self.decode_keys, self.prompt_keys + keys, self.prompt_pairs + pairs)
+        pairs = self.prompt_pairs + num_tokens * (start + num_tokens // 2)
+        keys = self.prompt_keys + start + num_tokens
+        return StepLoad(self.tokens + num_tokens, self.decode_keys, keys, pairs, 0, self.encoder_flops)
+
+    def with_encoding(self, flops: int) -> "StepLoad":
+        return self._replace(encoder_flops=self.encoder_flops + flops)
 
     @property
     def terms(self) -> tuple[int, ...]:
@@ -73,6 +79,7 @@ class CostModel:
     def __init__(self) -> None:
         self._decode_steps: deque[tuple[StepLoad, float]] = deque(maxlen=NUM_SAMPLES)
         self._prompt_steps: deque[tuple[StepLoad, float]] = deque(maxlen=NUM_SAMPLES)
+        self._encoder_steps: deque[tuple[StepLoad, float]] = deque(maxlen=NUM_SAMPLES)
         self._weights = [0.0] * len(StepLoad().terms)
         self._headroom = 1.0
         self._is_stale = False
@@ -90,7 +97,12 @@ class CostModel:
 
     def record(self, load: StepLoad, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
-        (self._prompt_steps if load.prompt_keys else self._decode_steps).append((load, seconds))
+        if load.encoder_flops:
+            self._encoder_steps.append((load, seconds))
+        if load.prompt_keys:
+            self._prompt_steps.append((load, seconds))
+        elif not load.encoder_flops:
+            self._decode_steps.append((load, seconds))
         predicted = self._predict_from_last_fit(load)  # refitting is slow, so it waits until a prediction is needed
         self._is_stale |= abs(predicted - seconds) > REFIT_ERROR * seconds
         if predicted:
@@ -110,7 +122,7 @@ class CostModel:
         if self._is_stale:
             self._fit()
         target_seconds /= self._headroom
-        is_first = not load.prompt_keys
+        is_first = not (load.prompt_keys or load.encoder_flops)
         if is_first:
             smallest_step = self.predict(load.with_prompt(start, MIN_CHUNK_TOKENS))
             target_seconds = max(target_seconds, SMALLEST_STEP_ALLOWANCE * smallest_step)
@@ -119,12 +131,23 @@ class CostModel:
         sizes = range(1, limit + 1)
         return bisect_right(sizes, target_seconds, key=lambda size: self.predict(load.with_prompt(start, size)))
 
+    def encoder_layers(self, load: StepLoad, layer_flops: int, num_layers: int, target_seconds: float) -> int:
+        """`largest_chunk` for the vision tower: how many of these layers fit in a step that already has `load`."""
+        least = 0 if load.prompt_keys or load.encoder_flops else 1
+        allowed = SMALLEST_STEP_ALLOWANCE * self.predict(load.with_encoding(layer_flops)) if least else 0
+        target_seconds = max(target_seconds / self._headroom, allowed)
+        most_flops = max((seen.encoder_flops for seen, _ in self._encoder_steps), default=0)
+        counts = range(1, min(num_layers, (2 * most_flops - load.encoder_flops) // layer_flops) + 1)
+        return max(
+            least, bisect_right(counts, target_seconds, key=lambda n: self.predict(load.with_encoding(n * layer_flops)))
+        )
+
     def timing(self, decodes: StepLoad) -> StepTiming:
         """The fit, as routers use it. `decodes` is a step of the running streams."""
         if not (self._decode_steps or self._prompt_steps):
             return StepTiming()
         decode_step = self.predict(decodes)
-        step, compute_bound_token, token, _, prompt_key, pair, _ = self._weights
+        step, compute_bound_token, token, _, prompt_key, pair, *_ = self._weights
         timing = StepTiming(step, decode_step if decodes.tokens else 0.0)
         if not self._prompt_steps:
             return timing
@@ -139,7 +162,7 @@ class CostModel:
 
     def _fit(self) -> None:
         """Non-negative least squares on relative errors, which also limits the influence of one stalled step."""
-        samples = [*self._decode_steps, *self._prompt_steps]
+        samples = [*self._decode_steps, *self._prompt_steps, *self._encoder_steps]
         terms = np.array([load.terms for load, _ in samples]) / np.array([[seconds] for _, seconds in samples])
         scales = np.maximum(terms.max(0), 1e-9)
         weights = np.zeros(len(scales))
@@ -152,7 +175,7 @@ class CostModel:
             weights[most_negative] = 0
             is_used[most_negative] = False
         self._weights = (weights / scales).tolist()
-        if self._prompt_steps:
+        if self._prompt_steps or self._encoder_steps:
             predicted_shares = np.sort(terms[len(self._decode_steps) :] @ self._weights)  # predicted / measured
             underestimate = float(predicted_shares[int((1 - ON_TARGET_SHARE) * len(predicted_shares))])
             self._headroom = 1 / min(max(underestimate, 1 / MAX_HEADROOM), 1)

@@ -46,7 +46,9 @@ class ExportManager:
 
     def on_request(self, request: PrefixRequest, link: str, now: float, num_growing: int) -> None:
         prompt = request.prompt
-        block_hashes = BlockHashes(prompt.root_hash, array("i", prompt.data), self.cache.groups.block_size)
+        block_hashes = BlockHashes(
+            prompt.root_hash, array("i", prompt.data), self.cache.groups.block_size, prompt.images
+        )
         self.open[request.id] = Export(request, link, block_hashes, now + ANSWER_SECONDS, num_growing)
         self._start_load(self.open[request.id])
 

@@ -23,7 +23,7 @@ def min_dispatch_tokens(num_ranks: int) -> int:
 def decodes_in_mixed_graph(plan: StepPlan) -> int | None:
     """The plan's number of decodes, or None if it should not run in a graph for decodes and prompts."""
     prompts = [chunk for chunk in plan.chunks if chunk.num_tokens > 1]
-    if plan.num_drafts or len(prompts) > MAX_PROMPTS_PER_GRAPH:
+    if plan.num_drafts or plan.images or len(prompts) > MAX_PROMPTS_PER_GRAPH:
         return None
     if any(chunk.num_prompt_logprobs for chunk in plan.chunks) or any(each.start >= LONG_CONTEXT for each in prompts):
         return None

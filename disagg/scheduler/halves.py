@@ -28,6 +28,8 @@ def half_tokens(plan: StepPlan) -> int | None:
     A new sequence may reuse blocks that another prompt fills in this same step. If it has only one token to compute, it
     is ordered before that prompt, and the first half would read KV that the second has yet to write.
     """
+    if plan.images and plan.images.uses:  # only a whole batch is given the images' inputs
+        return None
     new_ids = {new.id for new in plan.new_sequences}
     if not plan.only_decodes and any(chunk.num_tokens == 1 and chunk.id in new_ids for chunk in plan.chunks):
         return None

@@ -5,6 +5,7 @@ The runner keeps each sequence's tokens, sampling parameters and block tables, s
 
 from msgspec import Struct, field
 
+from disagg.images import Image
 from disagg.protocol import Logprobs, SamplingParams
 from kv_transfer.messages import Message
 
@@ -20,6 +21,7 @@ class NewSequence(Struct, frozen=True, array_like=True):
     token_ids: bytes  # int32: every token so far
     num_prompt_tokens: int
     params: SamplingParams
+    images: tuple[Image, ...] = ()
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -44,6 +46,30 @@ class Chunk(Struct, frozen=True, array_like=True):
         return Chunk(self.id, self.start + depth, 1, True, max_lead=self.max_lead, depth=depth)
 
 
+class Encode(Struct, frozen=True, array_like=True):
+    """The next layers of the vision tower for one image."""
+
+    key: bytes  # in the encoder cache
+    image: Image
+    num_layers: int
+    pixels: tuple[bytes, ...] = ()  # the pieces of uint8 [height, width, 3]; empty if an earlier step began the image
+
+
+class ImageUse(Struct, frozen=True, array_like=True):
+    """A sequence's chunk has tokens of this image."""
+
+    id: int  # of the sequence
+    image: int  # its index in the sequence's images
+    key: bytes
+
+
+class ImagePlan(Struct, frozen=True, array_like=True):
+    encodes: tuple[Encode, ...]  # they run before the language model
+    uses: tuple[ImageUse, ...]
+    cached: dict[bytes, int]  # how many of each image's last tokens the encoder cache keeps
+    flops: int  # of `encodes`
+
+
 class StepPlan(Message, frozen=True):
     chunks: tuple[Chunk, ...] = ()  # one-token chunks come first
     new_sequences: tuple[NewSequence, ...] = ()
@@ -55,9 +81,12 @@ class StepPlan(Message, frozen=True):
     dp_all_decode: bool = False  # whether every rank only decodes
     dp_half_tokens: int = 0  # if set, every rank splits an eager step in two, and no half is longer than this
     dp_max_decodes: int | None = None  # the most that any rank has; None unless every rank's step suits a mixed graph
+    images: ImagePlan | None = None
 
     @property
     def num_tokens(self) -> int:
+        if self.images and not self.chunks:  # a step that only encodes still runs a row of padding
+            return 1
         return sum(chunk.num_tokens for chunk in self.chunks) + self.num_drafts * len(self.chunks)
 
     @property
@@ -69,7 +98,7 @@ class StepPlan(Message, frozen=True):
 
     @property
     def only_decodes(self) -> bool:
-        return all(chunk.num_tokens == 1 and not chunk.num_prompt_logprobs for chunk in self.chunks)
+        return not self.images and all(chunk.num_tokens == 1 and not chunk.num_prompt_logprobs for chunk in self.chunks)
 
 
 class TokenMasks(Message, frozen=True):

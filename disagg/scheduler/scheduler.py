@@ -12,13 +12,23 @@ from msgspec.structs import replace
 
 from disagg.cache.manager import CacheManager
 from disagg.cache.transfers import Transfers
-from disagg.protocol import NON_FINITE_LOGITS, AddRequest, EngineCounters, FirstToken, PromptProgress, TokenOutput
+from disagg.images import TowerShape
+from disagg.protocol import (
+    NON_FINITE_LOGITS,
+    AddRequest,
+    EngineCounters,
+    FirstToken,
+    Pixels,
+    PromptProgress,
+    TokenOutput,
+)
 from disagg.scheduler.chunking import SATURATING_TOKENS, ChunkPolicy
 from disagg.scheduler.cost_model import StepLoad
 from disagg.scheduler.handoff import Handoff, HandoffManager
+from disagg.scheduler.images import ImageScheduler
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.outbox import Outbox
-from disagg.scheduler.plan import NO_TOKEN, Chunk, NewSequence, StepPlan, StepResult, TokenMasks
+from disagg.scheduler.plan import NO_TOKEN, Chunk, ImagePlan, NewSequence, StepPlan, StepResult, TokenMasks
 from disagg.scheduler.queues import QUEUE_ORDER, SequenceQueues
 from disagg.scheduler.sequence import Sequence, SequenceStatus
 from disagg.scheduler.speculation import DraftPolicy, reserve_drafts
@@ -30,7 +40,13 @@ COMPILED_AHEAD = 16  # grammars are compiled for this many more waiting sequence
 
 
 class Scheduler:
-    def __init__(self, settings: EngineSettings, cache: CacheManager, constraints: ConstraintManager) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        cache: CacheManager,
+        constraints: ConstraintManager,
+        tower: TowerShape | None = None,
+    ) -> None:
         self.settings = settings
         self._is_pipelined = settings.pp > 1
         self.cache = cache
@@ -54,6 +70,7 @@ class Scheduler:
             self.counters,
             self.chunking.cost_model,
         )
+        self.images = tower and ImageScheduler(tower, settings, self.chunking, self.outbox, self.counters)
         self.fetches = self.queues.fetches
         self.exports = self.queues.exports
         self.sequences = self.queues.sequences
@@ -74,6 +91,11 @@ class Scheduler:
             reason = f"it needs KV for {needed} tokens, and the pool holds {held} for one sequence"
             self.outbox.send(sequence.owner, TransferFailed(request.id, reason))
             return
+        if sequence.images and not self.images:
+            self.outbox.send(
+                sequence.owner, TransferFailed(request.id, "it has images, and the engine no vision tower")
+            )
+            return
         self.queues.add(sequence, request.is_retry)
         if sequence.params.has_constraints:
             sequence.constraint = self.constraints.add(request, sequence.token_ids)
@@ -83,6 +105,13 @@ class Scheduler:
             self.handoffs.open[sequence.id] = Handoff(sequence, link)
         if request.fetch_from:
             self.fetches.add(sequence, request)
+        elif self.images and sequence.images and not request.receive_from:  # the router decodes while it is queued
+            hit = self.cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, include_tier=True)
+            self.images.ask_for_pixels(sequence, hit.num_tokens)
+
+    def on_pixels(self, pixels: Pixels) -> None:
+        if self.images and (sequence := self.sequences.get(pixels.id)):
+            self.images.on_pixels(sequence, pixels)
 
     def abort(self, sequence_id: int) -> None:
         """Ends a sequence and its hand-off at any stage, if the engine still has either."""
@@ -116,16 +145,16 @@ class Scheduler:
         has_streams = any(sequence.is_streaming for sequence in decoding)
         chunks = [self._schedule_chunk(sequence, 1) for sequence in decoding]
         self.queues.admit_receivers()
-        self._schedule_prompts(chunks, has_streams)
-        if not chunks:
+        images = self._schedule_prompts(chunks, has_streams)
+        if not (chunks or images):
             return None
 
-        may_draft = self.settings.speculate and len(chunks) == len(decoding)
+        may_draft = self.settings.speculate and len(chunks) == len(decoding) and not images
         num_drafts = self._schedule_drafts(decoding, chunks) if may_draft else 0
         chunks.sort(key=lambda chunk: chunk.num_tokens > 1)
         needs_masks = any(chunk.sample and self.sequences[chunk.id].constraint for chunk in chunks)
         removed_ids = tuple(self.queues.removed_ids)
-        plan = StepPlan(tuple(chunks), tuple(self._new_sequences), removed_ids, needs_masks, num_drafts)
+        plan = StepPlan(tuple(chunks), tuple(self._new_sequences), removed_ids, needs_masks, num_drafts, images=images)
         self._new_sequences.clear()
         self.queues.removed_ids.clear()
         self._num_steps_in_flight += 1
@@ -163,7 +192,7 @@ class Scheduler:
 
     def update(self, plan: StepPlan, result: StepResult) -> None:
         """Applies a finished step's result. Steps finish in the order in which they were planned."""
-        if plan.chunks:  # an empty plan is a dummy batch for data parallelism, which `schedule` did not count
+        if plan.chunks or plan.images:  # otherwise it is a data-parallel dummy batch, which `schedule` did not count
             self._num_steps_in_flight -= 1
             self.exports.on_step_finished()
         for chunk in plan.chunks:
@@ -215,14 +244,14 @@ class Scheduler:
         self.counters.draft_tokens += num_drafts * len(chunks)
         return num_drafts
 
-    def _schedule_prompts(self, chunks: list[Chunk], has_streams: bool) -> None:
+    def _schedule_prompts(self, chunks: list[Chunk], has_streams: bool) -> ImagePlan | None:
         prompts = [sequence for sequence in self.running if sequence.num_schedulable_tokens > 1]
         if len(self.running) < self.settings.max_num_seqs:
             prompts += [sequence for sequence in self.waiting if not self.handoffs.is_receiving(sequence)]
         if self.cache.groups.has_state:  # wait for the grammar, as a late mask would recompute the whole prompt
             prompts = [sequence for sequence in prompts if not sequence.constraint or sequence.constraint.is_ready]
         if not prompts:
-            return
+            return None
         oldest = min(prompts, key=QUEUE_ORDER)
         load = StepLoad.of(chunks)
         num_decodes = load.tokens
@@ -239,20 +268,29 @@ class Scheduler:
             if hit and self.queues.return_if_evicted(sequence, hit):
                 continue
             start = hit.num_tokens if hit else sequence.num_computed_tokens
+            images = self.images if sequence.images else None
+            if images and images.must_wait(sequence, start, is_urgent=not is_queued or sequence is self.waiting[0]):
+                continue
             num_remaining = len(sequence.token_ids) - start
-            num_tokens = self.chunking.chunk_size(load, start, num_remaining, has_streams or sequence.keeps_itl_target)
+            is_timed = has_streams or sequence.keeps_itl_target
+            num_tokens = self.chunking.chunk_size(load, start, num_remaining, is_timed)
             num_tokens = min(num_tokens, self.cache.groups.max_chunk_tokens)
             if not num_tokens:
                 break
             if hit and not self.queues.admit(sequence, hit):
                 may_admit = False  # the later prompts are longer, so only the queue's head is still tried
                 continue
+            if images:
+                load, num_tokens = images.fit_chunk(sequence, load, num_tokens, is_timed)
+                if not num_tokens:
+                    continue
             chunks.append(self._schedule_chunk(sequence, num_tokens))
             if num_tokens < num_remaining:
                 self.outbox.send(sequence.owner, PromptProgress(sequence.id, start + num_tokens))
             load = load.with_prompt(start, num_tokens)
             if sequence is not oldest:
                 oldest.num_overtaking_tokens += num_tokens
+        return self.images.take_plan(load) if self.images else None
 
     def _schedule_chunk(self, sequence: Sequence, num_tokens: int) -> Chunk:
         start = sequence.num_computed_tokens
@@ -264,7 +302,8 @@ class Scheduler:
 
         if not sequence.capacity_in_runner:
             token_ids = sequence.token_ids.tobytes()
-            self._new_sequences.append(NewSequence(sequence.id, token_ids, sequence.num_prompt_tokens, sequence.params))
+            new = NewSequence(sequence.id, token_ids, sequence.num_prompt_tokens, sequence.params, sequence.images)
+            self._new_sequences.append(new)
         new_blocks = sequence.take_new_blocks()
 
         num_prompt_logprobs = 0

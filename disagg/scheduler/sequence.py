@@ -42,6 +42,7 @@ class Sequence:
         self.arrival_time = 0.0
 
         self.token_ids = array("i", request.prompt.data)
+        self.images = request.prompt.images
         self.num_prompt_tokens = request.num_prompt_tokens
         self.num_submitted_tokens = len(self.token_ids)  # more than the prompt, if this resumes an earlier attempt
         self.num_computed_tokens = 0  # their KV is in the cache, or will be before any later step runs
@@ -55,7 +56,7 @@ class Sequence:
         self.must_restart = False  # its recurrent state includes a token that must be recomputed
         self.accepted_tokens: tuple[int, ...] = ()  # see Chunk; kept until its next chunk is planned
 
-        self.block_hashes = BlockHashes(request.prompt.root_hash, self.token_ids, block_size)
+        self.block_hashes = BlockHashes(request.prompt.root_hash, self.token_ids, block_size, self.images)
         self.allocation: Allocation | None = None
         self.capacity_in_runner = 0  # the tokens that the runner's block tables cover; 0 if it lacks the sequence
 

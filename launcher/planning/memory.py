@@ -117,7 +117,9 @@ def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
         qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_dim // settings.tp
         expanded_bytes = max(2 * width, qkv_rows) * model.hidden_size * ITEM_BYTES[settings.dtype]
     drafting_bytes = _drafting_bytes(first_stage(model, settings), settings)
-    working_bytes = step_bytes + drafting_bytes + model.extra_working_bytes(settings)
+    working_bytes = (
+        step_bytes + drafting_bytes + model.extra_working_bytes(settings) + model.image_working_bytes(settings)
+    )
     return process_bytes + rope_bytes + expanded_bytes + working_bytes
 
 

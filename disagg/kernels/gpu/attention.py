@@ -126,12 +126,13 @@ def _paged_attention(
     if tiling.rows == PROMPT_ROWS and len(metadata.decode_splits):
         # At most one program per SM: the decode kernel cannot start until every prefill program has started.
         num_programs = min(num_tiles, num_processors(q.device))
+    lookahead = metadata.lookahead if options.looks_ahead and not decode else None
     _paged_attention_kernel[(num_programs,)](
         q, out, partial, cache.values, cache.scales, cache.rotated, sinks, splits, metadata.block_tables, num_tiles,
         q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, decode, beside_prompts,
         num_heads, num_kv_heads, tile_heads, dim, value_dim, padded_value_dim, padded_rope_dim, parts == 1,
         metadata.block_size, tiling.rows, tiling.keys, num_tokens, metadata.first_key if decode else 0,
-        num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
+        lookahead, num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
     )  # fmt: skip
     return partial
 
@@ -163,7 +164,7 @@ def _paged_attention_kernel(
     BESIDE_PROMPTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr,
     LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr,
-    FIRST_KEY: tl.constexpr,
+    FIRST_KEY: tl.constexpr, lookahead: tl.tensor,
 ) -> None:  # fmt: skip
     """A decode program handles one tile. A prefill program loops over tiles, as a persistent kernel."""
     if BESIDE_PROMPTS:
@@ -182,6 +183,7 @@ def _paged_attention_kernel(
                 q, out, partial, cache, scales, rotated, sinks, split, split_index, tile % TILES_PER_SPLIT,
                 block_tables, q_stride, num_slots, log2_scale, WINDOW, DECODE, HEADS, KV_HEADS, TILE_HEADS, DIM,
                 VALUE_DIM, PADDED_VALUE_DIM, PADDED_ROPE_DIM, LATENT, BLOCK_SIZE, ROWS, KEYS, TOKENS, FIRST_KEY,
+                lookahead,
             )  # fmt: skip
 
 
@@ -192,7 +194,7 @@ def _attend_tile(
     q_stride: tl.tensor, num_slots: tl.tensor, log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr, FIRST_KEY: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr, FIRST_KEY: tl.constexpr, lookahead: tl.tensor,
 ) -> None:  # fmt: skip
     GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_GROUP: tl.constexpr = (GROUP_SIZE + TILE_HEADS - 1) // TILE_HEADS
@@ -216,6 +218,9 @@ def _attend_tile(
         query_rope = tl.load(query_ptrs + rope_column, row_mask[:, None] & (rope_column < DIM), 0.0)
 
     context_len = first_position + length
+    if lookahead is not None:  # an image's tokens also attend to its later tokens
+        last_visible = tl.where(row_mask, first_position + token + tl.load(lookahead + row, row_mask, 0), 0)
+        context_len = tl.max(last_visible) + 1
     begin = tl.maximum(first_position - WINDOW + 1, FIRST_KEY) if WINDOW else FIRST_KEY
     end = context_len
     part = 0
@@ -269,6 +274,8 @@ def _attend_tile(
                 scores = tl.dot(query_rope, tl.trans(ends), scores, input_precision="ieee")
             if MASKED:
                 is_visible = position[None, :] <= (first_position + token)[:, None]
+                if lookahead is not None:
+                    is_visible |= position[None, :] <= last_visible[:, None]
                 if WINDOW:
                     is_visible &= position[None, :] > (first_position + token - WINDOW)[:, None]
                 scores = tl.where(is_visible, scores, float("-inf"))

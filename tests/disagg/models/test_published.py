@@ -66,7 +66,8 @@ def compare_with_transformers(folder, tmp_path, length):
             written = {re.sub(r"\.\d+\.", ".N.", name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         assert listed <= written
         sizes = dict(max_model_len=length + 16, max_num_batched_tokens=512, kv_cache_bytes=512 << 20)
-        with local_stack(published, router=dict(max_model_len=length + 16), **sizes) as stack:
+        text_only = parse_config(read_config(str(published))).without_vision()  # as the plan finds no tower in it
+        with local_stack(published, router=dict(max_model_len=length + 16), config=text_only, **sizes) as stack:
             answer = stack.complete(prompt, max_tokens=3, logprobs=0)
         del stack
         gc.unfreeze()

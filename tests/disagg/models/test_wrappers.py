@@ -1,4 +1,4 @@
-"""Checkpoints with a vision tower, as transformers' own classes write and run them. Only the language model loads."""
+"""Checkpoints with a vision tower, as transformers' own classes write and run them, answer text. See test_vision.py."""
 
 import json
 import shutil

@@ -139,7 +139,7 @@ def test_a_lower_priority_is_scheduled_first_and_preempted_last():
 
 
 LOADS = st.builds(
-    StepLoad, st.integers(1, 20_000), *[st.integers(0, 10**9)] * 3, st.just(0)
+    StepLoad, st.integers(1, 20_000), *[st.integers(0, 10**9)] * 3, st.just(0), st.integers(0, 10**15)
 )  # drafts never meet prompts
 
 
@@ -149,4 +149,5 @@ def test_whatever_was_measured_more_work_never_costs_less_and_a_first_prompt_get
     for step in steps:
         model.record(*step)
     assert 0 <= model.predict(load) <= model.predict(load.with_prompt(start, more))
-    assert model.largest_chunk(load._replace(prompt_keys=0), start, 0.001) >= 16
+    assert model.largest_chunk(load._replace(prompt_keys=0, encoder_flops=0), start, 0.001) >= 16
+    assert model.encoder_layers(load._replace(prompt_keys=0, encoder_flops=0), 10**12, 3, 0.001) in (1, 2, 3)
