@@ -128,7 +128,8 @@ class Ticket:
         self._admission.add_slots(self._tenant, count)
 
     def _on_evicted(self) -> None:
-        self.interrupt(out_of_memory(self.input.size + self.output.size + self.unsent.size))
+        own_bytes = self.input.size + self.output.size + self.unsent.size
+        self.interrupt(out_of_memory(own_bytes, self._admission.memory.max_bytes))
         self._free_memory()
 
     def _free_memory(self) -> None:

@@ -1,5 +1,6 @@
 """The HTTP side of every request, for either engine: its id, API key, admission, errors and log line."""
 
+import asyncio
 import re
 import time
 import traceback
@@ -15,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from disagg.router import limits
 from disagg.router.admission import AdmissionControl, Ticket
-from disagg.router.body import count_choices, measure_json, parse_body, receive_body
+from disagg.router.body import SplitBody, count_choices, measure_json, parse_body, receive_body
 from disagg.router.connections import Connection
 from disagg.router.context import RequestContext
 from disagg.router.errors import ApiError, Json
@@ -181,17 +182,24 @@ async def _read_request(request: web.Request, ticket: Ticket, is_generation: boo
     record = _record.get()
     body: Json = {}
     data = b""
+    memory = request.app[ADMISSION].memory
     if request.method == "POST":
         if is_generation:  # if the queue is full, the body is never read
             request.app[ADMISSION].check_room(current_tenant())
         Connection.of(request).set_idle(True)
-        data = await receive_body(request, ticket.input)
+        data = await receive_body(request, ticket.input, memory.max_body_bytes)
         Connection.of(request).set_idle(False)
         await yield_if_busy(is_new_request=True)
-        ticket.input.set("body", 2 * measure_json(data))  # validation makes a second copy
+        split = (
+            await asyncio.to_thread(SplitBody, data) if memory.takes_images and SplitBody.is_worth_it(data) else None
+        )
+        text, file_bytes = (split.rest, split.file_bytes) if split else (data, 0)
+        ticket.input.set("body", 2 * (measure_json(text) + file_bytes))  # validation makes a second copy
         await yield_if_busy(is_new_request=True)
         ticket.raise_if_interrupted()
-        body = parse_body(data)
+        body = parse_body(text)
+        if split:
+            await asyncio.to_thread(split.restore, body)
         if is_generation:
             ticket.take_slots(count_choices(body))
         await yield_if_busy(is_new_request=True)

@@ -38,10 +38,22 @@ MAX_CHARACTERS_PER_TOKEN = 8  # a long context raises the limit above to this ma
 MAX_VLLM_FIELDS = 256  # top-level fields, which are copied for each choice; vLLM knows about a hundred
 MAX_VLLM_FIELD_NAME_LENGTH = 128
 
+# One request's images
+MAX_IMAGE_BODY_BYTES = 64 << 20  # a body with its images, if the model takes any; likewise all that its URLs fetch
+MAX_IMAGES = 1000
+MAX_IMAGE_BYTES = 32 << 20  # of one file
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_SIDE = 65_535
+MAX_REQUEST_PIXELS = 4_000_000_000
+MAX_IMAGE_REDIRECTS = 5
+IMAGE_FETCH_SECONDS = 20.0
+
 # All clients together
 MAX_CONNECTIONS = 8192
 MAX_HANDSHAKES = 512  # TLS handshakes under way in one router
 MAX_HELD_BYTES = 256 << 20  # uploads, prompts, and output that has not been sent
+MAX_HELD_BYTES_WITH_IMAGES = 2 << 30  # the same, if the model takes images
+IMAGE_DECODE_THREADS = 4  # in each router; the largest image takes about 700 MB while it is decoded
 MAX_TOKEN_CACHE_BYTES = 64 << 20  # recent prompts' text and ids, in each router for each model version
 
 # How long the router waits for a client

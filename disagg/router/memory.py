@@ -18,10 +18,10 @@ EVICTABLE_SHARE = 1 / 8  # of the budget stays available however much is protect
 SMALL_BYTES = 64 << 10  # an account up to this size can always be protected
 
 
-def out_of_memory(own_bytes: int = 0) -> ApiError:
+def out_of_memory(own_bytes: int = 0, max_bytes: int | None = None) -> ApiError:
     """The error for a request that was evicted while it held this much."""
-    budget = f"{limits.MAX_HELD_BYTES >> 20} MiB"
-    if own_bytes > limits.MAX_HELD_BYTES:
+    budget = f"{max_bytes >> 20} MiB" if max_bytes else "buffers"
+    if max_bytes and own_bytes > max_bytes:
         return ApiError(400, f"The request and its answer need more than {budget}. Ask for less at once.")
     return ApiError(429, f"The router's {budget} for requests are full. Try again shortly.")
 
@@ -40,8 +40,17 @@ class _TenantMemory:
 class MemoryBudget:
     def __init__(self, table: RouterTable) -> None:
         self.num_tenants = 1
+        self.takes_images = False
         self._table = table
         self._tenants: defaultdict[str, _TenantMemory] = defaultdict(_TenantMemory)
+
+    @property
+    def max_bytes(self) -> int:
+        return limits.MAX_HELD_BYTES_WITH_IMAGES if self.takes_images else limits.MAX_HELD_BYTES
+
+    @property
+    def max_body_bytes(self) -> int:
+        return limits.MAX_IMAGE_BODY_BYTES if self.takes_images else limits.MAX_BODY_BYTES
 
     @property
     def used(self) -> int:
@@ -60,11 +69,11 @@ class MemoryBudget:
         account.size = size
 
     def make_room(self) -> None:
-        own_part = limits.MAX_HELD_BYTES / self._table.num_routers
+        own_part = self.max_bytes / self._table.num_routers
         while (
             self.used > own_part
             and self.used - self._table.own[Column.PROTECTED_BYTES] > EVICTABLE_SHARE * own_part
-            and self._table.total(Column.HELD_BYTES) > limits.MAX_HELD_BYTES
+            and self._table.total(Column.HELD_BYTES) > self.max_bytes
         ):
             over_share = [memory for name, memory in self._tenants.items() if self._is_over_share(name)]
             tenant = max(over_share, key=lambda memory: memory.largest_magnitude, default=None)
@@ -75,11 +84,11 @@ class MemoryBudget:
     def can_protect(self, account: "Account") -> bool:
         if account.size <= SMALL_BYTES or not self._is_over_share(account.tenant):
             return True
-        return self._table.total(Column.PROTECTED_BYTES) + account.size <= limits.MAX_HELD_BYTES
+        return self._table.total(Column.PROTECTED_BYTES) + account.size <= self.max_bytes
 
     def _is_over_share(self, tenant: str) -> bool:
         """Half of the budget is divided among the tenants. Without API keys, nobody has a guaranteed share."""
-        share = limits.MAX_HELD_BYTES / 2 / self.num_tenants / self._table.num_routers
+        share = self.max_bytes / 2 / self.num_tenants / self._table.num_routers
         return not tenant or self._tenants[tenant].used > share
 
 

@@ -31,6 +31,8 @@ NO_OP_VALUES: dict[str, list[Any]] = {
     "return_token_strs": [False],
 }
 NOT_SUPPORTED = "The built-in engine does not support {}. For options that only vLLM has, launch with --engine vllm."
+VIDEO_AND_AUDIO = ("video", "video_url", "input_video", "audio", "audio_url", "input_audio")  # types of parts
+NO_VIDEO_OR_AUDIO = "The built-in engine takes no video or audio (a part of type {}). Try --engine vllm."
 
 
 def refuse_unknown(options: Json, schema: type[BaseModel], message: str, prefix: str = "") -> None:

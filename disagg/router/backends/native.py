@@ -5,7 +5,7 @@ import dataclasses
 import secrets
 import time
 from array import array
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import closing
 from functools import partial
 
@@ -24,6 +24,8 @@ from disagg.router.metrics import RouterMetrics
 from disagg.router.placement import Placement, RouteOverride, RoutingMode
 from disagg.router.status import InstanceState
 from kv_transfer.messages import TransferFailed
+
+PIXEL_PIECE_BYTES = 1 << 20  # copying more at once would delay tokens, both here and in the engine
 
 # Estimates of router memory
 OUTPUT_TOKEN_BYTES = 8  # a generated token's id and text
@@ -54,6 +56,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
     ) -> None:
         super().__init__(context, route)
         self.prompt = prompt
+        self.pixels: Callable[[int], Awaitable[bytes]] | None = None  # decodes one of the prompt's images
         self.generated = array("i")
         self.sampling = sampling
         self.cached_tokens = 0  # as reported by the engine that computed the prompt
@@ -159,7 +162,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         return digest.digest()
 
     def canary(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
-        prompt = replace(self.prompt, data=bytes(2 * TOKEN_BYTES))
+        prompt = replace(self.prompt, data=bytes(2 * TOKEN_BYTES), images=())
         sampling = protocol.SamplingParams(max_tokens=2)
         context = dataclasses.replace(self.context, request_id="canary")
         return NativeRequest(context, self.route, prompt, sampling, self.pool, self._metrics).attempt(placement)
@@ -207,7 +210,7 @@ class NativeAttempt:
 
     def __init__(self, request: NativeRequest, placement: Placement[EngineClient], token_ids: bytes) -> None:
         self.outputs: list[protocol.TokenOutput] = []
-        self.failure: AttemptFailed | AttemptPreempted | None = None
+        self.failure: Exception | None = None
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._token_ids = token_ids
@@ -220,6 +223,8 @@ class NativeAttempt:
         self._resumes = request.num_generated > 0
         self._was_scheduled = request.times.scheduled is not None
         self._early_outputs: list[protocol.TokenOutput] = []  # decode's tokens that arrived before prefill's
+        self._pixel_sender: asyncio.Task[None] | None = None
+        self._wanted_pixels: list[tuple[EngineClient, int]] = []
 
         if placement.source:
             request.pool.open_link(placement.source, placement.prefill)
@@ -258,6 +263,10 @@ class NativeAttempt:
                     request.cached_tokens = update.cached_tokens
                 if request.times.scheduled is None:
                     request.times.scheduled = time.monotonic()
+            case protocol.PixelsWanted():
+                self._wanted_pixels.append((engine, update.image))
+                if not self._pixel_sender or self._pixel_sender.done():
+                    self._pixel_sender = asyncio.create_task(self._send_pixels())
             case protocol.BlocksReserved():
                 engine.view.on_prompt_done(self._id)
             case protocol.ReservationRevoked():
@@ -281,6 +290,24 @@ class NativeAttempt:
         """Aborts the attempt on its engines. It is idempotent."""
         for engine in self._placement.endpoints:
             engine.abort(self._id)
+        if self._pixel_sender:
+            self._pixel_sender.cancel()
+
+    async def _send_pixels(self) -> None:
+        """Sends one image at a time, so that a request with many cannot take all the decoding threads."""
+        assert self._request.pixels
+        while self._wanted_pixels:
+            engine, image = self._wanted_pixels.pop(0)
+            try:
+                data = await self._request.pixels(image)
+            except Exception as error:  # a damaged file is an ApiError
+                self._fail(error)
+                return
+            for offset in range(0, len(data), PIXEL_PIECE_BYTES):
+                await engine.send_pixels(
+                    protocol.Pixels(self._id, image, offset, data[offset : offset + PIXEL_PIECE_BYTES])
+                )
+                await asyncio.sleep(0)
 
     def _submit(
         self, engine: EngineClient, send_to: protocol.Peer | None = None, receive_from: str | None = None
@@ -323,7 +350,7 @@ class NativeAttempt:
         if self._has_first_token and self._has_kv:
             self._placement.prefill.attempts.pop(self._id, None)
 
-    def _fail(self, failure: AttemptFailed | AttemptPreempted) -> None:
+    def _fail(self, failure: Exception) -> None:
         self.failure = failure
         self._wake()
         self.close()

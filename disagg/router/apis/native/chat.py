@@ -1,25 +1,34 @@
 """POST /v1/chat/completions on the built-in engine."""
 
-from collections.abc import Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, groupby, islice
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from disagg.router import limits
 from disagg.router.apis.events import ChatUpdates, Delta
+from disagg.router.apis.images.request_images import ImageUrl, RequestImages
 from disagg.router.apis.native.formatting import ChoiceOutput, ResponseFormatter, TokenLogprobs
 from disagg.router.apis.native.generation import Generation
 from disagg.router.apis.native.serving import GenerationRequest, NumLogprobs, ServedModel
 from disagg.router.apis.native.thinking_budget import ThinkingBudget
-from disagg.router.apis.request_body import NOT_SUPPORTED, Options, RequestBody, limit_parts
+from disagg.router.apis.request_body import (
+    NO_VIDEO_OR_AUDIO,
+    NOT_SUPPORTED,
+    VIDEO_AND_AUDIO,
+    Options,
+    RequestBody,
+    limit_parts,
+)
 from disagg.router.apis.structured.options import AnyToolChoice, Function, ToolChoice, Tools
 from disagg.router.apis.structured.output_parser import OutputFormat
 from disagg.router.apis.structured.schema.parameter_types import ParameterTypes
 from disagg.router.apis.structured.syntax import HERMES, ToolSyntax
 from disagg.router.apis.text.chat_template import ReasoningEffort, thinking_switches
 from disagg.router.apis.text.control_tokens import MarkedText
+from disagg.router.apis.text.image_marks import image_mark
 from disagg.router.apis.text.tool_prompt import adapt_messages, describe_tools
 from disagg.router.body import measure_json
 from disagg.router.errors import ApiError, Json
@@ -30,16 +39,31 @@ THREAD_FROM_BODY_BYTES = 1 << 16  # templates can be slow on a long chat, so tho
 THREAD_FROM_MESSAGES = 64  # likewise, as some templates compare every message with every other
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
+class ImageLink(BaseModel):
+    url: str  # `detail` is ignored: the model's processor chooses the size
 
-    @field_validator("type", mode="before")
+
+class ContentPart(BaseModel):
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: ImageLink | None = None
+    origin: str = Field("", max_length=256)  # where a translated API's request had it
+
+    @model_validator(mode="before")
     @classmethod
-    def _is_text(cls, kind: Any) -> Any:
-        if isinstance(kind, str) and kind != "text":
+    def _has_its_content(cls, part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if not isinstance(kind, str):
+            return part
+        if kind in VIDEO_AND_AUDIO:
+            raise ApiError(400, NO_VIDEO_OR_AUDIO.format(kind), "messages")
+        if kind not in ("text", "image_url"):
             raise ApiError(400, NOT_SUPPORTED.format(f"content of type {kind}"), "messages")
-        return kind
+        if part.get(kind) is None:
+            raise ValueError(f"content of type {kind} needs the field {kind}")
+        return (
+            part | {"image_url": {"url": part[kind]}} if kind == "image_url" and isinstance(part[kind], str) else part
+        )
 
 
 class CalledFunction(Options):
@@ -59,7 +83,7 @@ class ToolCall(Options):
 class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")  # other fields, such as names and reasoning, go to the template
     role: str
-    content: list[TextPart] = Field([], fail_fast=True)
+    content: list[ContentPart] = Field([], fail_fast=True)
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
 
     @field_validator("content", mode="before")
@@ -69,8 +93,13 @@ class ChatMessage(BaseModel):
             return [{"type": "text", "text": content}]
         return content or []
 
-    def for_template(self) -> Json:
-        text = "\n".join(part.text for part in self.content)
+    def for_template(self, image_numbers: Iterator[int]) -> Json:
+        """Texts are joined by newlines, except around an image."""
+        pieces = []
+        for is_text, parts in groupby(self.content, lambda part: part.type == "text"):
+            texts = [part.text if is_text else image_mark(next(image_numbers)) for part in parts]
+            pieces.append(("\n" if is_text else "").join(texts))
+        text = "".join(pieces)
         others = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
         reasoning = others.get("reasoning") or others.get("reasoning_content")
         if reasoning:  # clients use either name, and templates a third too
@@ -117,6 +146,14 @@ class ChatPrompt(RequestBody):
         if self.reasoning_effort:
             kwargs |= thinking_switches(self.reasoning_effort != "none") | {"reasoning_effort": self.reasoning_effort}
         return kwargs | self.chat_template_kwargs
+
+    def image_urls(self) -> list[ImageUrl]:
+        return [
+            ImageUrl(part.image_url.url, part.origin or f"messages.{index}.content.{part_index}")
+            for index, message in enumerate(self.messages)
+            for part_index, part in enumerate(message.content)
+            if part.type == "image_url" and part.image_url
+        ]
 
     def check_size_of_arguments(self) -> None:
         """The arguments of earlier tool calls are JSON inside strings, so the body's limit on nodes missed them."""
@@ -183,7 +220,10 @@ async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Genera
         show_tools = None not in triggers
 
     salt = generation.cache_salt
-    token_ids = await tokenize_chat(model, request, body, body.max_untruncated_tokens(model), salt, show_tools)
+    images = await read_images(model, request, body, salt)
+    token_ids = await tokenize_chat(model, request, body, body.max_untruncated_tokens(model), salt, show_tools, images)
+    if images:
+        images.truncate(body.truncate(model, range(len(token_ids))))
     token_ids = body.truncate(model, token_ids)
     output_format = await _output_format(model, body, functions, token_ids, constrained=bool(constraint.functions))
     await generation.constrain(constraint, output_format)
@@ -191,14 +231,33 @@ async def _prepare_generation(model: ServedModel, request: ApiRequest) -> Genera
     if body.thinking_token_budget >= 0 and output_format and output_format.reasoning:
         closing_tokens = await model.encode(output_format.reasoning.end, False, model.max_model_len, salt)
         generation.rules.thinking_budget = ThinkingBudget(body.thinking_token_budget, list(closing_tokens))
-    await generation.add_prompt(token_ids, "messages")
+    await generation.add_prompt(token_ids, "messages", images=images)
     # The body stays alive until the answer ends, so free its large fields.
     body.messages, body.tools, body.documents, body.chat_template_kwargs = [], [], None, {}
     return generation
 
 
+async def read_images(
+    model: ServedModel, request: ApiRequest, chat: ChatPrompt, cache_salt: str
+) -> RequestImages | None:
+    if not (urls := chat.image_urls()):
+        return None
+    if not model.tokenizer.images:
+        message = f"The request has an image at {urls[0].place}, and the model is served for text only"
+        raise ApiError(400, f"{message}: {model.tokenizer.why_no_images}. --engine vllm may take it.", "messages")
+    images = RequestImages(model.tokenizer.images)
+    await images.read(urls, model.settings, cache_salt, request.ticket.input)
+    return images
+
+
 async def tokenize_chat(
-    model: ServedModel, request: ApiRequest, chat: ChatPrompt, max_tokens: int, cache_salt: str, show_tools: bool = True
+    model: ServedModel,
+    request: ApiRequest,
+    chat: ChatPrompt,
+    max_tokens: int,
+    cache_salt: str,
+    show_tools: bool = True,
+    images: RequestImages | None = None,
 ) -> Sequence[int]:
     template = model.tokenizer.chat_template
     controls = model.tokenizer.controls
@@ -206,7 +265,8 @@ async def tokenize_chat(
 
     def render() -> MarkedText:
         chat.check_size_of_arguments()
-        messages = [controls.mark_message(message.for_template()) for message in chat.messages]
+        image_numbers = count()
+        messages = [controls.mark_message(message.for_template(image_numbers)) for message in chat.messages]
         tools = [tool.function.for_template() for tool in chat.tools]
         shown = [tool for tool, given in zip(tools, chat.tools, strict=True) if show_tools and not given.in_messages]
         needs_instructions = shown and not template.tool_support.shows_tools
@@ -217,12 +277,14 @@ async def tokenize_chat(
             template_kwargs=chat.template_kwargs(),
             tools=shown,
             instructions=describe_tools(shown, syntax, controls) if needs_instructions else "",
+            image_texts=images.texts if images else None,
         )
 
     is_long = request.body_bytes >= THREAD_FROM_BODY_BYTES or len(chat.messages) >= THREAD_FROM_MESSAGES
     may_be_slow = is_long or chat.tools or chat.documents
     text = await model.tokenizer.on_thread(render) if may_be_slow else render()
-    return await model.encode(text, chat.add_special_tokens, max_tokens, cache_salt)
+    token_ids = await model.encode(text, chat.add_special_tokens, max_tokens, cache_salt)
+    return images.expand(token_ids, max_tokens) if images else token_ids
 
 
 def _tool_syntax(model: ServedModel) -> ToolSyntax:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from disagg.prompt import Prompt
 from disagg.router import limits
 from disagg.router.apis.events import ChatUpdate, ChatUpdates, Delta, Usage
+from disagg.router.apis.images.request_images import RequestImages
 from disagg.router.apis.merge import merge_streams
 from disagg.router.apis.native.choice import AnswerRules, Choice
 from disagg.router.apis.native.formatting import (
@@ -72,12 +73,19 @@ class Generation:
         self._sampling = replace(self._sampling, bad_words=bad_words)
 
     async def add_prompt(
-        self, token_ids: Sequence[int], param: str, echo: bool = False, text: str | None = None
+        self,
+        token_ids: Sequence[int],
+        param: str,
+        echo: bool = False,
+        text: str | None = None,
+        images: RequestImages | None = None,
     ) -> None:
         """Adds the prompt's `n` choices. `text` is what the tokens were made from, if the client sent text."""
         model = self.model
         max_tokens = self.body.resolve_max_tokens(model, len(token_ids), self._request.may_lower_max_tokens)
-        prompt = Prompt(model.tokenizer.pack_token_ids(token_ids, param), self.cache_salt)
+        prompt = Prompt(
+            model.tokenizer.pack_token_ids(token_ids, param), self.cache_salt, images=images.images if images else ()
+        )
         self.num_prompt_tokens += len(prompt)
         self._check_prompt_logprobs()
         if not echo:
@@ -89,6 +97,7 @@ class Generation:
             # An engine always samples a token, even when only the prompt's logprobs are wanted.
             sampling = replace(self._sampling, max_tokens=max(max_tokens, 1), seed=self.body.seed_for(sample_index))
             request = NativeRequest(self._request, self._route, prompt, sampling, model.pool, model.metrics)
+            request.pixels = images.pixels if images else None
             self._request.summary.timelines.append(request.times)
             index = len(self._choices)
             choice = Choice(model, self.formatter, request, index, text, max_tokens == 0, self.rules)

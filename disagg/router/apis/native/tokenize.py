@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from disagg.router.apis.native.chat import ChatPrompt, tokenize_chat
+from disagg.router.apis.native.chat import ChatPrompt, read_images, tokenize_chat
 from disagg.router.apis.native.serving import ServedModel, TokenIds
 from disagg.router.apis.request_body import RequestBody
 from disagg.router.errors import ApiError
@@ -23,7 +23,9 @@ class DetokenizeRequest(RequestBody):
 async def tokenize(model: ServedModel, request: ApiRequest) -> bytes:
     max_tokens, salt = model.max_tokenize_tokens, request.tenant.cache_salt("")
     if "messages" in request.body:
-        token_ids = await tokenize_chat(model, request, model.parse(ChatPrompt, request), max_tokens, salt)
+        chat = model.parse(ChatPrompt, request)
+        images = await read_images(model, request, chat, salt)
+        token_ids = await tokenize_chat(model, request, chat, max_tokens, salt, images=images)
     else:
         body = model.parse(TokenizeRequest, request)
         token_ids = await model.encode(body.prompt, body.add_special_tokens, max_tokens, salt)

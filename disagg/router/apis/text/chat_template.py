@@ -4,10 +4,13 @@ import inspect
 import re
 import secrets
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
+from disagg.router.apis.images.processors import ImageProcessor
 from disagg.router.apis.text.control_tokens import ControlTokens, MarkedText
+from disagg.router.apis.text.image_marks import ImageTexts, TemplateImages
 from disagg.router.apis.text.marked_template import MarkedTemplate, template_source
 from disagg.router.errors import ApiError, Json
 
@@ -26,10 +29,11 @@ class ToolSupport:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, controls: ControlTokens) -> None:
+    def __init__(self, tokenizer: Any, controls: ControlTokens, images: ImageProcessor | None = None) -> None:
         self.source = template_source(tokenizer.chat_template)
         self._marked = MarkedTemplate(tokenizer, controls)
         self._probe = self._marked.probe
+        self._images = images and TemplateImages(self._probe, controls, images.placeholder, images.inline)
         self._knows_developer = self._names_role("developer")
         # Clients must not set apply_chat_template's own arguments: `chat_template` would run a template of theirs.
         self._reserved = {"self", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
@@ -47,8 +51,9 @@ class ChatTemplate:
         template_kwargs: Json,
         tools: list[Json],
         instructions: str = "",
+        image_texts: ImageTexts | None = None,
     ) -> MarkedText:
-        """`instructions` are added to the system message."""
+        """`instructions` are added to the system message. `image_texts` is for messages with image marks."""
         if not self.source:
             raise ApiError(400, "This model has no chat template; use /v1/completions.", "messages")
         if self._marked.untraceable:
@@ -79,7 +84,10 @@ class ChatTemplate:
             as_read = _with_system_in_last_question(as_read)
             dropped = self._find_dropped(as_read, options)
         instructed = _with_instructions(as_read, instructions)
-        prompt = self._marked.apply(instructed, options | {"continue_final_message": continue_final_message})
+        apply = partial(self._marked.apply, options=options | {"continue_final_message": continue_final_message})
+        prompt = (
+            self._images.render(instructed, apply, image_texts) if self._images and image_texts else apply(instructed)
+        )
         if dropped is not None:
             index = next((index for index, each in enumerate(messages) if each is as_read[dropped]), dropped)
             role = messages[index]["role"]

@@ -52,6 +52,11 @@ class MarkedTemplate:
             return controls.mark(literal)
 
         tokenizer.chat_template = _rewrite_all(original, mark)
+        # Some vision models' templates show only a list of parts, and drop a plain string.
+        self._needs_parts = False
+        question = [{"role": "user", "content": "probed_text"}]
+        if "probed_text" not in self.probe(question):
+            self._needs_parts = "probed_text" in self.probe(list(map(_with_text_part, question)))
         composed = self._unmarked_tokens()
         if composed:
             beginnings = any_of(filter(None, (_longest_beginning(token, literals) for token in composed)))
@@ -65,6 +70,8 @@ class MarkedTemplate:
 
     def apply(self, messages: list[Json], options: Json) -> str:
         variables = self._variables | options | self._budget
+        if self._needs_parts:
+            messages = list(map(_with_text_part, messages))
         try:
             prompt: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and may raise anything
@@ -85,6 +92,11 @@ class MarkedTemplate:
         """The control tokens that come out unmarked, because the template concatenates them from parts."""
         prompts = (self.probe(messages, **options) for messages, options in _probe_chats())
         return {token for prompt in prompts for token in self._controls.pattern.findall(prompt)}
+
+
+def _with_text_part(message: Json) -> Json:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _probe_chats() -> Iterator[tuple[list[Json], Json]]:

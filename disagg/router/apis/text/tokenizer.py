@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 from array import array
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ import numpy as np
 
 from disagg.checkpoint.hub import read_optional_json
 from disagg.checkpoint.overrides import apply_overrides
+from disagg.models import parse_config
+from disagg.router.apis.images.processors import PROCESSORS, ImageProcessor
 from disagg.router.apis.structured.grammar_compiler import GrammarCompiler
 from disagg.router.apis.text.chat_template import ChatTemplate
 from disagg.router.apis.text.control_tokens import ControlTokens
@@ -25,6 +28,7 @@ from disagg.router.apis.text.tokenizer_files import is_byte_level, load_tokenize
 from disagg.router.errors import ApiError, Json
 from topology.errors import Refused
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 THREAD_FROM_CHARACTERS = 4096  # longer texts are tokenized on a thread, so that the event loop is not blocked
@@ -63,7 +67,10 @@ class ModelTokenizer:
             if chat_template:
                 self._tokenizer.chat_template = chat_template
             elif not self._tokenizer.chat_template:
-                self._tokenizer.chat_template = built_in_template(model_config.get("model_type"), folder)
+                of_processor = read_optional_json(folder / "chat_template.json").get("chat_template")
+                self._tokenizer.chat_template = of_processor or built_in_template(
+                    model_config.get("model_type"), folder
+                )
         except Exception as error:  # transformers and tokenizers raise many exception types
             raise Refused(f"Cannot load the tokenizer and generation defaults in {folder}: {error}") from None
 
@@ -79,13 +86,18 @@ class ModelTokenizer:
         self._is_byte_level = is_byte_level(self._backend.decoder)
         # Only ByteLevel decodes tokens independently. Others use context, such as to drop a text's leading space.
         self._fixed_text = cache(self._whole_text) if repr(self._backend.decoder).startswith("ByteLevel") else None
+        self.images: ImageProcessor | None = None
+        self.why_no_images = "it has no vision tower that the built-in engine runs"
+        if model_config.get("vision_config") is not None:
+            self._load_image_processor(folder, model_config)
+        image_tokens = self.images.control_tokens if self.images else ()
         self.controls = ControlTokens(
-            {token.content: token.special for token in self._added_tokens.values()},
+            {token.content: token.special or token.content in image_tokens for token in self._added_tokens.values()},
             template_source(self._tokenizer.chat_template),
             stop_tokens=[token.content for id, token in self._added_tokens.items() if id in self.eos_token_ids],
         )
         self.description = _describe(self._tokenizer)  # before its template is replaced
-        self.chat_template = ChatTemplate(self._tokenizer, self.controls)
+        self.chat_template = ChatTemplate(self._tokenizer, self.controls, self.images)
         self._encoder = PromptEncoder(self._backend, self.controls)
         self.added_token_ids: dict[str, int] = {token.content: id for id, token in self._added_tokens.items()}
         self.grammars = GrammarCompiler(folder, vocab_size, self.added_token_ids)
@@ -138,6 +150,16 @@ class ModelTokenizer:
             if not 0 <= token_id < self.vocab_size:
                 message = f"Token id {token_id} is outside the vocabulary, which ends at {self.vocab_size - 1}."
                 raise ApiError(400, message, param)
+
+    def _load_image_processor(self, folder: Path, model_config: Json) -> None:
+        """A model whose processor is unusable still serves text."""
+        added = {token_id: token.content for token_id, token in self._added_tokens.items()}
+        try:
+            if vision := parse_config(model_config).vision:
+                self.images = PROCESSORS[vision.family](folder, vision, added.get)
+        except Exception as error:  # transformers raises many exception types
+            self.why_no_images = str(error).rstrip(".")
+            log.warning("The model serves text only, as its image processor cannot be loaded: %s", error)
 
     def _find_eos_token_ids(self, model_config: Json) -> tuple[int, ...]:
         configs = (model_config.get("text_config") or {}) | model_config | self.generation_config

@@ -15,7 +15,9 @@ from disagg.router.apis.translated.message_writer import MessageWriter
 from disagg.router.apis.translated.tool_set import ToolSet
 from disagg.router.apis.translated.translation import (
     TranslatedRequest,
+    chat_content,
     count_prompt_tokens,
+    image_part,
     join_system_messages,
     request_chat,
     text_as_parts,
@@ -35,6 +37,27 @@ class TextBlock(Options):
 
 
 TextBlocks = Annotated[list[TextBlock], Field(fail_fast=True), BeforeValidator(text_as_parts)]
+
+
+class Base64Source(Options):
+    type: Literal["base64"]
+    media_type: str = Field("image/png", pattern=r"^[\w.+/-]{1,64}$")  # the file's own header decides its format
+    data: str
+
+
+class UrlSource(Options):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Options):
+    type: Literal["image"]
+    source: Base64Source | UrlSource = Field(discriminator="type")
+
+    def to_chat(self, origin: str) -> Json:
+        source = self.source
+        url = source.url if isinstance(source, UrlSource) else f"data:{source.media_type};base64,{source.data}"
+        return image_part(url, origin)
 
 
 class ThinkingBlock(Options):
@@ -75,7 +98,7 @@ class ToolReference(Options):
     tool_name: str
 
 
-ResultPart = Annotated[TextBlock | ToolReference, Field(discriminator="type")]
+ResultPart = Annotated[TextBlock | ImageBlock | ToolReference, Field(discriminator="type")]
 
 
 class ToolResultBlock(Options):
@@ -84,12 +107,16 @@ class ToolResultBlock(Options):
     content: Annotated[list[ResultPart], Field(fail_fast=True), BeforeValidator(text_as_parts)] = Field([])
     is_error: bool = False
 
-    def to_chat(self, tools: ToolSet) -> Json:
-        texts = [
-            part.text if isinstance(part, TextBlock) else tools.add_by_name(part.tool_name) for part in self.content
-        ]
-        text = ("Error: " if self.is_error else "") + "\n".join(texts)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+    def to_chat(self, tools: ToolSet, origin: str) -> Json:
+        parts: list[str | Json] = []
+        for index, part in enumerate(self.content):
+            if isinstance(part, ImageBlock):
+                parts.append(part.to_chat(f"{origin}.content.{index}"))
+            else:
+                parts.append(part.text if isinstance(part, TextBlock) else tools.add_by_name(part.tool_name))
+        if self.is_error:
+            parts[:1] = [f"Error: {parts[0]}"] if parts and isinstance(parts[0], str) else ["Error: ", *parts[:1]]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": chat_content(parts)}
 
 
 class NamedTool(Options):
@@ -113,7 +140,7 @@ class ToolRemovalBlock(Options):
 
 
 InputBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolAdditionBlock | ToolRemovalBlock,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolAdditionBlock | ToolRemovalBlock,
     Field(discriminator="type"),
 ]
 
@@ -122,25 +149,31 @@ class InputMessage(Options):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[InputBlock], Field(fail_fast=True), BeforeValidator(text_as_parts)]
 
-    def to_chat(self, tools: ToolSet) -> list[Json]:
+    def to_chat(self, tools: ToolSet, origin: str) -> list[Json]:
         """Each tool result becomes a separate chat message."""
         blocks = self.content
-        results = [block.to_chat(tools) for block in blocks if isinstance(block, ToolResultBlock)]
+        results = [
+            block.to_chat(tools, f"{origin}.content.{index}")
+            for index, block in enumerate(blocks)
+            if isinstance(block, ToolResultBlock)
+        ]
         if results and len(results) == len(blocks):
             return results
         message = {
             "role": self.role,
-            "content": "\n".join(self._texts(tools)),
+            "content": chat_content(self._parts(tools, origin)),
             "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)) or None,
             "tool_calls": [block.to_chat() for block in blocks if isinstance(block, ToolUseBlock)] or None,
         }
         return [*results, without_nulls(message)]
 
-    def _texts(self, tools: ToolSet) -> Iterator[str]:
-        for block in self.content:
+    def _parts(self, tools: ToolSet, origin: str) -> Iterator[str | Json]:
+        for index, block in enumerate(self.content):
             match block:
                 case TextBlock():
                     yield block.text
+                case ImageBlock():
+                    yield block.to_chat(f"{origin}.content.{index}")
                 case ToolAdditionBlock(tool=NamedTool(name=name)):
                     yield tools.add_by_name(name)
                 case ToolAdditionBlock(tool=DefinedTool(definition=tool)):
@@ -194,8 +227,9 @@ class CountTokensRequest(TranslatedRequest):
         tools = ToolSet()
         for tool in self.tools:
             tools.declare(tool.to_chat(), is_deferred=tool.defer_loading and tool.name != self.tool_choice.name)
-        messages = [{"role": "system", "content": BILLING_LINE.sub("", _text(self.system))}]
-        messages += [each for message in self.messages for each in message.to_chat(tools)]
+        messages: list[Json] = [{"role": "system", "content": BILLING_LINE.sub("", _text(self.system))}]
+        for index, message in enumerate(self.messages):
+            messages += message.to_chat(tools, f"messages.{index}")
         thinks = self.thinking.type != "disabled"
         template_kwargs = without_nulls(thinking_switches(thinks) | {"reasoning_effort": self.output_config.effort})
         fields: Json = {

@@ -20,7 +20,9 @@ from disagg.router.apis.translated.response_tools import (
 from disagg.router.apis.translated.response_writer import ResponseWriter
 from disagg.router.apis.translated.translation import (
     TranslatedRequest,
+    chat_content,
     count_prompt_tokens,
+    image_part,
     join_system_messages,
     request_chat,
     text_as_parts,
@@ -36,13 +38,20 @@ class ItemPart(Options):
     text: str
 
 
+class ImagePart(Options):
+    type: Literal["input_image"]
+    image_url: str  # a `file_id` cannot work, as this server stores nothing
+
+
 ItemParts = Annotated[list[ItemPart], Field(fail_fast=True), BeforeValidator(text_as_parts)]
+InputPart = Annotated[ItemPart | ImagePart, Field(discriminator="type")]
+InputParts = Annotated[list[InputPart], Field(fail_fast=True), BeforeValidator(text_as_parts)]
 
 
 class MessageItem(Options):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: ItemParts
+    content: InputParts
 
 
 class ReasoningItem(Options):
@@ -84,7 +93,7 @@ class SearchCallItem(Options):
 class CallOutputItem(Options):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: ItemParts
+    output: InputParts
 
 
 class SearchOutputItem(Options):
@@ -182,16 +191,16 @@ class ResponsesRequest(TranslatedRequest):
             return messages[-1]
 
         has_begun = False  # whether there has been any message besides instructions
-        for item in self.input:
+        for index, item in enumerate(self.input):
             has_begun = has_begun or (bool(messages) and messages[-1]["role"] not in ("system", "developer"))
             match item:
                 case ReasoningItem():
                     if item.content:
                         assistant(("reasoning", "content", "tool_calls"))["reasoning"] = _text(item.content)
                 case MessageItem(role="assistant"):
-                    assistant(("content",))["content"] = _text(item.content)
+                    assistant(("content",))["content"] = _content(item.content, f"input.{index}.content")
                 case MessageItem():
-                    messages.append({"role": item.role, "content": _text(item.content)})
+                    messages.append({"role": item.role, "content": _content(item.content, f"input.{index}.content")})
                 case AdditionalToolsItem() if not has_begun:
                     self._tool_set.declare(item.tools)
                 case AdditionalToolsItem():
@@ -203,7 +212,8 @@ class ResponsesRequest(TranslatedRequest):
                     call = {"id": item.call_id, "type": "function", "function": item.function()}
                     assistant().setdefault("tool_calls", []).append(call)
                 case CallOutputItem():
-                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                    content = _content(item.output, f"input.{index}.output")
+                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
         return messages
 
     def _response_format(self) -> Json | None:
@@ -216,6 +226,13 @@ class ResponsesRequest(TranslatedRequest):
 
 def _text(parts: list[ItemPart]) -> str:
     return "\n".join(part.text for part in parts)
+
+
+def _content(parts: list[ItemPart | ImagePart], origin: str) -> str | list[Json]:
+    return chat_content(
+        image_part(part.image_url, f"{origin}.{index}") if isinstance(part, ImagePart) else part.text
+        for index, part in enumerate(parts)
+    )
 
 
 def _parse(body: Json) -> ResponsesRequest:

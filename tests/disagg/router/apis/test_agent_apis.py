@@ -442,7 +442,11 @@ def test_every_reply_and_event_has_all_that_the_clients_types_require(stack, pat
         ("/v1/responses", {"truncation": "auto"}, "truncation"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0.type"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "--engine vllm"),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}]},
+            "--engine vllm",
+        ),
         ("/v1/responses", {"input": QUESTION * 8193}, "the limit is 8192"),
         ("/v1/messages", {"messages": [{"content": [0] * 9000}] * 2}, "18000 entries in content"),
         ("/v1/messages", {"max_tokens": None}, "max_tokens"),
@@ -452,7 +456,11 @@ def test_every_reply_and_event_has_all_that_the_clients_types_require(stack, pat
         ("/v1/messages", {"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ("/v1/messages", {"container": "a"}, "container"),
         ("/v1/messages", {"temperature": -1}, "temperature"),
-        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "--engine vllm"),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": ""}}]}]},
+            "--engine vllm",
+        ),
     ],
 )
 def test_what_a_translation_cannot_do_gets_a_400_in_its_apis_format(stack, path, options, named):
