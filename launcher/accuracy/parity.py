@@ -7,8 +7,10 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from math import ceil, isfinite, sqrt
 from statistics import fmean, median
+from typing import Any
 from uuid import uuid4
 
+from launcher.accuracy.pictures import image_chats
 from launcher.accuracy.report import EvalResult, prove_transfer
 from launcher.api_client import ROUTE_HEADER, ApiClient, RequestFailed, StatusDelta, StatusSnapshot
 from launcher.harness import progress_bar
@@ -28,6 +30,16 @@ class GreedyToken:
     top_logprobs: dict[str, float]
 
 
+@dataclass(frozen=True)
+class ImageChat:
+    messages: list[dict[str, Any]]
+    num_tokens: int
+
+    def __len__(self) -> int:
+        return self.num_tokens
+
+
+ParityPrompt = list[int] | ImageChat
 Continuation = list[GreedyToken] | RequestFailed
 
 
@@ -90,13 +102,26 @@ def _route_names(status: StatusSnapshot, role: str) -> list[str]:
     return names
 
 
-async def _prompts_for(client: ApiClient, status: StatusSnapshot) -> list[list[int]]:
+async def _prompts_for(client: ApiClient, status: StatusSnapshot) -> list[ParityPrompt]:
     context = client.max_model_len or 2048
     if context < MIN_CONTEXT:
         raise Refused(f"--parity needs a context of {MIN_CONTEXT} tokens, not {context}. Raise --max-model-len.")
     opening = (await client.post("/tokenize", {"prompt": "Copy"}))["tokens"]  # with BOS, for models that need it
     block_size = max(instance.block_size or 0 for instance in status.instances)
-    return copy_prompts(opening, await client.common_token_ids(), block_size, context)
+    chats = await _image_chats(client, context) if status.engine == "native" else []
+    return [*copy_prompts(opening, await client.common_token_ids(), block_size, context), *chats]
+
+
+async def _image_chats(client: ApiClient, max_model_len: int) -> list[ImageChat]:
+    """Those that fit the context. A model that takes no images refuses them all."""
+    chats = []
+    for messages in image_chats():
+        try:
+            chats.append(ImageChat(messages, (await client.post("/tokenize", {"messages": messages}))["count"]))
+        except RequestFailed as error:
+            if error.status != 400:
+                raise
+    return [chat for chat in chats if len(chat) + NEW_TOKENS <= max_model_len]
 
 
 def copy_prompts(opening: list[int], vocabulary: range, block_size: int, max_model_len: int) -> list[list[int]]:
@@ -123,21 +148,17 @@ def copy_prompts(opening: list[int], vocabulary: range, block_size: int, max_mod
     return prompts
 
 
-async def _generate(client: ApiClient, prompt: list[int], route: str, advance: Callable[[], object]) -> Continuation:
+async def _generate(client: ApiClient, prompt: ParityPrompt, route: str, advance: Callable[[], object]) -> Continuation:
     body = {
-        "prompt": prompt,
         "max_tokens": NEW_TOKENS,
         "temperature": 0,
         "repetition_penalty": 1,  # the model's default penalty could discourage copying
         "ignore_eos": True,
-        "logprobs": TOP_LOGPROBS,
         "return_tokens_as_token_ids": True,
         "cache_salt": uuid4().hex,
     }
     try:
-        reply = await client.post("/v1/completions", body, {ROUTE_HEADER: route})
-        logprobs = reply["choices"][0]["logprobs"]
-        tokens = [GreedyToken(*pair) for pair in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)]
+        tokens = await _request_tokens(client, prompt, body, {ROUTE_HEADER: route})
         if len(tokens) != NEW_TOKENS:
             return RequestFailed(f"{len(tokens)} tokens came back, not {NEW_TOKENS}")
         for each in tokens:
@@ -153,9 +174,24 @@ async def _generate(client: ApiClient, prompt: list[int], route: str, advance: C
         advance()
 
 
+async def _request_tokens(
+    client: ApiClient, prompt: ParityPrompt, body: dict[str, Any], headers: dict[str, str]
+) -> list[GreedyToken]:
+    if isinstance(prompt, ImageChat):
+        body = body | {"messages": prompt.messages, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        reply = await client.post("/v1/chat/completions", body, headers)
+        return [
+            GreedyToken(each["token"], {top["token"]: top["logprob"] for top in (*each["top_logprobs"], each)})
+            for each in reply["choices"][0]["logprobs"]["content"]
+        ]
+    reply = await client.post("/v1/completions", body | {"prompt": prompt, "logprobs": TOP_LOGPROBS}, headers)
+    logprobs = reply["choices"][0]["logprobs"]
+    return [GreedyToken(*pair) for pair in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)]
+
+
 def _check_pair(
     pair: str,
-    prompts: list[list[int]],
+    prompts: list[ParityPrompt],
     handoffs: list[Continuation],
     references: list[Continuation],
     tolerance: ParityTolerance,
@@ -166,7 +202,8 @@ def _check_pair(
     rows = []
     problems = []
     for index, (prompt, handoff, reference) in enumerate(zip(prompts, handoffs, references, strict=True)):
-        label = f"prompt {index} ({len(prompt)} tokens)"
+        has_images = isinstance(prompt, ImageChat)
+        label = f"prompt {index} ({len(prompt)} tokens{', with images' if has_images else ''})"
         if isinstance(handoff, RequestFailed):
             problems.append(f"{label} failed through the hand-off: {handoff}")
         elif isinstance(reference, RequestFailed):
@@ -174,7 +211,7 @@ def _check_pair(
         else:
             comparison = compare_logprobs(handoff, reference, tolerance)
             comparisons.append(comparison)
-            rows.append({"prompt": index, "prompt_tokens": len(prompt), **asdict(comparison)})
+            rows.append({"prompt": index, "prompt_tokens": len(prompt), "has_images": has_images, **asdict(comparison)})
             if comparison.problem:
                 problems.append(f"{label} diverges at position {comparison.position}: {comparison.problem}")
     compared = sum(each.compared for each in comparisons)

@@ -30,9 +30,9 @@ def choose_engine(config: DeploymentConfig, model: ModelInfo, device: Device) ->
         return "native", "--engine native was given"
     if limits:
         return "vllm", f"the built-in engine {limits}"
-    if model.spec and model.spec.has_vision_tower:
+    if model.no_images:
         if "vllm_command" in config.model_fields_set or find_vllm(config.vllm_command):
-            return "vllm", "the model takes images, and the built-in engine only text"
+            return "vllm", f"the model takes images, and the built-in engine only text: {model.no_images}"
         return "native", "vLLM is not installed"
     return "native", "it supports the model and the options" if model.spec else "it supports the options"
 

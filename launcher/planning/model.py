@@ -13,6 +13,7 @@ from disagg.layers.context import Communicator
 from disagg.layers.module import WantedTensor
 from disagg.models import ARCHITECTURES, parse_config
 from disagg.models.base import ConfigJson, Decoder, ModelConfig, UnsupportedModel
+from disagg.models.vision import TowerWeights
 from disagg.settings import EngineSettings
 from launcher.config.deployment import DeploymentConfig
 from launcher.planning.checkpoint import with_stored_expert_dtype, with_stored_floats
@@ -51,6 +52,7 @@ class ModelInfo:
     headers: Headers = field(default_factory=dict)  # safetensors headers; empty if they cannot be read
     no_headers: str | None = None  # why the headers cannot be read
     mismatch: str | None = None  # how the checkpoint's tensors differ from those that the built-in engine expects
+    no_images: str | None = None  # why the built-in engine would serve a vision model for text only
     tokenizer: TokenizerInfo = field(default_factory=TokenizerInfo)
 
     @property
@@ -159,6 +161,14 @@ def _describe_for_native(info: ModelInfo, name: str) -> ModelInfo:
     info = replace(info, hf_config=with_stored_expert_dtype(info.hf_config, stored))
     spec = parse_config(info.hf_config)
     _check_sizes(spec, name)
+    if spec.has_vision_tower and not spec.vision:
+        info = replace(info, no_images="it does not run this model's vision tower")
+    elif spec.vision and info.headers:
+        try:
+            stored.check(TowerWeights(spec.vision, ANY_SETTINGS.dtype).wanted_tensors())
+        except Mismatch as mismatch:  # a fine-tune may have dropped the tower, or quantized it
+            info = replace(info, no_images=f"it cannot load the vision tower ({first_sentence(str(mismatch))})")
+            spec = spec.without_vision()
     if info.headers:
         spec = with_stored_floats(spec, wanted_tensors(spec), stored)
         try:

@@ -39,8 +39,9 @@ class NativePlanner(EnginePlanner):
                     f"The built-in engine has no {flag} {name!r}. Choose from {', '.join(known)}, or use --engine vllm."
                 )
         notes = []
-        if model.spec and model.spec.has_vision_tower:
-            notes.append(f"The built-in engine serves {config.model} for text only. Images need --engine vllm.")
+        if model.no_images:
+            note = f"The built-in engine serves {config.model} for text only, as {model.no_images}."
+            notes.append(f"{note} Images need --engine vllm.")
         if config.load_format != "dummy":
             if model.mismatch:
                 raise Refused(f"The built-in engine cannot load {config.model}. {model.mismatch}")

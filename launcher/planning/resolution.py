@@ -26,6 +26,8 @@ from topology.inventory import Inventory
 from topology.plan import DeploymentPlan, Device, InstancePlan, Requirements, Section
 from topology.planner import plan_deployment
 
+TEXT_ONLY = {"vision_config": None}  # as an override, it makes the routers refuse images
+
 
 @dataclass(frozen=True)
 class ResolvedConfig:
@@ -209,7 +211,7 @@ class Planner:
             footprints=sizer.footprints,
             vllm_fits_context=context.left_to_vllm,
             step_tokens={section: sizer.step_tokens(section) for section in sizer.settings},
-            hf_overrides=model.overrides,
+            hf_overrides=model.overrides | (TEXT_ONLY if engine == "native" and model.no_images else {}),
             chat_template=self._chat_template,
             default_host_cache=sizer.default_host_cache(hardware, plan),
         )

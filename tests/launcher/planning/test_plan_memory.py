@@ -28,7 +28,9 @@ DEEPSEEK_V3 = shape(
 )  # fmt: skip
 GEMMA3_27B = {
     "architectures": ["Gemma3ForConditionalGeneration"],
-    "vision_config": {},
+    "vision_config": dict(
+        hidden_size=1152, intermediate_size=4304, num_hidden_layers=27, image_size=896, patch_size=14
+    ),
     "text_config": shape("Gemma3", 5376, 21504, 62, 32, 16, 262208, 131072, head_dim=128, sliding_window=1024),
 }
 QWEN35_9B = shape(
@@ -209,14 +211,17 @@ def test_tp_must_suit_every_kind_of_layer(resolved, host):
         resolved(gemma4)
 
 
-def test_a_model_that_takes_images_goes_to_vllm_if_there_is_one(resolved, monkeypatch):
-    def choice(installed, **options):
+def test_a_vision_model_goes_to_vllm_only_if_the_built_in_engine_would_not_take_its_images(resolved, monkeypatch):
+    unknown_tower = {"architectures": ["Qwen3VLForConditionalGeneration"], "vision_config": {}, "text_config": LLAMA_8B}
+
+    def choice(installed, model=unknown_tower, **options):
         monkeypatch.setattr("launcher.planning.engines.find_vllm", lambda command: [command] if installed else None)
-        chosen = resolved(GEMMA3_27B, gpu_memory="80GiB", **options)
+        chosen = resolved(model, gpu_memory="80GiB", **options)
         return chosen.engine, any("for text only" in note for note in chosen.notes)
 
     assert choice(installed=True) == choice(installed=False, vllm_command="/opt/vllm") == ("vllm", False)
     assert choice(installed=False) == choice(installed=True, engine="native") == ("native", True)
+    assert choice(installed=True, model=GEMMA3_27B) == ("native", False)
 
 
 @pytest.mark.parametrize("engine", ["native", "vllm"])
