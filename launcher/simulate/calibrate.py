@@ -39,6 +39,8 @@ FITTED = (
     "step_seconds",
     "kernel_seconds",
     "sequence_seconds",
+    "launch_seconds",
+    "eager_kernel_seconds",
 )
 PULL_TO_GUESS = 0.01  # so that a rate which no step depends on keeps its guess
 TIMING_SECONDS = 100  # steps that would start after this are left out

@@ -30,6 +30,9 @@ class DeviceRates(Schema):
     step_seconds: Seconds  # of each step, whatever it computes
     kernel_seconds: Seconds  # for each layer's each weight: its launch, and the small kernels around it
     sequence_seconds: Seconds  # for each sequence in each layer
+    launch_seconds: Seconds = 0  # of a GPU's host, to prepare a step and replay its graph
+    launch_sequence_seconds: Seconds = 0  # the same for each decoding sequence
+    eager_kernel_seconds: Seconds = 0  # the same for each kernel of a step that has no graph
     request_seconds: Seconds  # of HTTP, the router and the engine's messages, before the first token
     request_token_seconds: Seconds = 0  # the same for each prompt token: its JSON, and its block's hash
 
@@ -53,6 +56,9 @@ H100 = DeviceRates(
     step_seconds=50e-6,
     kernel_seconds=3e-6,
     sequence_seconds=0,
+    launch_seconds=1.1e-3,
+    launch_sequence_seconds=7e-6,
+    eager_kernel_seconds=65e-6,
     request_seconds=2.4e-3,  # these two depend on the host: they were measured on a virtual AMD EPYC
     request_token_seconds=0.27e-6,
     link_bytes_per_second=350e9,

@@ -1,7 +1,8 @@
 """Predicts a step's time from the model's own layers and a device's rates.
 
 Each kind of work takes the root of the summed squares of its memory time and its compute time. That is a roofline with
-a round corner, which is how GEMMs behave where neither limit dominates.
+a round corner, which is how GEMMs behave where neither limit dominates. A GPU's step takes at least as long as its
+host needs to launch it.
 """
 
 from collections import Counter
@@ -31,6 +32,13 @@ MAX_UNQUANTIZED_TOKENS = 16  # in a smaller batch, an fp8 GEMM takes 16-bit inpu
 QUANTIZE_BYTES = 3  # that are read and written to convert one input of a GEMM to fp8
 DENSE_CHUNK_TOKENS = 512  # a longer chunk takes the dense attention kernels
 EXPERT_TILE_ROWS = 32  # half a tile: the padding that an expert's GEMM computes on average
+ATTENTION_KERNELS = 2  # in a layer, besides those that are counted with its weights
+EXPERT_KERNELS = 4  # likewise: routing, sorting, the activation and the weighted sum
+# The paged kernel's rates, as shares of the device's. With fp8 KV, it converts every tile that it reads.
+PAGED_FLOPS = 0.8
+PAGED_FP8_FLOPS = 0.45
+PAGED_FP8_BYTES = 0.85
+MAX_PREFILL_GRAPH, MAX_MIXED_GRAPH = 2048, 4096  # tokens; a larger step launches each kernel from Python
 # NCCL sends a small message by a protocol with less bandwidth, and a large one by a protocol with more latency.
 LOW_LATENCY_SLOWDOWN = 3
 BULK_LATENCIES = 3
@@ -108,7 +116,7 @@ def _layers_work(
     fp8_inputs = [each.in_features for each in methods if isinstance(each, PackedLinear) and each.kind == "fp8"]
     return StageWork(
         num_layers=len(layers),
-        num_kernels=len(methods) + len(weights) + 2 * sum(isinstance(each, ExpertsMethod) for each in methods),
+        num_kernels=len(weights) + sum(map(_num_kernels, methods)) + ATTENTION_KERNELS * len(layers),
         num_fp8_gemms=len(fp8_inputs),
         fp8_input_size=sum(fp8_inputs),
         gemms=[
@@ -124,6 +132,12 @@ def _layers_work(
         hidden_bytes=prod(stage.hidden_shape) * ITEM_BYTES[settings.dtype],
         vocab_size=stage.config.vocab_size,
     )
+
+
+def _num_kernels(method: LinearMethod | ExpertsMethod) -> int:
+    if isinstance(method, ExpertsMethod):
+        return 2 + EXPERT_KERNELS
+    return 2 if isinstance(method, PackedLinear) else 1  # a quantized GEMM is split, and its parts are then summed
 
 
 def _gemm(method: LinearMethod | ExpertsMethod) -> _Gemm:
@@ -152,17 +166,34 @@ class StepTimer:
         self._stages = work
         self._settings = settings
         self._rates = rates
+        self._paged_flops, self._kv_rate = rates.attention_flops, rates.kv_bytes_per_second
+        if rates.device == "cuda":
+            is_fp8 = settings.kv_cache_dtype == "fp8"
+            self._paged_flops *= PAGED_FP8_FLOPS if is_fp8 else PAGED_FLOPS
+            self._kv_rate *= PAGED_FP8_BYTES if is_fp8 else 1
         self._link_rate = rates.network_bytes_per_second if spans_islands else rates.link_bytes_per_second
 
     def stage_seconds(self, batches: Sequence[Batch]) -> list[float]:
         """Takes one batch, or one for each data-parallel rank that shares the experts. Those wait for each other."""
         num_tokens = [batch.num_tokens for batch in batches]
         return [
-            max(self._own_seconds(stage, *each) for each in zip(batches, num_tokens, strict=True))
-            + self._expert_seconds(stage, num_tokens)
-            + (max(self._drafting_seconds(stage, batch) for batch in batches) if stage.draft else 0)
+            max(
+                max(self._own_seconds(stage, *each) for each in zip(batches, num_tokens, strict=True))
+                + self._expert_seconds(stage, num_tokens)
+                + (max(self._drafting_seconds(stage, batch) for batch in batches) if stage.draft else 0),
+                self._launch_seconds(stage, batches[num_tokens.index(max(num_tokens))]),
+            )
             for stage in self._stages
         ]
+
+    def _launch_seconds(self, stage: StageWork, batch: Batch) -> float:
+        """The host's time for a step. It overlaps with the GPU's, so only a small model is bound by it."""
+        rates = self._rates
+        seconds = rates.launch_seconds + len(batch.decode_lengths) * rates.launch_sequence_seconds
+        max_graph_tokens = MAX_MIXED_GRAPH if batch.decode_lengths else MAX_PREFILL_GRAPH
+        if self._settings.enforce_eager or (batch.prompt_chunks and batch.num_tokens > max_graph_tokens):
+            seconds += stage.num_kernels * rates.eager_kernel_seconds
+        return seconds
 
     def _drafting_seconds(self, stage: StageWork, batch: Batch) -> float:
         def one_pass(draft: StageWork, batch: Batch) -> float:
@@ -207,7 +238,7 @@ class StepTimer:
         )
 
     def _attention_seconds(self, read: CacheRead, entry_bytes: int, batch: Batch) -> float:
-        kv_rate, flops = self._rates.kv_bytes_per_second / entry_bytes, self._rates.attention_flops
+        kv_rate, flops = self._kv_rate / entry_bytes, self._rates.attention_flops
         ratio, limit = read.tokens_per_entry, read.max_entries
         lengths = batch.decode_lengths
         entries = (sum(min(length, limit * ratio) for length in lengths) if limit else sum(lengths)) / ratio
@@ -217,8 +248,9 @@ class StepTimer:
             mean_entries, last_entries = (start + count / 2) / ratio, (start + count) / ratio
             if limit:
                 mean_entries, last_entries = min(mean_entries, limit), min(last_entries, limit)
-            pair_flops = read.dense_flops if read.dense_flops and count > DENSE_CHUNK_TOKENS else read.flops
-            seconds += hypot(last_entries / kv_rate, count * mean_entries * pair_flops / flops)
+            is_dense = count > DENSE_CHUNK_TOKENS
+            pair_seconds = (read.dense_flops or read.flops) / flops if is_dense else read.flops / self._paged_flops
+            seconds += hypot(last_entries / kv_rate, count * mean_entries * pair_seconds)
         return seconds
 
     def _expert_seconds(self, stage: StageWork, tokens_by_rank: list[int]) -> float:

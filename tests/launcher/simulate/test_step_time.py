@@ -60,6 +60,14 @@ def test_the_8b_shape_is_close_to_the_h100s_measured_steps():
     assert seconds(Batch((), [(0, 16384)])) == pytest.approx([463e-3], rel=0.1)
 
 
+def test_a_small_model_is_bound_by_the_host_and_far_more_without_graphs():
+    small = parse_config(LLAMA_8B | dict(hidden_size=256, intermediate_size=512, num_attention_heads=8))
+    instant_host = H100.model_copy(update=dict(launch_seconds=0, eager_kernel_seconds=0))
+    with_graphs = seconds(Batch([100]), small)
+    assert seconds(Batch([100]), small, instant_host) < with_graphs < seconds(Batch([100]), small, enforce_eager=True)
+    assert seconds(Batch([100])) == seconds(Batch([100]), rates=instant_host)
+
+
 def test_parallelism_and_faster_gpus_shorten_a_step_but_not_in_proportion():
     prompt = Batch((), [(0, 4096)])
     (alone,) = seconds(prompt)
