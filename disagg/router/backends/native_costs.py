@@ -63,7 +63,11 @@ class NativeCosts:
 
     def handoff(self, prefill: EngineClient | None, decode: EngineClient) -> float:
         num_tokens = self.num_tokens - self._hit(decode).num_tokens_on_device
-        return self._transfer_seconds(prefill, decode, num_tokens) + self._eviction_seconds(decode)
+        seconds = self._transfer_seconds(prefill, decode, num_tokens) + self._eviction_seconds(decode)
+        if prefill and prefill.view.decodes:  # its own streams may hold the batch slot or the blocks that this needs
+            kv, slots, _ = prefill.view.usage_with(self.num_tokens)
+            seconds += OVERLOAD_SECONDS * max(kv - 1, slots - 1, 0)
+        return seconds
 
     def options(
         self, handoff: Placement[EngineClient] | None, prefills: Sequence[EngineClient], decodes: Sequence[EngineClient]
