@@ -33,6 +33,8 @@ def uses():
     """(name, function) pairs, with the widest shapes that the supported families have."""
     with patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: divmod(CAPABILITY, 10)):
         from disagg.kernels import gpu
+    from disagg.kernels.epilogue import Epilogue
+    from disagg.kernels.gpu.all_reduce import Inboxes, InboxLayout
     from disagg.kernels.gpu.dense_attention import dense_attention as later_chunk
     from disagg.kernels.interface import AttentionMetadata, QuerySpan
     from disagg.kernels.specs import (
@@ -101,14 +103,17 @@ def uses():
         window, options = paged(kv_dtype, 512, window=128), AttentionOptions(0.1, 512)
         gpu.rotate(q[..., -64:], (ints, cos_sin), interleaved=True)
         gpu.store(q[:, 0], window)
+        gpu.norm_and_rotate(q, None, 1e-6, (ints, cos_sin), None)
+        gpu.norm_and_rotate(q[:, :1], q[0, 0], 1e-6, (ints, cos_sin), window)
         for ratio, groups, picks in ((4, 2, ints.new_zeros(256, 512)), (128, 1, None)):
             tail, entries = paged(dtype, 512, 2 * groups, window=groups * ratio), paged(kv_dtype, 512, ratio=ratio)
             gpu.compress(tail, entries, rows, torch.empty(ratio, groups * 512), (q[0, 0], 1e-6), cos_sin)
             gpu.sparse_attention(q, rows, window, entries, picks, options, torch.empty(32))
 
     def hyper_connections(dtype):
-        streams, weights = empty(4, 4, 7168, dtype=dtype), (torch.empty(4, 24), torch.empty(3), torch.empty(24))
-        gpu.expand_streams(streams, *gpu.collapse_streams(streams, *weights, StreamMixing(1e-6, 1e-6, 20)))
+        streams, weights = empty(4, 4, 7168, dtype=dtype), (torch.empty(112, 4, 24), torch.empty(3), torch.empty(24))
+        rest = (StreamMixing(1e-6, 1e-6, 20), (streams[0, 0], 1e-6))
+        gpu.expand_streams(streams, *gpu.collapse_streams(streams, *weights, *rest))
 
     def delta_net(dtype):
         shape, weights = DeltaNetShape(128, 128, 2, 4), (torch.empty(2048, 1, 4), torch.empty(8), torch.empty(8))
@@ -140,6 +145,7 @@ def uses():
         gpu.linear(x, empty(width, 4096, dtype=dtype))
         gpu.gated_linear(x, empty(2 * width, 4096, dtype=dtype), activation)
         gpu.activate(x, activation)
+        gpu.linear(x, empty(1280, 4096, dtype=dtype))
 
     def experts(dtype):
         x, matrices = empty(64, 256, dtype=dtype), (empty(2, 512, 256, dtype=dtype), empty(2, 256, 256, dtype=dtype))
@@ -161,16 +167,24 @@ def uses():
             return
         gpu.expand(weight(256, 1024), x.dtype)
         gpu.linear(x[:4], weight(256, 1024))
+        choices, epilogue = (ints.new_zeros(2, 1), torch.ones(2, 1)), Epilogue(empty(2, 2048, dtype="bfloat16"))
+        gpu.experts(
+            epilogue.residual, weight(2, 2048, 2048), weight(2, 2048, 1024), *choices, SILU, None, (2, 8), epilogue
+        )
         for tokens in (1, 64, 256):
             choices = (ints.new_zeros(tokens, 1), torch.ones(tokens, 1))
             gpu.experts(x[:tokens], weight(2, 512, 1024), weight(2, 1024, 256), *choices, SILU)
 
+    def all_reduce(dtype):
+        x, inbox = empty(2, 8192, dtype=dtype), torch.zeros(16, dtype=torch.int32)
+        Inboxes(InboxLayout(8, 2, 4096), 0, inbox, [inbox.data_ptr()] * 8).all_reduce(x, (x[0], 1e-6), two_shot=True)
+
     def route():
         for tokens in (4, 512):
             gpu.float32_linear(empty(tokens, 4096, dtype="bfloat16"), torch.empty(256, 4096))
-        gpu.route(torch.empty(4, 128), None, Routing(8, "softmax", True, 1.0, 1, 1))
-        gpu.route(torch.empty(4, 256), torch.empty(256), Routing(8, "sigmoid", True, 2.5, 8, 4))
-        gpu.route(torch.empty(4, 384), torch.empty(384), Routing(6, "sqrtsoftplus", True, 1.5, 1, 1))
+        gpu.route(torch.empty(16, 4, 128), None, Routing(8, "softmax", True, 1.0, 1, 1))
+        gpu.route(torch.empty(28, 4, 256), torch.empty(256), Routing(8, "sigmoid", True, 2.5, 8, 4))
+        gpu.route(torch.empty(28, 4, 384), torch.empty(384), Routing(6, "sqrtsoftplus", True, 1.5, 1, 1))
 
     def norm_and_sample(dtype):
         x = empty(4, 4096, dtype=dtype)
@@ -206,6 +220,7 @@ def uses():
     yield "narrow linear", lambda: linear(half, 2048, GELU)
     yield "experts", lambda: experts(half)
     yield "routing", route
+    yield "all-reduce", lambda: all_reduce(half)
     yield "fp8 weights", lambda: packed("fp8", 128, 128, torch.float32)
     if CAPABILITY != 89:
         yield "fp8 weights by row", lambda: packed("fp8", 1, 0, torch.float32)

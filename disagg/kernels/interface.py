@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
 from disagg.kernels.specs import (
     QKV,
     Activation,
@@ -144,7 +145,10 @@ class Kernels(Protocol):
         """[tokens, in] @ [out, in].T + [out]. The result is followed in memory by `spare_rows` rows of zeros."""
 
     def float32_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`linear` with a float32 weight, bias and result, for narrow outputs such as an MoE router's logits."""
+        """`linear` with a float32 weight, bias and result, for narrow outputs such as an MoE router's logits.
+
+        It returns partial sums, [parts, tokens, out], which the next kernel adds up.
+        """
 
     def add_linear(self, residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
         """In place, on [tokens, out]: residual = keep_residual * residual + scale * linear(x, weight)."""
@@ -198,6 +202,14 @@ class Kernels(Protocol):
     def rotate(self, heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) -> None:
         """In-place RoPE on [tokens, heads, n], which may be a view. `interleaved` is GPT-J style, otherwise NeoX."""
 
+    def norm_and_rotate(
+        self, heads: Tensor, weight: Tensor | None, eps: float, rope: Rope, cache: PagedCache | None
+    ) -> None:
+        """RMSNorm of each of [tokens, heads, dim], and then interleaved RoPE on its last dimensions.
+
+        With a cache, there is one head, which is written there and is then undefined. Otherwise this works in place.
+        """
+
     def store(self, x: Tensor, cache: PagedCache) -> None:
         """Writes [tokens, parts * dim] to a cache that has an entry for each token."""
 
@@ -242,13 +254,20 @@ class Kernels(Protocol):
         """
 
     def collapse_streams(
-        self, streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, mixing: StreamMixing
+        self,
+        streams: Tensor,
+        logits: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        mixing: StreamMixing,
+        norm: tuple[Tensor, float],
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Reduces mHC's residual streams [tokens, n, hidden] to a block's input [tokens, hidden], and computes gates.
 
         The float32 gates are [tokens, n] for the block's output, and a doubly stochastic [tokens, from n, to n] that
-        mixes the streams. logits is float32 [tokens, n + n + n * n], projected from the unnormalized streams. base has
-        a bias for each logit, and scale [3] a factor for each of the three groups.
+        mixes the streams. logits is `float32_linear` of the unnormalized streams, [parts, tokens, n + n + n * n]. base
+        has a bias for each logit, and scale [3] a factor for each of the three groups. The block's input gets the
+        RMSNorm `norm`, which is (weight [hidden], epsilon).
         """
 
     def expand_streams(self, streams: Tensor, output: Tensor, gates: Tensor, transfer: Tensor) -> Tensor:
@@ -282,7 +301,7 @@ class Kernels(Protocol):
         """The rows of padding that q, k and v need, since dense attention reads past the last token."""
 
     def route(self, logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """float32 [tokens, experts] -> the chosen experts' ids and weights, both [tokens, top_k].
+        """`float32_linear`'s [parts, tokens, experts] -> the chosen experts' ids and weights, both [tokens, top_k].
 
         choice_bias [experts] affects which are chosen, but not their weights.
         """
@@ -296,12 +315,14 @@ class Kernels(Protocol):
         weights: Tensor,
         activation: Activation,
         biases: tuple[Tensor, Tensor] | None = None,
+        shard: tuple[int, int] | None = None,
+        epilogue: Epilogue = NO_EPILOGUE,
     ) -> Tensor:
         """The weighted sum of each token's experts: [tokens, hidden], as x is.
 
         gate_up is [experts, 2 * width, hidden] and down is [experts, hidden, width]. expert_ids and weights are
-        [tokens, top_k]. An id that is out of range belongs to another rank, and adds nothing. The biases have the
-        matrices' first two dimensions.
+        [tokens, top_k]. The biases have the matrices' first two dimensions. `shard` gives this rank's first expert and
+        the number on all ranks. Another rank's expert adds nothing. The sum then goes through `epilogue`.
         """
 
     def start_on_side_stream(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:

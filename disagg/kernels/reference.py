@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
 from disagg.kernels.interface import (
     AnyWeight,
     AttentionMetadata,
@@ -18,6 +19,7 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.reference_delta_net import gated_delta_rule as gated_delta_rule
 from disagg.kernels.reference_sparse import compress as compress
+from disagg.kernels.reference_sparse import norm_and_rotate as norm_and_rotate
 from disagg.kernels.reference_sparse import pick_entries as pick_entries
 from disagg.kernels.reference_sparse import rotate as rotate
 from disagg.kernels.reference_sparse import sparse_attention as sparse_attention
@@ -70,7 +72,7 @@ def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows:
 
 
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x.float(), weight, bias)
+    return F.linear(x.float(), weight, bias)[None]
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
@@ -193,11 +195,11 @@ def spare_rows(metadata: AttentionMetadata) -> int:
 
 
 def collapse_streams(
-    streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, mixing: StreamMixing
+    streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, mixing: StreamMixing, norm: tuple[Tensor, float]
 ) -> tuple[Tensor, Tensor, Tensor]:
     n = streams.shape[1]
     sizes = [n, n, n * n]
-    logits = logits * (streams.float().square().mean((1, 2)) + mixing.norm_eps).rsqrt()[:, None]
+    logits = logits.sum(0) * (streams.float().square().mean((1, 2)) + mixing.norm_eps).rsqrt()[:, None]
     parts = zip(logits.split(sizes, 1), scale, base.split(sizes), strict=True)
     before, after, between = (part * factor + bias for part, factor, bias in parts)
     transfer = between.view(-1, n, n).softmax(2) + mixing.eps
@@ -206,7 +208,7 @@ def collapse_streams(
             transfer /= transfer.sum(2, keepdim=True) + mixing.eps
         transfer /= transfer.sum(1, keepdim=True) + mixing.eps
     collapsed = ((before.sigmoid() + mixing.eps)[..., None] * streams).sum(1)
-    return collapsed.to(streams.dtype), 2 * after.sigmoid(), transfer
+    return rms_norm(collapsed, *norm).to(streams.dtype), 2 * after.sigmoid(), transfer
 
 
 def expand_streams(streams: Tensor, output: Tensor, gates: Tensor, transfer: Tensor) -> Tensor:
@@ -214,6 +216,7 @@ def expand_streams(streams: Tensor, output: Tensor, gates: Tensor, transfer: Ten
 
 
 def route(logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    logits = logits.sum(0)
     if routing.scoring == "sqrtsoftplus":
         scores = F.softplus(logits).sqrt()
     else:
@@ -241,7 +244,10 @@ def experts(
     weights: Tensor,
     activation: Activation,
     biases: tuple[Tensor, Tensor] | None = None,
+    shard: tuple[int, int] | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
+    expert_ids = expert_ids - shard[0] if shard else expert_ids
     out = torch.zeros_like(x)
     for expert in expert_ids.unique().tolist():
         if 0 <= expert < len(down):
@@ -250,7 +256,7 @@ def experts(
             activations = activate(linear(x[rows], gate_up[expert], gate_up_bias), activation)
             result = linear(activations, down[expert], down_bias)
             out.index_add_(0, rows, result.mul_(weights[rows, choices, None]))
-    return out
+    return epilogue.apply(out)
 
 
 def start_on_side_stream(compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:

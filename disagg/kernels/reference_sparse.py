@@ -23,6 +23,13 @@ def rotate(heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) 
     first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
 
+def norm_and_rotate(heads: Tensor, weight: Tensor | None, eps: float, rope: Rope, cache: PagedCache | None) -> None:
+    heads.copy_(F.rms_norm(heads, heads.shape[-1:], weight, eps))
+    rotate(heads[..., -rope[1].shape[1] :], rope, interleaved=True)
+    if cache:
+        store(heads[:, 0], cache)
+
+
 def store(x: Tensor, cache: PagedCache) -> None:
     parts = x.unflatten(1, (len(cache.kv.values), 1, -1)).permute(1, 2, 0, 3)
     cache.kv.write(cache.slot_mapping, KVTensor(parts, None))

@@ -5,16 +5,18 @@ holds the compressor's projections of the latest tokens. It is stored as a short
 that rejected draft tokens can be recomputed, and KV transfer and prefix caching need no special case.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from disagg.cache.groups import AttentionSpec, CompositeSpec
 from disagg.kernels.specs import AttentionOptions, PagedCache
 from disagg.layers.attention import Attention, CacheRead
 from disagg.layers.context import BuildContext, LayerBatch
+from disagg.layers.feed_forward import MAX_SIDE_STREAM_TOKENS
 from disagg.layers.indexer import Indexer, IndexerConfig
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight, as_slice
-from disagg.layers.norm import RMSNorm, UnscaledRMSNorm
+from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.interface import Matrix
 from disagg.layers.rope import RotaryEmbedding
 from topology.errors import Refused
@@ -76,9 +78,10 @@ class PooledIndexer(Indexer):
         self._compressor = Compressor(context, f"{name}.compressor", config, key, rope)
         self.cache_specs = self._compressor.cache_specs
 
-    def __call__(self, x: Tensor, q_latent: Tensor, batch: LayerBatch, tail: PagedCache, keys: PagedCache) -> Tensor:
+    def prepare(self, x: Tensor, batch: LayerBatch, tail: PagedCache, keys: PagedCache) -> Tensor:
+        """Caches the keys of x [tokens, hidden], and returns the head weights for `pick`."""
         self._compressor(x, batch, tail, keys)
-        return self._pick(x, q_latent, batch, keys)
+        return self._head_weights(x, batch)
 
     def _rotated_part(self, heads: Tensor) -> Tensor:
         return heads[..., -self._rope.cos_sin.shape[1] :]
@@ -108,7 +111,6 @@ class CompressedAttention(Attention):
         self._q_a_norm = RMSNorm(context, f"{name}.q_norm", config.q_lora_rank, config.norm_eps)
         q_proj = Projection(f"{name}.wq_b", config.num_heads * dim, as_slice(heads, dim))
         self._q_proj = ColumnParallelLinear(context, config.q_lora_rank, [q_proj])
-        self._q_norm = UnscaledRMSNorm(context, dim, config.norm_eps)
         self._kv_norm = RMSNorm(context, f"{name}.kv_norm", dim, config.norm_eps)
         self._sinks = Weight([TensorSlice(f"{name}.attn_sink", (config.num_heads,), (as_slice(heads),))], "float32")
         o_a_shape = (o_size, config.num_heads * dim // config.o_groups)
@@ -133,31 +135,45 @@ class CompressedAttention(Attention):
         return [*reads, self._indexer.cache_read(self._indexer.cache_specs[1])] if self._indexer else reads
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
-        dim = self._config.head_dim
+        config, cos_sin = self._config, self._rope.cos_sin
         window, *pooled = batch.caches
-        q_latent, kv = self._q_kv_proj(x).split([self._config.q_lora_rank, dim], 1)
-        q_latent, kv = self._q_a_norm(q_latent), self._kv_norm(kv)
-        self._rotate(kv[:, None], batch.positions)
-        self.kernels.store(kv, window)
-
-        entries = picks = None
-        if self._compressor:
-            tail, entries = pooled[:2]
-            self._compressor(x, batch, tail, entries)
-        if self._indexer:
-            picks = self._indexer(x, q_latent, batch, *pooled[2:])
+        finish_compressing = self._start_compressing(x, batch)
+        q_latent, kv = self._q_kv_proj(x).split([config.q_lora_rank, config.head_dim], 1)
+        q_latent = self._q_a_norm(q_latent)
+        kv_rope = (batch.positions, cos_sin)
+        self.kernels.norm_and_rotate(kv[:, None], self._kv_norm.weight.data, config.norm_eps, kv_rope, window)
 
         rows = batch.output_positions
-        q = self._q_norm(self._q_proj(batch.outputs_of(q_latent)).view(-1, dim)).view(len(rows.positions), -1, dim)
-        self._rotate(q, rows.positions)
-        options = AttentionOptions(dim**-0.5, value_dim=dim)
+        q = self._q_proj(batch.outputs_of(q_latent)).view(len(rows.positions), -1, config.head_dim)
+        self.kernels.norm_and_rotate(q, None, config.norm_eps, (rows.positions, cos_sin), None)
+        picks = None
+        if self._indexer:
+            picks = self._indexer.pick(q_latent, batch, pooled[3], finish_compressing)
+        else:
+            finish_compressing()
+        entries = pooled[1] if pooled else None
+        options = AttentionOptions(config.head_dim**-0.5, value_dim=config.head_dim)
         heads = self.kernels.sparse_attention(q, rows, window, entries, picks, options, self._sinks.data)
-        self._rotate(heads, rows.positions, inverse=True)  # undo RoPE, since the keys double as values
+        # Undo RoPE, since the keys double as values.
+        self.kernels.rotate(heads[..., -cos_sin.shape[1] :], (rows.positions, cos_sin), interleaved=True, inverse=True)
 
         by_group = heads.view(len(heads), self._num_groups, -1).transpose(0, 1)
-        o_a = self._o_a_proj.data.view(self._num_groups, self._config.o_lora_rank, -1)
-        return by_group.matmul(o_a.mT).transpose(0, 1).flatten(1)
+        o_a = self._o_a_proj.data.view(self._num_groups, config.o_lora_rank, -1)
+        out = heads.new_empty(len(heads), self._num_groups, config.o_lora_rank)
+        out.transpose(0, 1).baddbmm_(by_group, o_a.mT, beta=0)  # in place, so that no transposed copy is needed
+        return out.flatten(1)
 
-    def _rotate(self, heads: Tensor, positions: Tensor, inverse: bool = False) -> None:
-        cos_sin = self._rope.cos_sin
-        self.kernels.rotate(heads[..., -cos_sin.shape[1] :], (positions, cos_sin), interleaved=True, inverse=inverse)
+    def _start_compressing(self, x: Tensor, batch: LayerBatch) -> Callable[[], Tensor]:
+        """Returns a function that waits for the compressed caches, and returns the indexer's head weights, or else x.
+
+        The compressors need only x, so a small batch runs them on a side stream, beside the queries' kernels.
+        """
+
+        def compress(x: Tensor) -> Tensor:
+            if self._compressor:
+                self._compressor(x, batch, *batch.caches[1:3])
+            return self._indexer.prepare(x, batch, *batch.caches[3:]) if self._indexer else x
+
+        if self._compressor and len(x) <= MAX_SIDE_STREAM_TOKENS:
+            return self.kernels.start_on_side_stream(compress, x)
+        return lambda: compress(x)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil, prod
 
+from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
 from disagg.kernels.specs import SILU, Activation, Routing, Scoring
 from disagg.layers.context import BuildContext, LayerBatch, Pausing, run_through
 from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
@@ -101,7 +102,7 @@ class Router(Module, ABC):
         """[tokens, hidden] and [tokens] -> the chosen experts' ids and weights, both [tokens, top_k]."""
 
     def _logits(self, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> float32 [tokens, experts]"""
+        """[tokens, hidden] -> float32 partial sums, [parts, tokens, experts]"""
         return self.kernels.float32_linear(x, self._weight.data)
 
 
@@ -145,7 +146,7 @@ class HashRouter(Router):
     def __call__(self, x: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         assert token_ids is not None
         expert_ids = self._table.index_select(0, token_ids)
-        logits = self._logits(x).gather(1, expert_ids.long())
+        logits = self._logits(x).sum(0).gather(1, expert_ids.long())
         scores = logits.logaddexp(logits.new_zeros(())).sqrt_()
         return expert_ids, scores * (self._config.routed_scale / (scores.sum(1, keepdim=True) + 1e-20))
 
@@ -178,14 +179,14 @@ class Experts(Module):
         local_experts = context.ep.shard(config.num_experts)
         local_width = context.shard_width(config.width)
         self._method = context.weight_format.experts(local_experts, lambda expert: locate(expert, local_width))
-        self._first_expert = local_experts.start
+        self._shard = (local_experts.start, config.num_experts)
         self.config = config
         self.local_width = config.top_k * len(local_width)
 
-    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
         """x [tokens, hidden], ids and weights [tokens, top_k] -> this rank's partial sum, [tokens, hidden]."""
-        local_ids = expert_ids - self._first_expert if self._first_expert else expert_ids
-        return self._method.apply(x, local_ids, weights, self.config.activation, self.biases)
+        matrices, activation = (self._method.gate_up, self._method.down), self.config.activation
+        return self.kernels.experts(x, *matrices, expert_ids, weights, activation, self.biases, self._shard, epilogue)
 
 
 class SharedExperts(Module):
@@ -209,19 +210,18 @@ class SharedExperts(Module):
         self.local_width = self._mlp.local_width
         self._max_side_stream_tokens = 0 if os.environ.get(SERIAL_VARIABLE) == "1" else MAX_SIDE_STREAM_TOKENS
 
-    def start(self, x: Tensor) -> Callable[[Tensor], object]:
-        """Returns a function that adds the output to a partial sum. Small batches start now, on a side stream."""
-        down_proj = self._mlp.down_proj
-        if len(x) > self._max_side_stream_tokens:
-            return lambda partial_sum: down_proj.add_to_partial_sum(self._activations(x), partial_sum)
-        result = self.kernels.start_on_side_stream(lambda x: down_proj(self._activations(x)), x)
-        return lambda partial_sum: partial_sum.add_(result())
+    def start(self, x: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that waits for this rank's partial sum. Small batches run on a side stream."""
+        if len(x) <= self._max_side_stream_tokens:
+            return self.kernels.start_on_side_stream(self._partial_sum, x)
+        result = self._partial_sum(x)
+        return lambda: result
 
-    def _activations(self, x: Tensor) -> Tensor:
+    def _partial_sum(self, x: Tensor) -> Tensor:
         activations = self._mlp.gate_up_proj.gated(x, self._activation)
         if self._gate:
             activations *= (x @ self._gate.data.T).sigmoid()
-        return activations
+        return self._mlp.down_proj(activations)
 
 
 class MoE(FeedForward):
@@ -244,18 +244,11 @@ class MoE(FeedForward):
 
     def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
         token_ids = batch.outputs_of(batch.token_ids) if self._router.needs_token_ids else None
-        add_shared = self._shared.start(x) if self._shared else None
+        # Only TP rank 0 keeps the residual, so that the all-reduce adds it once.
+        epilogue = Epilogue(residual, self._tp.rank == 0, scale, self._shared.start(x) if self._shared else None)
         if batch.dp_max_tokens:
-            partial_sum = yield from self._routed_across_ranks(x, token_ids, batch)
-        else:
-            partial_sum = self._experts(*self._route(x, token_ids))
-        if add_shared:
-            add_shared(partial_sum)
-        if residual is None:
-            return partial_sum if scale == 1 else partial_sum.mul_(scale)
-        if self._tp.rank:
-            residual.zero_()  # only TP rank 0 keeps the residual, so that the all-reduce adds it once
-        return residual.add_(partial_sum, alpha=scale)
+            return epilogue.apply((yield from self._routed_across_ranks(x, token_ids, batch)))
+        return self._experts(*self._route(x, token_ids), epilogue)
 
     def _route(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The experts' input [tokens, hidden], and their ids and weights [tokens, top_k]."""

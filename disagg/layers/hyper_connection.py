@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from disagg.kernels.specs import StreamMixing
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight
+from disagg.layers.norm import RMSNorm
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class _StreamGates(Module):
         self._scale = Weight([TensorSlice(f"{name}_scale", (num_scales,))], "float32")
 
     def _logits(self, streams: Tensor) -> Tensor:
-        """[tokens, streams, hidden] -> float32 [tokens, gates]"""
+        """[tokens, streams, hidden] -> float32 partial sums, [parts, tokens, gates]"""
         return self.kernels.float32_linear(streams.flatten(1), self._weight.data)
 
 
@@ -33,10 +34,10 @@ class HyperConnection(_StreamGates):
     def __init__(self, name: str, config: HyperConnectionConfig) -> None:
         super().__init__(name, config, num_gates=(2 + config.num_streams) * config.num_streams, num_scales=3)
 
-    def collapse(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[tokens, streams, hidden] -> the block's input [tokens, hidden], and the two gates that `expand` takes."""
-        logits = self._logits(streams)
-        return self.kernels.collapse_streams(streams, logits, self._scale.data, self._base.data, self._mixing)
+    def collapse(self, streams: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor, Tensor]:
+        """[tokens, streams, hidden] -> the block's input [tokens, hidden] after `norm`, and the gates for `expand`."""
+        logits, gain = self._logits(streams), (norm.weight.data, norm.eps)
+        return self.kernels.collapse_streams(streams, logits, self._scale.data, self._base.data, self._mixing, gain)
 
     def expand(self, output: Tensor, streams: Tensor, gates: Tensor, transfer: Tensor) -> Tensor:
         """Mixes the block's output [tokens, hidden] back into the streams: [tokens, streams, hidden]."""
@@ -52,5 +53,6 @@ class HyperHead(_StreamGates):
     def __call__(self, streams: Tensor) -> Tensor:
         """[tokens, streams, hidden] -> [tokens, hidden]"""
         inverse_rms = (streams.float().square().mean((1, 2)) + self._mixing.norm_eps).rsqrt()[:, None]
-        gates = (self._logits(streams) * inverse_rms * self._scale.data + self._base.data).sigmoid() + self._mixing.eps
+        logits = self._logits(streams).sum(0)
+        gates = (logits * inverse_rms * self._scale.data + self._base.data).sigmoid() + self._mixing.eps
         return (gates[..., None] * streams).sum(1).to(streams.dtype)

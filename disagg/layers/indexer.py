@@ -4,6 +4,7 @@ It is replicated on every TP rank, so all ranks select the same entries without 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 
@@ -56,18 +57,22 @@ class Indexer(Module, ABC):
     def _rotate(self, heads: Tensor, positions: Tensor) -> None:
         self.kernels.rotate(self._rotated_part(heads), (positions, self._rope.cos_sin), self._config.rope_interleave)
 
-    def _pick(self, x: Tensor, q_latent: Tensor, batch: LayerBatch, keys: PagedCache) -> Tensor:
-        """x [tokens, hidden] and q_latent [tokens, q_lora_rank] -> the output rows' picks, [rows, top_k].
+    def _head_weights(self, x: Tensor, batch: LayerBatch) -> Tensor:
+        """[tokens, hidden] -> [output rows, heads]"""
+        return self._weights_proj(batch.outputs_of(x))
 
+    def pick(self, q_latent: Tensor, batch: LayerBatch, keys: PagedCache, head_weights: Callable[[], Tensor]) -> Tensor:
+        """q_latent [tokens, q_lora_rank] -> the output rows' picks, [rows, top_k].
+
+        `head_weights` is called as late as possible, and the step's keys must be cached once it returns.
         DeepSeek's scores have two more constant factors. They are omitted, as they do not change the ranking.
         """
         config = self._config
         rows = batch.output_positions
         q = self._q_proj(batch.outputs_of(q_latent)).unflatten(1, (config.num_heads, config.head_dim))
         self._rotate(q, rows.positions)
-        weights = self._weights_proj(batch.outputs_of(x))
         max_entries = ceil(len(self._rope.cos_sin) / keys.ratio)
-        return self.kernels.pick_entries(q, weights, keys, rows, config.top_k, max_entries)
+        return self.kernels.pick_entries(q, head_weights(), keys, rows, config.top_k, max_entries)
 
 
 class TokenIndexer(Indexer):
@@ -83,7 +88,7 @@ class TokenIndexer(Indexer):
         k = self._k_norm(self._k_proj(x))
         self._rotate(k[:, None], batch.positions)
         self.kernels.store(k, keys)
-        return self._pick(x, q_latent, batch, keys)
+        return self.pick(q_latent, batch, keys, lambda: self._head_weights(x, batch))
 
     def _rotated_part(self, heads: Tensor) -> Tensor:
         return heads[..., : self._rope.cos_sin.shape[1]]

@@ -55,11 +55,11 @@ class DeepseekV4Layer(PausingLayer):
 
     def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
         """`hidden` is [tokens, streams, hidden]."""
-        x, *gates = self.attention_streams.collapse(hidden)
-        x = self.attention(self.attention_norm(x), batch)
+        x, *gates = self.attention_streams.collapse(hidden, self.attention_norm)
+        x = self.attention(x, batch)
         hidden = self.attention_streams.expand(x, *map(batch.outputs_of, (hidden, *gates)))
-        x, *gates = self.mlp_streams.collapse(hidden)
-        x = yield from self.mlp.pausing(self.mlp_norm(x), batch)
+        x, *gates = self.mlp_streams.collapse(hidden, self.mlp_norm)
+        x = yield from self.mlp.pausing(x, batch)
         return self.mlp_streams.expand(x, hidden, *gates)
 
 

@@ -9,7 +9,7 @@ from disagg.kernels.gpu.experts import experts
 from disagg.kernels.gpu.hyper_connections import collapse_streams, expand_streams
 from disagg.kernels.gpu.indexer import pick_entries
 from disagg.kernels.gpu.linear import add_linear, gated_linear, linear
-from disagg.kernels.gpu.norm_rope import rms_norm, rope_and_cache, rotate, store
+from disagg.kernels.gpu.norm_rope import norm_and_rotate, rms_norm, rope_and_cache, rotate, store
 from disagg.kernels.gpu.packed import expand
 from disagg.kernels.gpu.routing import float32_linear, route
 from disagg.kernels.gpu.sampling import mask_logits, penalize, sample
@@ -31,6 +31,7 @@ __all__ = [
     "gated_linear",
     "linear",
     "mask_logits",
+    "norm_and_rotate",
     "penalize",
     "pick_entries",
     "prepare_dense",

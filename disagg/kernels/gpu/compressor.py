@@ -6,6 +6,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
+from disagg.kernels.gpu.norm_rope import rotate_ends
 from disagg.kernels.gpu.sparse import entry_slots
 from disagg.kernels.specs import PagedCache, RowPositions
 from kv_transfer.triton_codec import store_vectors
@@ -70,13 +71,7 @@ def _compress_kernel(
     pooled = acc / weight_sum
     pooled *= tl.rsqrt(tl.sum(pooled * pooled) / DIM + eps) * tl.load(norm + column, column < DIM, 0.0).to(tl.float32)
 
-    pair = tl.arange(0, PADDED_DIM // 2) - (DIM // 2 - HALF)
-    is_rotated = (pair >= 0) & (pair < HALF)
-    angles = cos_sin + (end - RATIO) * 2 * HALF + pair
-    cos = tl.load(angles, is_rotated, 1.0)
-    sin = tl.load(angles + HALF, is_rotated, 0.0)
-    even, odd = tl.split(tl.reshape(pooled, [PADDED_DIM // 2, 2]))
-    entry = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+    entry = rotate_ends(pooled[None, :], cos_sin + (end - RATIO) * 2 * HALF, DIM, HALF)
 
     entry_slot = tl.zeros([1], tl.int64) + tl.load(slot_mapping + row) // TOKENS_PER_SLOT
-    store_vectors(entry[None, :], cache, scales, rotated, entry_slot, entry_slot >= 0, DIM, ROTATED)
+    store_vectors(entry, cache, scales, rotated, entry_slot, entry_slot >= 0, DIM, ROTATED)

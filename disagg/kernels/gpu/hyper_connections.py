@@ -8,19 +8,19 @@ from triton import cdiv, next_power_of_2
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.specs import StreamMixing
 
-COLLAPSE_COLUMNS = 4096
 EXPAND_COLUMNS = 1024
 
 
 def collapse_streams(
-    streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, mixing: StreamMixing
+    streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, mixing: StreamMixing, norm: tuple[Tensor, float]
 ) -> tuple[Tensor, Tensor, Tensor]:
     num_tokens, n, size = streams.shape
     collapsed = streams.new_empty(num_tokens, size)
     gates, transfer = logits.new_empty(num_tokens, n), logits.new_empty(num_tokens, n, n)
-    _collapse_kernel[(num_tokens,)](
-        streams.contiguous(), logits.contiguous(), scale, base, collapsed, gates, transfer, *mixing, n,
-        next_power_of_2(n), size, min(COLLAPSE_COLUMNS, next_power_of_2(size)), num_warps=8, **PDL,
+    _collapse_kernel[(2 * num_tokens,)](
+        streams.contiguous(), logits.contiguous(), scale, base, collapsed, gates, transfer, *norm, *mixing, len(logits),
+        next_power_of_2(len(logits)), n, next_power_of_2(n), size, next_power_of_2(size),
+        num_warps=8 if size <= 4096 else 16, **PDL,
     )  # fmt: skip
     return collapsed, gates, transfer
 
@@ -39,47 +39,54 @@ def expand_streams(streams: Tensor, output: Tensor, gates: Tensor, transfer: Ten
 @triton.jit
 def _collapse_kernel(
     streams: tl.tensor, logits: tl.tensor, scale: tl.tensor, base: tl.tensor, collapsed: tl.tensor, gates: tl.tensor,
-    transfer: tl.tensor, norm_eps: tl.tensor, eps: tl.tensor, ITERATIONS: tl.constexpr, N: tl.constexpr,
-    PADDED_N: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
+    transfer: tl.tensor, gain: tl.tensor, gain_eps: tl.tensor, norm_eps: tl.tensor, eps: tl.tensor,
+    ITERATIONS: tl.constexpr, PARTS: tl.constexpr, PADDED_PARTS: tl.constexpr, N: tl.constexpr, PADDED_N: tl.constexpr,
+    SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous_kernel()
-    token = tl.program_id(0).to(tl.int64)
+    """A token has two programs: one makes the block's input, while the other runs the Sinkhorn iterations."""
+    token = (tl.program_id(0) // 2).to(tl.int64)
     stream = tl.arange(0, PADDED_N)
     is_stream = stream < N
-    own_streams = (streams + (token * N + stream) * SIZE)[:, None]
-    squares = tl.zeros([PADDED_N, COLUMNS], tl.float32)
-    for first in range(0, SIZE, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
-        values = tl.load(own_streams + column[None, :], is_stream[:, None] & (column < SIZE)[None, :], 0.0)
-        squares += values.to(tl.float32) * values.to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(squares) / (N * SIZE) + norm_eps)
+    column = tl.arange(0, PADDED_SIZE)
+    gains = tl.load(gain + column, column < SIZE, 0.0)
+    wait_for_previous_kernel()
+    own_streams = streams + (token * N + stream)[:, None] * SIZE + column[None, :]
+    values = tl.load(own_streams, is_stream[:, None] & (column < SIZE)[None, :], 0.0).to(tl.float32)
+    part = tl.arange(0, PADDED_PARTS)[:, None]
+    own_logits = logits + (part * (tl.num_programs(0) // 2) + token) * (2 + N) * N
+    inverse_rms = tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / (N * SIZE) + norm_eps)
 
-    own_logits = logits + token * (2 + N) * N
-    before = tl.sigmoid(_affine(own_logits, base, stream, is_stream, inverse_rms * tl.load(scale))) + eps
-    after = 2 * tl.sigmoid(_affine(own_logits, base, N + stream, is_stream, inverse_rms * tl.load(scale + 1)))
-    tl.store(gates + token * N + stream, after, is_stream)
+    if tl.program_id(0) % 2 == 0:
+        before = _affine(own_logits, part < PARTS, base, stream, is_stream, inverse_rms * tl.load(scale))
+        mixed = tl.sum((tl.sigmoid(before) + eps)[:, None] * values, 0)
+        normed = mixed * tl.rsqrt(tl.sum(mixed * mixed) / SIZE + gain_eps) * gains.to(tl.float32)
+        tl.store(collapsed + token * SIZE + column, normed, column < SIZE)
+    else:
+        after = _affine(own_logits, part < PARTS, base, N + stream, is_stream, inverse_rms * tl.load(scale + 1))
+        tl.store(gates + token * N + stream, 2 * tl.sigmoid(after), is_stream)
 
-    cell = stream[:, None] * N + stream[None, :]
-    is_cell = is_stream[:, None] & is_stream[None, :]
-    matrix = _affine(own_logits, base, 2 * N + cell, is_cell, inverse_rms * tl.load(scale + 2))
-    matrix = tl.where(is_stream[None, :], matrix, float("-inf"))
-    matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
-    matrix = tl.where(is_cell, matrix / tl.sum(matrix, 1)[:, None] + eps, 0.0)
-    matrix /= tl.sum(matrix, 0)[None, :] + eps
-    for _ in range(ITERATIONS - 1):
-        matrix /= tl.sum(matrix, 1)[:, None] + eps
+        index = tl.arange(0, PADDED_N * PADDED_N)
+        is_used = (index // PADDED_N < N) & (index % PADDED_N < N)
+        logit = 2 * N + index // PADDED_N * N + index % PADDED_N
+        cells = _affine(own_logits, part < PARTS, base, logit, is_used, inverse_rms * tl.load(scale + 2))
+        is_cell = is_stream[:, None] & is_stream[None, :]
+        matrix = tl.where(is_stream[None, :], tl.reshape(cells, (PADDED_N, PADDED_N)), float("-inf"))
+        matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
+        matrix = tl.where(is_cell, matrix / tl.sum(matrix, 1)[:, None] + eps, 0.0)
         matrix /= tl.sum(matrix, 0)[None, :] + eps
-    tl.store(transfer + token * N * N + cell, matrix, is_cell)
-
-    for first in range(0, SIZE, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
-        values = tl.load(own_streams + column[None, :], is_stream[:, None] & (column < SIZE)[None, :], 0.0)
-        tl.store(collapsed + token * SIZE + column, tl.sum(before[:, None] * values.to(tl.float32), 0), column < SIZE)
+        for _ in range(ITERATIONS - 1):
+            matrix /= tl.sum(matrix, 1)[:, None] + eps
+            matrix /= tl.sum(matrix, 0)[None, :] + eps
+        tl.store(transfer + (token * N + stream[:, None]) * N + stream[None, :], matrix, is_cell)
 
 
 @triton.jit
-def _affine(logits: tl.tensor, base: tl.tensor, index: tl.tensor, mask: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    return tl.load(logits + index, mask, 0.0) * factor + tl.load(base + index, mask, 0.0)
+def _affine(
+    parts: tl.tensor, is_part: tl.tensor, base: tl.tensor, index: tl.tensor, mask: tl.tensor, factor: tl.tensor
+) -> tl.tensor:
+    """Sums the logits `index` [n] over their split-K parts [parts, 1], scales them, and adds their biases."""
+    logits = tl.sum(tl.load(parts + index[None, :], is_part & mask[None, :], 0.0), 0)
+    return logits * factor + tl.load(base + index, mask, 0.0)
 
 
 @triton.jit

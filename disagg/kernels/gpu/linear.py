@@ -15,13 +15,15 @@ from disagg.kernels.gpu import fp8
 from disagg.kernels.gpu.activation import activate, activate_tile
 from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, PDL, prefetch, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import expand
-from disagg.kernels.gpu.packed_linear import packed_matmul
+from disagg.kernels.gpu.packed_linear import MIN_PART_COLUMNS, packed_matmul, sum_parts
 from disagg.kernels.interface import AnyWeight
 from disagg.kernels.specs import SILU, Activation, PackedWeight
 
 MAX_SKINNY_ROWS = 16
 MAX_PACKED_ROWS = 2048
 MIN_SCALED_MM_ROWS = 512
+# A matrix with so few rows has too few programs to read it quickly, so split-K repays the kernel that sums its parts.
+MAX_SPLIT_WEIGHT_ROWS, SKINNY_PARTS = 1536, 4
 
 
 def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
@@ -89,26 +91,39 @@ def _fused_matmul(
     if isinstance(weight, PackedWeight):
         packed_matmul(x, weight, out, addend, scale, activation)
         return out
-    m, n = out.shape
+    if len(weight) <= MAX_SPLIT_WEIGHT_ROWS and weight.shape[1] >= SKINNY_PARTS * MIN_PART_COLUMNS:
+        parts = x.new_empty(SKINNY_PARTS, len(x), len(weight), dtype=torch.float32)
+        _skinny_matmul(x, weight, parts, None, 1.0, None)
+        sum_parts(parts, out, addend, scale, activation)
+    else:
+        _skinny_matmul(x, weight, out, addend, scale, activation)
+    return out
+
+
+def _skinny_matmul(
+    x: Tensor, weight: Tensor, out: Tensor, addend: Tensor | None, scale: float, activation: Activation | None
+) -> None:
+    """`out` is [m, n], or [parts, m, n] for split-K."""
+    m, n = out.shape[-2:]
+    num_parts = len(out) if out.dim() == 3 else 1
     gated = activation is not None
     # It takes about 64 programs to saturate memory bandwidth, so matrices with few outputs get smaller tiles.
     if n >= 4096:
         block_n, stages, warps = 64, 4, 4
     else:
         block_n, stages, warps = 32 if n >= 2048 else 16, 5, 2
-    _skinny_matmul_kernel[(triton.cdiv(n, block_n),)](
+    _skinny_matmul_kernel[(triton.cdiv(n, block_n), num_parts)](
         x.contiguous(), weight, out, addend, n if addend is out else 0, float(scale), gated, *(activation or SILU),
-        m, n, weight.shape[1], MAX_SKINNY_ROWS, block_n, 128 if gated else 256,
+        m, n, weight.shape[1], num_parts, MAX_SKINNY_ROWS, block_n, 128 if gated else 256,
         num_stages=stages if LARGE_SHARED_MEMORY else 3, num_warps=warps, **PDL,
     )  # fmt: skip
-    return out
 
 
 @triton.jit(do_not_specialize=["m"])
 def _skinny_matmul_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, addend: tl.tensor, addend_stride: tl.tensor, scale: tl.tensor,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes the output transposed, [BLOCK_N, BLOCK_M], as tensor cores need the larger M on the first operand."""
     row = tl.arange(0, BLOCK_M)[None, :]
@@ -118,10 +133,16 @@ def _skinny_matmul_kernel(
     weight_ptrs = weight + column.to(tl.int64) * k + inner[None, :]
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     up = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    cache_lines = tl.minimum(tl.arange(0, 16) * 64, k - 1)[None, :]
+    begin, end = 0, k
+    if PARTS > 1:
+        part_columns = tl.cdiv(k, PARTS * BLOCK_K) * BLOCK_K
+        begin = tl.program_id(1) * part_columns
+        end = tl.minimum(begin + part_columns, k)
+        out += tl.program_id(1) * m * n
+    cache_lines = tl.minimum(begin + tl.arange(0, 16) * 64, k - 1)[None, :]
     prefetch(weight + tl.minimum(column, n - 1).to(tl.int64) * k + cache_lines)
     wait_for_previous_kernel()
-    for offset in range(0, k, BLOCK_K):
+    for offset in range(begin, end, BLOCK_K):
         inputs = tl.load(x_ptrs + offset, (row < m) & (inner[:, None] < k - offset), 0.0)
         mask = (column < n) & (inner[None, :] < k - offset)
         acc = tl.dot(tl.load(weight_ptrs + offset, mask, 0.0, eviction_policy="evict_first"), inputs, acc)

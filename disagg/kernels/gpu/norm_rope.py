@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.interface import QKNorms, Rope
 from disagg.kernels.specs import QKV, PagedCache
 from kv_transfer.tensor import KVTensor
 from kv_transfer.triton_codec import store_vectors
+
+MAX_TILE_HEADS = 4
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -85,7 +87,7 @@ def rotate(heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) 
     num_tokens, num_heads, size = heads.shape
     _rotate_kernel[(num_tokens,)](
         heads, *rope, heads.stride(0), heads.stride(1), num_heads, next_power_of_2(num_heads), size // 2,
-        next_power_of_2(size // 2), interleaved, inverse,
+        next_power_of_2(size // 2), interleaved, inverse, **PDL,
     )  # fmt: skip
 
 
@@ -95,6 +97,7 @@ def _rotate_kernel(
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr, INVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, PADDED_HEADS)[:, None]
     pair = tl.arange(0, PADDED_HALF)[None, :]
@@ -111,12 +114,57 @@ def _rotate_kernel(
     tl.store(second_ptrs, second * cos + first * sin, mask)
 
 
+def norm_and_rotate(heads: Tensor, weight: Tensor | None, eps: float, rope: Rope, cache: PagedCache | None) -> None:
+    num_tokens, num_heads, dim = heads.shape
+    target = (cache.kv.values, cache.kv.scales, cache.kv.rotated, cache.slot_mapping) if cache else (None,) * 4
+    tile_heads = min(MAX_TILE_HEADS, next_power_of_2(num_heads))
+    _norm_and_rotate_kernel[(num_tokens, cdiv(num_heads, tile_heads))](
+        heads, weight, eps, *rope, *target, heads.stride(0), num_heads, tile_heads, dim, next_power_of_2(dim),
+        rope[1].shape[1] // 2, cache.kv.rotated_dim if cache else 0, **PDL,
+    )  # fmt: skip
+
+
+@triton.jit
+def _norm_and_rotate_kernel(
+    heads: tl.tensor, weight: tl.tensor, eps: tl.tensor, positions: tl.tensor, cos_sin: tl.tensor, cache: tl.tensor,
+    scales: tl.tensor, rotated: tl.tensor, slots: tl.tensor, stride: tl.tensor, HEADS: tl.constexpr,
+    TILE_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, HALF: tl.constexpr, ROTATED: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    gain = 1.0 if weight is None else tl.load(weight + column, column < DIM, 0.0).to(tl.float32)
+    wait_for_previous_kernel()
+    mask = (head < HEADS)[:, None] & (column < DIM)
+    pointers = heads + token * stride + head[:, None] * DIM + column
+    values = tl.load(pointers, mask, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * gain
+    values = rotate_ends(values, cos_sin + tl.load(positions + token) * 2 * HALF, DIM, HALF)
+    if cache is None:
+        tl.debug_barrier()  # a small tile is replicated across threads, so all must read before any writes
+        tl.store(pointers, values, mask)
+    else:
+        slot = tl.zeros([TILE_HEADS], tl.int64) + tl.load(slots + token)
+        store_vectors(values, cache, scales, rotated, slot, head < HEADS, DIM, ROTATED)
+
+
+@triton.jit
+def rotate_ends(vectors: tl.tensor, angles: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """Interleaved RoPE on the last 2 * HALF dimensions of [n, DIM padded], by one position's cosines and sines."""
+    pair = (tl.arange(0, vectors.shape[1] // 2) - (DIM // 2 - HALF))[None, :]
+    is_rotated = (pair >= 0) & (pair < HALF)
+    cos = tl.load(angles + pair, is_rotated, 1.0)
+    sin = tl.load(angles + HALF + pair, is_rotated, 0.0)
+    even, odd = tl.split(tl.reshape(vectors, (vectors.shape[0], vectors.shape[1] // 2, 2)))
+    return tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+
+
 def store(x: Tensor, cache: PagedCache) -> None:
     kv = cache.kv
     parts, _, num_slots, _ = kv.values.shape
     _store_kernel[(len(x),)](
         x, kv.values, kv.scales, kv.rotated, cache.slot_mapping, x.stride(0), num_slots, parts, next_power_of_2(parts),
-        kv.dim, next_power_of_2(kv.dim), kv.rotated_dim,
+        kv.dim, next_power_of_2(kv.dim), kv.rotated_dim, **PDL,
     )  # fmt: skip
 
 
@@ -126,6 +174,7 @@ def _store_kernel(
     num_slots: tl.tensor, PARTS: tl.constexpr, PADDED_PARTS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     cache_rows = tl.arange(0, PADDED_PARTS).to(tl.int64) * num_slots + tl.load(slots + token)
     _write_cache(x + token * stride, cache, scales, rotated, cache_rows, PARTS, PADDED_PARTS, DIM, PADDED_DIM, ROTATED)

@@ -7,8 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from disagg.kernels import reference
-from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
-from disagg.kernels.gpu.packed_linear import sum_parts
+from disagg.kernels.gpu.device import PDL, prefetch, wait_for_previous_kernel
 from disagg.kernels.specs import Routing
 
 FEW_TOKENS = 256
@@ -18,29 +17,26 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     if x.dtype == torch.float32:
         return reference.float32_linear(x, weight, bias)
     (m, k), n = x.shape, len(weight)
-    out = weight.new_empty(m, n)
     block_m, block_n, block_k, part_columns = 16, 16, 256, 256  # few outputs, so use split-K
     if m > FEW_TOKENS:
         block_m, block_n, block_k, part_columns = 64, min(64, max(16, next_power_of_2(n))), 64, 2048
     num_parts = cdiv(k, part_columns)
-    target, own_bias = (out, bias) if num_parts == 1 else (weight.new_empty(num_parts, m, n), None)
+    out = weight.new_empty(num_parts, m, n)
     _float32_linear_kernel[(cdiv(n, block_n), cdiv(m, block_m), num_parts)](
-        x.contiguous(), weight, own_bias, target, m, n, k, min(k, part_columns), block_m, block_n,
+        x.contiguous(), weight, bias, out, m, n, k, min(k, part_columns), block_m, block_n,
         block_k, num_stages=4, **PDL,
     )  # fmt: skip
-    if num_parts > 1:
-        sum_parts(target, out, bias)
     return out
 
 
 def route(logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    num_tokens, num_experts = logits.shape
+    num_parts, num_tokens, num_experts = logits.shape
     expert_ids = logits.new_empty(num_tokens, routing.top_k, dtype=torch.int32)
     weights = logits.new_empty(num_tokens, routing.top_k)
     num_groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
     group_size = num_experts // num_groups
     _route_kernel[(num_tokens,)](
-        logits, choice_bias, expert_ids, weights, float(routing.scale), routing.scoring, routing.normalize,
+        logits, choice_bias, expert_ids, weights, float(routing.scale), num_parts, routing.scoring, routing.normalize,
         num_groups, next_power_of_2(num_groups), group_size, next_power_of_2(group_size), routing.top_groups,
         routing.top_k, next_power_of_2(routing.top_k), num_warps=1, **PDL,
     )  # fmt: skip
@@ -57,6 +53,8 @@ def _float32_linear_kernel(
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
     inner = tl.arange(0, BLOCK_K)
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    cache_lines = tl.minimum(tl.program_id(2) * PART + tl.arange(0, 8) * 32, K - 1)[None, :]
+    prefetch(weight + tl.minimum(column, N - 1) * K + cache_lines)
     wait_for_previous_kernel()
     for step in range(0, PART, BLOCK_K):
         offset = tl.program_id(2) * PART + step
@@ -65,16 +63,16 @@ def _float32_linear_kernel(
         high = tile.to(inputs.dtype)
         acc = tl.dot((tile - high.to(tl.float32)).to(inputs.dtype), inputs, tl.dot(high, inputs, acc))
     if bias is not None:
-        acc += tl.load(bias + column, column < N, 0.0)
+        acc += tl.load(bias + column, (column < N) & (tl.program_id(2) == 0), 0.0)
     tl.store(out + (tl.program_id(2) * m + token) * N + column, acc, (token < m) & (column < N))
 
 
 @triton.jit
 def _route_kernel(
     logits: tl.tensor, choice_bias: tl.tensor, expert_ids: tl.tensor, weights: tl.tensor, scale: tl.tensor,
-    SCORING: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, PADDED_GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    PADDED_TOP_K: tl.constexpr,
+    PARTS: tl.constexpr, SCORING: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED_GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr, PADDED_TOP_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per token. It views the scores as [groups, experts per group], and takes the argmax TOP_K times."""
     token = tl.program_id(0).to(tl.int64)
@@ -82,8 +80,13 @@ def _route_kernel(
     in_group = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
     is_real = (group[:, None] < GROUPS) & (in_group < GROUP_SIZE)
     expert = tl.where(is_real, group[:, None] * GROUP_SIZE + in_group, GROUPS * GROUP_SIZE)
+    if choice_bias is not None:
+        bias = tl.load(choice_bias + expert, is_real, 0.0)
     wait_for_previous_kernel()
-    scores = tl.load(logits + token * GROUPS * GROUP_SIZE + expert, is_real, float("-inf"))
+    pointers = logits + token * GROUPS * GROUP_SIZE + group[:, None] * GROUP_SIZE + in_group
+    scores = tl.load(pointers, is_real, float("-inf"))
+    for part in tl.static_range(1, PARTS):
+        scores += tl.load(pointers + part * tl.num_programs(0) * GROUPS * GROUP_SIZE, is_real, 0.0)
     if SCORING == "sigmoid":
         scores = tl.sigmoid(scores)
     elif SCORING == "sqrtsoftplus":
@@ -92,7 +95,7 @@ def _route_kernel(
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    choice = scores if choice_bias is None else scores + tl.load(choice_bias + expert, is_real, 0.0)
+    choice = scores if choice_bias is None else scores + bias
     choice = tl.where(is_real, choice, float("-inf"))
 
     if GROUPS > 1:  # a group's score is its best expert's in DeepSeek-V2, and the sum of its best two in V3

@@ -15,6 +15,8 @@ def start_on_side_stream(compute: Callable[[Tensor], Tensor], x: Tensor) -> Call
     x stays alive until the current stream has waited for `compute`. The result's memory can be reused only by a later
     `compute`, which first waits for the current stream. For that to hold, each thread needs its own side stream.
     """
+    if not x.is_cuda:  # in Triton's interpreter
+        return lambda: compute(x)
     side_streams = vars(_thread)
     if str(x.device) not in side_streams:
         side_streams[str(x.device)] = torch.cuda.Stream(x.device)

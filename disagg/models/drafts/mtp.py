@@ -107,8 +107,8 @@ class DeepseekV4Mtp(DraftLayer):
         return tapped[0]
 
     def attention_input(self, model: Decoder, token_ids: Tensor, hidden: Tensor) -> Tensor:
-        x, *_ = self._block.attention_streams.collapse(self._join(model, token_ids, hidden))
-        return self._block.attention_norm(x)
+        x, *_ = self._block.attention_streams.collapse(self._join(model, token_ids, hidden), self._block.attention_norm)
+        return x
 
     def forward(self, model: Decoder, hidden: Tensor, batch: LayerBatch) -> tuple[Tensor, Tensor]:
         hidden = self._block.forward(self._join(model, batch.token_ids, hidden), batch)

@@ -1,11 +1,13 @@
 """Products with quantized weights, routing and experts: the Triton kernels against the torch ones."""
 
 import math
+import sys
 
 import pytest
 import torch
 
 from disagg.kernels import gpu, reference
+from disagg.kernels.epilogue import Epilogue
 from disagg.kernels.gpu import fp8
 from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, packed_shape
 from tests.disagg.kernels.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
@@ -48,7 +50,7 @@ def tolerance(weight):
 
 
 def check_linear_layers(weight, rows):
-    plain = reference.expand(weight, torch.float32)
+    plain = reference.expand(weight, torch.float32).float()
     x, residual, bias = noise(rows, plain.shape[1]), noise(rows, len(plain)), noise(len(plain))
     exact = x.float() @ plain.T
     assert_close(gpu.gated_linear(x, weight, SILU), reference.activate(exact, SILU), tolerance(weight))
@@ -96,10 +98,46 @@ def test_experts_of_which_this_rank_has_some(tokens, activation):
     x, gate_up, down = noise(tokens, 72), noise(3, 80, 72, scale=0.1), noise(3, 72, 40, scale=0.1)
     weights, chosen = torch.rand(tokens, 5, device=DEVICE).topk(4)
     biases = None if activation is SILU else (noise(3, 80).float(), noise(3, 72).float())
-    rest = (chosen - 1, weights, activation, biases)
+    rest = (chosen, weights, activation, biases, (1, 5))
     assert_close(
         gpu.experts(x, gate_up, down, *rest), reference.experts(x.float(), gate_up.float(), down.float(), *rest)
     )
+
+
+def check_few_tokens(matrices, tokens, top_k, shard=None, tolerance=0.01):
+    """With biases, which only one part of a split-K GEMM may add, and with each kind of epilogue."""
+    count, hidden, width = matrices[1].shape
+    x, residual, shared = (noise(tokens, hidden) for _ in range(3))
+    weights, chosen = torch.rand(tokens, shard[1] if shard else count, device=DEVICE).topk(top_k)
+    rest = (chosen.int(), weights, SILU, (noise(count, 2 * width).float(), noise(count, hidden).float()), shard)
+    plain = [each.float() if isinstance(each, torch.Tensor) else each for each in matrices]
+    routed = reference.experts(x.float(), *plain, *rest)
+    keep = tokens == 1
+    result = gpu.experts(x, *matrices, *rest, Epilogue(out := residual.clone(), keep, 0.5, lambda: shared))
+    assert result is out
+    assert_close(result, keep * residual.float() + 0.5 * (routed + shared), tolerance)
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("mxfp4", 1), (None, 2)])
+def test_few_tokens_split_both_of_the_experts_gemms(monkeypatch, name, tokens):
+    monkeypatch.setattr(sys.modules[gpu.experts.__module__], "MIN_PART_COLUMNS", 64)
+    shapes = (4, 2 * 160, 288), (4, 288, 160)
+    check_few_tokens([packed(name, *shape) if name else noise(*shape, scale=0.1) for shape in shapes], tokens, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "hidden", "width", "top_k"),
+    [("mxfp4", 2880, 2880, 4), ("mxfp4", 4096, 512, 6), ("fp8 by block", 4096, 1536, 2)],
+)
+def test_few_tokens_in_published_shapes(name, hidden, width, top_k):
+    matrices = packed(name, 8, 2 * width, hidden), packed(name, 8, hidden, width)
+    check_few_tokens(matrices, 1, top_k)
+    check_few_tokens(matrices, 3, top_k, shard=(4, 24))
+
+
+def test_a_narrow_dense_matrix_is_split():
+    check_linear_layers(noise(32, 4160, scale=0.02), 3)
 
 
 def test_experts_with_very_uneven_loads():
@@ -114,7 +152,7 @@ def test_experts_with_very_uneven_loads():
 @pytest.mark.parametrize(("tokens", "size"), [(3, 600), (300, 72)])
 def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens, size):
     x, weight, bias = noise(tokens, size), torch.randn(30, size, device=DEVICE), torch.randn(30, device=DEVICE)
-    assert_close(gpu.float32_linear(x, weight, bias), x.double() @ weight.double().T + bias, 2e-5)
+    assert_close(gpu.float32_linear(x, weight, bias).sum(0), x.double() @ weight.double().T + bias, 2e-5)
 
 
 @pytest.mark.parametrize(
@@ -127,10 +165,10 @@ def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens, size):
     ],
 )
 def test_routing(routing):
-    logits = torch.randn(9, 30, device=DEVICE)
+    logits = torch.randn(3, 9, 30, device=DEVICE)
     bias = torch.randn(30, device=DEVICE) / 4 if routing.scoring != "softmax" else None
     (ids, weights), (expected_ids, expected_weights) = (each.route(logits, bias, routing) for each in (gpu, reference))
     assert ids.tolist() == expected_ids.tolist()
     torch.testing.assert_close(weights, expected_weights)
-    ids, _ = gpu.route(logits[:1] * math.nan, bias, routing)
+    ids, _ = gpu.route(logits[:, :1] * math.nan, bias, routing)
     assert 0 <= ids.min() <= ids.max() < 30

@@ -41,6 +41,20 @@ def test_rotating_a_part_of_each_head(interleaved, inverse):
     assert_close(got, expected)
 
 
+@pytest.mark.parametrize("cache_dtype", [DTYPE, FP8, None])
+def test_norm_and_rope_in_place_or_into_a_cache(cache_dtype):
+    results = []
+    for kernels in (gpu, reference):
+        torch.manual_seed(0)
+        rows, cache = step(16)
+        window = cache(24, cache_dtype, window=8, rotated_dim=8) if cache_dtype else None
+        whole = noise(8, 7, 24)
+        heads, weight = (whole[:, 2:3], noise(24)) if window else (whole[:, :5], None)
+        kernels.norm_and_rotate(heads, weight, 1e-6, (rows.positions, noise(256, 8).float()), window)
+        results.append(window.kv.dequantize(torch.float32)[:, :, window.slot_mapping] if window else whole)
+    assert_close(*results, 0.03 if cache_dtype == FP8 else 0.01)
+
+
 @pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
 @pytest.mark.parametrize(("ratio", "groups", "block_size"), [(4, 2, 16), (4, 2, 2), (128, 1, 16), (128, 1, 256)])
 def test_storing_a_tail_and_pooling_it(ratio, groups, block_size, cache_dtype):
@@ -124,8 +138,9 @@ def test_attending_to_a_window_and_picks(
 @pytest.mark.parametrize(("n", "size"), [(4, 1100), (3, 24)])
 def test_hyper_connections(n, size):
     streams, output = noise(3, n, size, scale=3), noise(3, size)
-    weights = (noise(3, (2 + n) * n, scale=3).float(), noise(3).float(), noise((2 + n) * n).float())
-    got, expected = (each.collapse_streams(streams, *weights, StreamMixing(1e-6, 1e-3, 3)) for each in (gpu, reference))
+    weights = (noise(3, 3, (2 + n) * n, scale=2).float(), noise(3).float(), noise((2 + n) * n).float())
+    rest = (StreamMixing(1e-6, 1e-3, 3), (noise(size), 1e-6))
+    got, expected = (each.collapse_streams(streams, *weights, *rest) for each in (gpu, reference))
     for part, wanted, tolerance in zip(got, expected, (0.01, 1e-5, 1e-5), strict=True):
         assert_close(part, wanted, tolerance)
     assert_close(*(each.expand_streams(streams, output, *expected[1:]) for each in (gpu, reference)))

@@ -16,7 +16,6 @@ from disagg.checkpoint.loader import SafetensorsLoader
 from disagg.kernels import gpu
 from disagg.kernels.gpu import indexer, sparse
 from disagg.layers.context import Communicator
-from disagg.layers.feed_forward import SERIAL_VARIABLE
 from disagg.models import parse_config
 from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, SamplingParams, TokenOutput
@@ -71,7 +70,6 @@ def test_a_narrower_rank_has_graphs_for_longer_mixed_steps():
 def test_decodes_beside_a_prompt_in_padded_shapes(tiny, monkeypatch, family):
     for module in (indexer, sparse):
         monkeypatch.setattr(module, "TARGET_PROGRAMS", 8)
-    monkeypatch.setenv(SERIAL_VARIABLE, "1")  # the CPU has no side stream
     folder, device = tiny(family, **CHANGES.get(family, {})), torch.device("cpu")
     settings = replace(SETTINGS, max_num_seqs=4, max_num_batched_tokens=64)
     model = parse_config(read_config(str(folder))).build(settings, Communicator(), Communicator())
