@@ -1,6 +1,7 @@
 """Graphs on pipeline stages, and graphs with prompts under sharded experts. The ranks are stepped by hand."""
 
 from array import array
+from functools import partial
 
 import pytest
 import torch
@@ -19,10 +20,19 @@ from disagg.runner.forward import GraphForward, capture_graphs
 from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.graph_limits import LONG_CONTEXT, min_dispatch_tokens
 from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
+from disagg.worker.distributed import serve_store
 from tests.local_stack import SETTINGS, random_prompt, replace
+from tests.parallel_ranks import DEVICES
+from tests.spawned_ranks import LOOPBACK, in_processes, run_plans
 from tests.tiny_models import reference_logprobs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LAYOUTS = {
+    "tp": ("llama", dict(tp=2)),
+    "pp": ("llama", dict(pp=2)),
+    "padded-experts": ("mixtral", dict(dp=2, expert_parallel=True)),
+    "dispatch": ("mixtral", dict(dp=2, expert_parallel=True, enforce_eager=True)),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -74,23 +84,28 @@ def agreed(*plans):
     return own.next_plan(lambda: plans[0])
 
 
-def check_answers(folder, stages, complete_plan=lambda plan: plan):
-    """Three prompts arrive in turn, each beside the decodes of those before it. Then all decode twice."""
-    prompts, answers = [random_prompt(length) for length in (11, 3, 7)], {}
+def conversation(folder, has_stages):
+    """Plans, and the tokens that each must give. Three prompts arrive in turn, beside the decodes of earlier ones."""
+    prompts, answers, steps = [random_prompt(length) for length in (11, 3, 7)], {}, []
     for index in range(5):
         chunks = [
-            Chunk(n, len(prompts[n]) + len(answer) - 1, 1, True, accepted_tokens=tuple(answer[-1:]) * (len(stages) > 1))
+            Chunk(n, len(prompts[n]) + len(answer) - 1, 1, True, accepted_tokens=tuple(answer[-1:]) * has_stages)
             for n, answer in answers.items()
         ]
         new = []
         for prompt in prompts[index : index + 1]:
             new.append(NewSequence(index, array("i", prompt).tobytes(), len(prompt), SamplingParams(9)))
             chunks.append(Chunk(index, 0, len(prompt), True, (array("i", [index + 1]).tobytes(),)))
-        for sequence, tokens in run_step(stages, complete_plan(StepPlan(tuple(chunks), tuple(new)))).items():
-            answers.setdefault(sequence, []).extend(tokens)
-    assert [len(answer) for answer in answers.values()] == [5, 4, 3]
-    for prompt, answer in zip(prompts, answers.values(), strict=True):
-        assert answer == reference_logprobs(folder, prompt, answer).argmax(1).tolist()
+            answers[index] = []
+        for n, answer in answers.items():
+            answer.append(int(reference_logprobs(folder, prompts[n], [*answer, 0])[-1].argmax()))
+        steps.append((StepPlan(tuple(chunks), tuple(new)), {n: answer[-1:] for n, answer in answers.items()}))
+    return steps
+
+
+def check_answers(folder, stages, complete_plan=lambda plan: plan):
+    for plan, expected in conversation(folder, len(stages) > 1):
+        assert run_step(stages, complete_plan(plan)) == expected
 
 
 def on_gpu_or_slow(test):
@@ -119,6 +134,25 @@ def test_a_later_stage_splits_a_padded_batch_in_two(tiny, monkeypatch):
         stages.append(runner := new_runner(folder, stage, in_lockstep=True, pp=2))
         runner._graphs[:1] = capture_graphs([shape], runner._layout, runner._start_forward, 2 - stage, True)
     check_answers(folder, stages, lambda plan: agreed(plan, StepPlan()))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_processes(tiny, device, layout):
+    """With sharded experts, the second rank is a step behind the first, so each is idle once."""
+    family, changes = LAYOUTS[layout]
+    folder, store, collectives = tiny(family), serve_store(LOOPBACK), "nccl" if device == "cuda" else "gloo"
+    settings = replace(SETTINGS, device=device, collectives=collectives, max_num_seqs=4, max_num_batched_tokens=16)
+    settings = replace(settings, **changes)
+    plans, expected = map(list, zip(*conversation(folder, settings.pp > 1), strict=True))
+    plans_by_rank, expected_by_rank = [plans, plans], [[{}] * len(plans) if settings.pp > 1 else expected, expected]
+    if settings.expert_parallel:
+        pairs = list(zip([*plans, StepPlan()], [StepPlan(), *plans], strict=True))
+        plans_by_rank = [[agreed(*pair) for pair in pairs], [agreed(*pair[::-1]) for pair in pairs]]
+        expected_by_rank = [[*expected, {}], [{}, *expected]]
+    ranks = [partial(run_plans, folder, settings, store.port, *each) for each in enumerate(plans_by_rank)]
+    has_graphs = device == "cuda" and not settings.enforce_eager
+    assert in_processes("spawn", ranks) == [[(tokens, has_graphs) for tokens in own] for own in expected_by_rank]
 
 
 def test_one_rank_that_suits_no_graph_makes_all_run_eagerly():

@@ -15,26 +15,10 @@ from disagg.kernels.gpu.all_reduce import Inboxes, InboxLayout
 from disagg.worker import custom_all_reduce
 from disagg.worker.custom_all_reduce import NCCL, ONE_SHOT, TWO_SHOT, CustomAllReduce, Unusable
 from disagg.worker.distributed import GlooCommunicator, NcclCommunicator, dist, serve_store
-from launcher.planning.collectives import HOST_ID_VARIABLE, SOCKETS_ONLY
+from tests.spawned_ranks import LOOPBACK, in_processes, kept, take_gpu
 
 EPS = 1e-6
-LOOPBACK = "127.0.0.1"
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="it needs Triton's interpreter")
-
-
-def in_processes(method, functions):
-    """Runs each function in a process of its own, and returns their results."""
-    with multiprocessing.get_context(method).Pool(len(functions), _keep, [functions]) as pool:
-        return pool.map_async(_call, range(len(functions)), chunksize=1).get(240)
-
-
-def _keep(functions):
-    global _functions
-    _functions = functions
-
-
-def _call(index):
-    return _functions[index]()
 
 
 def noise(rank, call, shape, dtype):
@@ -163,12 +147,10 @@ def test_one_ranks_fault_makes_all_keep_nccl(fault, cause):
 
 
 def run_on_a_gpu(port, num_ranks, width, dtype, rank):
-    if torch.cuda.device_count() < num_ranks:
-        os.environ.update({HOST_ID_VARIABLE: f"rank-{rank}"} | SOCKETS_ONLY)
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+    take_gpu(rank, num_ranks)
     group = NcclCommunicator(dist.TCPStore(LOOPBACK, port), rank, num_ranks)
     custom = CustomAllReduce(group, width, dtype, torch.device("cuda"))  # checks every method against NCCL
-    vars(custom_all_reduce)["kept"] = group, custom  # closing either would wait for the other ranks
+    kept.append((group, custom))
     gain, shapes = torch.rand(width, generator=torch.Generator().manual_seed(0)), [(3, width), (200, width), (1, width)]
     inputs = [torch.zeros(shape, dtype=dtype, device="cuda") for shape in shapes]
     norm = (gain.to(inputs[0]), EPS)
@@ -191,8 +173,7 @@ def run_on_a_gpu(port, num_ranks, width, dtype, rank):
 
 @pytest.mark.multi_gpu
 @pytest.mark.parametrize(("num_ranks", "width", "dtype"), [(3, 2880, torch.bfloat16), (2, 8192, torch.float16)])
-def test_on_gpus_in_a_graph(monkeypatch, num_ranks, width, dtype):
-    monkeypatch.setenv("NCCL_GRAPH_REGISTER", "0")
+def test_on_gpus_in_a_graph(num_ranks, width, dtype):
     store = serve_store(LOOPBACK)
     ranks = [partial(run_on_a_gpu, store.port, num_ranks, width, dtype, rank) for rank in range(num_ranks)]
     first, *others = in_processes("spawn", ranks)
