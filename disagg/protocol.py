@@ -113,6 +113,7 @@ class Pixels(Message, frozen=True):
 
     id: int
     image: int  # its index in the prompt's images
+    offset: int
     data: bytes  # of uint8 [height, width, 3]
 
 

@@ -36,3 +36,11 @@ def tiny(tmp_path_factory):
 
     torch.set_num_threads(1)  # ranks are threads of this process
     return functools.cache(lambda family, **more: make_checkpoint(family, tmp_path_factory.mktemp(family), **more))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tiny, tmp_path_factory):
+    """tiny_vision(family) is the folder of that family's tiny checkpoint with a vision tower."""
+    from tests.tiny_vision import make_vision_checkpoint
+
+    return functools.cache(lambda name, **more: make_vision_checkpoint(name, tmp_path_factory.mktemp(name), **more))

@@ -147,6 +147,8 @@ class EngineCore:
             case protocol.Abort():
                 self.scheduler.abort(message.id)
                 self._outgoing.abort(message.id)
+            case protocol.Pixels():
+                self.scheduler.on_pixels(message)
             case protocol.OpenLink():
                 self._outgoing.open(message.peer, now)
             case protocol.CloseLink():

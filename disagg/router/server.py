@@ -156,6 +156,9 @@ class RouterServer:
         tls = _load_certificate(settings)
         if self._models:
             self._models.replace({version: self._load_model(version, info) for version, info in versions.items()})
+            self._admission.memory.takes_images = any(
+                each.tokenizer.images for each in self._models.by_version.values()
+            )
         else:
             self._proxy.guards = {
                 version: self._proxy.guards.get(version)

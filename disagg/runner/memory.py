@@ -31,6 +31,7 @@ def count_blocks(
         share = int(total_bytes * settings.memory_fraction) - CUDA_CONTEXT_BYTES
         available = free_bytes + torch.cuda.memory_reserved() + outside_bytes
         budget = min(share, available) - peak_bytes - STAGING_AND_GRAPH_BYTES - _expanded_bytes(model)
+        budget -= model.config.image_working_bytes(settings)
     num_blocks = groups.blocks_within(budget)
     if num_blocks < 1:
         raise Refused(

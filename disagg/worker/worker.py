@@ -324,7 +324,7 @@ class Worker:
         runner = executor.runner
         assert self._tiers
         cache = CacheManager(runner.groups, runner.num_blocks, settings.prefix_caching, self._tiers.setup())
-        scheduler = Scheduler(settings, cache, constraints)
+        scheduler = Scheduler(settings, cache, constraints, runner.tower_shape)
         info = describe_engine(secrets.token_hex(6), ranks, scheduler, self.fingerprint)
         lockstep = Lockstep(len(peers), settings.dual_batch_overlap) if peers else None
         core = EngineCore(scheduler, info, lockstep)
