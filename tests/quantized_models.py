@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 GROUP = 16
 BLOCK = (32, 16)
-LINEAR = re.compile(r"model\.layers\..*(_proj|_proj_with_mqa|\.w\d|in_proj_(qkvz?|z))\.weight")
+LINEAR = re.compile(r"model\.(language_model\.)?layers\..*(_proj|_proj_with_mqa|\.w\d|in_proj_(qkvz?|z))\.weight")
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 

@@ -17,7 +17,7 @@ from launcher.config.deployment import DeploymentConfig
 from launcher.planning.drafts import with_drafter
 from launcher.planning.model import ModelInfo
 from launcher.planning.tensors import read_headers
-from tests.tiny_models import VOCAB, reference_model
+from tests.tiny_models import reference_model
 
 SIZE = 64
 ONE_LAYER = {  # what makes a family's only layer the kind that its MTP layer is
@@ -139,7 +139,8 @@ class Eagle3:
     def save(self):
         config = dict(
             model_type="llama", num_hidden_layers=1, hidden_size=SIZE, num_attention_heads=self.HEADS,
-            num_key_value_heads=self.KV_HEADS, intermediate_size=self.WIDTH, vocab_size=VOCAB, rope_theta=500.0,
+            num_key_value_heads=self.KV_HEADS, intermediate_size=self.WIDTH, rope_theta=500.0,
+            vocab_size=parse_config(read_config(str(self.folder))).vocab_size,
             max_position_embeddings=2048, rms_norm_eps=1e-6,
         )  # fmt: skip
         if self._is_nested:

@@ -88,7 +88,7 @@ def make_vision_checkpoint(family, folder, **changes):
         else:
             tensor.normal_(float(tensor.dim() == 1 and "bias" not in key), 0.15, generator=generator)
     transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder, save_original_format=wrapper not in ("Qwen3_5Moe", "Gemma4"))
+    model.save_pretrained(folder, save_original_format=wrapper != "Gemma4")
     image_processor(wrapper).save_pretrained(folder)
     placeholder = {"Gemma3": "<boi>", "Qwen3_5": "<boi><image><eoi>", "Qwen3_5Moe": "<boi><image><eoi>"}
     tokenizer = byte_tokenizer()

@@ -15,9 +15,10 @@ from disagg.scheduler.cost_model import CostModel
 from disagg.scheduler.scheduler import Scheduler
 from tests.answers import together
 from tests.disagg.layers.test_sparse_attention import published_v4
-from tests.local_stack import events, local_stack, random_prompt
+from tests.local_stack import Client, events, local_stack, random_prompt
 from tests.quantized_models import Awq, Fp8Blocks, quantize_checkpoint
 from tests.tiny_drafters import Eagle3, Mtp, drafting_config
+from tests.tiny_vision import chat, picture, user
 
 FAMILIES = {
     "latent": ("deepseek-v3", dict(intermediate_size=96, moe_intermediate_size=48)),
@@ -106,6 +107,35 @@ def test_features_with_a_draft_network(tiny, tmp_path, monkeypatch, names, kind)
     run_row(tiny, tmp_path, monkeypatch, row | {"speculate": "ngram"}, kind)
 
 
+# Images with every other choice. No family with latent or sparse attention takes them.
+IMAGE_FAMILIES = {
+    "window": ("gemma4-moe", {}),
+    "state": FAMILIES["state"],
+}
+IMAGE_ROWS = [
+    ("window", "16-bit", "stages", "overlap", "fp8", "ngram", "on", "off", "on"),
+    ("state", "fp8", "TP", "experts", "float32", "ngram", "off", "on", "off"),
+    ("state", "int4", "experts", "TP", "float32", "off", "off", "off", "on"),
+    ("window", "16-bit", "overlap", "one rank", "fp8", "off", "on", "on", "on"),
+]
+
+
+@pytest.mark.parametrize("names", IMAGE_ROWS, ids=",".join)
+def test_features_with_images(tiny_vision, tmp_path, monkeypatch, names):
+    run_row(tiny_vision, tmp_path, monkeypatch, dict(zip(CHOICES, names, strict=True)), has_images=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["eagle3", "draft"])
+@pytest.mark.parametrize("names", IMAGE_ROWS[1::2], ids=",".join)
+def test_features_with_images_and_a_draft_network(tiny, tiny_vision, tmp_path, monkeypatch, names, kind):
+    def any_tiny(family, **sizes):
+        return tiny(family) if family == "gpt-oss" else tiny_vision(family, **sizes)
+
+    row = dict(zip(CHOICES, names, strict=True)) | {"speculate": "ngram"}
+    run_row(any_tiny, tmp_path, monkeypatch, row, kind, has_images=True)
+
+
 def with_network(tiny, folder, scratch, kind):
     """The model's config with a draft network whose weights are random."""
     if kind == "eagle3":
@@ -113,11 +143,13 @@ def with_network(tiny, folder, scratch, kind):
     return drafting_config(folder, kind, tiny("gpt-oss") if kind == "draft" else None)
 
 
-def run_row(tiny, tmp_path, monkeypatch, row, network=None):
+def run_row(tiny, tmp_path, monkeypatch, row, network=None, has_images=False):
     monkeypatch.setattr(CostModel, "predict", lambda self, load: 0.003 + 1e-5 * load.tokens)  # so that drafts pay
     monkeypatch.setattr(lockstep, "MIN_SPLIT_TOKENS", 1)
     chosen = {feature: CHOICES[feature][name] for feature, name in row.items()}
     family, sizes = chosen.pop("cache")
+    if has_images:
+        family, sizes = IMAGE_FAMILIES[row["cache"]]
     folder, weight_format = tiny(family, **sizes), chosen.pop("weights")
     if network == "mtp":
         folder = Mtp(tiny, family, tmp_path / "mtp", **sizes).folder
@@ -139,28 +171,34 @@ def run_row(tiny, tmp_path, monkeypatch, row, network=None):
         "colocated-0": chosen["kv"],
     }
     prompts = [random_prompt(48) + random_prompt(20, seed) for seed in range(len(REQUESTS))]
+    if has_images:
+        prompts = [
+            [user("Shared:", picture(50, 40), "own:", picture(30, 60, seed), "?")] for seed in range(len(REQUESTS))
+        ]
+    path, field = ("/v1/chat/completions", "messages") if has_images else ("/v1/completions", "prompt")
+    complete = chat if has_images else Client.complete
     cases = list(zip(prompts, REQUESTS, strict=True))
     with local_stack(folder, {"colocated-0": instances.pop("colocated-0")}) as plain:
-        expected = together(lambda case: plain.complete(case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
+        expected = together(lambda case: complete(plain, case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
 
     with local_stack(folder, instances, config=config) as stack:
-        answers = together(lambda case: stack.complete(case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
+        answers = together(lambda case: complete(stack, case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
         options = (
             dict(max_tokens=TOKENS, temperature=0, ignore_eos=True, return_token_ids=True, stream=True) | REQUESTS[1]
         )
         salted = dict(max_tokens=TOKENS, cache_salt="fetched", **REQUESTS[0])
         if has_tier := "on" in (row["host cache"], row["disk cache"]):  # then the prefix must outlive decode
-            stack.complete(prompts[0], "decode-0", **salted | dict(max_tokens=1))
+            complete(stack, prompts[0], "decode-0", **salted | dict(max_tokens=1))
             stack.flush_caches()
         with paused_after(3):
-            chunks = events(stack.post(prompt=prompts[1], **options))
+            chunks = events(stack.post(path, **{field: prompts[1]}, **options))
             received = list(islice(chunks, 2))
             stack.stop("decode-0")
         stack.start("decode-0", **instances["decode-0"])
         resumed = [token for chunk in [*received, *chunks] for token in chunk["choices"][0]["token_ids"]]
         if not has_tier:
-            stack.complete(prompts[0], "decode-0", **salted | dict(max_tokens=1))
-        fetched = stack.complete(prompts[0], "prefill-0,decode-0<decode-0", **salted)
+            complete(stack, prompts[0], "decode-0", **salted | dict(max_tokens=1))
+        fetched = complete(stack, prompts[0], "prefill-0,decode-0<decode-0", **salted)
         assert fetched["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
         assert stack.total("prompt_tokens_from_peer") > 0
         assert stack.router.observe()[1].counters["retries", "crash"] == 1

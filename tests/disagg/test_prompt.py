@@ -6,6 +6,7 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 
+from disagg.images import Image
 from disagg.prompt import HASHES_AT_ONCE, BlockHashes, Prompt, short_hash
 
 TOKENS = array("i", range(16 * (2 * HASHES_AT_ONCE + 3) + 5))
@@ -54,3 +55,17 @@ def test_only_the_same_salt_skips_the_blocks_that_it_has_hashed(monkeypatch):
     assert cost(len(TOKENS) - 32, "first") > 2 * HASHES_AT_ONCE
     assert cost(len(TOKENS), "first") < 10
     assert cost(len(TOKENS), "second") > 2 * HASHES_AT_ONCE
+
+
+@pytest.mark.parametrize("start", [0, 15, 16, 16 * HASHES_AT_ONCE + 3, len(TOKENS) - 7])
+def test_an_image_changes_the_hashes_from_its_first_block_on(start):
+    def hashes(digest):
+        images = (Image(start, 1, digest, 1, 1), Image(start + 1, 1, b"next", 1, 1))
+        block_hashes = BlockHashes(PROMPT.root_hash, TOKENS, 32, images).in_blocks_of(16)
+        one_by_one = [short_hash(block_hashes[block]) for block in range(len(TOKENS) // 16)]
+        in_router = Prompt(TOKENS[: start + 3].tobytes(), "salt", images=images)
+        assert in_router.short_hashes(16, TOKENS[start + 3 :], "weights") == one_by_one
+        return one_by_one
+
+    for other in (hashes(b"other"), on_engine(PROMPT)):
+        assert [block for block, each in enumerate(hashes(b"one")) if each in other] == list(range(start // 16))

@@ -5,9 +5,15 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from disagg.checkpoint.hub import read_config
+from disagg.kernels import gpu
+from disagg.models import parse_config
+from disagg.models.drafts.mtp import MtpConfig
+from disagg.runner.forward import capture_graphs
+from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.cost_model import CostModel
 from tests.answers import together
-from tests.local_stack import local_stack
+from tests.local_stack import local_stack, overlapping
 from tests.tiny_vision import VISION_FAMILIES, chat, picture, reference_answer, user
 
 CHATS = [
@@ -67,3 +73,51 @@ def test_a_family_matches_transformers_in_other_layouts(tiny_vision, family, opt
         local_stack(folder, {"prefill-0": options, "decode-0": options | dict(pp=1)}) as stack,
     ):
         assert_like_transformers(stack, folder)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", pytest.param("qwen3.5", marks=pytest.mark.slow)])
+def test_a_preempted_sequence_gets_its_image_again_on_decode(tiny_vision, family):
+    folder, chats = tiny_vision(family), [("See", picture(40, 30, seed)) for seed in range(3)]
+    small = dict(prefix_caching=False, max_model_len=320)
+    with (
+        patch("disagg.worker.worker.count_blocks", lambda *_: 20),
+        local_stack(folder, router=dict(max_model_len=320), **small) as stack,
+        overlapping(3),
+    ):
+        answers = together(lambda parts: chat(stack, [user(*parts)], max_tokens=120), chats)
+        assert stack.total("preemptions", "decode") > 0 and stack.total("image_tokens_encoded", "decode") > 0
+    assert [each["token_ids"] for each in answers] == [reference_answer(folder, parts, 120)[1] for parts in chats]
+
+
+@pytest.mark.slow
+def test_mtp_drafts_leave_the_answer_to_an_image_unchanged(tiny_vision):
+    folder, answers = tiny_vision("qwen3.5"), []
+    for speculate in (None, "mtp"):
+        config = speculate and parse_config(read_config(str(folder))).with_draft(MtpConfig(None))
+        with (
+            patch.object(CostModel, "predict", lambda self, load: 0.003),
+            local_stack(folder, config=config, speculate=speculate, dummy_weights=True) as stack,
+        ):
+            answers.append(chat(stack, [user(*CHATS[0])], max_tokens=24, allowed_token_ids=[5, 6, 7])["logprobs"])
+            assert bool(stack.total("draft_tokens")) == bool(speculate)
+    assert answers[1] == pytest.approx(answers[0], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
+def test_a_gpus_path_on_the_cpu(tiny_vision, monkeypatch, family):
+    """Triton's kernels in its interpreter, the warm-up for images, and decodes that replay a recorded graph."""
+    if torch.cuda.is_available():
+        pytest.skip("the GPU's own test covers it")
+    from tests.cpu_graphs import use_recorded_graphs
+
+    def warm_up(runner, on_progress):
+        shapes = runner.graph_shapes()[:1]
+        runner._graphs = capture_graphs(shapes, runner._layout, runner._start_forward, 3, False)
+        runner._warm_up_images()
+
+    use_recorded_graphs(monkeypatch)
+    monkeypatch.setattr("disagg.worker.loading.kernels_for", lambda device: gpu)
+    monkeypatch.setattr(ModelRunner, "warm_up", warm_up)
+    with local_stack(tiny_vision(family), {"colocated-0": dict(max_num_batched_tokens=32)}) as stack:
+        assert_like_transformers(stack, tiny_vision(family), [("See", picture(40, 30))])

@@ -155,3 +155,14 @@ def test_prompts_fit_the_context_and_span_several_blocks(block, context):
     if context > 2000:
         assert min(map(len, prompts)) >= 2 * block
         assert {0, 1 % block, block - 1} <= {len(prompt) % block for prompt in prompts}
+
+
+def test_a_model_that_takes_images_is_also_tried_with_pictures(tiny_vision, disagg, monkeypatch):
+    with local_stack(tiny_vision("gemma3"), router={"max_model_len": 300}) as stack:
+        result = disagg("accuracy", "--parity", "--url", stack.url, "--json")
+        assert result.status == 0, result.out
+        kv_faults.spoil(monkeypatch, kv_faults.swap_heads)
+        spoiled = disagg("accuracy", "--parity", "--url", stack.url, "--json")
+    (pair,) = result.json["runs"][0]["pairs"]
+    assert [each["compared"] for each in pair["prompts"] if each["has_images"]] == [NEW_TOKENS - 1] * 2
+    assert sum("with images" in problem for problem in spoiled.json["runs"][0]["pairs"][0]["problems"]) == 2
