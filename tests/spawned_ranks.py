@@ -12,7 +12,7 @@ from disagg.kernels import kernels_for
 from disagg.models import parse_config
 from disagg.runner.forward import GraphForward
 from disagg.runner.model_runner import ModelRunner
-from disagg.worker.distributed import join_communicators
+from disagg.worker.distributed import CUSTOM_ALL_REDUCE_VARIABLE, join_communicators
 from launcher.network import NCCL_DEFAULTS
 from launcher.planning.collectives import HOST_ID_VARIABLE, SOCKETS_ONLY
 
@@ -55,9 +55,7 @@ def run_plans(folder, settings, port, rank, plans):
     config = parse_config(read_config(str(folder)))
     tp, ep, pipeline = join_communicators(settings, rank, LOOPBACK, (LOOPBACK, port), device)
     if device.type == "cuda" and tp.size > 1:
-        from disagg.worker.custom_all_reduce import ONE_SHOT, Timing
-
-        Timing.fastest = ONE_SHOT
+        os.environ[CUSTOM_ALL_REDUCE_VARIABLE] = "1"
         tp.tune_all_reduce(config.hidden_size, settings.dtype)
         assert tp._custom
     if settings.enforce_eager and ep.size > 1:

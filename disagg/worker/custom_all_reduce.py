@@ -42,15 +42,18 @@ class Unusable(Exception):
 class Timing(NamedTuple):
     num_tokens: int
     seconds: dict[str, float]  # by method, on the slowest rank
-
-    @property
-    def fastest(self) -> str:
-        return min(self.seconds, key=self.seconds.__getitem__)
+    used: str
 
 
 class CustomAllReduce:
-    def __init__(self, group: Communicator, hidden_size: int, dtype: torch.dtype, device: torch.device) -> None:
-        """A collective, which raises `Unusable`. `group` must not use a custom all-reduce yet."""
+    def __init__(
+        self, group: Communicator, hidden_size: int, dtype: torch.dtype, device: torch.device, is_forced: bool = False
+    ) -> None:
+        """A collective, which raises `Unusable`. `group` must not use a custom all-reduce yet.
+
+        If `is_forced`, it is used even at the sizes where NCCL is faster.
+        """
+        self._is_forced = is_forced
         self._group = group
         self._hidden_size = hidden_size
         self._dtype = dtype
@@ -66,7 +69,7 @@ class CustomAllReduce:
         except Unusable:
             self.close()
             raise
-        self._methods = [timing.fastest for timing in self.timings]
+        self._methods = [timing.used for timing in self.timings]
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor | None:
         """As `Inboxes.all_reduce`, or None if NCCL should sum x. That depends only on what all ranks have in common."""
@@ -78,7 +81,7 @@ class CustomAllReduce:
         return self._inboxes.all_reduce(x, norm, self._methods[size_index] == TWO_SHOT, FOREVER)
 
     @property
-    def is_ever_faster(self) -> bool:
+    def is_ever_used(self) -> bool:
         return set(self._methods) != {NCCL}
 
     def close(self) -> None:
@@ -144,7 +147,9 @@ class CustomAllReduce:
             self._together(what, partial(check, method == TWO_SHOT))
             seconds[method] = self._together(what, partial(check_and_time, method == TWO_SHOT))
         slowest = map(max, zip(*self._gather(list(seconds.values())), strict=True))
-        return Timing(num_tokens, dict(zip(seconds, slowest, strict=True)))
+        seconds = dict(zip(seconds, slowest, strict=True))
+        choices = [method for method in seconds if method != NCCL or not self._is_forced]
+        return Timing(num_tokens, seconds, min(choices, key=seconds.__getitem__))
 
     def _together(self, what: str, step: Callable[[], T]) -> T:
         """Runs a step that has no NCCL collective. If it fails on any rank, all raise `Unusable`."""
@@ -170,7 +175,7 @@ def format_timings(timings: list[Timing]) -> str:
     rows = [["tokens", *timings[0].seconds, "used"]]
     for timing in timings:
         microseconds = [f"{seconds * 1e6:.1f}" for seconds in timing.seconds.values()]
-        rows.append([str(timing.num_tokens), *microseconds, timing.fastest])
+        rows.append([str(timing.num_tokens), *microseconds, timing.used])
     return "\n".join("".join(f"{cell:>10}" for cell in row) for row in rows)
 
 

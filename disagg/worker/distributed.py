@@ -24,6 +24,7 @@ from disagg.scheduler.graph_limits import min_dispatch_tokens
 from disagg.settings import Address, EngineSettings
 from disagg.worker.pipeline import Pipeline
 from kv_transfer.tensor import TORCH_DTYPES
+from topology.errors import Refused
 
 if TYPE_CHECKING:
     from disagg.worker.custom_all_reduce import CustomAllReduce
@@ -35,7 +36,7 @@ JOIN_SECONDS = 120.0
 # NCCL switches algorithm for large messages, and NVLS has been seen to gather in device order, not in rank order.
 CHECKED_GATHER_NUMBERS = {"cuda": 4 << 20, "cpu": 1024}
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the supervisor finds a dead or frozen rank long before this
-CUSTOM_ALL_REDUCE_VARIABLE = "DISAGG_CUSTOM_ALL_REDUCE"  # 0 turns it off
+CUSTOM_ALL_REDUCE_VARIABLE = "DISAGG_CUSTOM_ALL_REDUCE"  # 0 turns it off, and 1 uses it even where it is slower
 
 Communicators = tuple[Communicator, Communicator, Pipeline | None]  # for TP, for experts, and for pipeline stages
 
@@ -72,16 +73,19 @@ class NcclCommunicator(_TorchCommunicator):
     def tune_all_reduce(self, hidden_size: int, dtype: str) -> None:
         from disagg.worker.custom_all_reduce import CustomAllReduce, Unusable, format_timings  # it needs Triton
 
-        device = torch.device("cuda")
-        if not _all_agree(self, os.environ.get(CUSTOM_ALL_REDUCE_VARIABLE) != "0", device):
+        device, choice = torch.device("cuda"), os.environ.get(CUSTOM_ALL_REDUCE_VARIABLE, "")
+        if choice not in ("", "0", "1"):
+            raise Refused(f"{CUSTOM_ALL_REDUCE_VARIABLE} is {choice!r}. Set it to 0 or 1, or unset it.")
+        if not _all_agree(self, choice != "0", device):
             return
+        is_forced = _all_agree(self, choice == "1", device)
         try:
-            custom = CustomAllReduce(self, hidden_size, TORCH_DTYPES[dtype], device)
+            custom = CustomAllReduce(self, hidden_size, TORCH_DTYPES[dtype], device, is_forced)
         except Unusable as cause:
             log.warning("Using only NCCL, as the custom all-reduce is unusable: %s", cause)
             return
         log.info("All-reduce and RMSNorm, in microseconds:\n%s", format_timings(custom.timings))
-        if custom.is_ever_faster:
+        if custom.is_ever_used:
             self._custom = custom
         else:
             custom.close()

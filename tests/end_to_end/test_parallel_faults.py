@@ -5,10 +5,12 @@ import random
 import signal
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
 
+from disagg.worker.distributed import CUSTOM_ALL_REDUCE_VARIABLE
 from tests.answers import together
 from tests.chaos.faults import trigger_env, wait_for
 from tests.chaos.load import Load, make_bodies, stream
@@ -28,9 +30,10 @@ PARALLELISMS = {
 
 
 @contextmanager
-def deploy_with_triggers(folder, triggers, device, layout):
+def deploy_with_triggers(folder, triggers, device, layout, custom_all_reduce=False):
     config = triggers / "config.json"
-    config.write_text(json.dumps({"model": str(folder), "env": trigger_env(triggers)}))
+    env = trigger_env(triggers) | {CUSTOM_ALL_REDUCE_VARIABLE: str(int(custom_all_reduce))}
+    config.write_text(json.dumps({"model": str(folder), "env": env}))
     with deploy(config, *launch_options(device, layout)) as deployment:
         yield deployment
 
@@ -71,10 +74,19 @@ def test_a_rank_is_killed_and_another_frozen_inside_a_collective(tiny, tmp_path,
 
 
 @pytest.mark.multi_gpu
+def test_a_rank_is_killed_and_another_frozen_inside_the_custom_all_reduce(tiny, tmp_path):
+    folder, (layout, name) = tiny("mixtral"), PARALLELISMS["tp"]
+    with deploy_with_triggers(folder, tmp_path, "cuda", layout, custom_all_reduce=True) as deployment:
+        assert "All-reduce and RMSNorm" in deployment.disagg("logs", name).stdout
+        fail_in_a_collective(deployment, folder, tmp_path, name, 0, signal.SIGKILL)
+        fail_in_a_collective(deployment, folder, tmp_path, name, 1, signal.SIGSTOP)
+
+
+@pytest.mark.multi_gpu
 @needs_the_gpu_alone
 def test_gpu_memory_comes_back_after_faults_inside_collectives(tiny, tmp_path):
     folder, layout = tiny("mixtral"), "--num-gpus 1 --prefill-pp 2 --decode-dp 2 --decode-tp 2 --expert-parallel"
-    with deploy_with_triggers(folder, tmp_path, "cuda", layout) as deployment:
+    with deploy_with_triggers(folder, tmp_path, "cuda", layout, custom_all_reduce=True) as deployment:
         assert_streams_are_right(deployment, folder, seed=0)
         meter = MemoryMeter(deployment)
         before = meter.mebibytes()
@@ -121,8 +133,15 @@ def test_restart_scale_and_apply_under_load(tiny, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_short_chaos_run_with_sharded_experts(tmp_path, device):
-    kinds = ["disconnect", "corrupt", "kill", "fetch"]
-    options = [*device_options(device), "--max-num-seqs", 16, "--target-gap-ms", 0]
-    report = run_chaos(LAYOUTS["experts"], tmp_path, seed=0, kinds=kinds, requests=100, more=options)
+@pytest.mark.parametrize(
+    ("layout", "flags", "kinds"),
+    [
+        ("experts", [], ["disconnect", "corrupt", "kill", "fetch"]),
+        ("dense", ["--prefill-tp", 2, "--decode-tp", 2], ["freeze", "scale", "dead_link", "poison"]),
+    ],
+    ids=["sharded-experts", "tp"],
+)
+def test_a_short_chaos_run(tmp_path, device, layout, flags, kinds):
+    options = [*device_options(device), "--max-num-seqs", 16, "--target-gap-ms", 0, *flags]
+    report = run_chaos(replace(LAYOUTS[layout], rate=10), tmp_path, seed=0, kinds=kinds, requests=100, more=options)
     assert report.faults == Counter(kinds)

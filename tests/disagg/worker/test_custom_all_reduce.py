@@ -101,7 +101,7 @@ def test_a_rank_waits_for_an_absent_peer_unless_it_is_a_trial():
     assert ranks[1].all_reduce(torch.full((1, 8), 2.0), None, False, max_polls=3).unique().tolist() == [2]
 
 
-def choose_on_the_cpu(fault, port, memory, rank):
+def choose_on_the_cpu(fault, is_forced, port, memory, rank):
     """The start-up trials over gloo, with shared memory for CUDA IPC, and made-up timings that differ by rank."""
     seconds = iter([[2, 1, 3], [2, 1, 3], [2, 1 + 2 * rank, 1.5], [2, 1 + rank, 3 - rank]])
     clock = (each / 1e6 for row in seconds for each in row)
@@ -121,21 +121,23 @@ def choose_on_the_cpu(fault, port, memory, rank):
     )  # fmt: skip
     group = GlooCommunicator(dist.TCPStore(LOOPBACK, port), rank, 3, LOOPBACK)
     try:
-        custom = CustomAllReduce(group, 8, torch.float32, torch.device("cpu"))
+        custom = CustomAllReduce(group, 8, torch.float32, torch.device("cpu"), is_forced)
     except Unusable as cause:
         return str(cause), group.all_reduce(torch.ones(1)).item()
     sums = [custom(torch.ones(shape)) for shape in [(1, 8), (2, 8), (3, 8), (5, 8), (1, 4)]]
-    return [each.fastest for each in custom.timings], [each if each is None else each.mean().item() for each in sums]
+    return [each.used for each in custom.timings], [each if each is None else each.mean().item() for each in sums]
 
 
-def choose_on_three_ranks(fault):
+def choose_on_three_ranks(fault, is_forced=False):
     store, memory = serve_store(LOOPBACK), shared_zeros(4, InboxLayout(3, 4, 8).num_words)
-    return in_processes("fork", [partial(choose_on_the_cpu, fault, store.port, memory, rank) for rank in range(3)])
+    choose = partial(choose_on_the_cpu, fault, is_forced, store.port, memory)
+    return in_processes("fork", [partial(choose, rank) for rank in range(3)])
 
 
 @interpreted
 def test_all_ranks_choose_by_the_slowest_ranks_timings():
     assert choose_on_three_ranks(None) == [([ONE_SHOT, TWO_SHOT, NCCL], [3, 3, None, None, None])] * 3
+    assert choose_on_three_ranks(None, True) == [([ONE_SHOT, TWO_SHOT, ONE_SHOT], [3, 3, 3, None, None])] * 3
 
 
 @interpreted
