@@ -72,6 +72,15 @@ def uses():
         for batch in (metadata, decodes, replace(decodes, decode_tokens=4, first_key=1)):
             gpu.attention((q, None, None), cache[0], batch, AttentionOptions(0.1, value_dim, window), sinks)
 
+    def images(dtype, kv_dtype):
+        """Gemma's attention within an image, and RoPE in Qwen's tower."""
+        for dim, window in ((128, 0), (256, 1024)):
+            cache = KVTensor.allocate(KVLayout(1, 2, 4, dim, kv_dtype, 1), 32, "cpu")[0]
+            batch = replace(metadata, decode_splits=ints[:0], lookahead=ints)
+            options = AttentionOptions(0.1, dim, window, looks_ahead=True)
+            gpu.attention((empty(16, 8, dim, dtype=dtype), None, None), cache, batch, options)
+        gpu.rotate(empty(16, 48, 72, dtype=dtype)[:, :32], (ints, torch.empty(16, 72)), interleaved=False)
+
     def dense_attention(dtype, kv_dtype, dim):
         cache = KVTensor.allocate(KVLayout(1, 2, 8, dim, kv_dtype, 1), 32, "cpu")[0]
         qkv = empty(16, 48, dim, dtype=dtype).split([32, 8, 8], 1)
@@ -211,6 +220,7 @@ def uses():
     yield "expanded attention, wide heads", lambda: expanded_attention(*dtypes[-1], 192, 256)
     for dim in (64, 256, 512):
         yield f"window and sinks, heads of {dim}", lambda dim=dim: attention(half, half, 2, 4, dim, dim, window=128)
+    yield "images", lambda: images(*dtypes[-1])
     yield "delta net", lambda: delta_net(half)
     yield "hyper-connections", lambda: hyper_connections(half)
     yield "cache and send", lambda: cache_and_send(*dtypes[-1])
