@@ -11,6 +11,9 @@ DrafterKind = Literal["ngram", "mtp", "eagle3", "draft"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 WeightsPlace = Literal["device", "host", "discarded"]
 
+ADMIN_PREFIX = "/admin"  # the launcher's control endpoint has the trainers' routes under it
+MAX_ADMIN_BODY_BYTES = 32 << 20  # an update lists every tensor, and a large MoE model has 100,000
+
 
 class ReceivedFile(NamedTuple):
     """Tensors that a trainer has sent, as safetensors in an anonymous file that the node's agent keeps open."""

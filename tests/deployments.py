@@ -19,7 +19,7 @@ import requests
 from tests.forked_commands import run_forked
 
 ROOT = Path(__file__).parent.parent
-OPERATOR_COMMANDS = ("status", "logs", "scale", "apply", "restart", "down")  # these only talk to a launcher
+OPERATOR_COMMANDS = ("status", "logs", "scale", "apply", "restart", "sleep", "wake", "down")  # these talk to a launcher
 _STATE = tempfile.TemporaryDirectory(prefix="disagg-tests-")
 ALWAYS_HAND_OFF = ("--local-prefill-tokens", 0)  # by default, a prompt that decode has cached stays there
 

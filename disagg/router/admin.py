@@ -7,9 +7,8 @@ from aiohttp import web
 
 from disagg.router.errors import ApiError
 from disagg.router.http import ADMISSION
-from disagg.settings import RouterSettings
+from disagg.settings import ADMIN_PREFIX, MAX_ADMIN_BODY_BYTES, RouterSettings
 
-ADMIN_PREFIX = "/admin"  # of these routes on the launcher's control endpoint
 ADMIN_ROUTES = {
     "GET": ("/is_paused", "/is_sleeping", "/get_world_size", "/server_info"),
     "POST": (
@@ -18,7 +17,6 @@ ADMIN_ROUTES = {
         *("/start_weight_update", "/update_weights", "/finish_weight_update"),
     ),
 }
-MAX_BODY_BYTES = 32 << 20  # an update lists every tensor, and a large MoE model has 100,000
 NEEDS_ADMIN = (
     "This route changes what every client gets, so it needs the deployment's --admin-key, and not an API key. Send it "
     "as `Authorization: Bearer KEY`, or in the URL as http://admin:KEY@HOST:PORT."
@@ -30,7 +28,7 @@ def admin_routes(get_settings: Callable[[], RouterSettings]) -> list[web.RouteDe
         if not request.app[ADMISSION].tenants.is_admin(request.headers):
             raise ApiError(403, NEEDS_ADMIN, code="admin_key_required")
         settings = get_settings()
-        body = await request.clone(client_max_size=MAX_BODY_BYTES).read()
+        body = await request.clone(client_max_size=MAX_ADMIN_BODY_BYTES).read()
         url = f"http://127.0.0.1:{settings.control_port}{ADMIN_PREFIX}{request.path}"
         headers = {"Authorization": f"Bearer {settings.control_token}"}
         try:

@@ -194,7 +194,7 @@ def as_sampled(logits: Tensor, token_ids: Tensor, params: list[SamplingParams]) 
     ]
     table = to_device(torch.tensor(options, dtype=torch.float32), logits.device)
     temperature, _, _, top_k, top_p, min_p = table.T[..., None]
-    scaled = logits.float() / temperature
+    scaled: Tensor = logits.float() / temperature
     if not any(each.truncates for each in options):
         return scaled
     ranked = scaled.sort(descending=True).values

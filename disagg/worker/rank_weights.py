@@ -37,32 +37,29 @@ class RankWeights:
         self._settings = settings
         self._device = device
         self._ranks = ranks
-        self._staged: Future[WeightFiles | None] | None = None
+        self.staged: Future[WeightFiles | None] | None = None
 
-    def stage(self, source: WeightSource, topic: str) -> "Future[WeightFiles | None]":
+    def stage(self, source: WeightSource, topic: str) -> None:
         """Hashes and checks other weights on a thread. All of the instance's ranks must, with the same new `topic`.
 
-        The result is None if only a restart can load them.
+        The result of `staged` is None if only a restart can load them, as when their tokenizer differs.
         """
-        staged = self._staged = Future()
+        staged: Future[WeightFiles | None] = Future()
+        self.staged = staged
 
         def check_wanted() -> None:
-            if self._staged is not staged:
+            if self.staged is not staged:
                 raise InterruptedError
 
         def run() -> None:
             try:
                 files = WeightFiles(source, self._settings, self._ranks.with_topic(topic, check_wanted))
                 fits = files.read(self._model, CPU, lambda _: check_wanted(), self._check)
-                staged.set_result(files if fits else None)
+                staged.set_result(files if fits and files.loaded.text == self.loaded.text else None)
             except Exception as error:
                 staged.set_exception(error)
 
         Thread(target=run, name="check weights", daemon=True).start()
-        return staged
-
-    def drop_staged(self) -> None:
-        self._staged = None
 
     def move(self, place: WeightsPlace) -> None:
         """After "discarded", only `load_staged` brings the values back."""
@@ -73,9 +70,9 @@ class RankWeights:
 
     def load_staged(self, on_loaded: Callable[[int], None]) -> None:
         """If it raises, the model may hold parts of both checkpoints, and the rank must not serve."""
-        files = self._staged.result() if self._staged else None
+        files = self.staged.result() if self.staged else None
         assert files, "no weights have been staged"
-        self._staged = None
+        self.staged = None
         for part, loader in files.loaders:
             loader.device, loader.on_loaded = self._device, on_loaded
             reload_in_place(part, loader)

@@ -241,7 +241,7 @@ class Worker:
         num_blocks = int(self._pipeline.minimum(stage_blocks) if self._pipeline else stage_blocks)
         log.info("KV cache: %d blocks of %d tokens", num_blocks, settings.block_size)
         self._kv_pool = SleepPool(device, settings.can_sleep)
-        runner = ModelRunner(model, groups, num_blocks, settings, device)
+        runner = ModelRunner(model, groups, num_blocks, settings, device, self._kv_pool.empty)
 
         self._set_stage("warming up")
         runner.warm_up(on_progress=self._heartbeat)

@@ -11,7 +11,7 @@ from launcher.cli.changes import apply, restart
 from launcher.cli.command_line import VllmStyleCommand
 from launcher.cli.launch import launch, plan
 from launcher.cli.measure import accuracy, bench
-from launcher.cli.operations import doctor, down, logs, scale, status
+from launcher.cli.operations import doctor, down, logs, scale, sleep, status, wake
 from launcher.cli.simulate import calibrate, simulate
 from launcher.errors import Failed
 from topology.errors import Refused
@@ -24,6 +24,8 @@ COMMANDS: list[Callable[..., None]] = [
     scale,
     apply,
     restart,
+    sleep,
+    wake,
     down,
     accuracy,
     bench,

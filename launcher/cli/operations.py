@@ -1,4 +1,4 @@
-"""An operator's commands: `status`, `logs`, `scale`, `down` and `doctor`."""
+"""An operator's commands: `status`, `logs`, `scale`, `sleep`, `wake`, `down` and `doctor`."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from disagg.settings import ADMIN_PREFIX
 from launcher.cli.command_line import CONFIG_SUFFIXES
 from launcher.cli.options import JsonFlag
 from launcher.config.deployment import DeploymentConfig, read_config
@@ -98,7 +99,7 @@ def _render(report: dict[str, Any], as_json: bool) -> str:
     router = report["router"]
     states = [each["state"] for each in router["processes"]]
     routers = f"Routers: {states.count('ready')} of {len(states)} ready" if states[1:] else f"Router: {states[0]}"
-    readiness = "ready" if report["ready"] else "not ready"
+    readiness = report["pause"] or ("ready" if report["ready"] else "not ready")
     lines = [
         f"{report['model']} at {report['url']}: {readiness}, {report['active_requests']} active requests",
         f"{routers}, {router['restarts']} restarts. Dashboard: {report['dashboard'] or 'none'}",
@@ -125,6 +126,8 @@ def _describe_changes(report: dict[str, Any]) -> list[str]:
         lines.append(f"Weights: {report['weights']} at {report['revision']}")
     elif any(instance["version"] > 1 for instance in report["instances"]):
         lines.append(f"Weights: {report['weights']}")
+    if report["has_trainer_weights"]:
+        lines.append("A trainer has updated the weights.")
     if autoscale := report["autoscale"]:
         bounds = [f"{autoscale[role]['min']} to {autoscale[role]['max']} {role}" for role in ("prefill", "decode")]
         obstacle = f" It is blocked: {autoscale['obstacle']}" if autoscale["obstacle"] else ""
@@ -150,7 +153,7 @@ def describe_progress(change: dict[str, Any]) -> str | None:
 
 def _instance_row(instance: dict[str, Any]) -> dict[str, str]:
     state = instance["state"]
-    if state in ("starting", "restarting") and instance["stage"] != "ready":
+    if state in ("starting", "restarting", "draining") and instance["stage"] != "ready":
         state += f": {instance['stage']}"
     total_blocks = instance["total_blocks"]
     return {
@@ -207,6 +210,27 @@ def scale(
     counts = {"prefill": prefill_instances, "decode": decode_instances}
     report = call_launcher(find_port(port, config), "/scale", counts)
     print(_render(report, as_json))
+
+
+def sleep(
+    config: ConfigArgument = None,
+    level: Annotated[
+        int, typer.Option(min=1, max=2, metavar="1|2", help="1 keeps the weights in host memory; 2 loads them again.")
+    ] = 1,
+    as_json: JsonFlag = False,
+    port: PortOption = None,
+) -> None:
+    """Give the GPUs' memory back. Requests that outlast the drain, and new ones, wait for `disagg wake`."""
+    reply = call_launcher(find_port(port, config), f"{ADMIN_PREFIX}/sleep", dict(level=level, mode="keep", drain=True))
+    print(json.dumps(reply) if as_json else "The deployment is asleep. `disagg wake` resumes it.")
+
+
+def wake(config: ConfigArgument = None, as_json: JsonFlag = False, port: PortOption = None) -> None:
+    """Take the GPUs' memory again, and serve. It also ends a trainer's pause."""
+    port = find_port(port, config)
+    reply = call_launcher(port, f"{ADMIN_PREFIX}/wake_up", {})
+    call_launcher(port, f"{ADMIN_PREFIX}/resume", {})
+    print(json.dumps(reply) if as_json else "The deployment is awake.")
 
 
 def down(config: ConfigArgument = None, port: PortOption = None) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cryptography.x509 import Certificate
 
 KEY_VARIABLE = "DISAGG_API_KEY"
+ADMIN_KEY_VARIABLE = "DISAGG_ADMIN_KEY"
 MAX_KEY_BYTES = 8000  # the router's HTTP parser refuses a header line of over 8,190 bytes
 
 
@@ -34,6 +35,13 @@ def _to_keys(value: Any) -> list[str]:
     if len(set(keys)) < len(keys):
         raise ValueError("the same key is given twice. Each key is a tenant, so they must differ")
     return keys
+
+
+def _to_one_key(value: Any) -> str:
+    key, *others = _to_keys(value)
+    if others:
+        raise ValueError("should be one key")
+    return key
 
 
 def keys_from_environment(variable: str = KEY_VARIABLE) -> list[str]:
@@ -85,5 +93,6 @@ def read_certificate(certfile: str) -> "Certificate":
 
 
 ApiKeys = Annotated[list[str], BeforeValidator(_to_keys)]
+AdminKey = Annotated[str, BeforeValidator(_to_one_key)]
 # Absolute, as the router has another working directory. Symlinks are kept, as certificate renewal tools update them.
 AbsolutePath = Annotated[NonEmptyStr, AfterValidator(lambda path: str(Path(os.path.expanduser(path)).absolute()))]

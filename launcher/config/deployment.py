@@ -11,8 +11,8 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from disagg.checkpoint.hub import absolute_location
-from disagg.settings import DrafterKind
-from launcher.config.access import AbsolutePath, ApiKeys, keys_from_environment
+from disagg.settings import DrafterKind, LogprobsMode
+from launcher.config.access import ADMIN_KEY_VARIABLE, AbsolutePath, AdminKey, ApiKeys, keys_from_environment
 from launcher.config.chat_template import ChatTemplateOption
 from launcher.config.parsing import (
     Count,
@@ -107,6 +107,7 @@ class EngineOptions(Schema):
         "auto", "auto|nccl|gloo", "How an instance's ranks communicate. auto: NCCL, or gloo on the CPU or a shared GPU."
     )
     enforce_eager: bool = option(False, "", "Disable CUDA graphs.")
+    enable_sleep_mode: bool = option(False, "", "On GPUs, allocate memory so that `disagg sleep` can give it back.")
     prefix_caching: bool = option(True, "", "Reuse the KV cache of shared prompt prefixes.")
     env: EnvVars = option({}, "", "Environment variables of the workers.")
     vllm_args: ShellWords = option([], "ARG", "An extra argument for `vllm serve`. Repeat it for several.")
@@ -185,6 +186,9 @@ class DeploymentConfig(EngineOptions):
         [], "KEY", "Clients must send this key. Repeat it for several tenants. Also DISAGG_API_KEY.", repr=False
     )
     require_api_key: bool = option(False, "", "Refuse to serve with no key, such as when DISAGG_API_KEY is not set.")
+    admin_key: AdminKey | None = option(
+        None, "KEY", "The key for trainers' routes, such as /pause. Also DISAGG_ADMIN_KEY.", repr=False
+    )
     ssl_certfile: AbsolutePath | None = option(None, "FILE", "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: AbsolutePath | None = option(None, "FILE", "Its private key, if that is not in --ssl-certfile.")
     allowed_media_domains: HostNames = option(
@@ -194,9 +198,18 @@ class DeploymentConfig(EngineOptions):
     local_prefill_backlog: Count | None = option(None, "N", "Prefill on decode while prefill has over N tokens queued.")
     tool_call_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for tool calls, if not detected.")
     reasoning_parser: NonEmptyStr | None = option(None, "NAME", "The model's syntax for reasoning, if not detected.")
+    logprobs_mode: Annotated[LogprobsMode, Lowercase] = option(
+        "raw_logprobs", "MODE", "processed_logprobs are those of the distribution that was sampled. Or *_logits."
+    )
+    trainer_vllm_version: str | None = option(
+        None, "X.Y", "The version of vLLM that a trainer sends weights with.", pattern=r"^\d+\.\d+(\.|$)"
+    )
     max_queued_requests: Positive = option(1024, "N", "Requests beyond this number get a 429.")
     otlp_traces_endpoint: OtlpEndpoint | None = option(None, "URL", "Send each request's trace to this collector.")
     drain_timeout: float = option(30.0, "SECONDS", "How long to wait for requests to end.", ge=0, allow_inf_nan=False)
+    version_timeout: float | None = option(
+        None, "SECONDS", "How long new weights wait for the old ones' requests.", ge=0, allow_inf_nan=False
+    )
     start_timeout: Positive = option(300, "SECONDS", "How long a start or a download may make no progress.")
     max_restarts: Count = option(5, "N", "Maximum consecutive restarts of a failing instance.")
     dashboard: bool = option(True, "", "Start Ray's dashboard.")
@@ -214,6 +227,13 @@ class DeploymentConfig(EngineOptions):
         inherited = {name: getattr(self, name) for name in unset}
         combined = {"env": self.env | own.env, "vllm_args": self.vllm_args + own.vllm_args}
         return own.model_copy(update=inherited | combined)
+
+    @property
+    def version_seconds(self) -> float:
+        """A request cannot move to other weights, so by default it gets far longer than one that a drain can move."""
+        if self.version_timeout is not None:
+            return self.version_timeout
+        return max(10 * self.drain_timeout, 30)
 
     @property
     def has_dummy_weights(self) -> bool:
@@ -250,7 +270,9 @@ def read_config(path: Path | None) -> DeploymentConfig:
 
 
 def with_flags(from_file: DeploymentConfig, overrides: Overrides) -> DeploymentConfig:
-    """Flags win over DISAGG_API_KEY, which wins over the file."""
+    """Flags win over DISAGG_API_KEY and DISAGG_ADMIN_KEY, which win over the file."""
+    if "admin_key" not in overrides and (keys := keys_from_environment(ADMIN_KEY_VARIABLE)):
+        overrides = {**overrides, "admin_key": keys}
     if "api_key" not in overrides and (keys := keys_from_environment()):
         overrides = {**overrides, "api_key": keys}
     return override(from_file, overrides)
@@ -360,6 +382,8 @@ def _check_combination(config: DeploymentConfig) -> None:
         passed_on = (name for section in SECTIONS for name in vllm_flag_values(config.role(section).vllm_args))
         if is_given and any(name.partition(".")[0] == flag for name in passed_on):
             raise Refused(f"{flag} in vllm_args would replace the one that disagg gives to vLLM. Keep only one.")
+    if config.admin_key in config.api_key:
+        raise Refused("--admin-key is also an API key. It changes what every client gets, so it must be another.")
     if config.inventory and config.address:
         raise Refused("--inventory and --address both say what hardware there is; give one.")
     if config.autoscale and config.colocated:

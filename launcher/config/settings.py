@@ -20,6 +20,8 @@ def public_value(name: str, value: Any) -> Any:
     match name.rpartition(".")[2]:
         case "api_key":
             return f"{len(value)} key{'s' if len(value) > 1 else ''}" if value else None
+        case "admin_key":
+            return "1 key" if value else None
         case "env":
             return list(value)
         case "vllm_args":

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from disagg.checkpoint.digests import LoadedFiles
-from disagg.models.base import ModelConfig
-from disagg.settings import EngineSettings, WorkerAddresses
+from disagg.models.base import Checkpoint, ModelConfig
+from disagg.settings import EngineSettings, ReceivedFile, Residency, WorkerAddresses
 from launcher.errors import Failed, as_failure
 from launcher.network import choose_network
 from launcher.processes import PRIVATE_UMASK, ProcessId, make_own_logs_private
@@ -122,12 +122,14 @@ class RankActor(SupervisedActor):
         self._worker = Worker(settings, rank, host, secret)
         return self._worker.addresses
 
-    def run(self, model: ModelConfig, folder: Path, all_addresses: list[WorkerAddresses]) -> None:
+    def run(
+        self, model: ModelConfig, folder: Path, all_addresses: list[WorkerAddresses], received: list[ReceivedFile]
+    ) -> None:
         import torch
 
         def serve() -> None:
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-            self._worker.run(model, folder, self._device, all_addresses)
+            self._worker.run(model, folder, self._device, all_addresses, received=tuple(received))
             raise Failed("its engine stopped")
 
         self._run_in_thread(serve)
@@ -144,6 +146,45 @@ class RankActor(SupervisedActor):
     def reconfigure(self, settings_by_rank: list[EngineSettings]) -> None:
         self._worker.reconfigure(settings_by_rank[self._rank])
 
+    def stage_weights(self, by_rank: list[tuple[Path, Checkpoint | None, list[ReceivedFile]]], topic: str) -> None:
+        """Each entry has the model's folder, the draft network's checkpoint, and a trainer's files."""
+        from disagg.worker.loading import WeightSource
+
+        folder, draft, received = by_rank[self._rank]
+        assert self._worker.weights
+        self._worker.weights.stage(WeightSource(folder, draft, tuple(received)), topic)
+
+    def has_staged(self) -> bool:
+        """Raises the error of the check at once, as the other ranks may be waiting for this one."""
+        staged = self._worker.weights and self._worker.weights.staged
+        if staged and not staged.done():
+            return False
+        self.staged_files()
+        return True
+
+    def staged_files(self) -> LoadedFiles | None:
+        """None if only a restart can load them."""
+        staged = self._worker.weights and self._worker.weights.staged
+        files = staged.result() if staged else None
+        return files.loaded if files else None
+
+    def drop_staged(self) -> None:
+        if self._worker.weights:
+            self._worker.weights.staged = None
+
+    def suspend(self) -> None:
+        self._worker.suspend()
+        self._wait_for(lambda: self._worker.is_quiescent)
+
+    def maintain(self, residency: Residency, loads_staged: bool) -> None:
+        self._worker.maintain(residency, loads_staged)
+
+    def refusal(self) -> str | None:
+        return self._worker.refusal
+
+    def resume(self) -> None:
+        self._worker.resume()
+
     def health(self) -> ActorHealth:
         worker = self._worker
         stage = worker.stage
@@ -154,4 +195,4 @@ class RankActor(SupervisedActor):
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         while not condition() and not self._error:  # the next health check reports the error
-            time.sleep(0.02)
+            time.sleep(0.005)

@@ -19,11 +19,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from disagg.checkpoint.digests import Digests
 from disagg.checkpoint.hub import download
 from disagg.checkpoint.text_copy import copy_text_files
-from disagg.settings import HostPoolFile
+from disagg.settings import HostPoolFile, ReceivedFile
 from launcher.errors import Failed
 from launcher.processes import ProcessActivity, ProcessId, make_own_logs_private
 from launcher.ray.connection import USER_UMASK_VARIABLE, connected
 from launcher.ray.host_pools import HostPools
+from launcher.ray.received_files import ReceivedFiles
 from topology.discovery import local_node
 from topology.errors import Refused
 from topology.inventory import Gpu, GpuId, Inventory, Node, parse_gpu_ids
@@ -51,6 +52,7 @@ class NodeAgent:
         self._progress = (0, 0)
         self._copies: Path | None = None
         self._host_pools = HostPools()
+        self._received_files = ReceivedFiles()
 
     def __repr__(self) -> str:
         return "node agent"
@@ -85,6 +87,12 @@ class NodeAgent:
 
     def keep_host_pools(self, names: Collection[str]) -> None:
         self._host_pools.keep_only(names)
+
+    def new_received_file(self, name: str, num_bytes: int) -> ReceivedFile:
+        return self._received_files.create(name, num_bytes)
+
+    def keep_received_files(self, names: Collection[str]) -> None:
+        self._received_files.keep_only(names)
 
     def download_progress(self) -> tuple[int, int]:
         """The bytes of weights that have arrived, and their total."""

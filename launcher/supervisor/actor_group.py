@@ -21,7 +21,7 @@ from launcher.planning.tiers import pool_sizes
 from launcher.processes import ProcessActivity, ProcessId
 from launcher.ray.actors import HUNG_SECONDS, ActorConfig, ActorHealth, SupervisedActor
 from launcher.ray.cluster import ClusterNode, GpuReservation
-from launcher.supervisor.reconciler import DesiredState
+from launcher.supervisor.reconciler import DesiredState, PauseState
 from launcher.supervisor.record import LaunchRecord
 from launcher.supervisor.rolling_update import base_name
 from launcher.supervisor.tasks import ProgressDeadline, run_all
@@ -46,6 +46,14 @@ class DeploymentContext:
     record: LaunchRecord
     dashboard: str | None = None  # its URL
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+    pause: PauseState = field(default_factory=PauseState)  # only the Supervisor replaces it
+    unfinished_updates: set[str] = field(default_factory=set)  # a trainer's files that are not yet in force
+
+    def free_unused_updates(self) -> None:
+        targets = [self.desired.in_force, *(spec.target for spec in self.desired.instances.values())]
+        names = self.unfinished_updates.union(each.name for target in targets for each in target.files.received)
+        for node in self.nodes.values():
+            node.agent.keep_received_files.remote(names)
 
     @property
     def config(self) -> DeploymentConfig:

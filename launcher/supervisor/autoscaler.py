@@ -42,7 +42,9 @@ class Autoscaler:
     async def run(self) -> NoReturn:
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
-            if self._queue.target.config.autoscale:
+            if self._supervisor.context.pause.holds_requests:  # an idle engine says nothing about the load then
+                self._policy = self._last_report = None
+            elif self._queue.target.config.autoscale:
                 await self._step()
 
     async def _step(self) -> None:

@@ -4,6 +4,7 @@ This module imports no Ray, so that `launch --dry-run` starts quickly.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,17 +28,19 @@ from topology.plan import InstancePlan, RankPlan, Role, Section
 
 if TYPE_CHECKING:
     from launcher.supervisor.actor_group import ActorGroup
+    from launcher.supervisor.version_files import ReceivedUpdate
 
 Files = dict[str, Path]  # by name
 # vLLM can pair two instances only if these options are compatible, and it finds out only at the first request.
 VLLM_PAIRING_OPTIONS = {"tp", "pp", "block_size", "kv_cache_dtype", "kv_layout", "vllm_args", "env"}
+VLLM_RUNS = {"tool_call_parser", "reasoning_parser", "logprobs_mode"}  # otherwise these are the router's
 
 
 class Backend(ABC):
     resumes_streams = False  # the router can continue an unfinished answer on another instance
     reports_all_links = False  # otherwise the router's status lists only the links that have failed
     reports_all_text_files = False  # otherwise an instance hashes only the text files that it reads
-    changes_role_in_place = False
+    updates_in_place = False  # its ranks can take another role, cache or weights, and pause, with no restart
     needs_download = False  # the launcher must fetch the weights for it
     vocab_size: int | None = None  # set if the router tokenizes for this engine
     # The role whose processes map their peers' whole KV cache through CUDA IPC. Such a mapping outlives the peer, and
@@ -49,7 +52,9 @@ class Backend(ABC):
         self._config = resolved.config
 
     @abstractmethod
-    async def start(self, actors: "ActorGroup", plan: InstancePlan) -> tuple[Address, ...]:
+    async def start(
+        self, actors: "ActorGroup", plan: InstancePlan, received: Sequence["ReceivedUpdate"]
+    ) -> tuple[Address, ...]:
         """Spawns an instance's actors. Returns the address at which the router calls each data-parallel rank."""
 
     @abstractmethod
@@ -70,7 +75,7 @@ class Backend(ABC):
         return settings
 
     def instance_options(self, section: Section) -> dict[str, Any]:
-        """The options whose change replaces the instances of this role."""
+        """The options whose change replaces or updates the instances of this role."""
         config = self._config
         role = config.role(section)
         return role.model_dump(exclude={"instances", "min_instances", "max_instances"}) | {
@@ -80,17 +85,17 @@ class Backend(ABC):
 
     def version_options(self) -> object:
         """The per-role options whose change makes a new version, and so replaces all instances."""
-        return self._draft_checkpoint
+        return self.draft_checkpoint
 
     async def download(self, actors: "ActorGroup", node: str) -> Path:
         """Fetches all that an instance loads. Returns the model's folder on that node."""
-        if self.needs_download and (draft := self._draft_checkpoint):
+        if self.needs_download and (draft := self.draft_checkpoint):
             config = self._config.model_copy(update=draft._asdict())
             await actors.download_model(node, config, weights=True, tokenizer=False)
         return await actors.download_model(node, self._config, weights=self.needs_download)
 
     @property
-    def _draft_checkpoint(self) -> Checkpoint | None:
+    def draft_checkpoint(self) -> Checkpoint | None:
         spec = self._resolved.spec
         return spec.draft.checkpoint if spec and spec.draft else None
 
@@ -106,14 +111,16 @@ class Backend(ABC):
 class NativeBackend(Backend):
     resumes_streams = True
     reports_all_links = True
-    changes_role_in_place = True
+    updates_in_place = True
 
     def __init__(self, resolved: ResolvedConfig) -> None:
         super().__init__(resolved)
         self.needs_download = resolved.config.load_format != "dummy"
         self.vocab_size = resolved.spec.vocab_size if resolved.spec else None
 
-    async def start(self, actors: "ActorGroup", plan: InstancePlan) -> tuple[Address, ...]:
+    async def start(
+        self, actors: "ActorGroup", plan: InstancePlan, received: Sequence["ReceivedUpdate"]
+    ) -> tuple[Address, ...]:
         settings = await self.settings_with_pools(actors, plan)
         handles = {}
         addresses: dict[int, WorkerAddresses] = {}
@@ -130,10 +137,12 @@ class NativeBackend(Backend):
         await run_all([*map(start_rank, ranks), *map(download, plan.nodes)])  # ranks import torch while nodes download
 
         in_order = [addresses[rank] for rank in ranks]
-        await run_all(
-            actors.get(handles[rank].run.remote(self._resolved.spec, folders[plan.ranks[rank].node], in_order))
-            for rank in ranks
-        )
+
+        async def run_rank(rank: int, node: str) -> None:
+            files = [each.on(node) for each in received]
+            await actors.get(handles[rank].run.remote(self._resolved.spec, folders[node], in_order, files))
+
+        await run_all(run_rank(rank, plan.ranks[rank].node) for rank in ranks)
         return tuple(leader.control for leader in in_order[:: plan.engine_ranks])
 
     async def spawn_rank(self, actors: "ActorGroup", plan: InstancePlan, rank: int) -> Any:
@@ -147,7 +156,7 @@ class NativeBackend(Backend):
         if folder is None:
             return {}, {}
         weights = weight_files_by_name(folder) if self.needs_download else {}
-        if self.needs_download and (draft := self._draft_checkpoint) and (draft_folder := find_folder(*draft)):
+        if self.needs_download and (draft := self.draft_checkpoint) and (draft_folder := find_folder(*draft)):
             weights |= draft_weight_files(draft_folder)
         present = {name: path for name, path in weights.items() if path.exists()}
         return present, text_files(folder, self._config.trust_remote_code)
@@ -170,7 +179,9 @@ class VllmBackend(Backend):
             pushes = connector_setting(config, "kv_connector") == "NixlPushConnector"
             self.kv_mapping_role = "prefill" if pushes else "decode"
 
-    async def start(self, actors: "ActorGroup", plan: InstancePlan) -> tuple[Address, ...]:
+    async def start(
+        self, actors: "ActorGroup", plan: InstancePlan, received: Sequence["ReceivedUpdate"]
+    ) -> tuple[Address, ...]:
         """One actor on the first GPU runs `vllm serve`. The reservation holds the instance's other GPUs."""
         actor = await actors.spawn(VllmActor, replace(plan.ranks[0], cores=()))  # vLLM pins its own workers
         await actors.get(actor.run.remote(VllmInvocation.of(self._resolved, plan), actors.context.secret))
@@ -185,7 +196,7 @@ class VllmBackend(Backend):
     def instance_options(self, section: Section) -> dict[str, Any]:
         options = super().instance_options(section)
         del options["target_gap_ms"]  # only the autoscaler reads it
-        return options | self._config.model_dump(include={"tool_call_parser", "reasoning_parser"})  # vLLM runs these
+        return options | self._config.model_dump(include=VLLM_RUNS)
 
     def version_options(self) -> object:
         """vllm_args always count, since they may name other weights or quantize them."""

@@ -13,6 +13,7 @@ from disagg.router.status import InstanceState
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed, as_failure
 from launcher.supervisor.actor_group import ActorGroup
+from launcher.supervisor.rank_control import NeedsRestart, Weights
 from launcher.supervisor.reconciler import Specs
 from launcher.supervisor.rolling_update import StepSummary, is_up_to_date, mapping_notes, plan_rolling_update
 from launcher.supervisor.supervisor import Supervisor
@@ -46,6 +47,7 @@ class Change:
     notes: list[str] = field(default_factory=list)
     steps: list[StepSummary] = field(default_factory=list)
     has_begun: bool = False  # it passed planning, and had something to change
+    is_in_place: bool = True  # where that is possible
     steps_done: int = 0
     error: Refused | Failed | None = None
     began: float = field(default_factory=time.time)
@@ -115,14 +117,22 @@ class ChangeQueue:
         """A role that is left out keeps its count."""
         return self._submit(Change(next(self._ids), cause, reason), lambda _: self.target.with_counts(counts))
 
+    def exclusive(self) -> asyncio.Lock:
+        """For a pause or a trainer's update, which must not overlap a change."""
+        self._check_launched()
+        return self._lock
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _submit(self, change: Change, make_target: MakeTarget) -> Change:
+    def _check_launched(self) -> None:
         if not self._supervisor.launched:
             raise Refused("The deployment is still starting. Change it once it is ready.")
+
+    def _submit(self, change: Change, make_target: MakeTarget) -> Change:
+        self._check_launched()
         # Forget the changes that did nothing first, since an autoscaler with no free GPUs makes many of them.
         ended = [each for each in self.changes.values() if each.ended.is_set()]
         if len(ended) > MAX_CHANGES_KEPT:
@@ -146,7 +156,7 @@ class ChangeQueue:
                         return
                     if not change.dry_run:
                         await self._carry_out(change, target, steps)
-                if not change.dry_run and change.cause != "autoscale":
+                if not (change.dry_run or change.cause == "autoscale" or self._supervisor.context.pause.is_suspended):
                     await self._supervisor.wait_until_all_usable()  # including the instances that it did not touch
             change.end("planned" if change.dry_run else "done")
         except Exception as raised:
@@ -166,13 +176,16 @@ class ChangeQueue:
             target = await asyncio.to_thread(make_target, inventory)
             # The autoscaler must not replace failed instances, as that would defeat --max-restarts.
             running = self._running(target, keep_failed=change.cause == "autoscale")
-            steps = await asyncio.to_thread(plan_rolling_update, target, running, inventory, supervisor.uids, restart)
+            arguments = target, running, inventory, supervisor.uids, restart, change.is_in_place
+            steps = await asyncio.to_thread(plan_rolling_update, *arguments)
             supervisor.keep_gpus_of(steps)
 
         change.options = target.changes_from(self.target)
         summaries = [StepSummary.between(*pair) for pair in pairwise([supervisor.desired.instances, *steps])]
         change.steps = [summary for summary in summaries if str(summary)]
         change.notes = _notes(self.target, target) + mapping_notes(target, [supervisor.desired.instances, *steps])
+        if change.steps and not change.dry_run and supervisor.context.pause.holds_requests:
+            raise Refused("The deployment is paused or asleep. First run `disagg wake`.")
         return target, steps
 
     def _uids_named(self, name: str | None) -> list[int]:
@@ -233,6 +246,14 @@ class ChangeQueue:
         if trial_version is not None and target.backend.needs_download:
             await self._download(target, steps[-1])
         await supervisor.routers.configure(target)
+        if trial_version is not None:
+            try:  # no instance is touched until all have found the weights sound
+                kept = [each for uid, each in supervisor.instances_by_uid.items() if uid in steps[-1]]
+                await supervisor.stage(Weights.of(target), kept)
+            except NeedsRestart as reason:
+                log.info("Change %d needs new processes: %s", change.id, reason)
+                change.is_in_place = False
+                _, steps = await self._plan(change, lambda _: target)
 
         before = expected
         for step in steps:
@@ -264,10 +285,13 @@ class ChangeQueue:
         change.state = "rolling back"
         change.error = as_failure(error, log)
         log.warning("Change %d is rolling back: %s", change.id, change.error)
+        for instance in supervisor.instances:
+            instance.drop_staged()
         try:
             async with supervisor.free_hardware() as inventory:
                 running = self._running(self.target, keep_failed=True)
-                steps = await asyncio.to_thread(plan_rolling_update, self.target, running, inventory, supervisor.uids)
+                arguments = self.target, running, inventory, supervisor.uids, (), change.is_in_place
+                steps = await asyncio.to_thread(plan_rolling_update, *arguments)
                 supervisor.keep_gpus_of(steps)
             for step in steps:
                 await self._take_step(step, self.target, before=running)
@@ -306,6 +330,8 @@ def _notes(old: Target, new: Target) -> list[str]:
         notes.append(f"The old files in {model} are overwritten, so an instance that has stopped cannot come back.")
     if new.version != old.version:
         notes.append(f"This is version {new.version}. A request that began on version {old.version} ends there.")
+    if old.files.received and not new.files.received:
+        notes.append("The weights that a trainer has sent are replaced by those of the checkpoint.")
     if new.resolved.plan is not old.resolved.plan:  # the config was planned again
         notes += new.resolved.notes
     return notes

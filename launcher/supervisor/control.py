@@ -1,4 +1,4 @@
-"""The HTTP endpoint behind `status`, `apply`, `restart` and `scale`. It listens on loopback, and needs a token."""
+"""The HTTP endpoint behind the operator's commands and the trainers' routes. It is on loopback, and needs a token."""
 
 import hmac
 import logging
@@ -10,7 +10,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from disagg.settings import ADMIN_PREFIX, MAX_ADMIN_BODY_BYTES
 from launcher.errors import Failed
+from launcher.supervisor.admin import AdminRoutes
 from launcher.supervisor.changes import Change, ChangeQueue
 from topology.errors import Refused
 from topology.plan import Section
@@ -44,14 +46,15 @@ class RestartRequest(msgspec.Struct, forbid_unknown_fields=True):
 class ControlServer:
     """`/scale` answers when its change has ended. `/apply` and `/restart` answer at once, with a change to poll."""
 
-    def __init__(self, token: str, queue: ChangeQueue, get_status: Callable[[], Json]) -> None:
+    def __init__(self, token: str, queue: ChangeQueue, admin: AdminRoutes, get_status: Callable[[], Json]) -> None:
         self._token = token
         self._queue = queue
+        self._admin = admin
         self._get_status = get_status
 
     async def start(self) -> int:
         """Returns the port."""
-        app = web.Application()
+        app = web.Application(client_max_size=MAX_ADMIN_BODY_BYTES)
         for method, path, handler in (
             ("GET", "/status", self._status),
             ("POST", "/scale", self._scale),
@@ -59,6 +62,7 @@ class ControlServer:
             ("POST", "/restart", self._restart),
             ("GET", "/changes/{id:[0-9]{1,18}}", self._poll),
             ("POST", "/changes/{id:[0-9]{1,18}}/cancel", self._cancel),
+            ("*", ADMIN_PREFIX + "/{name}", self._admin.handle),
         ):
             app.router.add_route(method, path, partial(self._respond, handler))
         self._runner = web.AppRunner(app, access_log=None, logger=http_log, shutdown_timeout=0.1)
@@ -68,6 +72,7 @@ class ControlServer:
 
     async def close(self) -> None:
         await self._runner.cleanup()
+        await self._admin.updates.shut_down()
 
     async def _respond(self, handler: Callable[[web.Request], Awaitable[Json]], request: web.Request) -> web.Response:
         offered = request.headers.get("Authorization", "").encode(errors="replace")

@@ -21,6 +21,7 @@ from launcher.ray.actors import FLUSH_SECONDS
 from launcher.ray.cluster import GpuReservation, cluster_nodes, reserve_inventory
 from launcher.ray.connection import PrivateRay, connected
 from launcher.supervisor.actor_group import DeploymentContext
+from launcher.supervisor.admin import AdminRoutes
 from launcher.supervisor.autoscaler import Autoscaler
 from launcher.supervisor.backends import backend_of
 from launcher.supervisor.changes import ChangeQueue
@@ -61,7 +62,7 @@ class Deployment:
 @contextmanager
 def launched(config: DeploymentConfig, keys_in_file: Sequence[str] = ()) -> Iterator[Deployment]:
     """Yields a deployment that is ready to serve. A process can have one at a time."""
-    _hide_from_command_line(config.api_key)
+    _hide_from_command_line([*config.api_key, *filter(None, [config.admin_key])])
     with ExitStack() as stack:
         stack.enter_context(signals_raise())
         config = pin_revision(config)
@@ -172,12 +173,12 @@ def _supervised(context: DeploymentContext, private_ray: PrivateRay | None) -> I
         autoscaler = Autoscaler(supervisor, queue)
         stack.callback(stop_step, queue.close)
         stack.callback(log.info, "Stopping")
-        loop.run(supervisor.start(autoscaler.run))
 
-        control = ControlServer(context.record.token, queue, lambda: status_json(supervisor, queue, autoscaler))
-        context.record.control_port = loop.run(control.start())
+        admin = AdminRoutes(supervisor, queue)
+        control = ControlServer(context.record.token, queue, admin, lambda: status_json(supervisor, queue, autoscaler))
+        context.record.control_port = loop.run(control.start())  # first, as the routers are told this port
         stack.callback(stop_step, control.close)
-        context.record.save()
+        loop.run(supervisor.start(autoscaler.run))
 
         loop.run(supervisor.wait_until_launched())
         log.info("Ready")

@@ -12,10 +12,12 @@ from disagg.settings import Address, EngineSettings
 from launcher.errors import Failed
 from launcher.ray.actors import FLUSH_SECONDS
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
+from launcher.supervisor.rank_control import RankControl, Weights
 from launcher.supervisor.reconciler import InstanceSpec
+from launcher.supervisor.rolling_update import is_up_to_date
 from launcher.supervisor.services import PermanentFailure, SupervisedService
 from launcher.supervisor.tasks import run_all
-from launcher.supervisor.version_files import list_names
+from topology.errors import Refused
 from topology.inventory import NodeGpu
 from topology.plan import InstancePlan
 
@@ -28,7 +30,10 @@ class InstanceService(SupervisedService):
         self.spec = spec
         self._addresses: tuple[Address, ...] = ()
         self._rank_settings: list[EngineSettings] = []  # what its ranks run with now
-        self._fingerprint: str | None = None
+        self._ranks = RankControl(self.actors, Weights.of(spec.target))
+        self._is_reloading = False  # it is STARTING only to take new weights, so the routers stay connected
+        self._woken = asyncio.Event()
+        self.fingerprint: str | None = None
         self._unlinked_since: float | None = None
         self._mapped_caches: dict[ActorGroup, frozenset[NodeGpu]] = {}  # peers that it may have mapped, and their GPUs
 
@@ -39,6 +44,39 @@ class InstanceService(SupervisedService):
     @property
     def serving(self) -> bool:
         return self.state in (InstanceState.READY, InstanceState.DRAINING)
+
+    @property
+    def reported_state(self) -> InstanceState:
+        is_reloading = self._is_reloading and self.state is InstanceState.STARTING
+        return InstanceState.DRAINING if is_reloading else super().reported_state
+
+    @property
+    def can_sleep(self) -> bool:
+        return all(each.can_sleep for each in self._wanted_settings())
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has followed the pause and the trainer's weights. One that is not running will, as it starts."""
+        return not self.serving or self._ranks.has_reached(Weights.of(self.spec.target), self.context.pause)
+
+    @property
+    def refusal(self) -> Refused | None:
+        """Why it could not follow the pause."""
+        return self._ranks.refusal[1] if self.serving and self._ranks.refusal else None
+
+    def has_loaded(self, weights: Weights) -> bool:
+        return self.serving and self._ranks.weights == weights
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def stage(self, weights: Weights) -> None:
+        """Checks weights ahead of their use, while it serves."""
+        await self._ranks.stage(weights, self.plan)
+
+    def drop_staged(self) -> None:
+        if self.serving and self.spec.target.backend.updates_in_place:
+            self._ranks.drop_staged()
 
     def track_unlinked_seconds(self, is_unlinked: bool) -> float:
         """How long it has been ready but unusable by the router. That time does not count as stable serving."""
@@ -74,15 +112,23 @@ class InstanceService(SupervisedService):
         self._failures.clear()
 
     async def change_role(self, spec: InstanceSpec) -> None:
-        """Takes the spec's name and role, and keeps the processes."""
+        """Takes the spec's name, role, cache and weights, and keeps the processes."""
         await self.actors.copy_logs()  # their output so far belongs in the old name's log
+        is_update = not is_up_to_date(self.spec, spec.target)
         self.spec = spec
         self.actors.name = spec.plan.name
-        if self.serving and self._rank_settings == self._wanted_settings():
+        if not self.serving:
+            return
+        keeps_cache = self._rank_settings == self._wanted_settings()
+        if keeps_cache and self.is_settled:
             self.set_state(InstanceState.READY)
-        elif self.serving:
-            self.actors.stage = "changing role"
-            self.set_state(InstanceState.STARTING)
+            return
+        if is_update:  # like a new instance, it is not restarted if it fails, so the change is rolled back at once
+            self._has_served = False
+        self._is_reloading = keeps_cache
+        self.actors.stage = "updating" if is_update else "changing role"
+        self.set_state(InstanceState.STARTING)
+        self.wake()
 
     async def flush_cache(self, *, to_host: bool) -> None:
         """Before a planned stop: leaves its prefix cache to later engines. Without `to_host`, only a disk counts."""
@@ -93,7 +139,7 @@ class InstanceService(SupervisedService):
                 await run_all(self.actors.get(call, FLUSH_SECONDS + 1) for call in calls)
 
     def free_unused_host_pools(self) -> None:
-        """After its removal. A pool that no desired instance needs is freed once its last engine has stopped."""
+        """A pool that no desired instance needs is freed once its last engine has let go of it."""
         for node in self.plan.nodes if any(each.host_cache_bytes for each in self._rank_settings) else ():
             self.context.nodes[node].agent.keep_host_pools.remote(list(self.context.host_pools[node]))
 
@@ -103,29 +149,50 @@ class InstanceService(SupervisedService):
             expected_instance(self.spec),
             state=self.reported_state,
             incarnation=self.actors.incarnation,
-            addresses=self._addresses if self.serving else (),
+            addresses=self._addresses if self.reported_state in (InstanceState.READY, InstanceState.DRAINING) else (),
             pids=self.actors.pids,
             restarts=self.restarts,
-            fingerprint=self._fingerprint,
+            fingerprint=self.fingerprint if self._ranks.weights.target == self.spec.target else None,
         )
 
     def _wanted_settings(self) -> list[EngineSettings]:
         return self.spec.target.backend.rank_settings(self.plan)
 
     async def _start_actors(self) -> None:
+        weights = Weights.of(self.spec.target)
+        self._ranks = RankControl(self.actors, weights)
         self._rank_settings = self._wanted_settings()
-        self._addresses = await self.spec.target.backend.start(self.actors, self.plan)
+        self._addresses = await weights.target.backend.start(self.actors, self.plan, weights.received)
 
     async def _prepare_to_serve(self) -> None:
+        """Whatever is wanted of it may change again meanwhile."""
+        while True:
+            await self._follow()
+            if self._rank_settings == self._wanted_settings():
+                break
+            if self.context.pause.is_suspended:
+                await asyncio.sleep(0.1)
+            else:
+                self._is_reloading = False
+                await self._reconfigure()
+        self._is_reloading, self._has_served = False, True
+
+    async def _follow(self) -> None:
+        """Takes the wanted weights, and the deployment's pause."""
         self._check_files()
-        while self._rank_settings != self._wanted_settings():  # its role has changed, and may change again meanwhile
-            self._rank_settings = self._wanted_settings()
-            await self._reconfigure()
+        while not self._ranks.has_reached(weights := Weights.of(self.spec.target), pause := self.context.pause):
+            await self._ranks.reach(weights, pause, self.plan)
+            self._check_files()
+
+    def _on_stopped(self) -> None:
+        self._is_reloading = False
 
     async def _reconfigure(self) -> None:
         """Gives the ranks a new KV cache and scheduler. They keep their weights."""
         actors = self.actors
         actors.new_incarnation()
+        self.free_unused_host_pools()
+        self._rank_settings = self._wanted_settings()
         settings = await self.spec.target.backend.settings_with_pools(actors, self.plan)
         handles = actors.handles
         # All ranks must finish each call before any gets the next, or a rank could block in a collective.
@@ -135,22 +202,19 @@ class InstanceService(SupervisedService):
         await actors.wait_until_ready(poll_seconds=0.1)
 
     def _check_files(self) -> None:
-        """All instances of a version must have loaded the same files, since they exchange KV and resume answers."""
-        target = self.spec.target
         for loaded in self.actors.loaded_files:
-            if changed := target.files.admit(loaded, all_text=target.backend.reports_all_text_files):
-                raise PermanentFailure(
-                    f"the files of {target.resolved.model_location} have changed since version {target.version} was "
-                    f"made, or differ between nodes: {list_names(changed)}. Put the old ones back and run "
-                    "`disagg scale`, or run `disagg apply` to serve the new ones"
-                )
-        self._fingerprint = target.files.fingerprint
+            self._ranks.weights.check(loaded)
+            self.fingerprint = loaded.fingerprint
 
     async def _check_health(self) -> None:
-        await asyncio.sleep(1)
-        if self.state is InstanceState.STARTING:  # change_role has given it a role with other settings
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), 1)
+        self._woken.clear()
+        if self.state is InstanceState.STARTING:  # change_role has given it other settings or weights
             await self._prepare_to_serve()
             self.set_state(InstanceState.READY)
+        elif not self.is_settled:
+            await self._follow()
         await self.actors.check_health()
 
 

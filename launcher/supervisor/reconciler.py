@@ -4,16 +4,18 @@ A command such as `apply` only sets one `DesiredState` after another. The superv
 asks `next_actions` what to do, and does it.
 
 As in Kubernetes, an instance has a uid that is never reused, while its name can change or go to another instance. A new
-uid in the desired state means new processes. A new plan under the same uid means a new name or role, with no restart.
+uid in the desired state means new processes. A new spec under the same uid means a new name, role, cache or
+weights, with no restart.
 An instance that is moved off a lost node keeps its uid, because its desired and its actual plan change together.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
 from disagg.router.status import InstanceState
+from disagg.settings import AWAKE, Residency
 from launcher.supervisor.target import Target
 from topology.inventory import NodeGpu
 from topology.plan import InstancePlan
@@ -37,7 +39,13 @@ class ServiceStatus:
 @dataclass(frozen=True)
 class InstanceSpec:
     plan: InstancePlan
-    target: Target  # the options and the model version that its processes start with
+    target: Target  # the options and the model version that its processes run with
+    options: object = field(init=False, repr=False)  # those of the target that concern this instance
+
+    def __post_init__(self) -> None:
+        section, target = self.plan.section, self.target
+        options = target.backend.instance_options(section), target.resolved.step_tokens[section]
+        object.__setattr__(self, "options", options)
 
     @property
     def version(self) -> int:
@@ -62,11 +70,26 @@ class ObservedInstance:
 
 
 @dataclass(frozen=True)
+class PauseState:
+    """How far a trainer or `disagg sleep` has stopped the deployment. Each field is set only after those above it."""
+
+    holds_requests: bool = False  # the routers send no request to an engine
+    num_aborts: int = 0
+    is_suspended: bool = False  # the engines have handed their requests back, and open no links
+    residency: Residency = AWAKE
+
+    @property
+    def is_draining(self) -> bool:
+        return self.holds_requests and not self.is_suspended
+
+
+@dataclass(frozen=True)
 class ActualState:
     routers: Sequence[ServiceStatus]
     instances: Mapping[int, ObservedInstance]  # by uid
     lost_nodes: frozenset[str] = frozenset()
     busy_versions: frozenset[int] = frozenset()  # versions that may still have unfinished requests
+    is_suspended: bool = False  # a new engine could open no link, and a trainer may have its GPU
 
 
 @dataclass(frozen=True)
@@ -77,6 +100,7 @@ class DesiredState:
     instances: Specs
     rollback_target: Target | None = None  # set while a change is in progress
     trial_version: int | None = None  # a new version that gets no requests until its first instances work
+    serves_alone: bool = False  # during an update in place, a role whose version lacks the other does both jobs
 
     @classmethod
     def at_launch(cls, target: Target) -> Self:
@@ -106,7 +130,7 @@ class ActionKind(Enum):
     STOP_LOST = auto()  # stop waiting for an instance that has a rank on a lost node
     MOVE = auto()  # place a stopped instance on the remaining nodes, or give up if it does not fit
     DRAIN = auto()
-    CHANGE_ROLE = auto()  # take the desired plan, keep the processes, and stop draining
+    CHANGE_ROLE = auto()  # take the desired spec, keep the processes, and stop draining
     REMOVE = auto()
 
 
@@ -143,6 +167,9 @@ def next_actions(desired: DesiredState, actual: ActualState) -> list[ReconcileAc
     kinds |= _free_pinned_gpus(desired, actual, unchanged)
     kinds |= _leave_lost_nodes(desired, unchanged, actual.lost_nodes)
 
+    if actual.is_suspended:
+        postponed = (ActionKind.START, ActionKind.STOP_UNLINKED)
+        kinds = {uid: kind for uid, kind in kinds.items() if uid <= ROUTER_UID or kind not in postponed}
     if len(unchanged) == len(actual.instances):
         kinds |= {uid: ActionKind.CREATE for uid in desired.instances if uid not in actual.instances}
     return [ReconcileAction(kind, uid) for uid, kind in kinds.items() if kind]
@@ -161,7 +188,7 @@ def _instance_action(
             return ActionKind.CHANGE_ROLE
         return _keep_running(status, restartable)
 
-    only_renamed = spec is not None and replace(spec.plan, name=instance.plan.name) == instance.plan
+    only_renamed = spec is not None and replace(spec, plan=replace(spec.plan, name=instance.plan.name)) == instance.spec
     if status.state is InstanceState.READY and not only_renamed:
         return ActionKind.DRAIN
     if _is_still_draining(desired, instance):

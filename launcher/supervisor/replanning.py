@@ -69,7 +69,7 @@ def can_change_role(resolved: ResolvedConfig) -> bool:
     """Whether an instance can switch roles without a restart. Both roles must shard the weights in the same way."""
     prefill, decode = map(resolved.config.role, SECTIONS)
     is_alike = all(getattr(prefill, name) == getattr(decode, name) for name in ("tp", "pp", "dp", "env", "collectives"))
-    return backend_of(resolved).changes_role_in_place and is_alike
+    return backend_of(resolved).updates_in_place and is_alike
 
 
 def _with_own_memory(
@@ -77,8 +77,13 @@ def _with_own_memory(
 ) -> InstancePlan:
     """Sizes an instance's memory for its new role, on the same GPUs. Raises Refused if that role cannot run there."""
     prefill, decode = map(resolved.section_settings, SECTIONS)
-    if prefill == decode:
-        return plan
+    return plan if prefill == decode else plan_memory(resolved, plan, others, inventory)
+
+
+def plan_memory(
+    resolved: ResolvedConfig, plan: InstancePlan, others: Sequence[InstancePlan], inventory: Inventory
+) -> InstancePlan:
+    """Sizes an instance's memory again, on the same GPUs and cores. Raises Refused if it does not fit there."""
     own_nodes = tuple(
         replace(node, gpus=tuple(gpu for gpu in node.gpus if NodeGpu(node.name, gpu) in plan.node_gpus))
         for node in inventory.nodes

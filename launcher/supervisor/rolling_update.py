@@ -1,7 +1,9 @@
 """Plans a rolling update: the sequence of desired states from the running instances to a target. All of it is pure.
 
-Outdated instances are replaced one at a time, and a last step sets the counts. So `scale` is a rolling update of one
-step, and a rollback is a rolling update to the earlier target. Every step keeps these rules:
+Outdated instances are updated in place one at a time, if they can keep their processes. A role that this leaves without
+the other does both jobs meanwhile. The rest are then replaced one at a time, and a last step sets the counts. So
+`scale` is a rolling update of one step, and a rollback is a rolling update to the earlier target. Every replacement
+keeps these rules:
 
 - At least one version has every role, so that there is something for a request to wait for.
 - A version that loses its last instance of a role stops entirely, and a new version starts with one of each role.
@@ -18,7 +20,7 @@ from typing import Any
 
 from launcher.config.deployment import SECTIONS
 from launcher.supervisor.reconciler import InstanceSpec, Specs
-from launcher.supervisor.replanning import plan_scale
+from launcher.supervisor.replanning import plan_memory, plan_scale
 from launcher.supervisor.target import Target
 from topology.errors import Refused
 from topology.inventory import Inventory, format_gpu_ids
@@ -30,23 +32,64 @@ MIN_MEMORY_SHARE = 0.9  # a successor starts early only with this share of the G
 
 
 def plan_rolling_update(
-    target: Target, running: Specs, inventory: Inventory, new_uids: Iterator[int], restart: Collection[int] = ()
+    target: Target,
+    running: Specs,
+    inventory: Inventory,
+    new_uids: Iterator[int],
+    restart: Collection[int] = (),
+    in_place: bool = True,
 ) -> list[Specs]:
     """Raises Refused if the target cannot be reached. `restart` names instances to replace even if they are up to date.
 
     If a role has too many instances, those that come first in `running` are kept.
     """
+    steps = _plan_in_place(target, running, inventory, restart) if in_place else []
+    running = steps[-1] if steps else running
     try:
-        return RollingUpdatePlanner(target, running, inventory, new_uids, restart, overlap=True).plan()
+        rest = RollingUpdatePlanner(target, running, inventory, new_uids, restart, overlap=True).plan()
     except Refused:  # starting successors early may have fragmented the free GPUs
-        return RollingUpdatePlanner(target, running, inventory, new_uids, restart, overlap=False).plan()
+        rest = RollingUpdatePlanner(target, running, inventory, new_uids, restart, overlap=False).plan()
+    return steps + rest
+
+
+def _plan_in_place(target: Target, running: Specs, inventory: Inventory, restart: Collection[int]) -> list[Specs]:
+    """One step for each instance that can keep its processes. An old version is updated so wholly, or not at all.
+
+    The roles advance evenly, and a decode instance goes last, as it can best finish the old version's requests alone.
+    """
+    outdated = [uid for uid, spec in running.items() if uid not in restart and not is_up_to_date(spec, target)]
+    order: dict[int, tuple[float, bool]] = {}
+    for section in SECTIONS:
+        own = [uid for uid in outdated if running[uid].plan.section == section]
+        order |= {uid: (number / len(own), section == "decode") for number, uid in enumerate(own, 1)}
+
+    steps = [running]
+    for uid in sorted(outdated, key=order.__getitem__):
+        spec = running[uid]
+        others = [each.plan for other, each in steps[-1].items() if other != uid]
+        if updated := _updated(spec, target, others, inventory):
+            steps.append({**steps[-1], uid: updated})
+        elif spec.version != target.version:
+            return []
+    return steps[1:]
+
+
+def _updated(
+    spec: InstanceSpec, target: Target, others: Sequence[InstancePlan], inventory: Inventory
+) -> InstanceSpec | None:
+    if not target.fits_processes_of(spec.target, spec.plan.section):
+        return None
+    updated = InstanceSpec(spec.plan, target)
+    if updated.options == spec.options:
+        return updated
+    try:
+        return InstanceSpec(plan_memory(target.resolved, spec.plan, others, inventory), target)
+    except Refused:  # a replacement may find more room elsewhere
+        return None
 
 
 def is_up_to_date(spec: InstanceSpec, target: Target) -> bool:
-    section = spec.plan.section
-    same_options = spec.target.backend.instance_options(section) == target.backend.instance_options(section)
-    same_step = spec.target.resolved.step_tokens[section] == target.resolved.step_tokens[section]  # set by the plan
-    return spec.version == target.version and same_options and same_step
+    return spec == InstanceSpec(spec.plan, target)
 
 
 def base_name(name: str) -> str:
@@ -267,25 +310,31 @@ class StepSummary:
 
     stop: list[str]
     rename: dict[str, str]  # old name to new name; a name of the other role means a change of role
+    update: list[str]  # they keep their processes, and take new weights or a new cache
     start: list[InstancePlan]
     requests_wait: bool  # nothing serves until the step is over
 
     @classmethod
     def between(cls, before: Specs, after: Specs) -> "StepSummary":
         kept = {uid: spec for uid, spec in before.items() if uid in after}
-        serving = [spec for uid, spec in kept.items() if spec.plan.role == after[uid].plan.role]
+        updated = [uid for uid, spec in kept.items() if not is_up_to_date(spec, after[uid].target)]
+        changed = {uid: spec.plan.name for uid, spec in kept.items() if spec != after[uid] and uid not in updated}
+        serving = [spec for uid, spec in kept.items() if spec.plan.role == after[uid].plan.role and uid not in updated]
         versions = {spec.version for spec in serving}
+        has_pair = any(has_every_role(spec.plan for spec in serving if spec.version == each) for each in versions)
         return cls(
             stop=[spec.plan.name for uid, spec in before.items() if uid not in after],
-            rename={spec.plan.name: after[uid].plan.name for uid, spec in kept.items() if spec != after[uid]},
+            rename={name: after[uid].plan.name for uid, name in changed.items()},
+            update=[kept[uid].plan.name for uid in updated],
             start=[spec.plan for uid, spec in after.items() if uid not in before],
-            requests_wait=not any(has_every_role(s.plan for s in serving if s.version == each) for each in versions),
+            requests_wait=not (serving if updated else has_pair),
         )
 
     def __str__(self) -> str:
         """Empty if no instance changes."""
         parts = [f"drain and stop {' and '.join(self.stop)}"] if self.stop else []
         parts += [f"{old} becomes {new}" for old, new in self.rename.items()]
+        parts += [f"drain and update {name} in place" for name in self.update]
         parts += [f"start {plan.name}{_describe_gpus(plan)}" for plan in self.start]
         return ", ".join(parts) + (" (new requests wait meanwhile)" if parts and self.requests_wait else "")
 

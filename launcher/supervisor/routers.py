@@ -120,8 +120,9 @@ class RouterService(SupervisedService):
         self._on_change()
         # Sync again after 0.5 s, or 0.1 s while an instance is changing state, or at once if the list changes.
         steady = all(row.state in (InstanceState.READY, InstanceState.FAILED) for row in self.report.status.instances)
-        for _ in range(10 if steady else 2):
-            await asyncio.sleep(0.05)
+        is_changing = self.context.desired.rollback_target or self.context.pause.is_draining
+        for _ in range(20 if steady and not is_changing else 4):
+            await asyncio.sleep(0.025)
             if not self.knows(self._routers.get_infos()):
                 return
 
@@ -140,6 +141,7 @@ class Routers:
         self.versions: dict[int, VersionInfo] = {}  # the model versions that every serving router has loaded
         self.configuring = asyncio.Lock()
         self.is_draining = False
+        self.cache_epoch = ""  # a reset of the prefix cache changes it
         self.latest_status = RouterStatus()  # from whichever router reported last
         self._copied_from: dict[Path, str] = {}  # the model that each copy of a tokenizer came from
 
@@ -294,6 +296,11 @@ class Routers:
             host=config.host,
             port=self.port.number,
             api_keys=tuple(config.api_key),
+            admin_key=config.admin_key,
+            control_port=self.context.record.control_port,
+            control_token=self.context.record.token,
+            cache_epoch=self.cache_epoch,
+            logprobs_mode=config.logprobs_mode,
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
             allowed_media_domains=tuple(config.allowed_media_domains),

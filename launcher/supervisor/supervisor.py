@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -12,13 +12,15 @@ from typing import Any
 from ray.exceptions import RayError
 
 from disagg.router.pool import InstanceInfo
-from disagg.router.status import InstanceState, LinkReport
+from disagg.router.status import InstanceState, LinkReport, Pause
+from disagg.settings import AWAKE
 from launcher.errors import Failed
 from launcher.ray.cluster import lost_nodes
 from launcher.supervisor.actor_group import DeploymentContext
 from launcher.supervisor.instances import InstanceService, expected_instance
 from launcher.supervisor.links import instances_of, link_failure, links_of, slow_link_warning
 from launcher.supervisor.progress import StartupProgress
+from launcher.supervisor.rank_control import NeedsRestart, Weights
 from launcher.supervisor.reconciler import (
     ROUTER_UID,
     UNLINKED_SECONDS,
@@ -26,13 +28,15 @@ from launcher.supervisor.reconciler import (
     ActualState,
     DesiredState,
     ObservedInstance,
+    PauseState,
     ReconcileAction,
     Specs,
     next_actions,
 )
 from launcher.supervisor.replanning import plan_move
+from launcher.supervisor.rolling_update import StepSummary
 from launcher.supervisor.routers import Routers
-from launcher.supervisor.services import PlannedStop, SupervisedService
+from launcher.supervisor.services import PermanentFailure, PlannedStop, SupervisedService
 from launcher.supervisor.target import Target
 from launcher.supervisor.tasks import ProgressDeadline, run_all
 from topology.errors import Refused
@@ -59,6 +63,7 @@ class Supervisor:
         self._reservation_lock = asyncio.Lock()
         self._lost_nodes: frozenset[str] = frozenset()
         self._loop_tasks: list[asyncio.Task[None]] = []
+        self._outdated_since: dict[int, float] = {}  # when each running version left the desired state
 
     @property
     def desired(self) -> DesiredState:
@@ -96,7 +101,23 @@ class Supervisor:
             if uid not in present or (present[uid].name != spec.plan.name and present[uid].plan.role == spec.plan.role):
                 infos.append(expected_instance(spec))
         admitted = set(filter(desired.admits, desired.versions))
-        return [replace(info, admits=info.version in admitted) for info in infos]
+        earliest = time.monotonic() - desired.target.config.version_seconds
+        retired = {version for version, since in self._outdated_since.items() if since <= earliest}
+        ready_roles = {(info.version, info.role) for info in infos if info.state is InstanceState.READY}
+        paired = {version for version, role in ready_roles if role == "prefill" and (version, "decode") in ready_roles}
+        pause = self.context.pause
+        word: Pause = "paused" if pause.residency == AWAKE else "sleeping"
+        return [
+            replace(
+                info,
+                admits=info.version in admitted,
+                is_retired=info.version in retired,
+                stands_alone=desired.serves_alone and info.state is InstanceState.READY and info.version not in paired,
+                pause=word if pause.holds_requests else None,
+                num_aborts=pause.num_aborts,
+            )
+            for info in infos
+        ]
 
     # The loop
 
@@ -141,11 +162,12 @@ class Supervisor:
         routers = self.routers
         routers_know = routers.in_sync or not routers.serving  # otherwise they would take a planned stop for a crash
         movable = routers_know and self.desired.target.backend.resumes_streams
+        is_suspended = self.context.pause.is_suspended
         observed = {}
         for uid, instance in self._instances.items():
             drained = instance.state is InstanceState.DRAINING and routers.has_drained(instance.name)
             is_unlinked = instance.state is InstanceState.READY and routers.cannot_use(instance.name)
-            unlinked_seconds = instance.track_unlinked_seconds(is_unlinked)
+            unlinked_seconds = instance.track_unlinked_seconds(is_unlinked and not is_suspended)
             pinned = instance.track_pinned_gpus(self._instances.values())
             instance.excused = routers.blamed_on_requests
             status = instance.status
@@ -155,7 +177,8 @@ class Supervisor:
             observed[uid] = ObservedInstance(instance.spec, status, drained, unlinked_seconds, pinned, movable)
         versions = {instance.spec.version for instance in self._instances.values()}
         busy_versions = frozenset(filter(routers.has_requests_of, versions))
-        return ActualState([router.status for router in routers.services], observed, self._lost_nodes, busy_versions)
+        statuses = [router.status for router in routers.services]
+        return ActualState(statuses, observed, self._lost_nodes, busy_versions, is_suspended)
 
     async def _apply(self, action: ReconcileAction) -> None:
         uid = action.uid
@@ -264,18 +287,45 @@ class Supervisor:
 
     def begin_step(self, target: Target, specs: Specs, trial_version: int | None) -> None:
         """Sets the desired state for one step of a change."""
-        self.context.desired = DesiredState(target, specs, self.desired.in_force, trial_version)
+        serves_alone = self.desired.serves_alone or bool(StepSummary.between(self.desired.instances, specs).update)
+        self.context.desired = DesiredState(target, specs, self.desired.in_force, trial_version, serves_alone)
+        outdated = {instance.spec.version for instance in self._instances.values()} - self.desired.versions
+        self._outdated_since = {version: self._outdated_since.get(version, time.monotonic()) for version in outdated}
         for uid, instance in self._instances.items():
             if specs.get(uid) == instance.spec:
                 instance.spec = specs[uid]  # the new target may differ in options that need no restart
         self._changed.set()
+
+    def set_pause(self, pause: PauseState) -> None:
+        """The instances also take up any new weights of a trainer's."""
+        self.context.pause = pause
+        for instance in self._instances.values():
+            instance.wake()
+        self._changed.set()
+
+    async def stage(self, weights: Weights, instances: Iterable[InstanceService]) -> None:
+        """Raises if the weights cannot be loaded in place. An instance that dies checks them as it restarts."""
+
+        async def stage_on(instance: InstanceService) -> None:
+            try:
+                await instance.stage(weights)
+            except (NeedsRestart, PermanentFailure):
+                raise
+            except Failed as error:
+                log.warning("%s could not check the new weights: %s", instance.name, error)
+
+        await run_all(stage_on(instance) for instance in instances if instance.serving)
 
     def end_trial(self) -> None:
         self.context.desired = replace(self.desired, trial_version=None)
 
     def end_change(self, target: Target) -> None:
         """Puts `target` in force: the change's own if it succeeded, or else the earlier one."""
+        had_updates = bool(self.desired.in_force.files.received)
         self.context.desired = DesiredState(target, self.desired.instances)
+        self._outdated_since = {}
+        if had_updates:
+            self.context.free_unused_updates()
         self.context.record.drain_timeout = target.config.drain_timeout  # `disagg down` reads it there
         with suppress(Refused):
             self.context.record.save()

@@ -1,8 +1,8 @@
 """A deployment's config with its model version, and what a change of each option means for the running instances.
 
-An option is fixed at the launch, or takes effect at once, or replaces the instances of one role, or makes a new
+An option is fixed at the launch, or takes effect at once, or concerns the instances of one role, or makes a new
 version of the model. Instances of different versions are never paired. An option that is not listed here makes a new
-version, which is always safe.
+version on new processes, which is always safe.
 """
 
 import json
@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from disagg.checkpoint.digests import fingerprint
-from disagg.checkpoint.hub import resolve_commit
+from disagg.checkpoint.hub import TOKENIZER, resolve_commit
 from disagg.router.pool import FIRST_VERSION
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, amend, check_bounds
 from launcher.config.parsing import Overrides, flag_name
@@ -35,9 +35,17 @@ LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
     *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile", "otlp_traces_endpoint", "allowed_media_domains"),
+    *("admin_key", "logprobs_mode", "trainer_vllm_version", "version_timeout"),
     *("engine", "device"),  # as long as they resolve to the same engine and device
 }
 INSTANCE_OPTIONS = {*SECTIONS, *EngineOptions.model_fields, "gpu_memory_utilization", "expert_parallel"}
+# Running ranks can take these. The first need a new KV cache and scheduler, and the second only new weights.
+CACHE_OPTIONS = {
+    *("block_size", "kv_cache_memory", "kv_cache_dtype", "gpu_memory_utilization", "prefix_caching"),
+    *("host_cache_memory", "disk_cache", "disk_cache_size"),
+    *("max_num_seqs", "max_num_batched_tokens", "target_gap_ms", "speculate"),
+}
+VALUE_OPTIONS = {"model", "revision", "draft_model", "chat_template", "engine"}
 
 
 class OptionChange(NamedTuple):
@@ -98,13 +106,40 @@ class Target:
         resolved = self._resolve(pin_revision(config), inventory)
 
         changed = Target(resolved, next_version, VersionFiles.read(resolved, weights=True))
+        if changed._has_checkpoint_of(self):
+            changed.files.received = self.files.received
+        same_options = all(changed.backend.instance_options(s) == self.backend.instance_options(s) for s in SECTIONS)
         if changed._version_options() != self._version_options() or changed.files_changed_from(self):
+            if same_options and changed._fits_model_of(self):  # other defaults would cost the ranks their CUDA graphs
+                sizes = self.resolved.default_host_cache, self.resolved.step_tokens
+                return replace(changed, resolved=replace(resolved, default_host_cache=sizes[0], step_tokens=sizes[1]))
             return changed
-        if all(changed.backend.instance_options(each) == self.backend.instance_options(each) for each in SECTIONS):
+        if same_options:
             return replace(self, resolved=replace(self.resolved, config=resolved.config))
         if resolved.max_model_len != self.resolved.max_model_len:
             return changed
         return replace(self, resolved=resolved)
+
+    def fits_processes_of(self, old: "Target", section: Section) -> bool:
+        """Whether an instance of the old target can take this one without a restart."""
+        own, other = (_without(each.backend.instance_options(section), CACHE_OPTIONS) for each in (self, old))
+        return self.backend.updates_in_place and own == other and (self == old or self._fits_model_of(old))
+
+    def _fits_model_of(self, old: "Target") -> bool:
+        """Ranks keep their tensors' shapes, their RoPE tables, and the tokenizer that they use for grammars."""
+
+        def fixed(target: Target) -> object:
+            options = _without(target._version_options(), VALUE_OPTIONS)
+            return options, target.resolved.dtype, target.resolved.max_model_len, target.files.text.get(TOKENIZER)
+
+        return self.backend.updates_in_place and fixed(self) == fixed(old)
+
+    def _has_checkpoint_of(self, old: "Target") -> bool:
+        same_place = (self.resolved.model_location, self.config.revision) == (
+            old.resolved.model_location,
+            old.config.revision,
+        )
+        return same_place and not old.files.changed(self.files.weights, {}, all_text=False)
 
     def files_changed_from(self, old: "Target") -> list[str]:
         return old.files.changed(self.files.weights, self.files.text)
@@ -158,6 +193,10 @@ def pin_revision(config: DeploymentConfig) -> DeploymentConfig:
     return config.model_copy(update={"revision": resolve_commit(config.model, config.revision)})
 
 
+def _without(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
 def _explicit_config(resolved: ResolvedConfig) -> DeploymentConfig:
     """Sets served_model_name explicitly, so that clients can keep using it after `apply --model`."""
     names = {"model": resolved.model_location, "served_model_name": resolved.served_model_name}
@@ -183,4 +222,6 @@ def _without_secrets(change: OptionChange) -> OptionChange:
     old, new = public_value(change.name, change.old), public_value(change.name, change.new)
     if change.name == "api_key" and change.old and change.new:  # the counts alone would not show a rotation
         new += f" ({len(set(change.new) - set(change.old))} new)"
+    elif change.name == "admin_key" and old == new:
+        new += " (1 new)"
     return OptionChange(change.name, old, new)

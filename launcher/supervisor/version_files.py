@@ -9,10 +9,28 @@ from pathlib import Path
 from typing import Self
 
 from disagg.checkpoint.digests import Digests, LoadedFiles, fingerprint, hash_files
+from disagg.settings import ReceivedFile
 from launcher.planning import ResolvedConfig
 from launcher.supervisor.backends import backend_of
+from topology.errors import Refused
 
 NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class ReceivedUpdate:
+    """Some or all of the model's tensors, from a trainer."""
+
+    name: str
+    tensor_names: frozenset[str] = field(compare=False)
+    files: dict[str, ReceivedFile] = field(compare=False)  # by node
+
+    def on(self, node: str) -> ReceivedFile:
+        if node not in self.files:
+            raise Refused(
+                f"The node {node} lacks the trainer's weights, as it had no instance when the trainer connected."
+            )
+        return self.files[node]
 
 
 @dataclass
@@ -20,7 +38,7 @@ class VersionFiles:
     in_folder: bool = False  # otherwise they are a hub commit, of which a node may have cached only some files
     weights: Digests = field(default_factory=dict)  # empty while unknown
     text: Digests = field(default_factory=dict)  # of the config, the tokenizer and the templates
-    fingerprint: str | None = None  # as the first instance reported it
+    received: tuple[ReceivedUpdate, ...] = ()  # they replace the files' tensors; oldest first
 
     @classmethod
     def read(cls, resolved: ResolvedConfig, *, weights: bool) -> Self:
@@ -45,7 +63,6 @@ class VersionFiles:
         if not changed:
             self.weights |= loaded.weights
             self.text |= loaded.text
-            self.fingerprint = self.fingerprint or loaded.fingerprint
         return changed
 
 

@@ -164,6 +164,7 @@ def _arguments(resolved: ResolvedConfig, instance: InstancePlan) -> list[str]:
         "--hf-overrides": json.dumps(resolved.hf_overrides) if resolved.hf_overrides else None,
         "--tool-call-parser": config.tool_call_parser,
         "--reasoning-parser": None if config.reasoning_parser == NO_PARSER else config.reasoning_parser,
+        "--logprobs-mode": None if config.logprobs_mode == "raw_logprobs" else config.logprobs_mode,
         "--block-size": role.block_size,
         "--kv-cache-dtype": None if role.kv_cache_dtype in ("auto", "float32") else role.kv_cache_dtype,
         # On the CPU, each instance would otherwise ask for nearly all of the host's memory.

@@ -18,10 +18,12 @@ from tests.deployments import command, deploy, disagg, environment, eventually, 
 from tests.local_stack import events
 from tests.rank_gate import RankGate
 from tests.tiny_models import make_checkpoint, reference_logprobs
+from tests.trainer import ADMIN_KEY, Trainer, tensors_of
 from tests.weight_edits import edit_tensor
 
 API_KEY = "the-key-of-the-api"
 HEADERS = {"Authorization": f"Bearer {API_KEY}"}
+ROLLOUT = {"prompt": list(range(2, 50)), "max_tokens": 8, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
 NEW_TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}"
 
 
@@ -30,7 +32,7 @@ def deployment(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("apply")
     options = ["--device", "cpu", "--kv-cache-memory", "16MiB", "--served-model-name", "m", "--drain-timeout", 0.2]
     gate = RankGate(folder)
-    env = gate.env | {"DISAGG_API_KEY": API_KEY}
+    env = gate.env | {"DISAGG_API_KEY": API_KEY, "DISAGG_ADMIN_KEY": ADMIN_KEY}
     with (
         (folder / "terminal").open("w") as terminal,
         deploy("--model", tiny("llama"), *options, env=env, stderr=terminal) as running,
@@ -142,25 +144,27 @@ def test_new_sizes_then_new_weights_and_then_a_new_role(deployment):
 
 
 def change_the_block_size_and_the_tp_size_from_two_commands_at_once(deployment, weights):
-    old_ranks = [each for each in deployment.processes() if [[each.pid]] in instances(deployment, "pids").values()]
+    before = instances(deployment, "pids")
+    old_ranks = [each for each in deployment.processes() if [[each.pid]] == before["decode-0"]]
     with load(deployment, weights), ThreadPoolExecutor() as threads:
         with deployment.gate.closed():  # so that the first change lasts until the second has had to wait
-            first = threads.submit(deployment.disagg, "apply", "--decode-block-size", 32)
+            first = threads.submit(deployment.disagg, "apply", "--decode-tp", 2)
             eventually(lambda: "decode-0-new" in instances(deployment))
-            apply = command("apply", "--prefill-tp", 2, "--port", deployment.port)
+            apply = command("apply", "--decode-block-size", 32, "--port", deployment.port)
             second = subprocess.Popen(apply, env=environment(), stderr=subprocess.PIPE, text=True)
             first_line = second.stderr.readline()
         _, said = second.communicate()
         assert (first.result().returncode, second.returncode) == (0, 0), first_line + said
-    assert "decode.block_size: null -> 32" in first.result().stdout and "Waiting for an earlier" in first_line
-    assert instances(deployment, "block_size", "tp") == {"prefill-0": [16, 2], "decode-0": [32, 1]}
-    assert len(old_ranks) == 2 and not survivors(old_ranks)
+    assert "decode.tp: 1 -> 2" in first.result().stdout and "Waiting for an earlier" in first_line
+    assert instances(deployment, "block_size", "tp") == {"prefill-0": [16, 1], "decode-0": [32, 2]}
+    assert old_ranks and not survivors(old_ranks) and instances(deployment, "pids")["prefill-0"] == before["prefill-0"]
+    assert "drain and update decode-0 in place" in said
 
 
 def change_to_weights_with_their_own_template_and_context(deployment, old, new):
     [version] = instances(deployment, "version")["decode-0"]
     with load(deployment, old, new):
-        options = ["--model", new, "--max-model-len", 1024, "--prefill-tp", 1]
+        options = ["--model", new, "--max-model-len", 1024, "--decode-tp", 1]
         options += ["--speculate", "ngram", "--host-cache-memory", "16MiB"]  # for the change of role
         done = deployment.disagg("apply", *options)
         assert done.returncode == 0, done.stderr
@@ -180,6 +184,35 @@ def change_a_role_in_place_though_the_caches_differ(deployment, weights):
         eventually(lambda: instances(deployment, "kv_bytes_sent")["prefill-1"] != [0])
     assert instances(deployment, "pids", "block_size", "restarts")["prefill-1"] == [pids, 16, 0]
     assert deployment.disagg("scale", "--prefill-instances", 1).returncode == 0
+
+
+def test_new_values_keep_the_processes_and_the_link(deployment):
+    old = served_weights(deployment)
+    [new] = set(deployment.weights) - {old}
+    before, links = instances(deployment, "pids", "restarts"), router_status(deployment)["links"]
+    with load(deployment, old, new):
+        done = deployment.disagg("apply", "--model", new)
+        assert done.returncode == 0, done.stderr
+    assert instances(deployment, "pids", "restarts") == before and router_status(deployment)["links"] == links
+
+
+def test_only_the_admin_key_lets_a_trainer_send_weights_to_a_sleeping_deployment(deployment):
+    old = served_weights(deployment)
+    [new] = set(deployment.weights) - {old}
+    for headers, status in [({}, 401), (HEADERS, 403)]:
+        assert requests.post(f"{deployment.url}/pause", headers=headers, timeout=30).status_code == status
+    trainer = Trainer(deployment.url).connect()
+    assert deployment.disagg("sleep", "--level", 2).returncode == 0
+    assert trainer.update(tensors_of(new)).ok
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(requests.post, f"{trainer.url}/v1/completions", json=ROLLOUT, timeout=300)
+        eventually(lambda: router_status(deployment)["active_requests"])
+        assert deployment.disagg("wake").returncode == 0
+    [choice] = waiting.result().json()["choices"]
+    expected = reference_logprobs(new, ROLLOUT["prompt"], choice["token_ids"])[range(8), choice["token_ids"]]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=2e-3)
+    assert trainer.update(tensors_of(old)).ok
+    trainer.call("/shutdown_weight_transfer_engine")
 
 
 def test_weights_with_a_nan_are_taken_back(deployment):
@@ -237,7 +270,7 @@ def test_a_files_keys_come_back_after_an_apply_whose_command_was_killed(deployme
 def test_a_rolling_update_outlives_its_command_and_the_router(deployment):
     assert deployment.disagg("apply", "--model", deployment.weights[1]).returncode == 0
     router = view(deployment)["router"]["pids"][0]
-    apply = command("apply", "--model", deployment.weights[0], "--port", deployment.port)
+    apply = command("apply", "--model", deployment.weights[0], "--max-model-len", 900, "--port", deployment.port)
     with subprocess.Popen(apply, env=environment()) as applying:
         eventually(lambda: "decode-0-new" in instances(deployment))
         applying.kill()
@@ -252,7 +285,18 @@ def test_an_old_instance_that_dies_during_a_rolling_update_costs_no_request(depl
     assert deployment.disagg("apply", "--model", deployment.weights[0]).returncode == 0
     [[old_decode]] = instances(deployment, "pids")["decode-0"]
     with load(deployment, *deployment.weights), ThreadPoolExecutor() as threads:
-        applying = threads.submit(deployment.disagg, "apply", "--model", deployment.weights[1])
+        applying = threads.submit(deployment.disagg, "apply", "--model", deployment.weights[1], "--max-model-len", 800)
         eventually(lambda: "decode-0-new" in instances(deployment))
         os.kill(old_decode, signal.SIGKILL)
+        assert applying.result().returncode == 0, applying.result().stderr
+
+
+@pytest.mark.slow
+def test_the_instance_that_serves_alone_during_an_update_in_place_may_die(deployment):
+    assert deployment.disagg("apply", "--model", deployment.weights[0]).returncode == 0
+    [[decode]] = instances(deployment, "pids")["decode-0"]
+    with load(deployment, *deployment.weights), ThreadPoolExecutor() as threads:
+        applying = threads.submit(deployment.disagg, "apply", "--model", deployment.weights[1])
+        eventually(lambda: len({version for [version] in instances(deployment, "version").values()}) == 2)
+        os.kill(decode, signal.SIGKILL)
         assert applying.result().returncode == 0, applying.result().stderr

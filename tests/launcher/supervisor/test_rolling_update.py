@@ -59,7 +59,7 @@ class Running:
 
 
 def test_with_a_spare_gpu_the_successor_starts_first_and_takes_over_the_name():
-    assert Running(gpus(3)).steps(block_size=32) == [
+    assert Running(gpus(3)).steps(enforce_eager=True) == [
         "start prefill-0-new on GPU 2",
         "drain and stop prefill-0, prefill-0-new becomes prefill-0",
         "start decode-0-new on GPU 0",
@@ -68,7 +68,7 @@ def test_with_a_spare_gpu_the_successor_starts_first_and_takes_over_the_name():
 
 
 def test_without_one_requests_wait_and_the_other_role_is_left_alone():
-    assert Running(gpus(2)).steps(decode={"block_size": 32}) == [
+    assert Running(gpus(2)).steps(decode={"enforce_eager": True}) == [
         "drain and stop decode-0, start decode-0 on GPU 1 (new requests wait meanwhile)"
     ]
 
@@ -101,7 +101,7 @@ def test_on_a_shared_gpu_a_successor_starts_first_only_beside_fixed_caches():
 
 def test_on_the_cpu_a_successor_gets_as_many_cores_as_its_predecessor():
     running = Running(Inventory((Node("n0", (), tuple(range(16))),)))
-    _, steps = running.plan(block_size=32)
+    _, steps = running.plan(enforce_eager=True)
     assert len(steps) == 4 and [spec.plan.ranks for spec in steps[-1].values()] == [
         spec.plan.ranks for spec in running.specs.values()
     ]
@@ -137,7 +137,7 @@ def num_ranks(layout):
 @given(
     layouts(),
     layouts(),
-    st.sampled_from([{}, {"block_size": 32}, {"dtype": "float16"}]),
+    st.sampled_from([{}, {"block_size": 32}, {"enforce_eager": True}, {"dtype": "float16"}]),
     st.integers(0, 4),
     st.booleans(),
     st.integers(0, 20),
@@ -216,8 +216,8 @@ def test_an_option_can_go_back_to_its_default(key, sizes):
 
 
 @pytest.mark.parametrize("option", [{"speculate": "ngram"}, {"host_cache_memory": "64MiB"}])
-def test_an_engine_option_of_one_role_replaces_only_that_role_and_allows_a_change_in_place(option):
-    assert Running(gpus(3)).steps(decode=option)[0] == "start decode-0-new on GPU 2"
+def test_an_engine_option_of_one_role_updates_only_that_role_and_allows_a_change_in_place(option):
+    assert Running(gpus(3)).steps(decode=option) == ["drain and update decode-0 in place"]
     running = Running(gpus(3), prefill={"instances": 2}, decode=option)
     assert running.steps(prefill={"instances": 1}, decode={"instances": 2}) == ["prefill-1 becomes decode-1"]
 
@@ -245,6 +245,30 @@ def test_an_instance_that_cannot_take_the_other_role_is_replaced(decode):
 def test_other_weights_keep_the_name_that_clients_use(model, tmp_path):
     target, _ = Running(gpus(2)).plan(model=str(shutil.copytree(model, tmp_path / "v2")))
     assert (target.version, target.resolved.served_model_name) == (2, str(model))
+
+
+def test_new_values_are_loaded_in_place_and_a_decode_instance_goes_last(model, tmp_path):
+    new = str(shutil.copytree(model, tmp_path / "v2"))
+    running = Running(gpus(3), prefill={"instances": 2})
+    in_place = [f"drain and update {name} in place" for name in ("prefill-0", "prefill-1", "decode-0")]
+    assert running.steps(model=new) == running.steps(model=new, max_num_seqs=8) == in_place
+    _, steps = running.plan(model=new)
+    back = plan_rolling_update(running.target, steps[1], running.inventory, running.uids)
+    assert back[-1] == running.specs
+    assert Running(gpus(1), colocated=True, prefill={"instances": 0}).steps(model=new) == [
+        "drain and update colocated-0 in place (new requests wait meanwhile)"
+    ]
+
+
+@pytest.mark.parametrize(
+    "change", [{"max_model_len": 64}, {"decode": {"env": {"A": "1"}}}, {"quantization": "fp8"}, {}]
+)
+def test_more_than_new_values_needs_new_processes(model, tmp_path, change):
+    new = shutil.copytree(model, tmp_path / "v2")
+    if not change:
+        (new / "tokenizer.json").write_text((new / "tokenizer.json").read_text() + " ")
+    steps = Running(gpus(4)).steps(model=str(new), **change)
+    assert steps and not any("in place" in step for step in steps)
 
 
 def test_files_that_were_overwritten_are_a_new_version(model, tmp_path):
