@@ -15,7 +15,7 @@ from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
 from launcher.supervisor.rank_control import RankControl, Weights
 from launcher.supervisor.reconciler import InstanceSpec
 from launcher.supervisor.rolling_update import is_up_to_date
-from launcher.supervisor.services import PermanentFailure, SupervisedService
+from launcher.supervisor.services import SupervisedService
 from launcher.supervisor.tasks import run_all
 from topology.errors import Refused
 from topology.inventory import NodeGpu

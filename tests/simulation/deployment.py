@@ -26,6 +26,7 @@ from tests.simulation.network import SlowNetwork, later
 from tests.simulation.tiers import Node
 
 MAX_MODEL_LEN = 96
+UPDATE = 10**6  # weights are a number: their version, plus this for each update by a trainer
 SETTINGS = EngineSettings(
     device="cpu", dtype="float32", kv_cache_dtype="float32", max_model_len=MAX_MODEL_LEN, block_size=4, max_num_seqs=8,
     max_num_batched_tokens=64, kv_cache_bytes=None,
@@ -50,7 +51,7 @@ class Router:
             task.cancel()
 
     async def ask(self, prompt, max_tokens=4, route=None, leave_after=None):
-        """Every token is checked as it comes, against the weights of the version that the request is bound to."""
+        """Every token is checked as it comes, against the weights that the router names, which must be its version's."""
         self.requests[asyncio.current_task()] = None
         try:
             with closing(Ticket(self._admission, ANONYMOUS)) as ticket:
@@ -58,15 +59,20 @@ class Router:
                 context = RequestContext(
                     request_id="client", tenant=ANONYMOUS, stream=True, summary=summary, ticket=ticket
                 )
-                expected = right_answer(await bind_version(self.pool, context), prompt, max_tokens)
+                version = await bind_version(self.pool, context)
                 override = parse_route_header({"X-Disagg-Route": route}, self.pool.instances, ANONYMOUS)
                 sampling = SamplingParams(max_tokens, stop_tokens=(EOS,))
                 tokens = Prompt(array("i", prompt).tobytes(), "")
                 request = NativeRequest(context, override, tokens, sampling, self.pool, self._metrics)
-                answer = []
+                answer, expected, span = [], None, None
                 with closing(request):
-                    async with aclosing(self._dispatcher.dispatch(request)) as batches:
+                    async with ticket.interruptible(), aclosing(self._dispatcher.dispatch(request)) as batches:
                         async for outputs in batches:
+                            if span != request.times.weights[-1]:
+                                span = request.times.weights[-1]
+                                weights = int(span.fingerprint)
+                                assert (span.start, weights % UPDATE) == (len(answer), version)
+                                expected = answer + right_answer(weights, prompt + answer, max_tokens - len(answer))
                             answer += [output.token for output in outputs]
                             assert answer == expected[: len(answer)], "a token is wrong, lost or repeated"
                             if leave_after is not None and len(answer) >= leave_after:
@@ -87,6 +93,9 @@ class Deployment:
         self.instances, self.engines = {}, {}  # by the instance's name
         self.node = Node()
         self.version = 1
+        self.updates = Counter()  # by version
+        self.num_aborts = 0
+        self.serves_alone = False
         self.counters = Counter()  # of the engines that are gone
         self._untold = set()  # the routers that have yet to hear of a change
         self._layout = {"prefill": num_prefills, "decode": num_decodes}
@@ -125,7 +134,7 @@ class Deployment:
     def restart_router(self, index):
         self.routers[index].kill()
         self.routers[index] = Router(self.network)
-        self.routers[index].pool.update(list(self.instances.values()))
+        self.routers[index].pool.update(self._infos())
 
     async def change_version(self):
         """A rolling update: both versions serve for a while."""
@@ -136,16 +145,27 @@ class Deployment:
         for name in old:
             self.change(name, dict(admits=False))
         await asyncio.sleep(1)  # until every router has heard of that
-
-        def is_drained():
-            return not any(str(old_version) in each.status()["requests_by_version"] for each in self.routers)
-
-        await self.wait_until(is_drained)
+        await self.wait_until(lambda: not self.has_requests_of(old_version))
         for name in old:
             del self.instances[name]
             if name in self.engines:
                 self._stop_engine(name)
         self._tell_routers()
+
+    def has_requests_of(self, version):
+        return any(version in router.pool.bound.values() for router in self.routers)
+
+    def weights_of(self, version):
+        return version + self.updates[version]
+
+    def _infos(self):
+        ready = {(each.version, each.role) for each in self.instances.values() if each.state == "ready"}
+
+        def stands_alone(each):
+            other = "decode" if each.role == "prefill" else "prefill"
+            return self.serves_alone and each.state == "ready" and (each.version, other) not in ready
+
+        return [replace(each, stands_alone=stands_alone(each)) for each in self.instances.values()]
 
     def total(self, counter):
         return self.counters[counter] + sum(
@@ -175,10 +195,10 @@ class Deployment:
         settings = replace(settings, host_cache_bytes=choose(self.TIERS) * settings.prefix_caching)
         settings = replace(settings, disk_cache="folder" if choose(self.TIERS) and settings.prefix_caching else None)
         num_tokens = choose([MAX_MODEL_LEN + 8, 160, 400])  # so small that sequences are preempted
-        engine = self.engines[name] = CheckedEngine(
-            self.network, settings, num_tokens, self.instances[name].version, self.rng, self.node
-        )
-        self.change(name, dict(state="ready", incarnation=str(engine.address[1]), addresses=(engine.address,)))
+        weights = self.weights_of(self.instances[name].version)
+        engine = self.engines[name] = CheckedEngine(self.network, settings, num_tokens, weights, self.rng, self.node)
+        identity = dict(incarnation=str(engine.address[1]), addresses=(engine.address,), fingerprint=str(weights))
+        self.change(name, dict(state="ready", **identity))
 
     def _stop_engine(self, name):
         engine = self.engines.pop(name)
@@ -197,7 +217,7 @@ class Deployment:
         def tell(router):
             self._untold.discard(router)
             if router in self.routers:
-                router.pool.update(list(self.instances.values()))
+                router.pool.update(self._infos())
 
         for router in self.routers:
             if router not in self._untold:

@@ -38,8 +38,9 @@ class Device:
     def __init__(self, engine, weights, rng, storage):
         self.receives, self.sends = {}, {}  # the open hand-offs
         self.links = set()
+        self.is_untouchable = False  # its weights are being replaced, or its memory has been given back
         self.frames_to_lose = self.frames_to_corrupt = 0
-        self._engine, self._weights, self._rng = engine, weights, rng
+        self._engine, self.weights, self._rng = engine, weights, rng
         self._block_size, self._num_ranks = engine.settings.block_size, engine.settings.tp
         self._memory = {}  # by slot
         self._sequences = {}
@@ -51,12 +52,18 @@ class Device:
         if engine.settings.disk_cache:
             storage.disk.open(partial(engine.on_event, engine.core.on_connector_event))
 
+    def lose_kv(self):
+        assert not (self._steps or self._writers or self._storing or self.sends), "the KV cache is still in use"
+        self._memory = dict.fromkeys(self._memory, GARBAGE)
+
     def launch(self, plan):
+        assert not self.is_untouchable
         self._steps.append((plan, set()))
         if len(self._steps) == 1:
             self._start_step()
 
     def apply(self, command):
+        assert not self.is_untouchable or isinstance(command, messages.UpdateSegments), command
         match command:
             case messages.Link():
                 self.links.add(command.peer)
@@ -116,7 +123,7 @@ class Device:
             sequence.table.frombytes(b"".join(chunk.new_blocks))
             chain = sequence.chain
             for token in sequence.tokens[len(chain) : chunk.end]:
-                chain.append(hash((chain[-1] if chain else self._weights, token)))
+                chain.append(hash((chain[-1] if chain else self.weights, token)))
             for position, slot in enumerate(self._slots(sequence.table, chunk.start, chunk.end), chunk.start):
                 block = slot // self._block_size
                 assert block not in self._writers and writers.setdefault(block, chunk.id) == chunk.id, "two writers"

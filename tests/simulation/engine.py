@@ -32,6 +32,15 @@ class CheckedEngine(Engine):
         engine = self._network.listeners.get(self.called[link])
         return engine and engine.device
 
+    def load(self, weights):
+        if not self.is_dead:
+            self.device.weights = weights
+            self.core.set_weights(str(weights))
+
+    def resume(self):
+        self.device.is_untouchable = False
+        self.on_event(self.core.resume)
+
     def _poll(self):
         if not self.is_dead:
             self.wake()

@@ -11,6 +11,7 @@ from collections import Counter
 
 from disagg.router.errors import ApiError
 from launcher.simulate.clock import run_virtually
+from tests.simulation import updates
 from tests.simulation.deployment import MAX_MODEL_LEN, Deployment
 from tests.simulation.device import VOCAB
 
@@ -42,6 +43,8 @@ class Run:
         prompt, routes = self.new_prompt(), [None]
         if rng.random() < 0.15:
             current = [each for each in self.deployment.instances.values() if each.version == self.deployment.version]
+            if len({each.role for each in current}) < 2:  # an update in place has just begun
+                current = list(self.deployment.instances.values())
             pair = [rng.choice([each.name for each in current if each.role == role]) for role in ("prefill", "decode")]
             routes = [",".join(pair), pair[1]]
             if rng.random() < 0.5:  # steps are so quick here that a fetch is seldom the cheapest way
@@ -58,11 +61,12 @@ class Run:
             async with asyncio.timeout(patience or HANG_SECONDS):
                 request = await rng.choice(self.deployment.routers).ask(prompt, max_tokens, route, leave_after)
             self.outcomes["resumed" if len(request.times.attempts) > 1 else "answered"] += 1
+            self.outcomes["kept across an update"] += len(request.times.weights) > 1
         except TimeoutError:
             assert patience, "a request hangs"
             self.outcomes["abandoned"] += 1
-        except ApiError:
-            self.outcomes["refused its route" if route else "refused"] += 1
+        except ApiError as error:
+            self.outcomes[error.code or ("refused its route" if route else "refused")] += 1
         except asyncio.CancelledError:
             self.outcomes["lost its router"] += 1
 
@@ -92,8 +96,18 @@ class Run:
         self.deployment.node.damage(self.rng)
 
     def change_the_version(self):
+        self._change(Deployment.change_version)
+
+    def update_in_place(self):
+        self._change(updates.update_in_place)
+
+    def train(self):
+        self._change(updates.train)
+
+    def _change(self, change):
+        """The supervisor makes one change at a time."""
         if not self._rollout or self._rollout.done():
-            self._rollout = self._tasks.create_task(self.deployment.change_version())
+            self._rollout = self._tasks.create_task(change(self.deployment))
 
     def _an_engine(self):
         engines = list(self.deployment.engines.values())
@@ -107,6 +121,8 @@ class Run:
             self.corrupt_frames,
             self.damage_the_tiers,
             self.change_the_version,
+            self.update_in_place,
+            self.train,
         ]
         fault_times = Counter(self.rng.choices(range(num_requests), k=num_faults))
         deployment = self.deployment

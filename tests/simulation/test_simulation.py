@@ -13,6 +13,7 @@ from disagg.router.backends.prefill_time import PrefillSpeed
 from disagg.router.errors import ApiError
 from kv_transfer.messages import Link, LinkReady
 from launcher.simulate.clock import run_virtually
+from tests.simulation import updates
 from tests.simulation.deployment import Deployment
 from tests.simulation.run import simulate
 
@@ -48,11 +49,51 @@ def test_no_fault_loses_a_token_leaks_a_block_or_hangs_a_request(requests, fault
             "resumed",
             "preemptions",
             "change_the_version",
+            "update_in_place",
+            "train",
             "prompt_tokens_from_host",
             "prompt_tokens_from_disk",
             "prompt_tokens_from_peer",
         )
     )
+
+
+async def under_load(deployment, change):
+    """Returns the requests that ran while the change did, or their errors."""
+    changing = asyncio.create_task(change(deployment))
+    requests = []
+    while not changing.done():
+        requests.append(asyncio.create_task(deployment.routers[0].ask([len(requests) % 30 + 1] * 20, max_tokens=24)))
+        await asyncio.sleep(0.04)
+    changing.result()
+    return await asyncio.gather(*requests, return_exceptions=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@virtually
+async def test_a_pair_is_updated_in_place_over_its_link_while_no_request_waits(seed):
+    deployment = Deployment(seed, 1, 1)
+    await deployment.wait_until(lambda: deployment.is_ready)
+    await asyncio.sleep(1)
+    links = {name: set(engine.device.links) for name, engine in deployment.engines.items()}
+    outcomes = await under_load(deployment, updates.update_in_place)
+    answered = [each for each in outcomes if not (isinstance(each, ApiError) and each.code == "version_retired")]
+    assert {span.fingerprint for each in answered for span in each.times.weights} == {"1", "2"}
+    assert max(each.times.attempts[0].started - each.times.arrived for each in answered) < 0.1
+    await deployment.routers[0].ask(PROMPT, route="prefill-0,decode-0")
+    assert {name: engine.device.links for name, engine in deployment.engines.items()} == links
+
+
+@virtually
+async def test_a_trainer_keeps_some_requests_across_its_updates_and_aborts_others():
+    deployment, _ = await ready()
+    outcomes = []
+    for _ in range(8):
+        running = [asyncio.create_task(deployment.routers[0].ask([token] * 20, 60)) for token in range(1, 9)]
+        await updates.train(deployment)
+        outcomes += await asyncio.gather(*running, return_exceptions=True)
+    assert {each.code for each in outcomes if isinstance(each, Exception)} == {"aborted"}
+    assert any(len(each.times.weights) == 2 for each in outcomes if not isinstance(each, Exception))
 
 
 def test_a_run_replays_from_its_seed():

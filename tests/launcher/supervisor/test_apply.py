@@ -158,7 +158,7 @@ def change_the_block_size_and_the_tp_size_from_two_commands_at_once(deployment, 
     assert "decode.tp: 1 -> 2" in first.result().stdout and "Waiting for an earlier" in first_line
     assert instances(deployment, "block_size", "tp") == {"prefill-0": [16, 1], "decode-0": [32, 2]}
     assert old_ranks and not survivors(old_ranks) and instances(deployment, "pids")["prefill-0"] == before["prefill-0"]
-    assert "drain and update decode-0 in place" in said
+    assert "Step 1 of 1: drain and update decode-0 in place" in said
 
 
 def change_to_weights_with_their_own_template_and_context(deployment, old, new):
@@ -181,6 +181,8 @@ def change_a_role_in_place_though_the_caches_differ(deployment, weights):
         eventually(lambda: instances(deployment, "running")["decode-1"] != [0])
         done = deployment.disagg("scale", "--prefill-instances", 2, "--decode-instances", 1)
         assert done.returncode == 0, done.stderr
+        route = HEADERS | {"X-Disagg-Route": "prefill-1,decode-0"}  # by its cost, decode would keep every prompt
+        assert requests.post(f"{deployment.url}/v1/completions", json=ROLLOUT, headers=route, timeout=60).ok
         eventually(lambda: instances(deployment, "kv_bytes_sent")["prefill-1"] != [0])
     assert instances(deployment, "pids", "block_size", "restarts")["prefill-1"] == [pids, 16, 0]
     assert deployment.disagg("scale", "--prefill-instances", 1).returncode == 0
