@@ -66,10 +66,6 @@ class RowParallelLinear(Module):
             out.add_(self._bias.data, alpha=scale)
         return out
 
-    def add_to_partial_sum(self, x: Tensor, partial_sum: Tensor) -> None:
-        """Adds this rank's GEMM output, without the bias, to `partial_sum` [tokens, out_features]."""
-        self._method.apply_and_add(x, partial_sum, 1.0, keep_residual=True)
-
 
 class VocabParallelEmbedding(Module):
     def __init__(

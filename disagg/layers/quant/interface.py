@@ -53,12 +53,6 @@ class ExpertsMethod(Module):
     num_parameters: int
     kind: PackedKind | None = None
 
-    def apply(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, activation: Activation, biases: ExpertBiases | None
-    ) -> Tensor:
-        """As Kernels.experts."""
-        return self.kernels.experts(x, self.gate_up, self.down, expert_ids, weights, activation, biases)
-
 
 class WeightFormat(Protocol):
     @property
