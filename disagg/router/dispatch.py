@@ -154,8 +154,6 @@ class Dispatcher(Generic[EndpointT]):
             if not has_output:
                 await request.wait_for_capacity()
             placement = await self._wait_for_placement(request)
-            request.context.summary.fingerprint = placement.decode.instance.fingerprint
-            span: WeightSpan | None = WeightSpan(request.num_generated, placement.decode.instance.fingerprint)
             for endpoint in placement.endpoints:
                 endpoint.last_chosen = time.monotonic_ns()
             instances = ">".join(endpoint.name for endpoint in placement.endpoints)
@@ -167,6 +165,8 @@ class Dispatcher(Generic[EndpointT]):
                 try:
                     if watched.is_isolated:
                         await self._isolate(request, placement, watched)
+                    fingerprint = request.context.summary.fingerprint = placement.decode.instance.fingerprint
+                    span: WeightSpan | None = WeightSpan(request.num_generated, fingerprint)
                     watched.start(silent_seconds if request.is_silent else None)
                     async with aclosing(request.attempt(placement)) as outputs:
                         async for output in outputs:
@@ -222,15 +222,15 @@ class Dispatcher(Generic[EndpointT]):
         """Waits until this request would be the only possible cause of a crash of the placement's instances."""
         while watched.must_wait:
             await self._pool.wait_for_change()
-        self._check_still_available(placement)
+        self._check_still_available(placement, request.context.version)
         if watched.needs_canary:
             async with aclosing(request.canary(placement)) as outputs:
                 async for _ in outputs:
                     pass
-            self._check_still_available(placement)
+            self._check_still_available(placement, request.context.version)
 
-    def _check_still_available(self, placement: Placement[EndpointT]) -> None:
-        available = self._pool.available(None, placement.prefill.instance.version)
+    def _check_still_available(self, placement: Placement[EndpointT], version: int | None) -> None:
+        available = self._pool.available(None, version)
         if not all(endpoint in available for endpoint in placement.endpoints):
             raise AttemptPreempted
 

@@ -112,7 +112,7 @@ class Supervisor:
                 info,
                 admits=info.version in admitted,
                 is_retired=info.version in retired,
-                stands_alone=desired.serves_alone and info.state is InstanceState.READY and info.version not in paired,
+                stands_alone=desired.serves_alone and info.version not in paired,
                 pause=word if pause.holds_requests else None,
                 num_aborts=pause.num_aborts,
             )

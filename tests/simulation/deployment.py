@@ -51,7 +51,7 @@ class Router:
             task.cancel()
 
     async def ask(self, prompt, max_tokens=4, route=None, leave_after=None):
-        """Every token is checked as it comes, against the weights that the router names, which must be its version's."""
+        """Every token is checked as it comes, against the weights that the router names for it."""
         self.requests[asyncio.current_task()] = None
         try:
             with closing(Ticket(self._admission, ANONYMOUS)) as ticket:
@@ -74,7 +74,7 @@ class Router:
                                 assert (span.start, weights % UPDATE) == (len(answer), version)
                                 expected = answer + right_answer(weights, prompt + answer, max_tokens - len(answer))
                             answer += [output.token for output in outputs]
-                            assert answer == expected[: len(answer)], "a token is wrong, lost or repeated"
+                            assert answer == expected[: len(answer)], f"a token is wrong or lost: {request.times}"
                             if leave_after is not None and len(answer) >= leave_after:
                                 return request
                 assert answer == expected, "the answer ended early"
@@ -162,8 +162,7 @@ class Deployment:
         ready = {(each.version, each.role) for each in self.instances.values() if each.state == "ready"}
 
         def stands_alone(each):
-            other = "decode" if each.role == "prefill" else "prefill"
-            return self.serves_alone and each.state == "ready" and (each.version, other) not in ready
+            return self.serves_alone and not {(each.version, role) for role in self._layout} <= ready
 
         return [replace(each, stands_alone=stands_alone(each)) for each in self.instances.values()]
 

@@ -12,6 +12,7 @@ async def suspend(deployment, name):
     """Returns the idle engine, or None if it has died."""
     if engine := deployment.engines.get(name):
         engine.on_event(engine.core.suspend)
+        await asyncio.sleep(0.001)  # it delivers its commands
         await deployment.wait_until(lambda: engine.is_dead or engine.core.is_idle)
     return None if not engine or engine.is_dead else engine
 

@@ -136,6 +136,8 @@ class _Stack:
     def allocate(self, loader: WeightLoader) -> PackedWeight:
         values, scales, zeros, group_index = (loader.empty(*each) if each else None for each in self._tensors)
         assert values is not None and scales is not None
+        if self._scheme.kind != "fp8":
+            values.zero_()  # the padding rows of bricks
         scales.zero_()  # the scales of padding columns must not be NaN
         kind, group_size = self._scheme.kind, self._scheme.group_size
         return PackedWeight(kind, self._shape, self._block_rows, group_size, values, scales, zeros, group_index)

@@ -113,7 +113,7 @@ def test_bad_weights_are_found_before_any_is_loaded(tiny, tmp_path):
     before = [tensor.clone() for tensor in rank.tensors()]
     new = shutil.copytree(tiny("llama", seed=1), tmp_path / "new")
     edit_tensor(new, "model.norm.weight", lambda tensor: tensor[0].fill_(1e6))
-    with pytest.raises(Refused, match="model.norm.weight holds .* too large for float16"):
+    with pytest.raises(Refused, match=r"norm\.weight holds .* too large for float16"):
         rank.stage(new)
     torch.testing.assert_close(rank.tensors(), before, rtol=0, atol=0)
 

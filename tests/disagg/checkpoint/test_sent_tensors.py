@@ -20,7 +20,7 @@ def sizes(packing, *lengths):
 def test_broadcasts_have_the_sizes_that_vllm_sends():
     assert sizes("none", 10, 54, 100, 3) == [10, 54, 100, 3]
     assert sizes("whole", 10, 54, 100, 3) == [164, 3]
-    assert sizes("split", 10, 54, 100, 3) == [64, 64, 52]
+    assert sizes("split", 10, 54, 100, 3) == [64, 64, 52, 3]
     assert sizes("split", 50, 3) == [50, 3]
 
 
