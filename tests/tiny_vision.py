@@ -6,12 +6,14 @@ import functools
 import io
 import random
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
 from PIL import Image
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -179,10 +181,8 @@ def reference_answer(folder, parts, num_tokens=8):
     """transformers' prompt, greedy tokens and their logprobs."""
     inputs = reference_inputs(folder, parts)
     options = dict(do_sample=False, eos_token_id=None, output_logits=True, return_dict_in_generate=True)
-    model = _reference(folder)[0]
-    if "Unified" in type(model).__name__:
-        # Only with this cache does transformers keep full attention causal, as in the other Gemma 4s and in vLLM.
-        options["cache_implementation"] = "static"
-    output = model.generate(**inputs, max_new_tokens=num_tokens, **options)
+    # For Gemma 4 12B, transformers' forward looks ahead in full attention too. Google's own code and vLLM do not.
+    with patch.object(unified, "create_masks_for_generate", unified.create_masks_for_vision_model):
+        output = _reference(folder)[0].generate(**inputs, max_new_tokens=num_tokens, **options)
     best = torch.cat(output.logits).log_softmax(1).max(1)
     return inputs["input_ids"][0].tolist(), best.indices.tolist(), best.values.tolist()

@@ -1,19 +1,26 @@
 """Every family that takes images answers as transformers does, through the hand-off."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from disagg.checkpoint.hub import read_config
-from disagg.kernels import gpu
+from disagg.checkpoint.loader import DummyLoader, SafetensorsLoader
+from disagg.checkpoint.reload import reload_in_place
+from disagg.images import Image
+from disagg.kernels import gpu, reference
+from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.models.drafts.mtp import MtpConfig
 from disagg.runner.forward import capture_graphs
 from disagg.runner.model_runner import ModelRunner
+from disagg.runner.vision.encoder import ImageEncoder
 from disagg.scheduler.cost_model import CostModel
+from disagg.scheduler.plan import Encode, ImagePlan
 from tests.answers import together
-from tests.local_stack import local_stack, overlapping
+from tests.local_stack import SETTINGS, local_stack, overlapping
 from tests.tiny_vision import VISION_FAMILIES, chat, picture, reference_answer, user
 
 CHATS = [
@@ -121,3 +128,24 @@ def test_a_gpus_path_on_the_cpu(tiny_vision, monkeypatch, family):
     monkeypatch.setattr(ModelRunner, "warm_up", warm_up)
     with local_stack(tiny_vision(family), {"colocated-0": dict(max_num_batched_tokens=32)}) as stack:
         assert_like_transformers(stack, tiny_vision(family), [("See", picture(40, 30))])
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in QUICK[2:])])
+@torch.inference_mode()
+def test_the_tower_runs_in_bfloat16_and_follows_weights_that_change_in_place(tiny_vision, family):
+    folder, device = tiny_vision(family), torch.device("cpu")
+    config = parse_config(read_config(str(folder)))
+    image = Image(0, 49, b"", *[56 if family != "gemma4-moe" else 84] * 2, scale=(1 / 255,) * 3)
+    pixels = picture(image.width, image.height).tobytes()
+    plan = ImagePlan((Encode(b"", image, config.vision.shape.num_layers, (pixels,)),), (), {}, 0)
+
+    def embeddings(dtype, first_loader):
+        model = config.build(replace(SETTINGS, dtype=dtype), Communicator(), Communicator())
+        model.load(first_loader, reference)
+        encoder = ImageEncoder(model, config.vision, device)
+        reload_in_place(model, SafetensorsLoader(folder, device))
+        list(encoder.run(plan))
+        return encoder.embeddings[b""].float()
+
+    expected = embeddings("float32", SafetensorsLoader(folder, device))
+    assert (embeddings("bfloat16", DummyLoader(device)) - expected).norm() < 0.1 * expected.norm()
