@@ -1,7 +1,8 @@
 """Measures the best split of this host's GPUs against colocated, and writes a report with the predictions beside it.
 
 It calibrates the simulator, and lets it choose the best disaggregated and the best colocated layout. It measures and
-simulates both at the same loads, around their predicted capacities. Then it runs the multi-GPU tests.
+simulates both at the same loads, around their predicted capacities. Then it runs `disagg doctor` and
+the multi-GPU tests.
 """
 
 import argparse
@@ -57,6 +58,14 @@ class Report:
 def markdown_table(rows):
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def run_doctor(report):
+    note("Running disagg doctor")
+    done = subprocess.run([sys.executable, "-m", "launcher", "doctor"], stdout=subprocess.PIPE, text=True)
+    report.add("## The host, its links and its all-reduces", f"```\n{done.stdout}```")
+    if done.returncode:
+        report.problems.append("A check of `disagg doctor` failed.")
 
 
 def run_tests(report):
@@ -159,6 +168,7 @@ def main():
         compare(report, arguments.model, options, costs, sweep["ranking"])
     except Failed as error:
         report.problems.append(str(error))
+    run_doctor(report)
     if not arguments.no_tests:
         run_tests(report)
     if report.problems:

@@ -24,6 +24,7 @@ def test_it_measures_and_predicts_both_layouts_at_the_same_loads(tmp_path):
     done = run_report(model, "--output", output, *options.split())
     assert done.returncode == 0, done.stdout + done.stderr
     print(done.stdout)
+    assert "of KV arrived intact" in (output / "report.md").read_text()
     for kind, name in (("disaggregated", "1 prefill + 1 decode"), ("colocated", "2 colocated")):
         measured, predicted = (
             json.loads((output / f"{kind}-{how}.json").read_text()) for how in ("measured", "predicted")
