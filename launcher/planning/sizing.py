@@ -56,6 +56,7 @@ def section_settings(
         disk_cache=role.disk_cache,
         disk_cache_bytes=role.disk_cache_size or DEFAULT_DISK_BYTES,
         enforce_eager=role.enforce_eager,
+        enable_sleep_mode=role.enable_sleep_mode,
         prefix_caching=role.prefix_caching,
         target_gap_ms=_target_gap_ms(role, device) if has_itl_target else None,
     )

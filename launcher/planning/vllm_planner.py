@@ -129,6 +129,7 @@ def _check_supported(config: DeploymentConfig, model: ModelInfo, chat_template: 
         (f"--routers {config.routers}", config.routers > 1, unshared),
         ("--speculate", any(role.speculate for role in roles), ""),
         ("--host-cache-memory", any(role.host_cache_memory for role in roles), ""),
+        ("--enable-sleep-mode", any(role.enable_sleep_mode for role in roles), ""),
         ("--disk-cache", any(role.disk_cache for role in roles), ""),
     ):
         if is_given:
