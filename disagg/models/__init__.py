@@ -17,6 +17,7 @@ from disagg.models import (
     qwen,
     qwen3_next,
     smollm3,
+    smolvlm,
 )
 from disagg.models.base import ConfigJson, ModelConfig, UnsupportedModel
 from disagg.models.vision import parse_vision
@@ -52,8 +53,8 @@ ARCHITECTURES: dict[str, type[ModelConfig]] = {
     "Qwen3_5ForCausalLM": qwen3_next.Qwen35Config,
     "Qwen3_5MoeForCausalLM": qwen3_next.Qwen35MoeConfig,
     # These have a vision tower. If vision.py does not know it, only the language model is loaded.
-    "Idefics3ForConditionalGeneration": llama.LlamaConfig,
-    "SmolVLMForConditionalGeneration": llama.LlamaConfig,
+    "Idefics3ForConditionalGeneration": smolvlm.SmolVlmConfig,
+    "SmolVLMForConditionalGeneration": smolvlm.SmolVlmConfig,
     "Gemma3ForConditionalGeneration": gemma3.Gemma3Config,
     "Gemma4ForConditionalGeneration": gemma4.Gemma4Config,
     "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4UnifiedConfig,
@@ -97,7 +98,7 @@ def parse_config(config: ConfigJson) -> ModelConfig:
 
 
 def _family(architecture: str, text_config: ConfigJson) -> type[ModelConfig]:
-    if architecture.startswith(("Idefics3", "SmolVLM")) and text_config.get("model_type", "llama") != "llama":
+    if ARCHITECTURES[architecture] is smolvlm.SmolVlmConfig and text_config.get("model_type", "llama") != "llama":
         raise UnsupportedModel(f"its language model is {text_config['model_type']}; supported: llama")
     if architecture != "Mistral3ForConditionalGeneration":
         return ARCHITECTURES[architecture]

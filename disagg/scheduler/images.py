@@ -19,6 +19,7 @@ from disagg.scheduler.sequence import Sequence, SequenceStatus
 from disagg.settings import EngineSettings
 
 PREFETCH_BYTES = 256 << 20  # pixels that are not needed yet are asked for only up to this total
+PREFETCH_IMAGES = 32  # and for only this many of a sequence's next images
 
 
 class _Need(NamedTuple):
@@ -69,6 +70,7 @@ class ImageScheduler:
         self._counters = counters
         self._cache = EncoderCache(tower.cache_tokens(settings.max_model_len), settings.block_size + REWRITTEN_TOKENS)
         self._uploads: dict[bytes, _Upload] = {}
+        self._upload_bytes = 0
         self._encoding: _Encoding | None = None  # only one image is part-way through the tower, to bound activations
         self._reached: dict[int, _Need] = {}  # by sequence id: the image that its chunks have come to
         # For the next plan:
@@ -85,16 +87,16 @@ class ImageScheduler:
 
     def ask_for_pixels(self, sequence: Sequence, start: int, is_urgent: bool = False) -> None:
         """Asks for the images from position `start` on. If `is_urgent`, the first may exceed PREFETCH_BYTES."""
-        self._uploads = {key: upload for key, upload in self._uploads.items() if not upload.asker.is_over}
-        room = PREFETCH_BYTES - sum(upload.asker.image.num_bytes for upload in self._uploads.values())
-        for number in range(first_unfinished(sequence.images, start), len(sequence.images)):
+        for number in range(first_unfinished(sequence.images, start), len(sequence.images))[:PREFETCH_IMAGES]:
             need = _Need(sequence, number)
             if self._is_cached(need, start):
                 continue
+            if need.key in self._uploads and self._uploads[need.key].asker.is_over:
+                self._take_upload(need.key)
             if need.key not in self._uploads:
-                room -= need.image.num_bytes
-                if room < 0 and not is_urgent:
+                if self._upload_bytes + need.image.num_bytes > PREFETCH_BYTES and not is_urgent:
                     return
+                self._upload_bytes += need.image.num_bytes
                 self._uploads[need.key] = _Upload(need, need.image.num_bytes)
                 self._outbox.send(sequence.owner, PixelsWanted(sequence.id, number))
             is_urgent = False
@@ -143,12 +145,19 @@ class ImageScheduler:
         return load, end - start
 
     def take_plan(self, load: StepLoad) -> ImagePlan | None:
+        for key in [key for key, upload in self._uploads.items() if upload.asker.is_over]:
+            self._take_upload(key)
         if not (self._encodes or self._uses):
             return None
         plan = ImagePlan(tuple(self._encodes), tuple(self._uses), dict(self._cache.kept), load.encoder_flops)
         self._encodes, self._uses, self._used_keys = [], [], set()
         self._reached = {id: need for id, need in self._reached.items() if not need.is_over}
         return plan
+
+    def _take_upload(self, key: bytes) -> tuple[bytes, ...]:
+        upload = self._uploads.pop(key)
+        self._upload_bytes -= upload.asker.image.num_bytes
+        return tuple(upload.pieces)
 
     def _has_pixels(self, need: _Need) -> bool:
         return need.key in self._uploads and not self._uploads[need.key].missing_bytes
@@ -176,7 +185,7 @@ class ImageScheduler:
         num_layers = self._has_pixels(need) and self._count_layers(encoding, load, keeps_target)
         if num_layers and self._cache.allocate(need.key, need.image.num_tokens, pinned | self._used_keys):
             self._counters.image_tokens_encoded += need.image.num_tokens
-            load = self._run_layers(encoding, num_layers, load, tuple(self._uploads.pop(need.key).pieces))
+            load = self._run_layers(encoding, num_layers, load, self._take_upload(need.key))
         return load.encoder_flops
 
     def _count_layers(self, encoding: _Encoding, load: StepLoad, keeps_target: bool) -> int:

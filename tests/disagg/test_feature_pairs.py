@@ -120,7 +120,9 @@ IMAGE_ROWS = [
 ]
 
 
-@pytest.mark.parametrize("names", IMAGE_ROWS, ids=",".join)
+@pytest.mark.parametrize(
+    "names", [*IMAGE_ROWS[:2], *(pytest.param(row, marks=pytest.mark.slow) for row in IMAGE_ROWS[2:])], ids=",".join
+)
 def test_features_with_images(tiny_vision, tmp_path, monkeypatch, names):
     run_row(tiny_vision, tmp_path, monkeypatch, dict(zip(CHOICES, names, strict=True)), has_images=True)
 

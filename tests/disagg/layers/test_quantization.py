@@ -107,7 +107,8 @@ def test_a_quantized_model_knows_its_size_and_can_have_dummy_weights(tiny, tmp_p
     model = build(folder, tp=2, rank=1, dtype="bfloat16", **options_of(case))
     model.load(DummyLoader(CPU), reference)
     held = {}
-    for value in (value for module in model.modules() for name, value in vars(module).items() if name != "cos_sin"):
+    of_rope = ("cos_sin", "_axes")
+    for value in (value for module in model.modules() for name, value in vars(module).items() if name not in of_rope):
         for tensor in filter(torch.is_tensor, [value, *getattr(value, "__dict__", {}).values()]):
             held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     tables = {module.cos_sin.untyped_storage().data_ptr() for module in model.modules() if hasattr(module, "cos_sin")}

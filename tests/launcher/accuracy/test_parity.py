@@ -157,6 +157,7 @@ def test_prompts_fit_the_context_and_span_several_blocks(block, context):
         assert {0, 1 % block, block - 1} <= {len(prompt) % block for prompt in prompts}
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_images_is_also_tried_with_pictures(tiny_vision, disagg, monkeypatch):
     with local_stack(tiny_vision("gemma3"), router={"max_model_len": 300}) as stack:
         result = disagg("accuracy", "--parity", "--url", stack.url, "--json")
