@@ -107,11 +107,11 @@ def test_a_quantized_model_knows_its_size_and_can_have_dummy_weights(tiny, tmp_p
     model = build(folder, tp=2, rank=1, dtype="bfloat16", **options_of(case))
     model.load(DummyLoader(CPU), reference)
     held = {}
-    of_rope = ("cos_sin", "_axes")
-    for value in (value for module in model.modules() for name, value in vars(module).items() if name not in of_rope):
+    for value in (value for module in model.modules() for value in vars(module).values()):
         for tensor in filter(torch.is_tensor, [value, *getattr(value, "__dict__", {}).values()]):
             held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-    tables = {module.cos_sin.untyped_storage().data_ptr() for module in model.modules() if hasattr(module, "cos_sin")}
+    of_rope = (value for module in model.modules() if hasattr(module, "cos_sin") for value in vars(module).values())
+    tables = {tensor.untyped_storage().data_ptr() for tensor in filter(torch.is_tensor, of_rope)}
     assert model.weight_bytes() == sum(size for address, size in held.items() if address not in tables)
     assert model.weight_bytes() < build(twin, tp=2, rank=1, dtype="bfloat16").weight_bytes()
 
