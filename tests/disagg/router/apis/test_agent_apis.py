@@ -548,6 +548,11 @@ def test_the_translations_and_the_log_work_with_vllm_and_either_header_carries_t
         [tool] = doubles.ask("decode-0", "/seen")[-1]["body"]["tools"]
         assert [*tool, *tool["function"]] == ["type", "function", "name", "description", "parameters", "strict"]
 
+        image = {"role": "user", "content": [{"type": "input_image", "image_url": IMAGE["image_url"]["url"]}]}
+        responses.create(model="m", input=[image, {"role": "user", "content": "a b"}], max_output_tokens=2)
+        [part] = doubles.ask("decode-0", "/seen")[-1]["body"]["messages"][0]["content"]
+        assert part.items() >= IMAGE.items()
+
         doubles.router.drain()
         statuses = [
             requests.get(doubles.url + path, timeout=30).status_code for path in ("/live", "/health", "/status")
