@@ -19,7 +19,7 @@ from disagg.router.admin import admin_routes
 from disagg.router.admission import AdmissionControl
 from disagg.router.apis.events import ChatHandler
 from disagg.router.apis.missing_routes import missing_routes
-from disagg.router.apis.native import chat, completions, tokenize
+from disagg.router.apis.native import chat, completions, generate_tokens, tokenize
 from disagg.router.apis.native.serving import ServedModel, list_models, retrieve_model
 from disagg.router.apis.native.versions import ModelVersions
 from disagg.router.apis.text.tokenizer import ModelTokenizer
@@ -73,6 +73,7 @@ def chat_routes(complete: GenerationHandler, updates: ChatHandler, to_tokens: Js
 def native_routes(models: ModelVersions) -> list[web.RouteDef]:
     return [
         generation_route("/v1/completions", models.for_generation(completions.create_completion)),
+        generation_route("/inference/v1/generate", models.for_generation(generate_tokens.generate_tokens)),
         *chat_routes(
             models.for_generation(chat.create_chat_completion),
             models.for_generation(chat.chat_updates),

@@ -50,6 +50,7 @@ ADVICE = {
     ),
     "set HF_TOKEN in the environment": "hf_token",
     "set HF_HUB_CACHE in the environment": "download_dir",
+    "leave it out: the trainers' routes need only --admin-key": "weight_transfer_config",
     "choose GPUs with --gpus": "device_ids",
     "the API does not check clients' certificates, so put a proxy in front of it": "ssl_ca_certs ssl_cert_reqs",
     "leave it out: `disagg apply` reloads the TLS files": "enable_ssl_refresh",

@@ -18,7 +18,7 @@ import ray
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from launcher.config.access import KEY_VARIABLE
+from launcher.config.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from launcher.errors import Failed, refusing_unwritable
 from launcher.processes import PRIVATE_UMASK, ProcessTree, make_own_logs_private
 from launcher.ray.actors import count_threads
@@ -51,7 +51,7 @@ class PrivateRay:
             # Unless its home holds this file, Ray's dashboard calls cloud metadata addresses.
             (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         env = {
-            **{name: value for name, value in os.environ.items() if name != KEY_VARIABLE},
+            **{name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, ADMIN_KEY_VARIABLE)},
             **PRIVATE_RAY_ENV,
             "HOME": str(self._folder),
             "PYTHONUSERBASE": site.getuserbase(),

@@ -222,3 +222,13 @@ def test_the_state_folders_are_private_and_another_users_record_is_ignored(tmp_p
     assert len(all_records()) == 1
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     assert not all_records()
+
+
+def test_the_admin_key_comes_from_a_variable_and_is_never_an_api_key(monkeypatch):
+    monkeypatch.setenv("DISAGG_ADMIN_KEY", "hunter2")
+    config = load_config(None, {})
+    assert config.admin_key == "hunter2" and "hunter2" not in repr(config)
+    with pytest.raises(Refused, match="--admin-key is also an API key"):
+        load_config(None, {"api_key": ["other", "hunter2"]})
+    with pytest.raises(Refused, match="a key is empty"):
+        load_config(None, {"admin_key": " "})

@@ -328,3 +328,11 @@ def test_a_new_name_needs_no_drain():
     plans = two_by_two()
     wanted = as_specs(plans | {4: replace(plans[4], name="decode-7")})
     assert actions_if({}, wanted=wanted) == {4: ActionKind.CHANGE_ROLE}
+
+
+def test_a_crashed_instance_waits_for_the_wake_but_a_router_does_not():
+    desired = DesiredState.at_launch(Target(resolved()))
+    stopped = ServiceStatus(InstanceState.STOPPED, has_served=True)
+    actual = ActualState([stopped], {uid: ObservedInstance(spec, stopped) for uid, spec in desired.instances.items()})
+    assert {action.uid for action in next_actions(desired, actual)} == {ROUTER_UID, *desired.instances}
+    assert next_actions(desired, replace(actual, is_suspended=True)) == [(ActionKind.START, ROUTER_UID)]
