@@ -35,6 +35,7 @@ class Prompt(Struct, frozen=True, array_like=True, dict=True):
     cache_salt: str = ""  # differs between tenants
     weights: str = ""  # the fingerprint of the weights that compute it
     images: tuple[Image, ...] = ()  # in order
+    adapter: str = ""  # the digest of its LoRA adapter
 
     def __len__(self) -> int:
         return len(self.data) // TOKEN_BYTES

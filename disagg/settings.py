@@ -71,6 +71,8 @@ class EngineSettings:
     enforce_eager: bool = False
     enable_sleep_mode: bool = False  # on a GPU, weights and KV then come from CUDA's virtual memory API
     prefix_caching: bool = True
+    max_loras: int = 0  # the LoRA adapters that one batch can mix; 0 turns them off
+    max_lora_rank: int = 16
     speculate: DrafterKind | None = None
     target_gap_ms: float | None = None  # the inter-token latency target; None fills steps to max_num_batched_tokens
 
@@ -113,6 +115,7 @@ class RouterSettings:
     trust_remote_code: bool = False
     hf_overrides: str = "{}"  # as JSON
     chat_template: str | None = None  # its text; None takes the checkpoint's
+    adapters: tuple[tuple[str, str], ...] = ()  # the name and the digest of each LoRA adapter
     local_prefill_tokens: int | None = None  # if either of these is set, it decides instead of the predicted cost
     local_prefill_backlog: int | None = None
     roles_share_hardware: bool = True  # prefill and decode take turns on the same GPUs or cores

@@ -43,6 +43,7 @@ def uses():
         Activation,
         AttentionOptions,
         DeltaNetShape,
+        LoraWeights,
         PackedWeight,
         PagedCache,
         Routing,
@@ -80,6 +81,11 @@ def uses():
             options = AttentionOptions(0.1, dim, window, looks_ahead=True)
             gpu.attention((empty(16, 8, dim, dtype=dtype), None, None), cache, batch, options)
         gpu.rotate(empty(16, 48, 72, dtype=dtype)[:, :32], (ints, torch.empty(16, 72)), interleaved=False)
+
+    def lora(dtype, rank):
+        a, b = empty(8, 3 * rank, 512, dtype=dtype), empty(8, 384, rank, dtype=dtype)
+        weights = LoraWeights.of(a, b, ((0, 128, 0), (128, 256, 1), (256, 384, 2)))
+        gpu.add_lora(empty(16, 384, dtype=dtype), empty(16, 512, dtype=dtype), weights, ints, 1.0)
 
     def dense_attention(dtype, kv_dtype, dim):
         cache = KVTensor.allocate(KVLayout(1, 2, 8, dim, kv_dtype, 1), 32, "cpu")[0]
@@ -228,6 +234,8 @@ def uses():
         yield f"cache and send latents {pair}", lambda pair=pair: cache_and_send_latents(*pair)
     yield "wide linear", lambda: linear(half, 4096, SILU)
     yield "narrow linear", lambda: linear(half, 2048, GELU)
+    for pair in ((half, 16), (half, 64), (half, 256), ("float32", 16)):
+        yield f"LoRA {pair}", lambda pair=pair: lora(*pair)
     yield "experts", lambda: experts(half)
     yield "routing", route
     yield "all-reduce", lambda: all_reduce(half)

@@ -7,6 +7,7 @@ import threading
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from unittest.mock import patch
 
 import psutil
@@ -103,9 +104,11 @@ class ThreadWorker(Worker):
 
 
 class Stack(Client):
-    def __init__(self, folder, router, config=None):
+    def __init__(self, folder, router, config=None, adapters=None):
         self.folder, self.config = folder, config or parse_config(json.loads((folder / "config.json").read_text()))
         settings = RouterSettings("tiny", 2048, SECRET, port=0, local_prefill_tokens=0)  # always a hand-off
+        self.adapters = adapters or {}
+        settings = replace(settings, adapters=tuple((name, each.digest) for name, each in self.adapters.items()))
         self.router = RouterServer(replace(settings, **router), folder, self.config.vocab_size)
         super().__init__(f"http://127.0.0.1:{self.router.start()}")
         self.host_pools = HostPools()
@@ -134,6 +137,8 @@ class Stack(Client):
             eventually(lambda: self.errors or all(worker.stage == "ready" for worker in workers), 300)
         if self.errors:
             raise self.errors[0]
+        for worker, adapter in product(workers, self.adapters.values()):
+            worker.adapters.add(adapter)
         addresses = tuple(worker.addresses.control for worker in workers[:: settings.engine_ranks])
         plan = {"tp": settings.tp, "dp": settings.dp, "pp": settings.pp}
         info = InstanceInfo(name, name.split("-")[0], "ready", uuid.uuid4().hex, addresses, plan=plan)
@@ -175,9 +180,9 @@ class Stack(Client):
 
 
 @contextmanager
-def local_stack(folder, instances=None, router=None, config=None, **common):
+def local_stack(folder, instances=None, router=None, config=None, adapters=None, **common):
     """`instances` maps names such as decode-0 to their EngineSettings; `common` applies to all."""
-    stack = Stack(folder, router or {}, config)
+    stack = Stack(folder, router or {}, config, adapters)
     # A tiny model's timings are mostly noise, so an engine fetches a prefix only if a test's route says so.
     no_fetches = patch("disagg.router.backends.native_costs.TRANSFER_SECONDS", 60)
     no_fetches.start()

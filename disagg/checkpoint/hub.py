@@ -100,6 +100,18 @@ def download(
     return folder
 
 
+def download_adapter(adapter: str, config: str, weights: str) -> Path:
+    """Returns a LoRA adapter's folder. The other arguments are the names of its files."""
+    if Path(adapter).is_dir():
+        return Path(adapter)
+    if Path(adapter).exists() or adapter.startswith(("/", ".", "~")) or adapter.count("/") != 1:
+        raise Refused(f"{adapter} is neither a folder nor a hub name like org/adapter.")
+    folder = _snapshot_folder(adapter, None, config)
+    if not (folder / weights).exists():
+        fetch_files(adapter, folder, [weights])
+    return folder
+
+
 def absolute_location(model: str) -> str:
     """Makes a local model path absolute, so that it is valid in every process. Hub names are returned unchanged."""
     folder = Path(model).expanduser()

@@ -4,7 +4,7 @@ Connections to routers and to other engines are identified by name. The core put
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from copy import copy
 from functools import partial
 
@@ -63,6 +63,7 @@ class EngineCore:
         self.lockstep = lockstep
         self.steps = StepsInFlight(scheduler.settings.pp)
         self.expert_imbalance: ExpertImbalance | None = None  # the leader sets it
+        self.adapters: Container[str] = ()  # the digests of those that its ranks hold; the worker sets it
         self.is_suspended = False
         self._deferred: list[Callable[[float], None]] = []  # handlers of link events, which take the time
         self._info = info
@@ -138,6 +139,8 @@ class EngineCore:
                 self._deferred.append(partial(self.on_router_message, router, message))
             case AddRequest() if message.prompt.weights != self._info.weights:
                 self.outbox.send(router, TransferFailed(message.id, "the request is for other weights"))
+            case AddRequest() if message.prompt.adapter and message.prompt.adapter not in self.adapters:
+                self.outbox.send(router, TransferFailed(message.id, "the engine does not have the request's adapter"))
             case AddRequest() if message.send_to:
                 self._outgoing.add_request(message, router, now)
             case AddRequest() if message.receive_from:

@@ -19,6 +19,7 @@ from disagg.kernels.specs import (
     Activation,
     AttentionOptions,
     DeltaNetShape,
+    LoraWeights,
     PackedWeight,
     PagedCache,
     Routing,
@@ -155,6 +156,9 @@ class Kernels(Protocol):
 
     def gated_linear(self, x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:
         """activation(gate, up): [tokens, width]. gate_up is [2 * width, in], with the gate's rows first."""
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor, scale: float) -> None:
+        """In place, on [tokens, out]: out += scale * x @ A.T @ B.T, by each token's slot. Slot 0 adds nothing."""
 
     def expand(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         """Dequantizes one matrix to [rows, columns]."""

@@ -29,6 +29,7 @@ from disagg.kernels.specs import (
     SWIGLU_OAI_ALPHA,
     Activation,
     AttentionOptions,
+    LoraWeights,
     PackedWeight,
     Routing,
     StreamMixing,
@@ -77,6 +78,15 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 def add_linear(residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
     residual.addmm_(x, expand(weight, x.dtype).T, beta=int(keep_residual), alpha=scale)
+
+
+def add_lora(out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor, scale: float) -> None:
+    for slot in set(slots.tolist()) - {0}:
+        (rows,) = (slots == slot).nonzero(as_tuple=True)
+        b = weights.b[slot - 1]
+        parts = F.linear(x[rows], weights.a[slot - 1]).split(b.shape[1], 1)
+        update = torch.cat([F.linear(parts[part], b[start:end]) for start, end, part in weights.segments], 1)
+        out.index_add_(0, rows, update, alpha=scale)
 
 
 def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, gcd
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -29,6 +29,29 @@ class Activation(NamedTuple):
 
 SILU = Activation("silu")
 GELU = Activation("gelu")
+
+
+LORA_TILE_COLUMNS = 128
+
+
+class LoraWeights(NamedTuple):
+    """The adapters of one linear layer, which may be several matrices ("parts") fused along their outputs."""
+
+    a: Tensor  # [slots, parts * rank, in_features]
+    b: Tensor  # [slots, out_features, rank], with each adapter's scale multiplied in
+    segments: tuple[tuple[int, int, int], ...]  # runs of outputs: the first, the end, and their part
+    tiles: Tensor  # int32 [tiles, 3]: the segments cut to LORA_TILE_COLUMNS, with columns in units of `alignment`
+    alignment: int
+
+    @classmethod
+    def of(cls, a: Tensor, b: Tensor, segments: tuple[tuple[int, int, int], ...]) -> LoraWeights:
+        unit = gcd(8, *(end for _, end, _ in segments))
+        tiles = [
+            (first // unit, min(first + LORA_TILE_COLUMNS, end) // unit, part)
+            for start, end, part in segments
+            for first in range(start, end, LORA_TILE_COLUMNS)
+        ]
+        return cls(a, b, segments, a.new_empty(0).int().new_tensor(tiles), unit)
 
 
 PackedKind = Literal["fp8", "int4", "mxfp4"]

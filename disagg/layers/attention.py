@@ -46,7 +46,7 @@ class Attention(Module, ABC):
     def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """This rank's term of `__call__`, which the caller must all-reduce."""
         residual = None if residual is None else batch.outputs_of(residual)
-        return self._o_proj(self._attend(x, batch), residual, scale)
+        return self._o_proj(self._attend(x, batch), batch.output_slots, residual, scale)
 
     def write_cache(self, x: Tensor, batch: LayerBatch) -> None:
         """Writes the KV of x [tokens, hidden], and attends for no query. Kernels need a row, so one is computed."""
@@ -98,7 +98,9 @@ class GroupedQueryAttention(PagedAttention):
         self._rope = rope
         local = as_slice(self._heads, dim)
         q_size = config.num_heads * dim
-        o_proj = RowParallelLinear(context, f"{name}.o_proj", q_size, config.hidden_size, local, config.output_bias)
+        o_proj = RowParallelLinear(
+            context, f"{name}.o_proj", q_size, config.hidden_size, local, config.output_bias, context.lora
+        )
         super().__init__(context, o_proj)
         self._kv_spec = AttentionSpec(
             parts=2, num_heads=config.num_kv_heads, dim=dim, window=config.window, whole_tokens=config.image_tokens
@@ -110,7 +112,9 @@ class GroupedQueryAttention(PagedAttention):
         self.can_be_dense = not (config.window or config.sinks or config.image_tokens)
 
         input_size = config.input_size or config.hidden_size
-        self._qkv_proj = ColumnParallelLinear(context, input_size, self._projections(name), config.qkv_bias)
+        self._qkv_proj = ColumnParallelLinear(
+            context, input_size, self._projections(name), config.qkv_bias, context.lora
+        )
         self._q_norm = self._head_norm(context, f"{name}.q_norm")
         self._k_norm = self._head_norm(context, f"{name}.k_norm")
         self._sinks = None
@@ -139,7 +143,7 @@ class GroupedQueryAttention(PagedAttention):
 
     def _project(self, x: Tensor, batch: LayerBatch) -> QKV:
         spare_rows = self.kernels.spare_rows(batch.attention)  # padding, since cuDNN reads past the last token
-        heads = self._qkv_proj(x, spare_rows).view(len(x), -1, self.query_dim)
+        heads = self._qkv_proj(x, batch.adapter_slots, spare_rows).view(len(x), -1, self.query_dim)
         q, k, v = heads.split([len(self._heads), len(self._kv_heads), len(self._kv_heads)], 1)
         return q, k, v
 
@@ -186,7 +190,9 @@ class GatedAttention(GroupedQueryAttention):
         self, context: BuildContext, name: str, config: GroupedQueryConfig, rope: RotaryEmbedding | None
     ) -> None:
         super().__init__(context, name, config, rope)
-        self._gate_proj = ColumnParallelLinear(context, config.hidden_size, self._halves(name, 1), config.qkv_bias)
+        self._gate_proj = ColumnParallelLinear(
+            context, config.hidden_size, self._halves(name, 1), config.qkv_bias, context.lora
+        )
 
     def _halves(self, name: str, half: int) -> list[Projection]:
         """The rows of q_proj with each local head's query (half 0) or gate (half 1)."""
@@ -199,4 +205,4 @@ class GatedAttention(GroupedQueryAttention):
         return self._halves(name, 0) + super()._projections(name)[1:]
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
-        return super()._attend(x, batch) * self._gate_proj(batch.outputs_of(x)).sigmoid_()
+        return super()._attend(x, batch) * self._gate_proj(batch.outputs_of(x), batch.output_slots).sigmoid_()

@@ -8,6 +8,7 @@ from math import ceil
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from disagg.kernels.specs import PagedCache, RowPositions
+from disagg.layers.lora import LoraShape
 from disagg.layers.module import Tensor
 from disagg.layers.quant.interface import WeightFormat
 from disagg.layers.quant.unquantized import UnquantizedFormat
@@ -103,6 +104,7 @@ class BuildContext:
     ep: Communicator  # divides experts
     stage: int = 0  # this rank's pipeline stage
     num_stages: int = 1
+    lora: LoraShape | None = None  # None if the engine takes no adapters
 
     def unquantized(self) -> BuildContext:
         """A context for the matrices that a model family's checkpoints never quantize."""
@@ -139,6 +141,7 @@ class LayerBatch:
     table_offsets: Tensor  # [tokens]: where each token's sequence starts in the flattened block tables
     caches: list[PagedCache]  # those of the layer's CompositeSpec, in its order
     picks: Tensor | None  # [tokens, top_k]: the entries that the latest indexer selected, for later layers to reuse
+    adapter_slots: Tensor | None = None  # [tokens] (see lora.py); None if no token has an adapter
     # A layer's last all-reduce may also compute the next layer's `input_norm`, and leave the result in `normed`.
     next_norm: RMSNorm | None = None
     normed: Tensor | None = None  # [tokens, hidden]
@@ -150,6 +153,10 @@ class LayerBatch:
     @property
     def output_positions(self) -> RowPositions:
         return RowPositions(self.outputs_of(self.positions), self.outputs_of(self.table_offsets))
+
+    @property
+    def output_slots(self) -> Tensor | None:
+        return None if self.adapter_slots is None else self.outputs_of(self.adapter_slots)
 
     def outputs_of(self, x: Tensor) -> Tensor:
         """Selects `output_rows`, if set: [tokens, ...] -> [rows, ...]"""

@@ -61,7 +61,9 @@ class GatedDeltaNet(Attention):
         num_value_heads = config.num_key_heads * shape.group_size
         local_values = as_slice(heads, shape.group_size * shape.value_dim)
         value_size = num_value_heads * shape.value_dim
-        o_proj = RowParallelLinear(context, f"{name}.out_proj", value_size, config.hidden_size, local_values)
+        o_proj = RowParallelLinear(
+            context, f"{name}.out_proj", value_size, config.hidden_size, local_values, lora=context.lora
+        )
         super().__init__(context, o_proj)
         self.cache_spec = self._state = StateSpec(config.num_key_heads, shape.state_rows, shape.value_dim)
         self._shape = shape
@@ -70,9 +72,9 @@ class GatedDeltaNet(Attention):
 
         stored = [locate(head) for head in heads]
         qkvz = [part for each in stored for part in each.qkv] + [each.output_gate for each in stored]
-        self._qkvz_proj = ColumnParallelLinear(context, config.hidden_size, qkvz)
+        self._qkvz_proj = ColumnParallelLinear(context, config.hidden_size, qkvz, lora=context.lora)
         gates = [each.beta for each in stored] + [each.step for each in stored]
-        self._gates_proj = ColumnParallelLinear(context, config.hidden_size, gates)
+        self._gates_proj = ColumnParallelLinear(context, config.hidden_size, gates, lora=context.lora)
 
         taps_shape = (config.num_channels, 1, shape.kernel_size)
         channels = [part for head in heads for part in config.channels_of(head)]
@@ -108,9 +110,9 @@ class GatedDeltaNet(Attention):
 
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         shape = self._shape
-        qkv, gate = self._qkvz_proj(x).tensor_split([self._num_heads * shape.channels], 1)
+        qkv, gate = self._qkvz_proj(x, batch.adapter_slots).tensor_split([self._num_heads * shape.channels], 1)
         qkv = qkv.unflatten(1, (self._num_heads, -1))
-        gates = self._gates_proj(x)
+        gates = self._gates_proj(x, batch.adapter_slots)
         if self.kept_inputs and len(x) <= len(self.kept_inputs[0]):
             for kept, inputs in zip(self.kept_inputs, (qkv, gates), strict=True):
                 kept[: len(x)] = inputs

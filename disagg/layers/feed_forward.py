@@ -61,19 +61,24 @@ class MLP(FeedForward):
         gate, up, down = names
         local = context.shard_width(width)
         projections = [Projection(f"{name}.{part}", width, as_slice(local)) for part in (gate, up)]
-        self.gate_up_proj = ColumnParallelLinear(context, hidden_size, projections)
-        self.down_proj = RowParallelLinear(context, f"{name}.{down}", width, hidden_size, as_slice(local))
+        self.gate_up_proj = ColumnParallelLinear(context, hidden_size, projections, lora=context.lora)
+        self.down_proj = RowParallelLinear(
+            context, f"{name}.{down}", width, hidden_size, as_slice(local), lora=context.lora
+        )
         self.local_width = len(local)
         self._activation = activation
 
     def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
         yield from ()
+        slots = batch.output_slots
         if len(x) <= MAX_ROWS:
-            return self.down_proj(self.gate_up_proj.gated(x, self._activation), residual, scale)
+            return self.down_proj(self.gate_up_proj.gated(x, slots, self._activation), slots, residual, scale)
         out = x.new_zeros(x.shape) if residual is None else residual
-        num_parts = ceil(len(x) / MAX_ROWS)
-        for x_part, out_part in zip(x.chunk(num_parts), out.chunk(num_parts), strict=True):
-            self.down_proj(self.gate_up_proj.gated(x_part, self._activation), out_part, scale)
+        num_rows = ceil(len(x) / ceil(len(x) / MAX_ROWS))
+        for start in range(0, len(x), num_rows):
+            rows = slice(start, start + num_rows)
+            own = None if slots is None else slots[rows]
+            self.down_proj(self.gate_up_proj.gated(x[rows], own, self._activation), own, out[rows], scale)
         return out
 
 
@@ -210,18 +215,18 @@ class SharedExperts(Module):
         self.local_width = self._mlp.local_width
         self._max_side_stream_tokens = 0 if os.environ.get(SERIAL_VARIABLE) == "1" else MAX_SIDE_STREAM_TOKENS
 
-    def start(self, x: Tensor) -> Callable[[], Tensor]:
+    def start(self, x: Tensor, slots: Tensor | None) -> Callable[[], Tensor]:
         """Returns a function that waits for this rank's partial sum. Small batches run on a side stream."""
         if len(x) <= self._max_side_stream_tokens:
-            return self.kernels.start_on_side_stream(self._partial_sum, x)
-        result = self._partial_sum(x)
+            return self.kernels.start_on_side_stream(lambda x: self._partial_sum(x, slots), x)
+        result = self._partial_sum(x, slots)
         return lambda: result
 
-    def _partial_sum(self, x: Tensor) -> Tensor:
-        activations = self._mlp.gate_up_proj.gated(x, self._activation)
+    def _partial_sum(self, x: Tensor, slots: Tensor | None) -> Tensor:
+        activations = self._mlp.gate_up_proj.gated(x, slots, self._activation)
         if self._gate:
             activations *= (x @ self._gate.data.T).sigmoid()
-        return self._mlp.down_proj(activations)
+        return self._mlp.down_proj(activations, slots)
 
 
 class MoE(FeedForward):
@@ -244,8 +249,9 @@ class MoE(FeedForward):
 
     def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
         token_ids = batch.outputs_of(batch.token_ids) if self._router.needs_token_ids else None
+        slots = batch.output_slots  # kept here, as a side stream may read it until the end
         # Only TP rank 0 keeps the residual, so that the all-reduce adds it once.
-        epilogue = Epilogue(residual, self._tp.rank == 0, scale, self._shared.start(x) if self._shared else None)
+        epilogue = Epilogue(residual, self._tp.rank == 0, scale, self._shared.start(x, slots) if self._shared else None)
         if batch.dp_max_tokens:
             return epilogue.apply((yield from self._routed_across_ranks(x, token_ids, batch)))
         return self._experts(*self._route(x, token_ids), epilogue)

@@ -42,7 +42,9 @@ class LatentAttention(PagedAttention):
         hidden_size = config.hidden_size
         heads = context.tp.shard(config.num_heads)
         v_size = config.num_heads * config.v_head_dim
-        o_proj = RowParallelLinear(context, f"{name}.o_proj", v_size, hidden_size, as_slice(heads, config.v_head_dim))
+        o_proj = RowParallelLinear(
+            context, f"{name}.o_proj", v_size, hidden_size, as_slice(heads, config.v_head_dim), lora=context.lora
+        )
         super().__init__(context, o_proj)
         self.query_dim = config.kv_lora_rank + config.qk_rope_head_dim
         self._latent = AttentionSpec(parts=1, num_heads=1, dim=self.query_dim, rotated_dim=config.qk_rope_head_dim)
@@ -57,14 +59,14 @@ class LatentAttention(PagedAttention):
         q_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
         q_name = "q_b_proj" if config.q_lora_rank else "q_proj"
         q_proj = Projection(f"{name}.{q_name}", config.num_heads * q_dim, as_slice(heads, q_dim))
-        self._q_proj = ColumnParallelLinear(context, config.q_lora_rank or hidden_size, [q_proj])
+        self._q_proj = ColumnParallelLinear(context, config.q_lora_rank or hidden_size, [q_proj], lora=context.lora)
         if config.q_lora_rank:
             q_a_proj = Projection(f"{name}.q_a_proj", config.q_lora_rank)
-            self._q_a_proj = ColumnParallelLinear(context, hidden_size, [q_a_proj])
+            self._q_a_proj = ColumnParallelLinear(context, hidden_size, [q_a_proj], lora=context.lora)
             self._q_a_norm = RMSNorm(context, f"{name}.q_a_layernorm", config.q_lora_rank, config.norm_eps)
 
         kv_a_proj = Projection(f"{name}.kv_a_proj_with_mqa", self.query_dim)
-        self._kv_a_proj = ColumnParallelLinear(context, hidden_size, [kv_a_proj])
+        self._kv_a_proj = ColumnParallelLinear(context, hidden_size, [kv_a_proj], lora=context.lora)
         self._kv_a_norm = RMSNorm(context, f"{name}.kv_a_layernorm", config.kv_lora_rank, config.norm_eps)
         kv_dim = config.qk_nope_head_dim + config.v_head_dim
         kv_b_shape = (config.num_heads * kv_dim, config.kv_lora_rank)
@@ -87,12 +89,12 @@ class LatentAttention(PagedAttention):
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         config = self._config
         rank = config.kv_lora_rank
-        latent, k_rope = self._kv_a_proj(x).split([rank, config.qk_rope_head_dim], 1)
+        latent, k_rope = self._kv_a_proj(x, batch.adapter_slots).split([rank, config.qk_rope_head_dim], 1)
         k = self._with_rope_part(k_rope[:, None])
         k[:, 0, :rank] = self._kv_a_norm(latent)
 
-        q_input = self._q_a_norm(self._q_a_proj(x)) if config.q_lora_rank else x
-        heads = self._q_proj(q_input).view(len(x), self.num_local_heads, -1)
+        q_input = self._q_a_norm(self._q_a_proj(x, batch.adapter_slots)) if config.q_lora_rank else x
+        heads = self._q_proj(q_input, batch.adapter_slots).view(len(x), self.num_local_heads, -1)
         q_nope, q_rope = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
         q = self._with_rope_part(q_rope)
         rope = (batch.positions, self._rope.cos_sin)

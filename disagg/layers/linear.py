@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from disagg.kernels.specs import Activation
 from disagg.layers.context import BuildContext
+from disagg.layers.lora import Lora, LoraShape
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight
 from disagg.layers.quant.interface import Matrix
 
@@ -18,23 +19,39 @@ class Projection(NamedTuple):
     local_features: slice = ALL  # the output features that this rank computes
 
 
+def _lora(matrices: Sequence[Matrix], shape: LoraShape | None) -> Lora | None:
+    return Lora(matrices, shape) if shape else None
+
+
 class ColumnParallelLinear(Module):
     """Each rank computes a shard of the outputs. Several projections of one input are fused into one GEMM."""
 
     def __init__(
-        self, context: BuildContext, in_features: int, projections: Sequence[Projection], bias: bool = False
+        self,
+        context: BuildContext,
+        in_features: int,
+        projections: Sequence[Projection],
+        bias: bool = False,
+        lora: LoraShape | None = None,
     ) -> None:
+        """With `lora`, it takes adapters, and every call must pass its tokens' adapter `slots`."""
         matrices = [Matrix(name, (size, in_features), (local,)) for name, size, local in projections]
         biases = [TensorSlice(f"{name}.bias", (size,), (local,)) for name, size, local in projections]
         self._method = context.weight_format.linear(matrices)
         self._bias = Weight(biases, context.dtype) if bias else None
+        self._lora = _lora(matrices, lora)
 
-    def __call__(self, x: Tensor, spare_rows: int = 0) -> Tensor:
+    def __call__(self, x: Tensor, slots: Tensor | None = None, spare_rows: int = 0) -> Tensor:
         """[tokens, in_features] -> [tokens, local features], followed in memory by `spare_rows` rows of zeros."""
-        return self._method.apply(x, self._bias.data if self._bias else None, spare_rows)
+        out = self._method.apply(x, self._bias.data if self._bias else None, spare_rows)
+        if self._lora and slots is not None:
+            self._lora.add_to(out, x, slots)
+        return out
 
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+    def gated(self, x: Tensor, slots: Tensor | None, activation: Activation) -> Tensor:
         """For a gate and an up projection with no bias: activation(gate(x), up(x))."""
+        if self._lora and slots is not None:
+            return self.kernels.activate(self(x, slots), activation)
         return self._method.apply_gated(x, activation)
 
 
@@ -49,19 +66,24 @@ class RowParallelLinear(Module):
         out_features: int,
         local_features: slice,
         bias: bool = False,
+        lora: LoraShape | None = None,
     ) -> None:
+        matrices = [Matrix(name, (out_features, in_features), (ALL, local_features))]
+        self._lora = _lora(matrices, lora)
         self._is_first_rank = context.tp.rank == 0
         self._out_features = out_features
-        self._method = context.weight_format.linear([Matrix(name, (out_features, in_features), (ALL, local_features))])
+        self._method = context.weight_format.linear(matrices)
         self._bias = Weight([TensorSlice(f"{name}.bias", (out_features,))], context.dtype) if bias else None
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    def __call__(self, x: Tensor, slots: Tensor | None, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """x [tokens, local features] -> this rank's term of residual + scale * linear(x), written over `residual`.
 
         Only rank 0 includes the residual and the bias, so that the all-reduce adds them once.
         """
         out = x.new_empty(len(x), self._out_features) if residual is None else residual
         self._method.apply_and_add(x, out, scale, keep_residual=residual is not None and self._is_first_rank)
+        if self._lora and slots is not None:
+            self._lora.add_to(out, x, slots, scale)
         if self._bias and self._is_first_rank:
             out.add_(self._bias.data, alpha=scale)
         return out

@@ -6,7 +6,7 @@ other work between layers, such as sending KV (see runner/forward.py).
 
 from abc import ABC, abstractmethod
 from copy import copy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, get_args
 
 from disagg.cache.groups import CacheSpec, SharedKVSpec, StateSpec
@@ -14,6 +14,7 @@ from disagg.layers.attention import Attention, GroupedQueryConfig
 from disagg.layers.context import BuildContext, Communicator, LayerBatch, Pausing, run_through
 from disagg.layers.feed_forward import FeedForward
 from disagg.layers.linear import VocabParallelEmbedding
+from disagg.layers.lora import LoraShape
 from disagg.layers.module import Module, Tensor, WeightLoader
 from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.config import LOAD_TIME_FP8, Quantization, QuantizedFormat, UnknownScheme, parse_quantization
@@ -101,7 +102,7 @@ class Decoder(Module):
 
     def __init__(self, context: BuildContext, config: "ModelConfig", layers: list[DecoderLayer]) -> None:
         """`layers` are those of all stages."""
-        self.context = context
+        self.context = replace(context, lora=None)  # a draft layer is built from it, and takes no adapters
         self.config = config
         self.cache_specs: list[CacheSpec] = [layer.attention.cache_spec for layer in layers]
         self.stage_starts = config.stage_starts(context.num_stages)
@@ -289,7 +290,8 @@ class ModelConfig(ABC):
         """One rank's shard of the model, with no weights loaded yet."""
         if self.overflows_float16 and settings.dtype == "float16":
             raise Refused("This model's activations overflow float16. Use --dtype bfloat16.")
-        context = BuildContext(settings.dtype, self._weight_format(settings), tp, ep, stage, settings.pp)
+        lora = LoraShape(settings.max_loras, settings.max_lora_rank, settings.dtype) if settings.max_loras else None
+        context = BuildContext(settings.dtype, self._weight_format(settings), tp, ep, stage, settings.pp, lora)
         ropes = [self.layer_rope(index) for index in range(self.num_layers)]
         tables = {rope: RotaryEmbedding(rope, settings.max_model_len) if rope else None for rope in ropes}
         layers = [self.build_layer(context, index, tables[rope]) for index, rope in enumerate(ropes)]

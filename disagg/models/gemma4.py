@@ -170,7 +170,7 @@ class SharedKVAttention(GroupedQueryAttention):
         return super()._projections(name)[:1]
 
     def _project(self, x: Tensor, batch: LayerBatch) -> QKV:
-        return self._qkv_proj(x).view(len(x), -1, self.query_dim), None, None
+        return self._qkv_proj(x, batch.adapter_slots).view(len(x), -1, self.query_dim), None, None
 
 
 class ExpertsBesideMLP(Module):

@@ -15,6 +15,7 @@ ADMIN_ROUTES = {
         *("/pause", "/resume", "/sleep", "/wake_up", "/reset_prefix_cache", "/collective_rpc"),
         *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"),
         *("/start_weight_update", "/update_weights", "/finish_weight_update"),
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ),
 }
 NEEDS_ADMIN = (

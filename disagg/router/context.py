@@ -17,3 +17,12 @@ class RequestContext:
     summary: RequestSummary  # for the log and the metrics; each layer fills in what it knows
     ticket: Ticket
     version: int | None = None  # of the model; the dispatcher chooses it once
+    adapter: str = ""  # the digest of its LoRA adapter
+
+    def use_adapter(self, digest: str) -> None:
+        self.adapter = digest
+        self.summary.fingerprint = self.fingerprint_of(self.summary.fingerprint)
+
+    def fingerprint_of(self, base_weights: str | None) -> str | None:
+        """The `system_fingerprint` of an answer from an instance with these weights."""
+        return f"{base_weights}+{self.adapter[:12]}" if base_weights and self.adapter else base_weights

@@ -165,7 +165,8 @@ class Dispatcher(Generic[EndpointT]):
                 try:
                     if watched.is_isolated:
                         await self._isolate(request, placement, watched)
-                    fingerprint = request.context.summary.fingerprint = placement.decode.instance.fingerprint
+                    fingerprint = request.context.fingerprint_of(placement.decode.instance.fingerprint)
+                    request.context.summary.fingerprint = fingerprint
                     span: WeightSpan | None = WeightSpan(request.num_generated, fingerprint)
                     watched.start(silent_seconds if request.is_silent else None)
                     async with aclosing(request.attempt(placement)) as outputs:

@@ -187,6 +187,10 @@ class RouterServer:
         """The incarnations whose crash the supervisor should not count against --max-restarts."""
         return self._call_on_loop(self._pool.quarantine.blamed_on_requests)
 
+    def adapters_in_use(self) -> set[str]:
+        """The digests of the adapters that requests in progress may use."""
+        return self._call_on_loop(lambda: self._models.adapters_in_use() if self._models else set())
+
     def drain(self) -> None:
         """Refuses new requests, and lets those in progress finish."""
         self._admission.draining = True

@@ -30,6 +30,7 @@ class BatchSections(NamedTuple, Generic[T]):
     token_ids: T  # [tokens]; those of decodes are filled in on the device
     positions: T  # [tokens]
     rope_positions: T  # [tokens] with M-RoPE, and otherwise empty
+    adapter_slots: T  # [tokens] in a shape that has adapters, and otherwise empty
     table_offsets: T  # [tokens]: where each token's sequence begins in the block tables
     slot_mappings: T  # [cache groups, tokens], each row aligned
     decode_request_indices: T  # [decodes]: their indices in RequestStates.input_tokens
@@ -58,6 +59,7 @@ class BatchShape:
     num_sequences: int = 0
     one_dense_prefill: bool = False  # the batch is a single prompt's first chunk, which uses dense attention
     halves: "tuple[BatchShape, BatchShape] | None" = None  # see dual_batch.py
+    has_adapters: bool = False  # steps with none have graphs of their own, with no LoRA kernels
 
     def holds(self, other: "BatchShape") -> bool:
         return (
@@ -67,6 +69,7 @@ class BatchShape:
             and self.num_samples >= other.num_samples
             and self.num_sequences >= other.num_sequences
             and self.one_dense_prefill == other.one_dense_prefill
+            and self.has_adapters >= other.has_adapters
         )
 
     @property
@@ -121,6 +124,7 @@ def _sections(
         token_ids=shape.num_tokens,
         positions=shape.num_tokens,
         rope_positions=shape.num_tokens * has_mrope,
+        adapter_slots=shape.num_tokens * shape.has_adapters,
         table_offsets=shape.num_tokens,
         slot_mappings=num_groups * aligned(shape.num_tokens),
         decode_request_indices=shape.num_decodes,
@@ -179,6 +183,7 @@ class BatchBuilder:
             num_samples=max(1, len(self._sample_spans)),
             num_sequences=max(1, len(self._spans)),
             one_dense_prefill=len(chunks) == len(self.dense_prefills) == 1 and not chunks[0].start,
+            has_adapters=any(layout.states[chunk.id].adapter_slot for chunk in chunks),
         )
 
     def num_ints(self, shape: BatchShape) -> int:
@@ -200,6 +205,9 @@ class BatchBuilder:
         if layout.rope_shifts:
             out.rope_positions[: len(positions)] = layout.rope_shifts.apply(positions, table_offsets)
         out.table_offsets[: len(positions)] = table_offsets
+        if shape.has_adapters:
+            slots = [layout.states[chunk.id].adapter_slot for chunk in self._chunks]
+            out.adapter_slots[: len(positions)] = np.repeat(slots, [chunk.num_tokens for chunk in self._chunks])
         slot_mappings = out.slot_mappings.reshape(len(layout.states.block_sizes), -1)[:, : len(positions)]
         for group, block_size in enumerate(layout.states.block_sizes):
             block_indices, block_offsets = np.divmod(positions, block_size)

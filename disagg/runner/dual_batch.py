@@ -21,7 +21,7 @@ def split_shape(decodes: BatchShape) -> BatchShape:
     if decodes.num_tokens < MIN_SPLIT_TOKENS:
         return decodes
     size = ceil(decodes.num_tokens / 2)
-    half = BatchShape(size, num_decodes=size, num_samples=size, num_sequences=size)
+    half = BatchShape(size, num_decodes=size, num_samples=size, num_sequences=size, has_adapters=decodes.has_adapters)
     return replace(decodes, halves=(half, half))
 
 

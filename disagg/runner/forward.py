@@ -114,6 +114,7 @@ def layer_batch(
         batch.inputs.table_offsets,
         paged_caches,
         picks,
+        batch.inputs.adapter_slots if len(batch.inputs.adapter_slots) else None,
     )
 
 

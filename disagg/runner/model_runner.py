@@ -17,6 +17,7 @@ from disagg.kernels.interface import QueryShape
 from disagg.layers.attention import Attention, PagedAttention
 from disagg.models.base import Decoder
 from disagg.protocol import SamplingParams
+from disagg.runner.adapters import Adapters
 from disagg.runner.batch import STATE_CHANGE_INTS, Batch, BatchBuilder, BatchLayout, BatchShape
 from disagg.runner.drafters.draft_layer import LayerDrafter
 from disagg.runner.drafters.draft_model import ModelDrafter
@@ -87,7 +88,9 @@ class ModelRunner:
         settings: EngineSettings,
         device: torch.device,
         kv_allocator: Allocator | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
+        self._adapters = adapters
         self._model = model
         self._settings = settings
         self._device = device
@@ -155,6 +158,9 @@ class ModelRunner:
             changes = []
         for new in plan.new_sequences:
             self._sampler.add(self._states[new.id])
+            if new.adapter:
+                assert self._adapters
+                self._states[new.id].adapter_slot = self._adapters.take_slot(new.adapter, self._states.adapter_slots())
             if self._drafter:
                 self._drafter.add(self._states[new.id])
         for chunk in plan.chunks:
@@ -341,8 +347,6 @@ class ModelRunner:
         """The shapes of the CUDA graphs, in the order in which a step tries them."""
         settings = self._settings
         shapes = self._decode_shapes
-        if settings.dual_batch_overlap:
-            shapes = list(map(split_shape, shapes))
         if not self.in_lockstep:
             shapes += prefill_shapes(min(settings.max_num_batched_tokens, settings.max_model_len), self._layout)
             max_mixed_tokens = min(settings.max_num_batched_tokens, self._max_mixed_tokens)
@@ -350,7 +354,10 @@ class ModelRunner:
         elif not settings.dual_batch_overlap:  # which splits steps with prompts eagerly
             max_mixed_tokens = min(settings.max_num_batched_tokens, max_lockstep_tokens(settings.dp))
             shapes += mixed_shapes(max_mixed_tokens, settings.max_num_seqs, self._layout)
-        return shapes
+        if self._adapters:  # ranks in lockstep must replay the same graph, whichever of them has an adapter
+            adapted = [replace(shape, has_adapters=True) for shape in shapes]
+            shapes = adapted if self.in_lockstep else shapes + adapted
+        return list(map(split_shape, shapes)) if settings.dual_batch_overlap else shapes
 
     @property
     def _decode_shapes(self) -> list[BatchShape]:

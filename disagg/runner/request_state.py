@@ -1,5 +1,6 @@
 """The runner's persistent state for each sequence. A sequence's `index` is its batch slot: its row in every table."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from math import ceil
@@ -23,6 +24,7 @@ class RequestState:
     num_prompt_tokens: int
     num_blocks: list[int]  # in each cache group
     images: tuple[Image, ...] = ()
+    adapter_slot: int = 0
 
 
 class RequestStates:
@@ -59,6 +61,9 @@ class RequestStates:
 
     def __getitem__(self, sequence_id: int) -> RequestState:
         return self._states[sequence_id]
+
+    def adapter_slots(self) -> Iterator[int]:
+        return (state.adapter_slot for state in self._states.values())
 
     def remove(self, sequence_id: int) -> None:
         self._free_indices.append(self._states.pop(sequence_id).index)

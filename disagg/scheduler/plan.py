@@ -22,6 +22,7 @@ class NewSequence(Struct, frozen=True, array_like=True):
     num_prompt_tokens: int
     params: SamplingParams
     images: tuple[Image, ...] = ()
+    adapter: str = ""
 
 
 class Chunk(Struct, frozen=True, array_like=True):

@@ -35,6 +35,7 @@ MAX_YIELD_SECONDS = 20.0  # until it has waited this long, the queue's head lets
 @dataclass
 class SequenceQueues:
     max_num_seqs: int
+    max_loras: int
     cache: CacheManager
     transfers: Transfers
     handoffs: HandoffManager
@@ -83,10 +84,22 @@ class SequenceQueues:
         is_overtaking = sequence is not self.waiting[0]  # it must leave a slot and blocks for the queue's head
         if len(self.running) + is_overtaking >= self.max_num_seqs:
             return False
+        if sequence.adapter and not self._has_adapter_slot(sequence):
+            return False
         is_mostly_cached = 2 * hit.num_tokens >= len(sequence.token_ids)
         leaves_blocks = is_overtaking and not (is_mostly_cached and self._head_yields())
         reserved_tokens = len(self.waiting[0].token_ids) if leaves_blocks else 0
         return self.cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
+
+    def _has_adapter_slot(self, sequence: Sequence) -> bool:
+        """Sequences ahead of it in the queue claim their slots first, or busy adapters could keep them out for ever."""
+        claimed = {each.adapter for each in self.running if each.adapter}
+        for each in self.waiting:
+            if each.adapter:
+                claimed.add(each.adapter)
+            if each is sequence or len(claimed) > self.max_loras:
+                break
+        return len(claimed) <= self.max_loras
 
     def _head_yields(self) -> bool:
         """The blocks that the head waits for may hold the very KV of those behind it, which should use it first."""

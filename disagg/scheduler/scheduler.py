@@ -62,6 +62,7 @@ class Scheduler:
         )
         self.queues = SequenceQueues(
             settings.max_num_seqs,
+            settings.max_loras,
             cache,
             self.transfers,
             self.handoffs,
@@ -302,7 +303,9 @@ class Scheduler:
 
         if not sequence.capacity_in_runner:
             token_ids = sequence.token_ids.tobytes()
-            new = NewSequence(sequence.id, token_ids, sequence.num_prompt_tokens, sequence.params, sequence.images)
+            new = NewSequence(
+                sequence.id, token_ids, sequence.num_prompt_tokens, sequence.params, sequence.images, sequence.adapter
+            )
             self._new_sequences.append(new)
         new_blocks = sequence.take_new_blocks()
 

@@ -43,6 +43,7 @@ class Sequence:
 
         self.token_ids = array("i", request.prompt.data)
         self.images = request.prompt.images
+        self.adapter = request.prompt.adapter
         self.num_prompt_tokens = request.num_prompt_tokens
         self.num_submitted_tokens = len(self.token_ids)  # more than the prompt, if this resumes an earlier attempt
         self.num_computed_tokens = 0  # their KV is in the cache, or will be before any later step runs

@@ -23,6 +23,7 @@ from disagg.checkpoint.digests import LoadedFiles
 from disagg.core.engine_core import EngineCore, describe_engine
 from disagg.core.lockstep import Lockstep, StepAnnouncement
 from disagg.models.base import Decoder, ModelConfig
+from disagg.runner.adapters import Adapters
 from disagg.runner.memory import count_blocks
 from disagg.runner.model_runner import ModelRunner, release_cached_memory
 from disagg.scheduler.mask_jobs import ConstraintManager
@@ -88,6 +89,7 @@ class Worker:
         self.stage = "starting"
         self.last_heartbeat = time.monotonic()  # when it last made progress, during startup too
         self.weights: RankWeights | None = None
+        self.adapters: Adapters | None = None
         self.refusal: str | None = None  # why the last `maintain` could not be done; the rank is still suspended
 
     def run(
@@ -212,6 +214,7 @@ class Worker:
         self._open_tiers(model, device)
         ranks = InstanceRanks(self._rank, settings.world_size, self._host, store, self._check_requests)
         self.weights = RankWeights(model, settings, self._folder, self._received, device, ranks, self._on_loaded)
+        self.adapters = Adapters(model, settings.max_loras, device) if settings.max_loras else None
         return model
 
     def _open_tiers(self, model: Decoder, device: torch.device) -> RankTiers:
@@ -241,7 +244,7 @@ class Worker:
         num_blocks = int(self._pipeline.minimum(stage_blocks) if self._pipeline else stage_blocks)
         log.info("KV cache: %d blocks of %d tokens", num_blocks, settings.block_size)
         self._kv_pool = SleepPool(device, settings.can_sleep)
-        runner = ModelRunner(model, groups, num_blocks, settings, device, self._kv_pool.empty)
+        runner = ModelRunner(model, groups, num_blocks, settings, device, self._kv_pool.empty, adapters=self.adapters)
 
         self._set_stage("warming up")
         runner.warm_up(on_progress=self._heartbeat)
@@ -328,6 +331,7 @@ class Worker:
         info = describe_engine(secrets.token_hex(6), ranks, scheduler, self.fingerprint)
         lockstep = Lockstep(len(peers), settings.dual_batch_overlap) if peers else None
         core = EngineCore(scheduler, info, lockstep)
+        core.adapters = self.adapters.on_host if self.adapters else ()
         return Leader(executor, core, self._listener, followers, peers, self._heartbeat, self._expert_load)
 
     async def _accept(self, names: set[str]) -> dict[str, Streams]:

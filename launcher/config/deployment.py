@@ -14,6 +14,7 @@ from disagg.checkpoint.hub import absolute_location
 from disagg.settings import DrafterKind, LogprobsMode
 from launcher.config.access import ADMIN_KEY_VARIABLE, AbsolutePath, AdminKey, ApiKeys, keys_from_environment
 from launcher.config.chat_template import ChatTemplateOption
+from launcher.config.lora import LoraModules, LoraRank
 from launcher.config.parsing import (
     Count,
     EnvVars,
@@ -152,6 +153,9 @@ class DeploymentConfig(EngineOptions):
     hf_overrides: JsonObject | None = option(None, "JSON", "Values that replace those in the model's config.json.")
     rope_scaling: JsonObject | None = option(None, "JSON", "Replaces the model's RoPE scaling, for a longer context.")
     chat_template: ChatTemplateOption | None = option(None, "FILE", "A Jinja template that replaces the model's.")
+    lora_modules: LoraModules = option([], "NAME=PATH", "Serve this PEFT adapter as NAME. Repeat it for several.")
+    max_loras: Positive | None = option(None, "N", "The adapters that one batch can mix: 8, if there are any.", le=64)
+    max_lora_rank: LoraRank | None = option(None, "N", "The largest rank of an adapter: that of those at the launch.")
     engine: Annotated[Literal["auto", "native", "vllm"], Lowercase] = option(
         "auto", "auto|native|vllm", "auto: the built-in engine if it supports the config, otherwise vLLM."
     )

@@ -48,6 +48,8 @@ ADVICE = {
         "distributed_executor_backend nnodes node_rank master_addr master_port headless api_server_count "
         "data_parallel_address data_parallel_rpc_port data_parallel_size_local"
     ),
+    "leave it out: --lora-modules or --max-loras turns LoRA on. For vLLM's own, put it after `--`": "enable_lora",
+    "leave it out: every adapter stays in host memory": "max_cpu_loras",
     "set HF_TOKEN in the environment": "hf_token",
     "set HF_HUB_CACHE in the environment": "download_dir",
     "leave it out: the trainers' routes need only --admin-key": "weight_transfer_config",
@@ -58,7 +60,7 @@ ADVICE = {
     "leave it out: a preempted sequence is computed again, not swapped": "swap_space",
     None: (
         "seed tokenizer tokenizer_mode generation_config override_generation_config "
-        "enable_lora lora_modules max_loras max_lora_rank speculative_config compilation_config "
+        "speculative_config compilation_config "
         "limit_mm_per_prompt language_model_only cpu_offload_gb attention_backend max_logprobs scheduling_policy "
         "structured_outputs_config disable_custom_all_reduce enable_eplb enable_dbo all2all_backend "
         "decode_context_parallel_size long_prefill_token_threshold"

@@ -30,7 +30,7 @@ def choose_engine(config: DeploymentConfig, model: ModelInfo, device: Device) ->
         return "native", "--engine native was given"
     if limits:
         return "vllm", f"the built-in engine {limits}"
-    if model.no_images:
+    if model.no_images and not config.max_loras:
         if "vllm_command" in config.model_fields_set or find_vllm(config.vllm_command):
             return "vllm", f"the model takes images, and the built-in engine only text: {model.no_images}"
         return "native", "vLLM is not installed"

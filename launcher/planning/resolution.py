@@ -1,15 +1,18 @@
 """Fills in what the config leaves open, in this order: hardware, model, engine, placement, context length."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from disagg.checkpoint.adapter import Adapter
 from disagg.checkpoint.hub import absolute_location
 from disagg.models.base import ConfigJson, ModelConfig
 from disagg.settings import Dtype, EngineSettings
 from launcher.config.access import KEY_VARIABLE, check_tls_files
 from launcher.config.chat_template import read_chat_template
 from launcher.config.deployment import DeploymentConfig, RoleConfig
+from launcher.config.lora import lora_paths
 from launcher.network import is_loopback
+from launcher.planning.adapters import check_adapters, read_adapters, with_lora_defaults
 from launcher.planning.candidates import capacity_refusal
 from launcher.planning.collectives import check_collectives, choose_collectives
 from launcher.planning.drafts import with_drafter
@@ -50,6 +53,7 @@ class ResolvedConfig:
     hf_overrides: ConfigJson  # with --rope-scaling merged in
     chat_template: str | None  # the text of --chat-template, read once so that all nodes and restarts agree
     default_host_cache: int  # each rank's share in bytes, for a role that sets none
+    adapters: Mapping[str, Adapter] = field(default_factory=dict, repr=False)  # by name
 
     @property
     def served_model_name(self) -> str:
@@ -136,6 +140,7 @@ class Planner:
         model, notes = inspect_model(config, optional=trust_hardware)
         self.model, draft_notes = with_drafter(model, config)
         self._model_notes = notes + draft_notes
+        self._adapters = read_adapters(lora_paths(config.lora_modules))
 
     def plan(self, config: DeploymentConfig) -> ResolvedConfig:
         """`config` must have the same model and hardware options as the one given to the constructor."""
@@ -169,11 +174,18 @@ class Planner:
     def _plan(
         self, config: DeploymentConfig, hardware: Inventory, hardware_notes: list[str], must_be_installed: bool
     ) -> ResolvedConfig:
-        model = self.model
+        model, config = self.model, with_lora_defaults(config, self._adapters)
         device: Device = "cuda" if hardware.gpu_count else "cpu"
         engine, engine_reason = choose_engine(config, model, device)
         dtype = choose_dtype(config, model, device)
         check_parallelism(config, model)
+        if config.max_loras and engine != "native":
+            raise Refused(
+                f"LoRA's options are the built-in engine's, and this would run on vLLM, because {engine_reason}. "
+                "For vLLM's own LoRA, put them after `--`, with --enable-lora."
+            )
+        if self._adapters and model.spec:
+            check_adapters(config, self._adapters, model.spec, dtype)
         model_notes = self._model_notes + PLANNERS[engine].check_options(config, model, dtype, self._chat_template)
         check_collectives(config, device)
         if must_be_installed:
@@ -214,6 +226,7 @@ class Planner:
             hf_overrides=model.overrides | (TEXT_ONLY if engine == "native" and model.no_images else {}),
             chat_template=self._chat_template,
             default_host_cache=sizer.default_host_cache(hardware, plan),
+            adapters=self._adapters,
         )
 
 

@@ -51,6 +51,8 @@ def section_settings(
         dummy_weights=config.load_format == "dummy",
         quantization=config.quantization,
         hf_overrides=json.dumps([config.hf_overrides or {}, config.rope_scaling], sort_keys=True),
+        max_loras=config.max_loras or 0,
+        max_lora_rank=config.max_lora_rank or 0,
         speculate=role.speculate,
         host_cache_bytes=role.host_cache_memory or 0,
         disk_cache=role.disk_cache,

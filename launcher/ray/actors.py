@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from disagg.checkpoint.adapter import Adapter
 from disagg.checkpoint.digests import LoadedFiles
 from disagg.models.base import Checkpoint, ModelConfig
 from disagg.settings import EngineSettings, ReceivedFile, Residency, WorkerAddresses
@@ -133,6 +134,13 @@ class RankActor(SupervisedActor):
             raise Failed("its engine stopped")
 
         self._run_in_thread(serve)
+
+    def set_adapters(self, added: list[Adapter], digests: list[str]) -> None:
+        """Adds these adapters, and drops those that `digests` leaves out."""
+        assert self._worker.adapters
+        self._worker.adapters.keep_only(digests)
+        for adapter in added:
+            self._worker.adapters.add(adapter)
 
     def flush_cache(self) -> None:
         """Returns once the engine has stored its prefix cache in its tiers, and is idle."""

@@ -66,6 +66,9 @@ class RouterActor(SupervisedActor):
         itl = totals.histograms["token_gap_seconds"]
         return RouterReport(status, self._server.crashes_blamed_on_requests(), sum(itl.counts), itl.sum)
 
+    def adapters_in_use(self) -> set[str]:
+        return self._server.adapters_in_use()
+
     def drain(self) -> None:
         self._server.drain()
 

@@ -21,6 +21,7 @@ from launcher.planning.tiers import pool_sizes
 from launcher.processes import ProcessActivity, ProcessId
 from launcher.ray.actors import HUNG_SECONDS, ActorConfig, ActorHealth, SupervisedActor
 from launcher.ray.cluster import ClusterNode, GpuReservation
+from launcher.supervisor.adapters import AdapterStore
 from launcher.supervisor.reconciler import DesiredState, PauseState
 from launcher.supervisor.record import LaunchRecord
 from launcher.supervisor.rolling_update import base_name
@@ -48,6 +49,10 @@ class DeploymentContext:
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
     pause: PauseState = field(default_factory=PauseState)  # only the Supervisor replaces it
     unfinished_updates: set[str] = field(default_factory=set)  # a trainer's files that are not yet in force
+    adapters: AdapterStore = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.adapters = AdapterStore(self.desired.target)
 
     def free_unused_updates(self) -> None:
         targets = [self.desired.in_force, *(spec.target for spec in self.desired.instances.values())]

@@ -42,6 +42,15 @@ class _Update(Struct):
     update_info: UpdateInfo
 
 
+class _Unload(Struct):
+    lora_name: str
+
+
+class _Load(_Unload):
+    lora_path: str
+    load_inplace: bool = False
+
+
 class _Rpc(Struct):
     method: str
     kwargs: Json = {}
@@ -68,6 +77,8 @@ class AdminRoutes:
             "update_weights": self._update,
             "finish_weight_update": self._finish,
             "collective_rpc": self._collective_rpc,
+            "v1/load_lora_adapter": self._load_adapter,
+            "v1/unload_lora_adapter": self._unload_adapter,
         }
         # SkyRL adds these methods to vLLM's workers. No other can be called, as the route would run any code.
         self._rpc_methods: dict[str, Handler] = {
@@ -133,7 +144,8 @@ class AdminRoutes:
             "quantization": "checkpoint" if resolved.spec and resolved.spec.quantization else None,
         }
         parallel_config = {"world_size": self.updates.world_size, "data_parallel_size": 1}
-        return {"vllm_config": {"model_config": model_config, "parallel_config": parallel_config, "lora_config": None}}
+        lora = resolved.config.model_dump(include={"max_loras", "max_lora_rank"}) if resolved.config.max_loras else None
+        return {"vllm_config": {"model_config": model_config, "parallel_config": parallel_config, "lora_config": lora}}
 
     async def _init(self, fields: Json) -> Json:
         await self.updates.init(_parse(fields, _Init).init_info)
@@ -157,6 +169,16 @@ class AdminRoutes:
 
     async def _finish(self, _: Json) -> Json:
         return {"message": "Weight update finished", "system_fingerprint": await self.updates.finish()}
+
+    async def _load_adapter(self, fields: Json) -> Json:
+        load = _parse(fields, _Load)
+        await self._queue.set_adapter(load.lora_name.strip(), load.lora_path, load.load_inplace)
+        return {"message": f"Success: LoRA adapter {load.lora_name!r} added successfully."}
+
+    async def _unload_adapter(self, fields: Json) -> Json:
+        name = _parse(fields, _Unload).lora_name
+        await self._queue.set_adapter(name.strip(), None, may_replace=False)
+        return {"message": f"Success: LoRA adapter {name!r} removed successfully."}
 
     async def _collective_rpc(self, fields: Json) -> Json:
         call = _parse(fields, _Rpc)

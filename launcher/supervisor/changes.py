@@ -106,6 +106,19 @@ class ChangeQueue:
 
         return self._submit(Change(next(self._ids), "apply", dry_run=dry_run, keys_in_file=keys_in_file), make_target)
 
+    async def set_adapter(self, name: str, path: str | None, may_replace: bool) -> None:
+        """Loads an adapter, or with no path unloads it. No instance changes, so this also works during a pause."""
+        async with self.exclusive():
+            if path is None and name not in self.target.resolved.adapters:
+                raise Refused(f"There is no adapter {name!r}.")
+            if path is not None and name in self.target.resolved.adapters and not may_replace:
+                raise Refused(f"The adapter {name!r} is already loaded. To replace it, set load_inplace.")
+            target = await asyncio.to_thread(self.target.with_adapter, name, path)
+            await self._supervisor.spread_adapters(target)
+            self._supervisor.end_change(target)
+            await self._supervisor.routers.configure(target, is_final=True)
+            log.info("The adapter %r is %s", name, "unloaded" if path is None else "loaded")
+
     def restart(self, name: str | None, dry_run: bool) -> Change:
         def make_target(_: Inventory) -> Target:
             self.target.check_files()
@@ -245,6 +258,7 @@ class ChangeQueue:
         trial_version = target.version if target.version != self.target.version else None
         if trial_version is not None and target.backend.needs_download:
             await self._download(target, steps[-1])
+        await supervisor.spread_adapters(target)
         await supervisor.routers.configure(target)
         if trial_version is not None:
             try:  # no instance is touched until all have found the weights sound

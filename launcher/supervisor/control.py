@@ -62,7 +62,7 @@ class ControlServer:
             ("POST", "/restart", self._restart),
             ("GET", "/changes/{id:[0-9]{1,18}}", self._poll),
             ("POST", "/changes/{id:[0-9]{1,18}}/cancel", self._cancel),
-            ("*", ADMIN_PREFIX + "/{name}", self._admin.handle),
+            ("*", ADMIN_PREFIX + "/{name:.+}", self._admin.handle),
         ):
             app.router.add_route(method, path, partial(self._respond, handler))
         self._runner = web.AppRunner(app, access_log=None, logger=http_log, shutdown_timeout=0.1)

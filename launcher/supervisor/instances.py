@@ -22,6 +22,7 @@ from topology.inventory import NodeGpu
 from topology.plan import InstancePlan
 
 PAUSE_SECONDS = 60  # before a change of role, the ranks must finish their last step within this time, or they restart
+ADAPTER_SECONDS = 120  # for a rank to take one adapter
 
 
 class InstanceService(SupervisedService):
@@ -33,6 +34,7 @@ class InstanceService(SupervisedService):
         self._ranks = RankControl(self.actors, Weights.of(spec.target))
         self._is_reloading = False  # it is STARTING only to take new weights, so the routers stay connected
         self._woken = asyncio.Event()
+        self._adapters: set[str] = set()  # the digests of those that its ranks hold
         self.fingerprint: str | None = None
         self._unlinked_since: float | None = None
         self._mapped_caches: dict[ActorGroup, frozenset[NodeGpu]] = {}  # peers that it may have mapped, and their GPUs
@@ -58,6 +60,10 @@ class InstanceService(SupervisedService):
     def is_settled(self) -> bool:
         """Whether it has followed the pause and the trainer's weights. One that is not running will, as it starts."""
         return not self.serving or self._ranks.has_reached(Weights.of(self.spec.target), self.context.pause)
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._adapters == self.context.adapters.wanted_by(self.spec.target).keys()
 
     @property
     def refusal(self) -> Refused | None:
@@ -120,7 +126,7 @@ class InstanceService(SupervisedService):
         if not self.serving:
             return
         keeps_cache = self._rank_settings == self._wanted_settings()
-        if keeps_cache and self.is_settled:
+        if keeps_cache and self.is_settled and self.has_adapters:
             self.set_state(InstanceState.READY)
             return
         if is_update:  # like a new instance, it is not restarted if it fails, so the change is rolled back at once
@@ -161,6 +167,7 @@ class InstanceService(SupervisedService):
     async def _start_actors(self) -> None:
         weights = Weights.of(self.spec.target)
         self._ranks = RankControl(self.actors, weights)
+        self._adapters = set()
         self._rank_settings = self._wanted_settings()
         self._addresses = await weights.target.backend.start(self.actors, self.plan, weights.received)
 
@@ -168,6 +175,9 @@ class InstanceService(SupervisedService):
         """Whatever is wanted of it may change again meanwhile."""
         while True:
             await self._follow()
+            if not self.has_adapters:
+                await self._take_adapters()
+                continue
             if self._rank_settings == self._wanted_settings():
                 break
             if self.context.pause.is_suspended:
@@ -183,6 +193,16 @@ class InstanceService(SupervisedService):
         while not self._ranks.has_reached(weights := Weights.of(self.spec.target), pause := self.context.pause):
             await self._ranks.reach(weights, pause, self.plan)
             self._check_files()
+
+    async def _take_adapters(self) -> None:
+        """One at a time, as Ray copies each call's arguments."""
+        while self._adapters != (wanted := self.context.adapters.wanted_by(self.spec.target)).keys():
+            added = [adapter for digest, adapter in wanted.items() if digest not in self._adapters][:1]
+            held = (self._adapters & wanted.keys()) | {adapter.digest for adapter in added}
+            calls = [handle.set_adapters.remote(added, list(held)) for handle in self.actors.handles]
+            self._adapters &= held  # so that one which is being dropped does not count if it is offered again
+            await run_all(self.actors.get(call, ADAPTER_SECONDS) for call in calls)
+            self._adapters = held
 
     def _on_stopped(self) -> None:
         self._is_reloading = False
@@ -215,6 +235,7 @@ class InstanceService(SupervisedService):
             self.set_state(InstanceState.READY)
         elif not self.is_settled:
             await self._follow()
+        await self._take_adapters()
         await self.actors.check_health()
 
 

@@ -234,6 +234,12 @@ class Routers:
         reports = await self._ask_all(lambda actor: actor.sync.remote(self.get_infos()))
         return max(reports, key=lambda report: report.status.active_requests, default=RouterReport())
 
+    async def adapters_in_use(self) -> set[str]:
+        """The digests of the adapters that a router offers, or that one of its requests may use."""
+        async with self.configuring:
+            offered = {digest for info in self.versions.values() for _, digest in info.settings.adapters}
+            return offered.union(*await self._ask_all(lambda actor: actor.adapters_in_use.remote()))
+
     async def drain(self) -> None:
         """Refuses new requests, and returns when the others have finished."""
         self.is_draining = True
@@ -307,6 +313,7 @@ class Routers:
             trust_remote_code=config.trust_remote_code,
             hf_overrides=json.dumps(resolved.hf_overrides),
             chat_template=resolved.chat_template,
+            adapters=tuple((name, adapter.digest) for name, adapter in resolved.adapters.items()),
             local_prefill_tokens=config.local_prefill_tokens,
             local_prefill_backlog=config.local_prefill_backlog,
             roles_share_hardware=resolved.plan.roles_share_hardware,

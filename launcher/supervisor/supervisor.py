@@ -125,7 +125,7 @@ class Supervisor:
         """Each loop runs until `close`. If one fails, `check` raises its error, which ends the deployment."""
         self.context.record.port = self.routers.port.number
         self.context.record.save()
-        loops = [self._reconcile_forever, *other_loops]
+        loops = [self._reconcile_forever, self._drop_unused_adapters, *other_loops]
         if len(self.context.nodes) > 1:
             loops.append(self._watch_nodes)
         self._loop_tasks = [asyncio.create_task(loop()) for loop in loops]
@@ -143,6 +143,12 @@ class Supervisor:
                     self.context.reservation.forget_node(name)
                     self._lost_nodes |= {name}
                 self._changed.set()
+
+    async def _drop_unused_adapters(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if self.context.adapters.has_others_than(self.desired.in_force):
+                self.context.adapters.drop_unused(await self.routers.adapters_in_use())
 
     async def _reconcile_forever(self) -> None:
         while True:
@@ -281,6 +287,15 @@ class Supervisor:
             self._planned = []
             async with self._reservation_lock:
                 self._release_unused_gpus()
+
+    async def spread_adapters(self, target: Target) -> None:
+        """Returns once every instance that serves has the target's adapters. Others take them before they serve."""
+        self.context.adapters.offer(target)
+        while lacking := [each for each in self.instances if each.serving and not each.has_adapters]:
+            self.check()
+            for instance in lacking:
+                instance.wake()
+            await asyncio.sleep(POLL_SECONDS / 5)
 
     def keep_gpus_of(self, steps: Sequence[Specs]) -> None:
         self._planned += {uid: spec.plan for step in steps for uid, spec in step.items()}.values()

@@ -15,9 +15,11 @@ from disagg.checkpoint.digests import fingerprint
 from disagg.checkpoint.hub import TOKENIZER, resolve_commit
 from disagg.router.pool import FIRST_VERSION
 from launcher.config.deployment import SECTIONS, DeploymentConfig, EngineOptions, amend, check_bounds
+from launcher.config.lora import lora_paths
 from launcher.config.parsing import Overrides, flag_name
 from launcher.config.settings import flat_settings, public_value
 from launcher.planning import ResolvedConfig, resolve
+from launcher.planning.adapters import check_adapters, read_adapters, with_lora_defaults
 from launcher.planning.engines import PLANNERS
 from launcher.supervisor.backends import Backend, backend_of
 from launcher.supervisor.version_files import VersionFiles, list_names
@@ -35,7 +37,7 @@ LIVE_OPTIONS = {
     *("drain_timeout", "start_timeout", "max_restarts", "autoscale", "autoscale_queued_tokens", "autoscale_down_delay"),
     *("local_prefill_tokens", "local_prefill_backlog", "max_queued_requests", "tool_call_parser", "reasoning_parser"),
     *("api_key", "require_api_key", "ssl_certfile", "ssl_keyfile", "otlp_traces_endpoint", "allowed_media_domains"),
-    *("admin_key", "logprobs_mode", "trainer_vllm_version", "version_timeout"),
+    *("admin_key", "logprobs_mode", "trainer_vllm_version", "version_timeout", "lora_modules"),
     *("engine", "device"),  # as long as they resolve to the same engine and device
 }
 INSTANCE_OPTIONS = {*SECTIONS, *EngineOptions.model_fields, "gpu_memory_utilization", "expert_parallel"}
@@ -94,6 +96,27 @@ class Target:
         check_bounds(config)
         return replace(self, resolved=replace(self.resolved, config=config))
 
+    @cached_property
+    def lora_layout(self) -> object:
+        """Targets with the same value can apply the same adapters."""
+        return repr(self.resolved.spec), self.resolved.dtype, self.config.max_lora_rank
+
+    def with_adapter(self, name: str, path: str | None) -> Self:
+        """Adds or replaces one adapter, or removes it if there is no path. It reads no other files."""
+        resolved = self.resolved
+        if not (resolved.spec and self.config.max_loras):
+            raise Refused("This deployment has no slots for adapters. First run `disagg apply --max-loras 8`.")
+        entries = [{"name": other, "path": each} for other, each in lora_paths(self.config.lora_modules).items()]
+        entries = [each for each in entries if each["name"] != name]
+        adapters = {other: each for other, each in resolved.adapters.items() if other != name}
+        config = amend(self.config, {"lora_modules": entries + [{"name": name, "path": path}] * (path is not None)})
+        if path is not None:
+            added = read_adapters(lora_paths(config.lora_modules[-1:]))
+            check_adapters(config, added, resolved.spec, resolved.dtype)
+            adapters |= added
+        config = self.config.model_copy(update={"lora_modules": config.lora_modules})
+        return replace(self, resolved=replace(resolved, config=config, adapters=adapters))
+
     def with_options(
         self, options: Overrides, inventory: Inventory, next_version: int, unset: Iterable[str] = ()
     ) -> "Target":
@@ -115,7 +138,7 @@ class Target:
                 return replace(changed, resolved=replace(resolved, default_host_cache=sizes[0], step_tokens=sizes[1]))
             return changed
         if same_options:
-            return replace(self, resolved=replace(self.resolved, config=resolved.config))
+            return replace(self, resolved=replace(self.resolved, config=resolved.config, adapters=resolved.adapters))
         if resolved.max_model_len != self.resolved.max_model_len:
             return changed
         return replace(self, resolved=resolved)
@@ -157,6 +180,9 @@ class Target:
         changes = [OptionChange(name, before[name], new) for name, new in _flatten(self).items() if new != before[name]]
         if self.files_changed_from(old):
             changes.append(OptionChange("model files", str(old.files), str(self.files)))
+        for name, adapter in self.resolved.adapters.items():
+            if (earlier := old.resolved.adapters.get(name, adapter)).digest != adapter.digest:
+                changes.append(OptionChange(f"adapter {name}", earlier.digest[:12], adapter.digest[:12]))
         templates = [each.resolved.chat_template for each in (old, self)]
         if self.config.chat_template == old.config.chat_template and templates[0] != templates[1]:
             changes.append(OptionChange("chat template file", *(fingerprint({}, text) for text in templates)))
@@ -174,6 +200,7 @@ class Target:
             )
         if config.address is None:
             PLANNERS[resolved.engine].check_installed(config, resolved.engine_reason, resolved.device)
+        config = with_lora_defaults(config, resolved.adapters)
         return replace(resolved, config=config, inventory=self.resolved.inventory)
 
     def _version_options(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Every two features work together, or the plan refuses the pair by name.
 
 A few deployments cover all pairs of choices. Each is put under a load that reuses prefixes, fetches one from
-another engine and resumes a stream, and must answer as one plain engine does.
+another engine and resumes a stream, and must answer as one plain engine does. Two of its three requests use a LoRA
+adapter, except on DeepSeek-V4, which takes none.
 """
 
 import itertools
@@ -10,6 +11,7 @@ from unittest.mock import patch
 
 import pytest
 
+from disagg.checkpoint.adapter import read_adapter
 from disagg.core import lockstep
 from disagg.scheduler.cost_model import CostModel
 from disagg.scheduler.scheduler import Scheduler
@@ -17,6 +19,7 @@ from tests.answers import together
 from tests.disagg.layers.test_sparse_attention import published_v4
 from tests.local_stack import Client, events, local_stack, random_prompt
 from tests.quantized_models import Awq, Fp8Blocks, quantize_checkpoint
+from tests.tiny_adapters import make_adapter
 from tests.tiny_drafters import Eagle3, Mtp, drafting_config
 from tests.tiny_vision import chat, picture, user
 
@@ -153,6 +156,11 @@ def run_row(tiny, tmp_path, monkeypatch, row, network=None, has_images=False):
     if has_images:
         family, sizes = IMAGE_FAMILIES[row["cache"]]
     folder, weight_format = tiny(family, **sizes), chosen.pop("weights")
+    lora, requests = {}, REQUESTS
+    if row["cache"] != "sparse":
+        make_adapter(folder, tmp_path / "adapter", targets=("q_b_proj", "k_proj", "o_proj", "out_proj"))
+        lora = dict(adapters={"tuned": read_adapter(tmp_path / "adapter")}, max_loras=1)
+        requests = [*(each | dict(model="tuned") for each in REQUESTS[:2]), REQUESTS[2]]
     if network == "mtp":
         folder = Mtp(tiny, family, tmp_path / "mtp", **sizes).folder
     is_sparse = row["cache"] == "sparse"
@@ -172,23 +180,23 @@ def run_row(tiny, tmp_path, monkeypatch, row, network=None, has_images=False):
         "decode-0": common | decode,
         "colocated-0": chosen["kv"],
     }
-    prompts = [random_prompt(48) + random_prompt(20, seed) for seed in range(len(REQUESTS))]
+    prompts = [random_prompt(48) + random_prompt(20, seed) for seed in range(len(requests))]
     if has_images:
         prompts = [
-            [user("Shared:", picture(50, 40), "own:", picture(30, 60, seed), "?")] for seed in range(len(REQUESTS))
+            [user("Shared:", picture(50, 40), "own:", picture(30, 60, seed), "?")] for seed in range(len(requests))
         ]
     path, field = ("/v1/chat/completions", "messages") if has_images else ("/v1/completions", "prompt")
     complete = chat if has_images else Client.complete
-    cases = list(zip(prompts, REQUESTS, strict=True))
-    with local_stack(folder, {"colocated-0": instances.pop("colocated-0")}) as plain:
+    cases = list(zip(prompts, requests, strict=True))
+    with local_stack(folder, {"colocated-0": instances.pop("colocated-0")}, **lora) as plain:
         expected = together(lambda case: complete(plain, case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
 
-    with local_stack(folder, instances, config=config) as stack:
+    with local_stack(folder, instances, config=config, **lora) as stack:
         answers = together(lambda case: complete(stack, case[0], max_tokens=TOKENS, **case[1])["token_ids"], cases)
         options = (
-            dict(max_tokens=TOKENS, temperature=0, ignore_eos=True, return_token_ids=True, stream=True) | REQUESTS[1]
+            dict(max_tokens=TOKENS, temperature=0, ignore_eos=True, return_token_ids=True, stream=True) | requests[1]
         )
-        salted = dict(max_tokens=TOKENS, cache_salt="fetched", **REQUESTS[0])
+        salted = dict(max_tokens=TOKENS, cache_salt="fetched", **requests[0])
         if has_tier := "on" in (row["host cache"], row["disk cache"]):  # then the prefix must outlive decode
             complete(stack, prompts[0], "decode-0", **salted | dict(max_tokens=1))
             stack.flush_caches()
@@ -196,7 +204,7 @@ def run_row(tiny, tmp_path, monkeypatch, row, network=None, has_images=False):
             chunks = events(stack.post(path, **{field: prompts[1]}, **options))
             received = list(islice(chunks, 2))
             stack.stop("decode-0")
-        stack.start("decode-0", **instances["decode-0"])
+        stack.start("decode-0", **instances["decode-0"], max_loras=lora.get("max_loras", 0))
         resumed = [token for chunk in [*received, *chunks] for token in chunk["choices"][0]["token_ids"]]
         if not has_tier:
             complete(stack, prompts[0], "decode-0", **salted | dict(max_tokens=1))

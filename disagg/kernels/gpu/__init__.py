@@ -9,6 +9,7 @@ from disagg.kernels.gpu.experts import experts
 from disagg.kernels.gpu.hyper_connections import collapse_streams, expand_streams
 from disagg.kernels.gpu.indexer import pick_entries
 from disagg.kernels.gpu.linear import add_linear, gated_linear, linear
+from disagg.kernels.gpu.lora import add_lora
 from disagg.kernels.gpu.norm_rope import norm_and_rotate, rms_norm, rope_and_cache, rotate, store
 from disagg.kernels.gpu.packed import expand
 from disagg.kernels.gpu.routing import float32_linear, route
@@ -19,6 +20,7 @@ from disagg.kernels.gpu.streams import start_on_side_stream
 __all__ = [
     "activate",
     "add_linear",
+    "add_lora",
     "attention",
     "collapse_streams",
     "compress",

@@ -21,9 +21,6 @@ REMEDIES = {
     ),
     "Use /health.": ("/ping", "/ready", "/readyz"),
     "Use /status or /metrics.": ("/load", "/kv_event_sources", "/fault_tolerance/{action}"),
-    "Merge the adapter into a checkpoint, and serve that with `disagg apply --model`.": (
-        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
-    ),
     "Save the draft model as a checkpoint, and serve that with `disagg apply --draft-model`.": (
         "/start_draft_weight_update",
     ),

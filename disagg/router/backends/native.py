@@ -162,7 +162,7 @@ class NativeRequest(RoutedRequest[EngineClient, list[protocol.TokenOutput]]):
         return digest.digest()
 
     def canary(self, placement: Placement[EngineClient]) -> AsyncGenerator[list[protocol.TokenOutput], None]:
-        prompt = replace(self.prompt, data=bytes(2 * TOKEN_BYTES), images=())
+        prompt = replace(self.prompt, data=bytes(2 * TOKEN_BYTES), images=(), adapter="")
         sampling = protocol.SamplingParams(max_tokens=2)
         context = dataclasses.replace(self.context, request_id="canary")
         return NativeRequest(context, self.route, prompt, sampling, self.pool, self._metrics).attempt(placement)

@@ -7,6 +7,7 @@ once. An engine that does not speculate still writes them, for the engines that 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -51,11 +52,12 @@ class NetworkDrafter(Drafter, ABC):
     def propose(self, plan: StepPlan) -> None:
         for depth in range(plan.num_drafts):
             builder = BatchBuilder(self._layout, tuple(chunk.draft_row(depth) for chunk in plan.chunks))
-            if graph := next((each for each in self._graphs if each.shape.holds(builder.shape)), None):
+            shape = replace(builder.shape, has_adapters=False)  # the network drafts for the base model
+            if graph := next((each for each in self._graphs if each.shape.holds(shape)), None):
                 GraphForward(graph, torch.from_numpy(builder.pack(graph.shape, []))).advance()
             else:
-                buffer = to_device(torch.from_numpy(builder.pack(builder.shape, [])), self._states.leads.device)
-                self._draft_one(builder.view(buffer, builder.shape, False, 0))
+                buffer = to_device(torch.from_numpy(builder.pack(shape, [])), self._states.leads.device)
+                self._draft_one(builder.view(buffer, shape, False, 0))
 
     def graph_shapes(self) -> list[BatchShape]:
         return decode_shapes(min(len(self._states.leads), MAX_DRAFT_ROWS // 2))

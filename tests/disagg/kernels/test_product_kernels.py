@@ -9,7 +9,7 @@ import torch
 from disagg.kernels import gpu, reference
 from disagg.kernels.epilogue import Epilogue
 from disagg.kernels.gpu import fp8
-from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, packed_shape
+from disagg.kernels.specs import SILU, Activation, LoraWeights, PackedWeight, Routing, packed_shape
 from tests.disagg.kernels.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
 
 FORMATS = {
@@ -172,3 +172,24 @@ def test_routing(routing):
     torch.testing.assert_close(weights, expected_weights)
     ids, _ = gpu.route(logits[:, :1] * math.nan, bias, routing)
     assert 0 <= ids.min() <= ids.max() < 30
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "rank", "segments"),
+    [
+        (1, 40, 16, ((0, 24, 0),)),
+        (70, 1100, 16, ((0, 136, 0), (136, 144, 1), (144, 152, 0), (152, 168, 2))),
+        (5, 130, 128, ((0, 3, 0), (3, 140, 1))),
+    ],
+)
+def test_each_row_gets_its_own_adapter_and_a_nan_stays_in_its_row(rows, depth, rank, segments):
+    num_parts, width = 1 + max(part for *_, part in segments), segments[-1][1]
+    a, b = noise(4, num_parts * rank, depth) * depth**-0.5, noise(4, width, rank) * rank**-0.5
+    x, out = noise(rows, depth), noise(rows, width)
+    slots = torch.tensor([4, 0, 2, 2, 1] * 13 + [0] * 5, dtype=torch.int32, device=DEVICE)[:rows]
+    x[1:3] = math.nan
+    expected = out.float().clone()
+    reference.add_lora(expected, x.float(), LoraWeights.of(a.float(), b.float(), segments), slots, 0.5)
+    gpu.add_lora(out, x, LoraWeights.of(a, b, segments), slots, 0.5)
+    assert out.isnan().any(1).nonzero().flatten().tolist() == [2][: rows - 1]
+    assert_close(out.nan_to_num(), expected.nan_to_num())

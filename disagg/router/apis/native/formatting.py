@@ -79,7 +79,7 @@ class ResponseFormatter(ABC):
             "id": f"{self.id_prefix}-{request.response_id}",
             "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
-            "model": model.name,
+            "model": body.model or model.name,
         }
         self._templates: dict[tuple[int, str | None], tuple[bytes, bytes]] = {}  # the JSON around a chunk's text
 

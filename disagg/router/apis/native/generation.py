@@ -43,6 +43,7 @@ class Generation:
         self.formatter = formatter
         self.num_prompt_tokens = 0  # each prompt counts once, however many choices it has
         self._request = request
+        request.use_adapter(model.adapters.get(body.model or "", ""))
         self._route = parse_route_header(request.headers, model.pool.instances, request.tenant)
         if body.priority < 0:
             request.tenant.require_operator("set a priority below 0", "priority")
@@ -84,7 +85,10 @@ class Generation:
         model = self.model
         max_tokens = self.body.resolve_max_tokens(model, len(token_ids), self._request.may_lower_max_tokens)
         prompt = Prompt(
-            model.tokenizer.pack_token_ids(token_ids, param), self.cache_salt, images=images.images if images else ()
+            model.tokenizer.pack_token_ids(token_ids, param),
+            self.cache_salt,
+            images=images.images if images else (),
+            adapter=self._request.adapter,
         )
         self.num_prompt_tokens += len(prompt)
         self._check_prompt_logprobs()
@@ -139,7 +143,9 @@ class Generation:
             usage = Usage(
                 self.num_prompt_tokens, choice.request.cached_tokens, choice.num_generated, choice.num_reasoning_tokens
             )
-            return ChatUpdate(self.model.name, deltas, usage, choice.finish_reason, choice.stop_string)
+            return ChatUpdate(
+                self.body.model or self.model.name, deltas, usage, choice.finish_reason, choice.stop_string
+            )
 
         try:
             async with aclosing(choice.run(OutputsAsTheyAre())) as batches:

@@ -48,6 +48,7 @@ class ServedModel:
     ) -> None:
         self.version = version
         self.name = settings.served_model_name
+        self.adapters = dict(settings.adapters)  # their digests, by name
         self.settings = settings
         self.tokenizer = tokenizer
         self.pool = pool
@@ -82,27 +83,29 @@ class ServedModel:
         return body
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"There is no model {name!r} here; this server has {self.name!r}."
+        if name and name != self.name and name not in self.adapters:
+            others = " and the adapters that /v1/models lists" if self.adapters else ""
+            message = f"There is no model {name!r} here; this server has {self.name!r}{others}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def card(self) -> Json:
+    def card(self, name: str) -> Json:
+        """Of the model itself, or of an adapter."""
         return {
-            "id": self.name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "disagg",
             "max_model_len": self.max_model_len,
-        }
+        } | ({"parent": self.name} if name in self.adapters else {})
 
 
 async def list_models(model: ServedModel, request: ApiRequest) -> bytes:
-    return msgspec.json.encode({"object": "list", "data": [model.card()]})
+    return msgspec.json.encode({"object": "list", "data": [model.card(name) for name in (model.name, *model.adapters)]})
 
 
 async def retrieve_model(model: ServedModel, request: ApiRequest) -> bytes:
     model.check_name(request.path_params["name"])
-    return msgspec.json.encode(model.card())
+    return msgspec.json.encode(model.card(request.path_params["name"] or model.name))
 
 
 class StreamOptions(BaseModel):

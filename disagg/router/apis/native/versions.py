@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from disagg.router.admission import Ticket
 from disagg.router.apis.native.serving import ServedModel
 from disagg.router.backends.native_pool import NativePool
 from disagg.router.dispatch import bind_version
@@ -18,18 +19,26 @@ class ModelVersions:
     def __init__(self, pool: NativePool) -> None:
         self.by_version: dict[int, ServedModel] = {}  # replaced whole, and from another thread
         self._pool = pool
+        self._in_use: dict[Ticket, ServedModel] = {}
 
     def replace(self, by_version: dict[int, ServedModel]) -> None:
         for version in self.by_version.keys() - by_version.keys():
             self.by_version[version].tokenizer.grammars.close()
         self.by_version = by_version
 
+    def adapters_in_use(self) -> set[str]:
+        return {digest for model in set(self._in_use.values()) for digest in model.adapters.values()}
+
     def for_generation(self, handler: ModelHandler[T]) -> Callable[[ApiRequest], Awaitable[T]]:
         """Binds the request to a version before it is tokenized."""
 
         async def handle(request: ApiRequest) -> T:
             version = await bind_version(self._pool, request, fallback=max(self.by_version))
-            return await handler(self.by_version[version], request)
+            model = self.by_version[version]
+            if model.adapters:
+                self._in_use[request.ticket] = model
+                request.ticket.on_finish.callback(self._in_use.pop, request.ticket, None)
+            return await handler(model, request)
 
         return handle
 

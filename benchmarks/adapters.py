@@ -1,0 +1,71 @@
+"""Measures what LoRA adapters cost: python -m benchmarks.adapters URL MODEL
+
+Launch MODEL with --max-loras 8, and set DISAGG_ADMIN_KEY for both commands. This loads 8 random adapters of rank 16 for
+every projection, and runs the "chat" load of docs/performance.md: on the base model, and then spread over the adapters.
+"""
+
+import asyncio
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.streaming import complete, connect
+from disagg.checkpoint.adapter import CONFIG, WEIGHTS
+from disagg.checkpoint.hub import read_config
+from disagg.models import parse_config
+from launcher.planning.adapters import adaptable_shapes
+
+NUM_ADAPTERS, RANK = 8, 16
+PROMPT_TOKENS, ANSWER_TOKENS, NUM_CLIENTS, NUM_REQUESTS = 1024, 512, 128, 256
+
+
+def write_adapter(folder, shapes):
+    tensors = {}
+    for name, (rows, columns) in shapes.items():
+        for matrix, shape in (("A", (RANK, columns)), ("B", (rows, RANK))):
+            tensors[f"base_model.model.{name}.lora_{matrix}.weight"] = (0.02 * torch.randn(shape)).bfloat16()
+    save_file(tensors, folder / WEIGHTS)
+    (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+
+
+async def tokens_per_second(http, names, vocab_size):
+    requests = iter(range(NUM_REQUESTS))
+
+    async def client():
+        for number in requests:
+            prompt = random.choices(range(vocab_size), k=PROMPT_TOKENS)
+            await complete(http, prompt, ANSWER_TOKENS, model=names[number % len(names)], temperature=0)
+
+    began = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(NUM_CLIENTS)))
+    return NUM_REQUESTS * ANSWER_TOKENS / (time.perf_counter() - began)
+
+
+async def main(url, model):
+    spec = parse_config(read_config(model))
+    shapes, names = adaptable_shapes(spec, "bfloat16"), [f"random-{number}" for number in range(NUM_ADAPTERS)]
+    async with connect(url) as http:
+        http.headers["Authorization"] = f"Bearer {os.environ['DISAGG_ADMIN_KEY']}"
+        for name in names:
+            with tempfile.TemporaryDirectory() as folder:
+                write_adapter(Path(folder), shapes)
+                began, body = time.perf_counter(), {"lora_name": name, "lora_path": folder, "load_inplace": True}
+                async with http.post("/v1/load_lora_adapter", json=body) as reply:
+                    if not reply.ok:
+                        sys.exit(await reply.text())
+        print(f"Loading the last adapter took {time.perf_counter() - began:.2f} s.", flush=True)
+        base, adapted = [await tokens_per_second(http, each, spec.vocab_size) for each in ([None], names)]
+        print(f"Tokens/s: {base:.0f} on the base model, and {adapted:.0f} on the adapters ({adapted / base:.1%}).")
+        for name in names:
+            await http.post("/v1/unload_lora_adapter", json={"lora_name": name})
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
