@@ -4,15 +4,16 @@ The file is read once, so the bytes that were checked and hashed are those that 
 """
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import safetensors
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, StringConstraints, ValidationError
 
 from disagg.checkpoint.headers import usual_name
 from disagg.checkpoint.hub import read_optional_json
@@ -55,7 +56,7 @@ class Adapter(NamedTuple):
 
 
 class _Config(BaseModel, extra="allow"):
-    peft_type: str
+    peft_type: Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True)]
     base_model_name_or_path: str | None = None
     r: int = Field(8, gt=0)
     lora_alpha: FiniteFloat = 8
@@ -114,7 +115,7 @@ def check_adapter(adapter: Adapter, model_name: str, shapes: Mapping[str, tuple[
 
 def _hub_words(name: str) -> list[str]:
     """Nothing for a folder, whose name says nothing about its weights."""
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).is_dir():
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or os.path.isdir(name):
         return []
     return [word for word in re.split("[-_.]", name.partition("/")[2].lower()) if not QUANTIZED_WORDS.fullmatch(word)]
 

@@ -102,9 +102,9 @@ def download(
 
 def download_adapter(adapter: str, config: str, weights: str) -> Path:
     """Returns a LoRA adapter's folder. The other arguments are the names of its files."""
-    if Path(adapter).is_dir():
+    if os.path.isdir(adapter):
         return Path(adapter)
-    if Path(adapter).exists() or adapter.startswith(("/", ".", "~")) or adapter.count("/") != 1:
+    if os.path.exists(adapter) or adapter.startswith(("/", ".", "~")) or adapter.count("/") != 1:
         raise Refused(f"{adapter} is neither a folder nor a hub name like org/adapter.")
     folder = _snapshot_folder(adapter, None, config)
     if not (folder / weights).exists():
@@ -114,8 +114,8 @@ def download_adapter(adapter: str, config: str, weights: str) -> Path:
 
 def absolute_location(model: str) -> str:
     """Makes a local model path absolute, so that it is valid in every process. Hub names are returned unchanged."""
-    folder = Path(model).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else model
+    folder = os.path.expanduser(model)  # unlike Path's methods, these never raise
+    return str(Path(folder).absolute()) if os.path.isdir(folder) else model
 
 
 def find_folder(model: str, revision: str | None, cache: Path | None = None) -> Path | None:

@@ -22,6 +22,7 @@ from disagg.layers.quant.interface import ExpertsMethod, LinearMethod
 from disagg.layers.quant.packed import PackedLinear
 from disagg.models.base import Decoder, DecoderLayer, ModelConfig
 from disagg.models.drafts.layer import DraftLayer
+from disagg.scheduler.graph_limits import max_lockstep_tokens
 from disagg.settings import EngineSettings
 from kv_transfer.layout import ITEM_BYTES, KVLayout
 from launcher.simulate.rates import DeviceRates
@@ -191,6 +192,8 @@ class StepTimer:
         rates = self._rates
         seconds = rates.launch_seconds + len(batch.decode_lengths) * rates.launch_sequence_seconds
         max_graph_tokens = MAX_MIXED_GRAPH if batch.decode_lengths else MAX_PREFILL_GRAPH
+        if self._settings.expert_parallel:
+            max_graph_tokens = max_lockstep_tokens(self._settings.dp)
         if self._settings.enforce_eager or (batch.prompt_chunks and batch.num_tokens > max_graph_tokens):
             seconds += stage.num_kernels * rates.eager_kernel_seconds
         return seconds

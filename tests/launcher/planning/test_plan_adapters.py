@@ -54,7 +54,7 @@ def test_the_slots_are_counted_and_sized_for_the_largest_rank(tiny, tmp_path):
 def test_every_way_to_write_the_option_gives_the_same_adapter(tiny, adapter, monkeypatch):
     monkeypatch.chdir(adapter.parent)
     expected = plan(tiny("llama"), lora_modules=[f"a={adapter}"])
-    edit_config(adapter, "utf-8-sig", r="8", lora_alpha="6")
+    edit_config(adapter, "utf-8-sig", r="8", lora_alpha="6", peft_type="lora")
     for value in (" a = adapter", {"a": "./adapter"}, ['{"name": "a", "path": "adapter"}', "a=adapter"]):
         resolved = plan(tiny("llama"), lora_modules=value)
         assert (resolved.config.lora_modules, resolved.adapters) == (expected.config.lora_modules, expected.adapters)
@@ -125,7 +125,7 @@ def test_bad_files_and_options_are_refused(tiny, adapter):
 
     assert "NAME=PATH" in refusal([str(adapter)])
     assert "two paths" in refusal(["a=/x", "a=/y"])
-    assert "neither a folder" in refusal(["a=/x"])
+    assert all("neither a folder" in refusal([f"a={path}"]) for path in ("/x", "~no-such-user/x", "x" * 5000))
     assert "model's own name" in refusal(served_model_name="a")
     assert "vLLM" in refusal(engine="vllm")
     weights = adapter / "adapter_model.safetensors"
