@@ -8,6 +8,7 @@ JSON for each measurement.
 
 import json
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pynvml
 
-from tests.deployments import deploy
+from tests.deployments import command, deploy, environment
 from tests.local_stack import Client, events
 
 ARRIVAL_SECONDS = 0.2
@@ -32,9 +33,10 @@ def first_token_seconds(client, max_tokens):
     return arrivals[0][0]
 
 
-def seconds_of(deployment, *command):
+def seconds_of(deployment, *words):
+    """It includes the command's own start."""
     began = time.perf_counter()
-    done = deployment.disagg(*command)
+    done = subprocess.run(command(*words, "--port", deployment.port), env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return time.perf_counter() - began
 

@@ -39,10 +39,11 @@ class RankWeights:
         self._ranks = ranks
         self.staged: Future[WeightFiles | None] | None = None
 
-    def stage(self, source: WeightSource, topic: str) -> None:
+    def stage(self, source: WeightSource, topic: str, is_new: bool = True) -> None:
         """Hashes and checks other weights on a thread. All of the instance's ranks must, with the same new `topic`.
 
         The result of `staged` is None if only a restart can load them, as when their tokenizer differs.
+        Weights that are not new have had their values checked already.
         """
         staged: Future[WeightFiles | None] = Future()
         self.staged = staged
@@ -51,10 +52,14 @@ class RankWeights:
             if self.staged is not staged:
                 raise InterruptedError
 
+        def check(part: Module, loader: Loader) -> None:
+            if is_new:
+                check_values(part, loader, self._settings.dtype)
+
         def run() -> None:
             try:
                 files = WeightFiles(source, self._settings, self._ranks.with_topic(topic, check_wanted))
-                fits = files.read(self._model, CPU, lambda _: check_wanted(), self._check)
+                fits = files.read(self._model, CPU, lambda _: check_wanted(), check)
                 staged.set_result(files if fits and files.loaded.text == self.loaded.text else None)
             except Exception as error:
                 staged.set_exception(error)
@@ -79,6 +84,3 @@ class RankWeights:
         files.check_unchanged()
         self.loaded = files.loaded
         self.folder = files.source.folder
-
-    def _check(self, part: Module, loader: Loader) -> None:
-        check_values(part, loader, self._settings.dtype)

@@ -154,13 +154,15 @@ class RankActor(SupervisedActor):
     def reconfigure(self, settings_by_rank: list[EngineSettings]) -> None:
         self._worker.reconfigure(settings_by_rank[self._rank])
 
-    def stage_weights(self, by_rank: list[tuple[Path, Checkpoint | None, list[ReceivedFile]]], topic: str) -> None:
+    def stage_weights(
+        self, by_rank: list[tuple[Path, Checkpoint | None, list[ReceivedFile]]], topic: str, is_new: bool
+    ) -> None:
         """Each entry has the model's folder, the draft network's checkpoint, and a trainer's files."""
         from disagg.worker.loading import WeightSource
 
         folder, draft, received = by_rank[self._rank]
         assert self._worker.weights
-        self._worker.weights.stage(WeightSource(folder, draft, tuple(received)), topic)
+        self._worker.weights.stage(WeightSource(folder, draft, tuple(received)), topic, is_new)
 
     def has_staged(self) -> bool:
         """Raises the error of the check at once, as the other ranks may be waiting for this one."""

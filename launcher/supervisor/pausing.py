@@ -14,7 +14,9 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from disagg.settings import AWAKE, Residency, WeightsPlace
+from launcher.errors import Failed
 from launcher.supervisor.changes import ChangeQueue
+from launcher.supervisor.rank_control import Weights
 from launcher.supervisor.supervisor import Supervisor
 from topology.errors import Refused
 
@@ -57,6 +59,8 @@ class Pauser:
             instances = self._supervisor.instances
             if level and not all(each.can_sleep for each in instances):
                 raise Refused("On GPUs, sleep needs --enable-sleep-mode. Run `disagg apply --enable-sleep-mode` first.")
+            if level == 2:
+                await self._check_reloadable()
             self.is_sleeping = True
             await self._drain(drain_seconds)
             await self._suspend(mode)
@@ -91,6 +95,13 @@ class Pauser:
             await self._set()
         finally:
             await self._resume_if_free()
+
+    async def _check_reloadable(self) -> None:
+        """The ranks also keep the files open, which shortens the wake."""
+        try:
+            await self._supervisor.stage(Weights.of(self._queue.target), self._supervisor.instances)
+        except (Failed, Refused) as error:
+            raise Refused(f"Level 2 would discard weights that cannot be loaded again: {error}") from None
 
     async def _reset_cache(self) -> None:
         """With a new salt, no earlier block matches in any tier. Those blocks are evicted like any unused ones."""

@@ -77,7 +77,7 @@ class RankControl:
             (folder_on[rank.node], target.backend.draft_checkpoint, [each.on(rank.node) for each in weights.received])
             for rank in plan.ranks
         ]
-        await self._on_all(lambda handle: handle.stage_weights.remote(sources, topic))
+        await self._on_all(lambda handle: handle.stage_weights.remote(sources, topic, weights != self.weights))
         while not all(await self._on_all(lambda handle: handle.has_staged.remote())):
             await asyncio.sleep(POLL_SECONDS)
         for loaded in await self._on_all(lambda handle: handle.staged_files.remote()):

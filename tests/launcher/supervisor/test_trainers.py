@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,11 +10,13 @@ from contextlib import contextmanager
 import pytest
 import requests
 import torch
+from safetensors.torch import save_file
 
 from tests.deployments import ALWAYS_HAND_OFF, deploy, eventually
 from tests.local_stack import Client, events, random_prompt
 from tests.tiny_models import make_checkpoint, reference_logprobs
 from tests.trainer import ADMIN_KEY, Trainer, describe, tensors_of
+from tests.weight_edits import edit_tensor
 
 pytestmark = pytest.mark.slow
 PROMPT = random_prompt(70)
@@ -55,12 +58,12 @@ def processes(deployment):
 
 
 @contextmanager
-def long_answer(deployment, **options):
+def long_answer(deployment, role="decode"):
     """Yields the future of its choice, once it is being decoded."""
     client = Client(deployment.url)
     with ThreadPoolExecutor() as threads:
-        future = threads.submit(client.complete, PROMPT, max_tokens=1200, logprobs=0, temperature=1, **options)
-        eventually(lambda: client.total("running", "decode"))
+        future = threads.submit(client.complete, PROMPT, max_tokens=1200, logprobs=0, temperature=1)
+        eventually(lambda: client.total("running", role))
         yield future
 
 
@@ -202,3 +205,36 @@ def test_a_stalled_client_holds_new_weights_up_only_until_the_timeout(deployment
         assert list(events(reply))[-1]["error"]["code"] == "version_retired"
     check_serves(deployment, deployment.weights[1])
     assert deployment.disagg("apply", "--model", deployment.weights[0], "--unset", "version_timeout").returncode == 0
+
+
+def test_overwritten_files_never_cost_the_weights_that_are_serving(deployment, tmp_path):
+    old, new = deployment.weights
+    folder = shutil.copytree(new, tmp_path / "model")
+    assert deployment.disagg("apply", "--model", folder).returncode == 0
+    before = processes(deployment)
+    edit_tensor(folder, MATRIX, lambda tensor: tensor[0].fill_(float("inf")))
+    failed, refused = deployment.disagg("apply"), deployment.disagg("sleep", "--level", 2)
+    assert failed.returncode == 1 and f"{MATRIX} holds NaN" in failed.stderr
+    assert refused.returncode == 2 and "cannot be loaded again" in refused.stderr
+    check_serves(deployment, new)
+    assert processes(deployment) == before
+    assert deployment.disagg("apply", "--model", old).returncode == 0
+
+
+def test_a_head_that_is_no_longer_tied_gets_new_processes(tmp_path):
+    tied = make_checkpoint("llama", tmp_path / "tied", tie_word_embeddings=True)
+    untied = shutil.copytree(tied, tmp_path / "untied", ignore=shutil.ignore_patterns("model*"))
+    tensors = tensors_of(tied)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] * 2}, untied / "model.safetensors")
+    with deploy(tied, "--device", "cpu", "--colocated", "--prefill-instances", 0) as deployment:
+        before = processes(deployment)
+        done = deployment.disagg("apply", "--model", untied)
+        assert done.returncode == 0 and processes(deployment) != before, done.stderr
+        check_serves(deployment, untied)
+
+        before = processes(deployment)
+        with long_answer(deployment, role="colocated") as answer:  # its only instance must finish this first
+            edit_tensor(untied, MATRIX, lambda tensor: tensor.mul_(2))
+            assert deployment.disagg("apply").returncode == 0
+        assert len(answer.result()["token_ids"]) == 1200 and processes(deployment) == before
+        check_serves(deployment, shutil.copytree(untied, tmp_path / "edited"))
