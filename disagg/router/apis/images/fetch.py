@@ -16,6 +16,9 @@ HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "di
 def check_url(text: str, allowed_hosts: Collection[str], base: URL | None = None) -> URL:
     """The parsed URL is both checked and fetched, so that no two parsers can disagree on its host."""
     subject = "redirects to" if base else "has"
+    if len(text) > limits.MAX_IMAGE_URL_LENGTH:  # yarl caches the URLs that it parses
+        remedy = "" if base else ". If it is base64, put data:image/png;base64, before it"
+        raise BadImage(f"{subject} a URL of over {limits.MAX_IMAGE_URL_LENGTH} characters{remedy}")
     try:
         url = base.join(URL(text)) if base else URL(text)
         hosts = {url.host, url.raw_host}  # an international name has two forms

@@ -41,7 +41,7 @@ class _File:
     source: Source
     digest: bytes
     layout: Layout
-    tiles: "asyncio.Future[list[bytes]] | None" = None  # while they are being sent
+    tiles: list[bytes] | None = None  # while they are being sent
 
 
 @contextmanager
@@ -125,11 +125,8 @@ class RequestImages:
     async def pixels(self, index: int) -> bytes:
         """Decodes and resizes one of `images`. A file's tiles are made together, and kept until the last is taken."""
         file, tile = self._tiles[index]
-        if not file.tiles:
-            file.tiles = asyncio.get_running_loop().run_in_executor(_decoders, self._decode, file)
-        tiles = await asyncio.shield(file.tiles)  # other choices may be waiting for it too
-        if tile == len(tiles) - 1:
-            file.tiles = None
+        tiles = file.tiles or await asyncio.get_running_loop().run_in_executor(_decoders, self._decode, file)
+        file.tiles = tiles if tile < len(tiles) - 1 else None
         return tiles[tile]
 
     def _decode(self, file: _File) -> list[bytes]:

@@ -59,11 +59,12 @@ class ContentPart(BaseModel):
             raise ApiError(400, NO_VIDEO_OR_AUDIO.format(kind), "messages")
         if kind not in ("text", "image_url"):
             raise ApiError(400, NOT_SUPPORTED.format(f"content of type {kind}"), "messages")
-        if part.get(kind) is None:
+        if (content := part.get(kind)) is None:
             raise ValueError(f"content of type {kind} needs the field {kind}")
-        return (
-            part | {"image_url": {"url": part[kind]}} if kind == "image_url" and isinstance(part[kind], str) else part
-        )
+        if kind == "text":  # the other type's field is ignored, as some clients send it empty
+            return {"type": kind, kind: content}
+        link = {"url": content} if isinstance(content, str) else content
+        return {"type": kind, kind: link, "origin": part.get("origin", "")}
 
 
 class CalledFunction(Options):

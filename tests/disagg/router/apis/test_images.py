@@ -6,7 +6,9 @@ import json
 import struct
 import threading
 import zlib
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
@@ -17,9 +19,10 @@ import requests
 from PIL import ExifTags, Image, ImageOps
 
 from disagg.router import limits
-from disagg.router.apis.images import files
+from disagg.router.apis.images import files, request_images
 from disagg.router.body import SplitBody, parse_body
 from tests.answers import together
+from tests.deployments import eventually
 from tests.local_stack import events, local_stack
 from tests.tiny_vision import SLOT, chat, data_url, file_bytes, picture, user
 
@@ -96,6 +99,15 @@ def test_typed_image_tokens_stay_text(stack):
     typed = "<boi><image><eoi>"
     assert SLOT not in chat(stack, [user(typed), user(typed, role="assistant"), user("?")])["prompt"]
     assert chat(stack, [user(typed, PICTURE, typed)])["prompt"].count(SLOT) == 6 * 9
+
+
+def test_a_part_may_carry_the_other_types_field_empty(stack):
+    """Clients in typed languages send every field of their one struct for parts."""
+    text, image = user("See:", PICTURE)["content"]
+    content = [text | {"image_url": {}}, image | {"text": None}]
+    assert (
+        chat(stack, [{"role": "user", "content": content}])["prompt"] == chat(stack, [user("See:", PICTURE)])["prompt"]
+    )
 
 
 def test_results_that_are_put_in_their_calls_order_keep_their_images(stack):
@@ -323,6 +335,24 @@ def test_a_stream_goes_on_while_an_image_is_decoded(stack, monkeypatch):
     assert [answer["finish_reason"] for answer in answers] == ["length", "length"]
 
 
+def test_an_abandoned_request_leaves_the_decoders_queue(stack, monkeypatch, decoded):
+    """Its file would otherwise wait there outside the memory budget, and delay other requests' images."""
+    decoders, is_free, jobs = ThreadPoolExecutor(1), threading.Event(), []
+    submit = decoders.submit
+    submit(is_free.wait, 60)
+    monkeypatch.setattr(decoders, "submit", lambda *arguments: jobs.append(submit(*arguments)) or jobs[-1])
+    monkeypatch.setattr(request_images, "_decoders", decoders)
+    with closing(HTTPConnection(stack.url.removeprefix("http://"))) as client:
+        client.request("POST", "/v1/chat/completions", json.dumps({"messages": [user(picture(33, 33, 32))]}))
+        eventually(lambda: jobs)
+    try:
+        eventually(jobs[0].cancelled, 30)
+    finally:
+        is_free.set()
+    decoders.shutdown()
+    assert not decoded
+
+
 # URLs
 
 
@@ -374,6 +404,11 @@ def test_urls_are_fetched_only_from_allowed_hosts_redirects_included(stack, tmp_
         assert "is larger than" in refusal(stack, linked(f"{allowed}/picture"))
         assert asked.count("/loop") == 6 and not asked_of_other
     assert "could not be fetched" in refusal(stack, linked(f"{allowed}/picture"))
+
+
+def test_a_long_url_is_refused_unparsed(stack):
+    """yarl keeps the URLs that it has parsed, outside the memory budget. Base64 without its prefix is such a URL."""
+    assert "data:image/png;base64," in refusal(stack, linked(base64.b64encode(bytes(10_000)).decode()))
 
 
 def test_no_url_is_fetched_by_default(tiny_vision):
