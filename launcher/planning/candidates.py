@@ -1,6 +1,6 @@
 """Candidate config changes for a deployment that does not fit. remedies.py tests each before it is suggested."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from launcher.config.deployment import SECTIONS, DeploymentConfig, RoleConfig
 from launcher.config.parsing import write_size
@@ -18,7 +18,9 @@ HIGHEST_UTILIZATION = 0.95
 NO_REMEDY = "No layout that was tried fits. Use a smaller model, or larger GPUs."
 
 
-def capacity_refusal(error: DoesNotFit, config: DeploymentConfig, model: ModelInfo, hardware: Inventory) -> Fixable:
+def capacity_refusal(
+    error: DoesNotFit, config: DeploymentConfig, model: ModelInfo, hardware: Inventory, advice: Iterable[str] = ()
+) -> Fixable:
     """Adds candidate fixes to a DoesNotFit. With only --gpu-memory given, a layout may use any number of GPUs."""
     layouts = larger_layouts(config, model)
     if isinstance(error, NotEnoughGpus):
@@ -35,7 +37,8 @@ def capacity_refusal(error: DoesNotFit, config: DeploymentConfig, model: ModelIn
     present = min(sizes, default=0)
     memories = ([present] if sizes else []) + [size for size in COMMON_GPU_MEMORY if size > 1.1 * present]
     elsewhere = [[_on_gpus(config, layout, size) for layout in ({}, *layouts)] for size in memories]
-    return Fixable(str(error), here, NO_REMEDY, elsewhere=elsewhere, is_capacity=True)
+    cause = " ".join([str(error), *(() if isinstance(error, NotEnoughGpus) else advice)])
+    return Fixable(cause, here, NO_REMEDY, elsewhere=elsewhere, is_capacity=True)
 
 
 def other_tps(config: DeploymentConfig, model: ModelInfo, section: Section) -> list[Ladder]:

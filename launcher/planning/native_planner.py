@@ -3,10 +3,12 @@
 import runpy
 from dataclasses import replace
 from importlib.util import find_spec
+from math import prod
 from pathlib import Path
 
 from disagg.router.apis.structured.syntax import REASONING_PARSERS, TOOL_CALL_PARSERS
 from disagg.settings import Dtype
+from kv_transfer.layout import ITEM_BYTES
 from launcher.config.deployment import DeploymentConfig
 from launcher.planning.candidates import other_tps
 from launcher.planning.memory import ESTIMATE_MARGIN, RankFootprint, SmallestCache, fit_max_model_len, native_footprint
@@ -17,7 +19,7 @@ from launcher.planning.tiers import default_host_cache_bytes
 from launcher.planning.tokenizer import check_tokenizer
 from launcher.text import first_sentence
 from topology.errors import DoesNotFit, Refused
-from topology.inventory import Inventory
+from topology.inventory import Inventory, format_size
 from topology.plan import DeploymentPlan, Device, Section
 from topology.planner import plan_deployment
 
@@ -74,6 +76,16 @@ class NativePlanner(EnginePlanner):
                 ):
                     self._check_kernels(plan)
                     return plan
+
+    def memory_advice(self) -> list[str]:
+        spec, settings = self._model.spec, next(iter(self.settings.values()))
+        if not (spec and spec.vision):
+            return []
+        weights = sum(map(prod, spec.vision.tensors.values())) * ITEM_BYTES[settings.dtype]
+        size = format_size(weights + spec.image_working_bytes(settings))
+        return [
+            f"""The vision tower takes {size}. To serve text only, give --hf-overrides '{{"vision_config": null}}'."""
+        ]
 
     def default_host_cache(self, hardware: Inventory, plan: DeploymentPlan) -> int:
         return default_host_cache_bytes(self._config, plan.instances, hardware, self.footprints)
@@ -138,7 +150,10 @@ class NativePlanner(EnginePlanner):
             raise Fixable(f"{cause}.", other_tps(self._config, self._model, section), "Lower the TP size.") from None
 
     def _fit_context_to(self, cache: SmallestCache, is_requested: bool) -> FittedContext:
-        return FittedContext(*fit_max_model_len(cache, self._wanted_context, is_requested=is_requested))
+        max_model_len, notes = fit_max_model_len(cache, self._wanted_context, is_requested=is_requested)
+        return FittedContext(
+            max_model_len, notes + self.memory_advice() if notes and not cache.footprint.fixed_kv else notes
+        )
 
     def _prefill_kv_limit(self, footprint: RankFootprint) -> int | None:
         """Prefill needs KV for one full-length prompt, plus some prompts that are still being sent."""

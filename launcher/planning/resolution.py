@@ -196,7 +196,7 @@ class Planner:
         try:
             plan = sizer.place(hardware)
         except DoesNotFit as error:
-            raise capacity_refusal(error, config, model, hardware) from None
+            raise capacity_refusal(error, config, model, hardware, sizer.memory_advice()) from None
         check_host_caches(config, plan.instances, hardware)
         context = sizer.fit_context(plan)
 

@@ -128,6 +128,10 @@ class EnginePlanner(ABC):
         """The most KV memory that a prefill rank can use, if there is such a limit."""
         return None
 
+    def memory_advice(self) -> list[str]:
+        """Ways to leave more memory for KV that no remedy can try, as they change the model."""
+        return []
+
     def default_host_cache(self, hardware: Inventory, plan: DeploymentPlan) -> int:
         """Each rank's share of the host cache, in bytes, for a role that sets none."""
         return 0

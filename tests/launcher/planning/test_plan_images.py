@@ -18,6 +18,7 @@ from tests.launcher.planning.test_plan_checkpoint import planned
 from tests.launcher.planning.test_plan_memory import GEMMA3_27B
 from tests.local_stack import local_stack
 from tests.tiny_vision import picture, user
+from topology.errors import Refused
 
 # ruff: noqa: F811
 TEXT_ONLY = {"vision_config": None}
@@ -30,6 +31,17 @@ def test_the_plan_counts_the_towers_weights_and_activations(resolved):
     )
     assert with_tower.weights - without.weights == pytest.approx(2 * 423e6, rel=0.01)  # SigLIP and the projector
     assert 0.3e9 < with_tower.working_memory - without.working_memory < 1e9
+
+
+def test_a_plan_that_the_tower_leaves_short_of_memory_says_how_to_do_without(resolved):
+    def advises(text):
+        return "To serve text only, give --hf-overrides" in text
+
+    assert not any(map(advises, resolved(GEMMA3_27B, gpu_memory="140GiB").notes))
+    assert any(map(advises, resolved(GEMMA3_27B, gpu_memory="66GiB").notes))
+    with pytest.raises(Refused) as refusal:
+        resolved(GEMMA3_27B, gpu_memory="66GiB", num_gpus=2, max_model_len=131072)
+    assert advises(str(refusal.value))
 
 
 def test_a_checkpoint_without_its_tower_serves_text_and_says_so(tiny_vision, tmp_path, monkeypatch):
