@@ -237,6 +237,10 @@ class ModelRunner:
             step.forward.advance()
         return self.sample(step, masks)
 
+    def clear_images(self) -> None:
+        if self._encoder:
+            self._encoder.clear()
+
     def _suits_mixed_graph(self, plan: StepPlan) -> bool:
         """Whether to prefer a mixed graph to dense attention, which runs eagerly and wins only with a long context."""
         if plan.dp_max_tokens:

@@ -154,6 +154,11 @@ class ImageScheduler:
         self._reached = {id: need for id, need in self._reached.items() if not need.is_over}
         return plan
 
+    def clear(self) -> None:
+        """Forgets all images. The engine must be idle, and its ranks must drop their tensors too."""
+        self._cache.kept.clear()
+        self._uploads, self._upload_bytes, self._reached, self._encoding = {}, 0, {}, None
+
     def _take_upload(self, key: bytes) -> tuple[bytes, ...]:
         upload = self._uploads.pop(key)
         self._upload_bytes -= upload.asker.image.num_bytes

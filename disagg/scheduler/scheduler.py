@@ -126,6 +126,12 @@ class Scheduler:
             if sequence.owner == owner:
                 self.abort(sequence.id)
 
+    def clear_caches(self) -> None:
+        """The prefix cache and the encoder cache. The engine must be idle."""
+        self.cache.clear()
+        if self.images:
+            self.images.clear()
+
     def advance(self, now: float) -> None:
         """Moves transfers on. Unlike `schedule`, it may be called while a step is being launched."""
         self.queues.now = now

@@ -59,7 +59,12 @@ class ImageEncoder:
             encode = Encode(b"", image, shape.num_layers, (bytes(image.num_bytes),))
             for _ in self.run(ImagePlan((encode,), (), {}, 0)):
                 pass
+        self.clear()
+
+    def clear(self) -> None:
+        """Frees the outputs, and the activations of an image that is part-way through the tower."""
         self.embeddings.clear()
+        self._encoding = iter(())
 
     def _attention_backends(self) -> AbstractContextManager[object]:
         return sdpa_kernel(ATTENTION_BACKENDS) if self._device.type == "cuda" else nullcontext()
