@@ -115,7 +115,8 @@ class _Probe:
                 if scheduler.waiting and len(scheduler.running) >= scheduler.settings.max_num_seqs:
                     return f"{slo}, as a {role} instance has --max-num-seqs sequences"
                 is_full = scheduler.cache.num_free_blocks < FULL_CACHE * scheduler.cache.num_blocks
-                if scheduler.waiting and (is_full or role == "decode"):
+                # A hand-off waits only for blocks, but a prompt that is placed here may be waiting for compute.
+                if (scheduler.waiting and is_full) or any(map(scheduler.handoffs.is_receiving, scheduler.waiting)):
                     return f"{slo}, as a {role} instance's KV cache is full"
         if slo == "TTFT":
             return "TTFT, as prompts wait for compute"
