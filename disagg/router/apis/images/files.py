@@ -16,6 +16,7 @@ from disagg.router import limits
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # of Pillow's many, as some run other programs
 SLICE_CHARACTERS = 1 << 18
 MAX_URL_HEADER = 256
+PNG_TAIL_BYTES = 1 << 18
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # What brings an image upright, for each EXIF orientation. From 5 on, its sides are swapped.
 UPRIGHT = {
@@ -100,6 +101,8 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > limits.MAX_IMAGE_PIXELS or max(image.size) > limits.MAX_IMAGE_SIDE:
             raise BadImage(f"has {image.width} x {image.height} pixels; the limit is {allowance}")
+        if image.format == "PNG" and (exif := _trailing_exif(file)):
+            image.info.setdefault("exif", exif)
         yield image
     except BadImage:
         raise
@@ -111,9 +114,15 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         raise BadImage(f"is damaged: {str(error).rstrip('.')}") from None
 
 
+def _trailing_exif(png: bytes) -> bytes:
+    """ImageMagick writes the eXIf chunk after the pixels, where Pillow finds it only by decoding them."""
+    name = png.rfind(b"eXIf", -PNG_TAIL_BYTES)
+    return png[name + 4 :][: int.from_bytes(png[name - 4 : name])] if name > 0 else b""
+
+
 def _orientation(image: Image.Image) -> int:
     with suppress(Exception):  # viewers ignore damaged EXIF too
-        # PNG's own method would decode the whole image, to look for EXIF after the pixels.
+        # PNG's own method would decode the whole image.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         if orientation in UPRIGHT:
             return int(orientation)

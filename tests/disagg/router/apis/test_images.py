@@ -186,6 +186,12 @@ def rotated(orientation, format):
     return file_bytes(stored, format, exif=exif, lossless=True)
 
 
+def with_exif_last(png):
+    """As ImageMagick writes it."""
+    start, pixels = png.index(b"eXIf") - 4, png.index(b"IDAT") - 4
+    return png[:start] + png[pixels:-12] + png[start:pixels] + png[-12:]
+
+
 def with_holes():
     holes = PICTURE.convert("RGBA")
     holes.paste((0, 0, 0, 0), (0, 0, 30, 30))
@@ -197,6 +203,7 @@ ON_WHITE = Image.alpha_composite(Image.new("RGBA", PICTURE.size, "white"), with_
 AS_PEOPLE_HAVE_THEM = {
     "webp": (file_bytes(PICTURE, "WEBP", lossless=True), PICTURE),
     "rotated webp": (rotated(8, "WEBP"), PICTURE),
+    "rotated png, with its EXIF last": (with_exif_last(rotated(6, "PNG")), PICTURE),
     "animated gif": (file_bytes(PICTURE, "GIF", save_all=True, append_images=[picture(70, 50, 1)]), PICTURE),
     "bmp": (file_bytes(PICTURE, "BMP"), PICTURE),
     "grey": (file_bytes(GREY), GREY.convert("RGB")),
