@@ -181,7 +181,8 @@ class Worker:
         try:
             if not residency.has_kv_cache:
                 if self._leader:
-                    self._leader.core.scheduler.cache.clear()
+                    self._leader.core.scheduler.clear_caches()
+                serving.executor.runner.clear_images()
                 self._kv_pool.release(keep_contents=False)
             self.weights.move(residency.weights)
             if residency.has_kv_cache:

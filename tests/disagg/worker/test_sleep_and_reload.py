@@ -1,18 +1,22 @@
 """Real ranks are suspended, give their memory back, and take other weights. On a GPU, their graphs must survive."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from disagg.settings import AWAKE, Residency
 from disagg.worker.loading import WeightSource
 from tests.answers import logprob_errors
 from tests.deployments import environment, eventually
+from tests.disagg.models.test_vision import assert_like_transformers
 from tests.local_stack import local_stack, random_prompt
+from tests.tiny_vision import picture
 
 PROMPTS = [random_prompt(70), random_prompt(9)]
 ON_GPU = dict(device="cuda", enable_sleep_mode=True, kv_cache_bytes=1 << 30, max_num_seqs=4, max_num_batched_tokens=64)
@@ -141,3 +145,21 @@ def test_weights_arrive_over_nccl(tmp_path):
     assert receiver.returncode == 0
     received = load_file(tmp_path / "received")
     assert torch.cat([received["a"], received["b"]]).equal(torch.arange(1 << 20, dtype=torch.float32))
+
+
+def test_sleep_frees_the_encoder_cache_and_new_weights_encode_an_image_again(tiny_vision, tmp_path):
+    old, chats = tiny_vision("smolvlm"), [(picture(40, 30),)]
+    new = shutil.copytree(old, tmp_path / "new")
+    tensors = load_file(new / "model.safetensors")
+    tensors["model.connector.modality_projection.proj.weight"] *= -1
+    save_file(tensors, new / "model.safetensors", {"format": "pt"})
+    with local_stack(old, {"colocated-0": {}}) as stack:
+        [worker] = stack.ranks["colocated-0"]
+        embeddings = worker._serving.executor.runner._encoder.embeddings
+        assert_like_transformers(stack, old, chats)
+        assert embeddings
+        maintain(stack, Residency("host", has_kv_cache=False), AWAKE)
+        assert not embeddings
+        assert_like_transformers(stack, old, chats)
+        maintain(stack, AWAKE, folder=new)
+        assert_like_transformers(stack, new, chats)
