@@ -66,7 +66,8 @@ class Run:
             assert patience, "a request hangs"
             self.outcomes["abandoned"] += 1
         except ApiError as error:
-            self.outcomes[error.code or ("refused its route" if route else "refused")] += 1
+            refusal = "refused its route" if route else "refused"
+            self.outcomes[error.code if error.code in ("aborted", "version_retired") else refusal] += 1
         except asyncio.CancelledError:
             self.outcomes["lost its router"] += 1
 

@@ -11,6 +11,7 @@ import stat
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
@@ -99,7 +100,7 @@ def test_rays_files_and_the_ranks_shared_memory_are_private(deployment):
 def test_a_malformed_request_to_the_launcher_is_not_logged(caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     record = LaunchRecord.create(1, drain_timeout=0)
-    server = ControlServer(record.token, None, None)
+    server = ControlServer(record.token, None, AsyncMock(), None)
     head = f"POST /apply HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {record.token}"
 
     async def send_both():
