@@ -444,6 +444,17 @@ def test_kv_that_decode_now_has_is_evicted_before_older_kv_that_only_prefill_has
     assert run_alone(prefill, 3, [1] * 17)[0] == num_cached
 
 
+def test_a_send_may_end_while_its_sequence_is_preempted():
+    prefill = make_scheduler(num_blocks=4)
+    prefill.add_request(AddRequest(7, "", Prompt(bytes(40)), 10, SamplingParams(3), send_to=DECODE), "router", "link")
+    plan = prefill.schedule()
+    prefill.sequences[7].must_restart, prefill.sequences[7].num_pending_tokens = True, 0  # as after a late mask
+    prefill.update(plan, StepResult({}))
+    prefill.transfers.on_report(TransferDone(7))
+    prefill.update(prefill.schedule(), StepResult({7: [5]}))
+    assert not prefill.handoffs.open and prefill.cache.num_free_blocks == 4
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_decode_starts_only_with_both_the_kv_and_the_first_token(order):
     decode = make_scheduler(num_blocks=4)
