@@ -70,7 +70,7 @@ class SequenceQueues:
         """Reserves blocks for incoming hand-offs, in order. They use no token budget, so they may overtake prompts."""
         if not self.handoffs.open:
             return
-        for sequence in list(filter(self.handoffs.is_receiving, self.waiting)):
+        for sequence in list(filter(self.handoffs.is_receiving, self.with_adapter_slots())):
             if not self.admit(sequence, self.find_prefix(sequence)):
                 break
 
@@ -84,22 +84,28 @@ class SequenceQueues:
         is_overtaking = sequence is not self.waiting[0]  # it must leave a slot and blocks for the queue's head
         if len(self.running) + is_overtaking >= self.max_num_seqs:
             return False
-        if sequence.adapter and not self._has_adapter_slot(sequence):
+        if sequence.adapter and sequence not in self.with_adapter_slots():
             return False
         is_mostly_cached = 2 * hit.num_tokens >= len(sequence.token_ids)
         leaves_blocks = is_overtaking and not (is_mostly_cached and self._head_yields())
         reserved_tokens = len(self.waiting[0].token_ids) if leaves_blocks else 0
         return self.cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
 
-    def _has_adapter_slot(self, sequence: Sequence) -> bool:
-        """Sequences ahead of it in the queue claim their slots first, or busy adapters could keep them out for ever."""
+    def with_adapter_slots(self) -> list[Sequence]:
+        """The waiting sequences, without those that wait for an adapter slot. Those must not hold up the base model's.
+
+        Slots are claimed in the queue's order, or busy adapters could keep another out for ever.
+        """
+        if not self.max_loras:
+            return self.waiting
         claimed = {each.adapter for each in self.running if each.adapter}
+        found = []
         for each in self.waiting:
             if each.adapter:
                 claimed.add(each.adapter)
-            if each is sequence or len(claimed) > self.max_loras:
-                break
-        return len(claimed) <= self.max_loras
+            if not each.adapter or len(claimed) <= self.max_loras:
+                found.append(each)
+        return found
 
     def _head_yields(self) -> bool:
         """The blocks that the head waits for may hold the very KV of those behind it, which should use it first."""

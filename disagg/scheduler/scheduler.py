@@ -6,6 +6,7 @@ that the scheduler has not seen yet, and a finished sequence keeps its blocks un
 
 import logging
 from collections.abc import Mapping
+from itertools import filterfalse
 from math import isnan
 
 from msgspec.structs import replace
@@ -254,7 +255,7 @@ class Scheduler:
     def _schedule_prompts(self, chunks: list[Chunk], has_streams: bool) -> ImagePlan | None:
         prompts = [sequence for sequence in self.running if sequence.num_schedulable_tokens > 1]
         if len(self.running) < self.settings.max_num_seqs:
-            prompts += [sequence for sequence in self.waiting if not self.handoffs.is_receiving(sequence)]
+            prompts += filterfalse(self.handoffs.is_receiving, self.queues.with_adapter_slots())
         if self.cache.groups.has_state:  # wait for the grammar, as a late mask would recompute the whole prompt
             prompts = [sequence for sequence in prompts if not sequence.constraint or sequence.constraint.is_ready]
         if not prompts:

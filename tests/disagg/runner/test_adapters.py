@@ -108,3 +108,14 @@ def test_a_busy_adapter_cannot_keep_another_out_of_the_only_slot():
             return
         scheduler.update(plan, StepResult({chunk.id: [5] for chunk in plan.chunks if chunk.sample}))
     pytest.fail("the other adapter never ran")
+
+
+@pytest.mark.parametrize("receive_from", [None, "prefill"])
+def test_a_request_that_waits_for_a_slot_does_not_hold_up_the_base_model(receive_from):
+    scheduler = make_scheduler(num_blocks=64, max_loras=1, max_num_seqs=8)
+    for sequence_id, adapter in enumerate(("busy", "other", "")):
+        prompt = Prompt(array("i", [sequence_id] * (2 + sequence_id)).tobytes(), adapter=adapter)
+        request = AddRequest(sequence_id, "", prompt, len(prompt), SamplingParams(3), receive_from=receive_from)
+        scheduler.add_request(request)
+    scheduler.schedule()
+    assert [each.adapter for each in scheduler.running] == ["busy", ""]
