@@ -36,8 +36,8 @@ class Adapters:
             for matrix, (start, end, part) in zip(lora.matrices, lora.segments, strict=True):
                 if module := adapter.modules.get(matrix.name):
                     rows, columns = (*matrix.indices, slice(None))[:2]
-                    a[part * b.shape[1] :][: module.rank] = tensors[module.a_name][:, columns]
-                    b[start:end, : module.rank] = tensors[module.b_name][rows].float() * module.scale
+                    a[part * b.shape[1] :][: module.rank] = tensors[module.tensor_name("A")][:, columns]
+                    b[start:end, : module.rank] = tensors[module.tensor_name("B")][rows].float() * module.scale
         self.on_host[adapter.digest] = flat[0]
 
     def keep_only(self, digests: Collection[str]) -> None:

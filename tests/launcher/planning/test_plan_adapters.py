@@ -97,12 +97,33 @@ def test_an_option_that_changes_the_equations_is_refused_by_name(tiny, adapter, 
         (lambda t: {name.replace("layers.0.", "layers.9."): each for name, each in t.items()}, r"layers\.9\."),
         (lambda t: {name.replace("model.layers.0.mlp.up_proj", "lm_head"): t[name] for name in t}, "lm_head"),
         (lambda t: {}, "no tensors"),
+        (lambda t: t | {name.replace(".layers.", ".language_model.layers."): t[name] for name in t}, "same module"),
     ],
 )
 def test_tensors_that_cannot_be_applied_exactly_are_refused_by_name(tiny, adapter, change, named):
     edit_tensors(adapter, change)
     with pytest.raises(Refused, match=f"adapter 'a' .*{named}"):
         plan(tiny("llama"), lora_modules={"a": adapter}, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("config", "refusal"),
+    [
+        ({"target_modules": ["q_proj"]}, r"no tensors for model\.layers\.1\..*another model"),
+        ({"target_modules": ".*q_proj"}, r"no tensors for model\.layers\.1\."),
+        ({"target_modules": "all-linear"}, "no tensors for"),
+        ({"target_modules": ["q_proj"], "layers_to_transform": 0}, None),
+        ({"target_modules": ["q_proj"], "exclude_modules": r".*\.[1-9]\..*"}, None),
+        ({"target_modules": ["q_proj"], "exclude_modules": ["self_attn.q_proj"]}, "leave out"),
+        ({"target_modules": "("}, "not valid"),
+    ],
+    ids=str,
+)
+def test_an_adapter_of_only_the_first_layer_must_say_so(tiny, adapter, config, refusal):
+    edit_tensors(adapter, lambda tensors: {name: each for name, each in tensors.items() if name.startswith(Q)})
+    edit_config(adapter, **config)
+    with pytest.raises(Refused, match=refusal) if refusal else nullcontext():
+        assert plan(tiny("llama"), lora_modules={"a": adapter}).adapters["a"].rank == 8
 
 
 @pytest.mark.parametrize(
