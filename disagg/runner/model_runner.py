@@ -10,6 +10,7 @@ from math import ceil
 from typing import cast
 
 import torch
+from msgspec import structs
 
 from disagg.cache.groups import CacheGroups
 from disagg.images import Image
@@ -77,6 +78,7 @@ OTHER_SAMPLING_VARIANTS = (
     SamplingParams(1, temperature=1, top_p=0.5),
     SamplingParams(1, repetition_penalty=2),
 )
+DUMMY_ADAPTER = "dummy"  # whatever the first slot holds
 
 
 class ModelRunner:
@@ -159,8 +161,7 @@ class ModelRunner:
         for new in plan.new_sequences:
             self._sampler.add(self._states[new.id])
             if new.adapter:
-                assert self._adapters
-                self._states[new.id].adapter_slot = self._adapters.take_slot(new.adapter, self._states.adapter_slots())
+                self._states[new.id].adapter_slot = self._take_adapter_slot(new.adapter)
             if self._drafter:
                 self._drafter.add(self._states[new.id])
         for chunk in plan.chunks:
@@ -177,6 +178,12 @@ class ModelRunner:
         if self._rollback and plan.num_drafts:
             self._rollback.hold_states(forward.batch)
         return Step(plan, forward, drafts, has_leads)
+
+    def _take_adapter_slot(self, digest: str) -> int:
+        if digest == DUMMY_ADAPTER:
+            return 1
+        assert self._adapters
+        return self._adapters.take_slot(digest, self._states.adapter_slots())
 
     def _take_tokens_from_last_stage(self, chunk: Chunk) -> None:
         state = self._states[chunk.id]
@@ -383,7 +390,10 @@ class ModelRunner:
     def dummy_run(
         self, num_tokens: int, num_sequences: int, params: SamplingParams, start: int = 0, num_drafts: int = 0
     ) -> None:
-        """Runs a step of dummy prompts, each from position `start`. All their KV goes to the null block."""
+        """Runs a step of dummy prompts, each from position `start`. All their KV goes to the null block.
+
+        With LoRA slots, it runs again with an adapter, which has other kernels and needs more memory.
+        """
         new_sequences = []
         chunks = []
         for index in range(num_sequences):
@@ -396,9 +406,11 @@ class ModelRunner:
             mask = b"\xff" * ceil(self.vocab_size / 8)
             masks = TokenMasks(tuple(range(num_sequences)), mask * num_sequences)
         dp_max_tokens = num_tokens * (1 + num_drafts) if self.in_lockstep else 0
-        self.run(StepPlan(tuple(chunks), tuple(new_sequences), (), False, num_drafts, dp_max_tokens), masks)
-        for index in range(num_sequences):
-            self._states.remove(index)
+        for adapter in ("", DUMMY_ADAPTER) if self._settings.max_loras else ("",):
+            sequences = tuple(structs.replace(each, adapter=adapter) for each in new_sequences)
+            self.run(StepPlan(tuple(chunks), sequences, (), False, num_drafts, dp_max_tokens), masks)
+            for index in range(num_sequences):
+                self._states.remove(index)
 
     def _attentions(self) -> list[Attention]:
         """Those of this stage's layers, and then the draft network's."""

@@ -1,21 +1,29 @@
 """LoRA adapters in the engine, against peft and through the hand-off."""
 
 from array import array
+from unittest.mock import Mock
 
+import peft
 import pytest
+import torch
+import transformers
 
 from disagg.checkpoint.adapter import read_adapter
 from disagg.core import lockstep
+from disagg.layers.lora import Lora
 from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, SamplingParams
 from disagg.scheduler.cost_model import CostModel
 from disagg.scheduler.plan import StepResult
 from tests.disagg.scheduler.test_scheduler import make_scheduler
+from tests.launcher.planning.test_plan_adapters import plan
 from tests.local_stack import local_stack, random_prompt
 from tests.quantized_models import Awq, quantize_checkpoint
 from tests.tiny_adapters import UNEVEN, assert_greedy_like_peft, make_adapter
 from tests.tiny_drafters import drafting_config
 from tests.tiny_models import FAMILIES, reference_model
+from tests.tiny_vision import make_vision_checkpoint
+from topology.errors import Refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
 QUICK = ("llama", "deepseek-v3", "qwen3.5-moe")
@@ -77,6 +85,34 @@ def test_adapters_in_cuda_graphs(tiny, tmp_path, family):
     check(tiny(family), tmp_path, device="cuda", tolerance=2e-2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3", "qwen3.5"])
+def test_a_multimodal_adapter_is_applied_if_it_leaves_the_tower_unchanged(tmp_path, family):
+    folder = make_vision_checkpoint(family, tmp_path / "model")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    targets = ["q_proj", "v_proj", "down_proj", "qkv"]
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)).eval()
+
+    def save_and_plan():
+        adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        return plan(folder, lora_modules={"a": tmp_path / "adapter"}, engine="native").adapters
+
+    with pytest.raises(Refused, match=r"it changes .*vis"):
+        save_and_plan()
+    for name, parameter in adapted.named_parameters():
+        if ".vis" in name and ".lora_B." in name:
+            parameter.data.zero_()
+    base = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+    with local_stack(folder, adapters=save_and_plan(), max_loras=1) as stack:
+        assert_greedy_like_peft(stack, {"a": adapted, "tiny": base}, [[each % 250 for each in PROMPTS[1]]])
+
+
+def test_the_warm_up_and_the_memory_profile_run_the_lora_kernels(tiny, monkeypatch):
+    monkeypatch.setattr(Lora, "add_to", add_to := Mock())
+    with local_stack(tiny("llama"), max_loras=1):
+        assert add_to.called
+
+
 def test_only_the_same_content_hits_the_prefix_cache_whatever_its_name(tiny, tmp_path):
     for seed, name in enumerate(("old", "new")):
         make_adapter(tiny("llama"), tmp_path / name, seed)
@@ -102,11 +138,11 @@ def test_a_busy_adapter_cannot_keep_another_out_of_the_only_slot():
     add(1, "other", 9)
     for step in range(2, 8):
         add(step, "busy", 2)  # shorter, so it is tried first
-        plan = scheduler.schedule()
+        step_plan = scheduler.schedule()
         assert len({each.adapter for each in scheduler.running}) == 1
-        if any(chunk.id == 1 for chunk in plan.chunks):
+        if any(chunk.id == 1 for chunk in step_plan.chunks):
             return
-        scheduler.update(plan, StepResult({chunk.id: [5] for chunk in plan.chunks if chunk.sample}))
+        scheduler.update(step_plan, StepResult({chunk.id: [5] for chunk in step_plan.chunks if chunk.sample}))
     pytest.fail("the other adapter never ran")
 
 
