@@ -99,9 +99,10 @@ class Engine:
         for new in plan.new_sequences:
             assert new.id not in self.states
             self.states[new.id] = SimpleNamespace(
-                tokens=list(array("i", new.token_ids)), tables=[b""] * len(self.specs)
+                tokens=list(array("i", new.token_ids)), tables=[b""] * len(self.specs), adapter=new.adapter
             )
         assert len(self.states) <= self.options.max_num_seqs
+        assert len({each.adapter for each in self.states.values()} - {""}) <= self.options.max_loras
 
         chunks = []
         for chunk in plan.chunks:
@@ -192,7 +193,8 @@ class World:
         prompt, max_tokens, local, _ = self.requests[index]
         token_ids = array("i", prompt + self.answers[index]).tobytes()
         params = SamplingParams(max_tokens, stop_tokens=(EOS,), priority=max_tokens % 3 // 2)
-        request = (attempt, "", Prompt(token_ids), len(prompt), params)
+        adapter = ("", "a", "b", "c")[index % 4] if all(each.options.max_loras for each in self.engines) else ""
+        request = (attempt, "", Prompt(token_ids, adapter=adapter), len(prompt), params)
         if local:
             self.decode.scheduler.add_request(AddRequest(*request))
         else:
@@ -268,6 +270,7 @@ OPTIONS = st.fixed_dictionaries({
     "block_size": st.integers(1, 9), "max_num_batched_tokens": st.integers(1, 50), "max_num_seqs": st.integers(1, 6),
     "prefix_caching": st.booleans(), "tp": st.integers(1, 2), "target_gap_ms": st.sampled_from([None, 1, 20]),
     "speculate": st.sampled_from([None, "ngram"]), "host_blocks": st.sampled_from([0, 3, 100]),
+    "max_loras": st.integers(0, 2),
 })  # fmt: skip
 ENGINES = st.tuples(OPTIONS, st.integers(0, 6))
 PROMPTS = st.builds(
