@@ -66,6 +66,7 @@ class CustomAllReduce:
             self._inboxes = self._open_inboxes()
             self._together("compile the kernel", self._compile)
             self.timings = self._run_trials()
+            self._together("finish its trials", self._check_inbox_is_empty)
         except Unusable:
             self.close()
             raise
@@ -150,6 +151,11 @@ class CustomAllReduce:
         seconds = dict(zip(seconds, slowest, strict=True))
         choices = [method for method in seconds if method != NCCL or not self._is_forced]
         return Timing(num_tokens, seconds, min(choices, key=seconds.__getitem__))
+
+    def _check_inbox_is_empty(self) -> None:
+        """Only a graph's last replay is compared. A timeout in an earlier one can leave data for a real step to sum."""
+        if not self._inboxes.is_empty():
+            raise TimeoutError("a peer's data arrived late")
 
     def _together(self, what: str, step: Callable[[], T]) -> T:
         """Runs a step that has no NCCL collective. If it fails on any rank, all raise `Unusable`."""

@@ -78,6 +78,10 @@ class Inboxes:
         )  # fmt: skip
         return out
 
+    def is_empty(self) -> bool:
+        """Whether this rank has read all that was sent to it. Ask only while no rank is in a call."""
+        return not (self._own.any() or self._squares.any())
+
 
 @triton.jit(do_not_specialize=["rank", "two_shot", "max_polls"])
 def _all_reduce_kernel(

@@ -41,7 +41,7 @@ def shared_inboxes(num_ranks, width, dtype):
     ranks = [Inboxes(layout, rank, own, [each.data_ptr() for each in memory]) for rank, own in enumerate(memory)]
     for each in ranks:
         each._squares = shared_zeros(*each._squares.shape)
-    return layout, memory, ranks
+    return layout, ranks
 
 
 def run_only_programs_of(part):
@@ -59,7 +59,7 @@ def run_only_programs_of(part):
     [(2, 520, torch.float16), pytest.param(3, 300, torch.float32, marks=pytest.mark.slow)],
 )
 def test_ranks_that_drift_apart_get_the_same_right_sums(num_ranks, width, dtype):
-    layout, memory, ranks = shared_inboxes(num_ranks, width, dtype)
+    layout, ranks = shared_inboxes(num_ranks, width, dtype)
     calls = [(3, False), (1, True), (3, True), (2, False), (3, False)]  # tokens, and whether it is two-shot
     gain = torch.rand(width).to(dtype)
 
@@ -81,12 +81,12 @@ def test_ranks_that_drift_apart_get_the_same_right_sums(num_ranks, width, dtype)
         assert all(other.equal(first) for other in others)
         torch.testing.assert_close(first[0], expected(num_ranks, call, (num_tokens, width), dtype).to(dtype))
         torch.testing.assert_close(first[1], reference.rms_norm(first[0], gain, EPS), rtol=2e-3, atol=1e-4)
-    assert not memory.any()
+    assert all(each.is_empty() for each in ranks)
 
 
 @interpreted
 def test_a_rank_waits_for_an_absent_peer_unless_it_is_a_trial():
-    _, _, ranks = shared_inboxes(2, 8, torch.float32)
+    _, ranks = shared_inboxes(2, 8, torch.float32)
     x = shared_zeros(1, 8, dtype=torch.float32).fill_(1)
     waiting = multiprocessing.get_context("fork").Process(target=ranks[0].all_reduce, args=(x, None, False))
     waiting.start()
@@ -108,15 +108,20 @@ def choose_on_the_cpu(fault, is_forced, port, memory, rank):
 
     def time_calls(reduce, inputs):
         copies = inputs.clone()
-        return copies, torch.stack([reduce(x) for x in copies]), next(clock)
+        results = torch.stack([reduce(x) for x in copies])
+        is_last_trial = inputs.shape[1] == 4 and getattr(reduce, "keywords", {}).get("two_shot")
+        if fault == "late write" and rank == 1 and is_last_trial:
+            memory[rank, 0] = 1
+        return copies, results, next(clock)
 
     def handle(host, raw):
         is_cut_off = fault == "no peer access" and rank == 1
         owner = 3 if fault == "lost writes" and rank == 1 else raw[0]
         return SimpleNamespace(host=host, raw=raw, open=lambda: None if is_cut_off else memory[owner].data_ptr())
 
+    max_polls = 20 if fault == "lost writes" else 1 << 20
     vars(custom_all_reduce).update(
-        TIMED_TOKENS=(1, 2, 4), TRIAL_CALLS=2, TRIAL_POLLS=20 if fault else 1 << 20, _time=time_calls, IpcHandle=handle,
+        TIMED_TOKENS=(1, 2, 4), TRIAL_CALLS=2, TRIAL_POLLS=max_polls, _time=time_calls, IpcHandle=handle,
         _allocate=lambda _: (memory[rank], handle("here", bytes([rank] * 64))), close_ipc_mapping=lambda _: None,
     )  # fmt: skip
     group = GlooCommunicator(dist.TCPStore(LOOPBACK, port), rank, 3, LOOPBACK)
@@ -141,7 +146,14 @@ def test_all_ranks_choose_by_the_slowest_ranks_timings():
 
 
 @interpreted
-@pytest.mark.parametrize(("fault", "cause"), [("no peer access", "peer-to-peer"), ("lost writes", "differs from NCCL")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no peer access", "peer-to-peer"),
+        ("lost writes", "differs from NCCL"),
+        pytest.param("late write", "arrived late", marks=pytest.mark.slow),
+    ],
+)
 def test_one_ranks_fault_makes_all_keep_nccl(fault, cause):
     results = choose_on_three_ranks(fault)
     assert all("could not" in message and total == 3 for message, total in results)
