@@ -199,12 +199,8 @@ def _time(reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, T
     Returns those copies, its results, and the seconds that a call takes.
     """
     copies, graph = torch.empty_like(inputs), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            results = [reduce(x) for x in copies]
-        finally:
-            graph.capture_end()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        results = [reduce(x) for x in copies]
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPLAYS)]
     for start, end in events:
         copies.copy_(inputs)

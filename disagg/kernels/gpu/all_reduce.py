@@ -8,6 +8,9 @@ to 0. A rank waits for as long as a peer is dead or frozen, so it never computes
 A chunk alternates between two halves of the inbox. A peer can write to a half again only two calls later, and to get
 there it needs this rank's data for the call in between, which is sent after the half was cleared.
 
+A token's programs wait for each other, and the grid may be larger than the GPU holds at once. So this relies on blocks
+starting in the order of their index, with a token's chunks adjacent. GPUs do that, though CUDA does not promise it.
+
 All state is on the device, so the kernel works in CUDA graphs. Calls must not overlap, so use one stream at a time.
 """
 
