@@ -220,10 +220,11 @@ async def _find_model(client: ApiClient, wanted: str | None) -> tuple[str, int |
         remedies = {401: KEY_REMEDY, 403: KEY_REMEDY, 404: "Check --url, or name the model with --model"}
         remedy = remedies.get(error.status or 0, "Check --url, and that the server is ready")
         raise Refused(f"Cannot list the models at {client.url}: {error}. {remedy}.") from None
-    lengths = {card["id"]: card.get("max_model_len") for card in cards if isinstance(card, dict) and "id" in card}
+    cards = [card for card in cards if isinstance(card, dict) and "id" in card]
+    lengths = {card["id"]: card.get("max_model_len") for card in cards}
     name = wanted
-    if not wanted and len(lengths) == 1:
-        (name,) = lengths
+    if not wanted and len(bases := {card["id"] for card in cards if not card.get("parent")}) == 1:  # not adapters
+        (name,) = bases
     if name is None or name not in lengths:
         served = printable(", ".join(map(str, lengths))) or "no model"
         mismatch = f", not {wanted}" if wanted else ""

@@ -19,8 +19,8 @@ class RequestContext:
     version: int | None = None  # of the model; the dispatcher chooses it once
     adapter: str = ""  # the digest of its LoRA adapter
 
-    def use_adapter(self, digest: str) -> None:
-        self.adapter = digest
+    def use_adapter(self, name: str, digest: str) -> None:
+        self.summary.adapter, self.adapter = name, digest
         self.summary.fingerprint = self.fingerprint_of(self.summary.fingerprint)
 
     def fingerprint_of(self, base_weights: str | None) -> str | None:

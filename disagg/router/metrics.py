@@ -86,6 +86,7 @@ class RequestSummary:
     total_seconds: float | None = None
     tenant: str = ""  # empty if the deployment has no keys, or the request had none of them
     fingerprint: str | None = None
+    adapter: str = ""  # its name
     timelines: list[Timeline] = field(default_factory=list)  # one for each choice
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 import traceback
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from disagg.router.errors import ApiError
 from disagg.router.metrics import RequestSummary, RouterMetrics
@@ -71,6 +72,7 @@ class RequestRecord:
             "total_ms": _milliseconds(summary.total_seconds),
             **_describe_choices(summary.timelines),
             "tenant": summary.tenant or None,
+            "adapter": quote(summary.adapter) or None,  # a name may have spaces
             "system_fingerprint": summary.fingerprint,
         }
         known = {name: value for name, value in fields.items() if value is not None}

@@ -13,6 +13,8 @@ from disagg.kernels.specs import LoraWeights
 from disagg.layers.lora import Lora, loras_of
 from disagg.models.base import Decoder
 from kv_transfer.tensor import TORCH_DTYPES
+from topology.errors import Refused
+from topology.inventory import format_size
 
 
 class Adapters:
@@ -30,8 +32,12 @@ class Adapters:
     @torch.inference_mode()
     def add(self, adapter: Adapter) -> None:
         """Takes this rank's shard of an adapter that `check_adapter` has accepted."""
-        tensors = safetensors.torch.load(adapter.data)
-        flat = torch.zeros(1, self._slots.shape[1], dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
+        try:
+            tensors = safetensors.torch.load(adapter.data)
+            flat = torch.zeros(1, self._slots.shape[1], dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
+        except (MemoryError, RuntimeError):  # torch's allocators raise the second
+            size = format_size(self._slots[0].nbytes)
+            raise Refused(f"a rank cannot get {size} of host memory for an adapter. Unload others first.") from None
         for lora, (a,), (b,) in self._matrices_in(flat):
             for matrix, (start, end, part) in zip(lora.matrices, lora.segments, strict=True):
                 if module := adapter.modules.get(matrix.name):

@@ -128,6 +128,8 @@ def _describe_changes(report: dict[str, Any]) -> list[str]:
         lines.append(f"Weights: {report['weights']}")
     if report["has_trainer_weights"]:
         lines.append("A trainer has updated the weights.")
+    if adapters := report["adapters"]:
+        lines.append("Adapters: " + ", ".join(f"{name} ({digest})" for name, digest in adapters.items()))
     if autoscale := report["autoscale"]:
         bounds = [f"{autoscale[role]['min']} to {autoscale[role]['max']} {role}" for role in ("prefill", "decode")]
         obstacle = f" It is blocked: {autoscale['obstacle']}" if autoscale["obstacle"] else ""

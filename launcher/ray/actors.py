@@ -119,6 +119,7 @@ class RankActor(SupervisedActor):
                 "install a CUDA build of torch, or use --device cpu."
             )
         self._rank = rank
+        self._adapter_pieces: list[bytes] = []
         self._device = torch.device("cuda:0" if settings.device == "cuda" else "cpu")
         self._worker = Worker(settings, rank, host, secret)
         return self._worker.addresses
@@ -135,12 +136,18 @@ class RankActor(SupervisedActor):
 
         self._run_in_thread(serve)
 
-    def set_adapters(self, added: list[Adapter], digests: list[str]) -> None:
-        """Adds these adapters, and drops those that `digests` leaves out."""
+    def receive_adapter(self, piece: bytes) -> None:
+        self._adapter_pieces.append(piece)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """Its data has come in pieces."""
+        assert self._worker.adapters
+        data, self._adapter_pieces = b"".join(self._adapter_pieces), []
+        self._worker.adapters.add(adapter._replace(data=data))
+
+    def keep_adapters(self, digests: list[str]) -> None:
         assert self._worker.adapters
         self._worker.adapters.keep_only(digests)
-        for adapter in added:
-            self._worker.adapters.add(adapter)
 
     def flush_cache(self) -> None:
         """Returns once the engine has stored its prefix cache in its tiers, and is idle."""

@@ -114,7 +114,11 @@ class ChangeQueue:
             if path is not None and name in self.target.resolved.adapters and not may_replace:
                 raise Refused(f"The adapter {name!r} is already loaded. To replace it, set load_inplace.")
             target = await asyncio.to_thread(self.target.with_adapter, name, path)
-            await self._supervisor.spread_adapters(target)
+            try:
+                await self._supervisor.spread_adapters(target)
+            except Refused as error:
+                self._supervisor.end_change(self.target)
+                raise Refused(f"The adapter {name!r} cannot be served: {error}") from None
             self._supervisor.end_change(target)
             await self._supervisor.routers.configure(target, is_final=True)
             log.info("The adapter %r is %s", name, "unloaded" if path is None else "loaded")

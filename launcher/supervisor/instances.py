@@ -23,6 +23,7 @@ from topology.plan import InstancePlan
 
 PAUSE_SECONDS = 60  # before a change of role, the ranks must finish their last step within this time, or they restart
 ADAPTER_SECONDS = 120  # for a rank to take one adapter
+ADAPTER_PIECE_BYTES = 1 << 20  # Ray's object store is smaller than a typical adapter
 
 
 class InstanceService(SupervisedService):
@@ -195,14 +196,23 @@ class InstanceService(SupervisedService):
             self._check_files()
 
     async def _take_adapters(self) -> None:
-        """One at a time, as Ray copies each call's arguments."""
         while self._adapters != (wanted := self.context.adapters.wanted_by(self.spec.target)).keys():
-            added = [adapter for digest, adapter in wanted.items() if digest not in self._adapters][:1]
-            held = (self._adapters & wanted.keys()) | {adapter.digest for adapter in added}
-            calls = [handle.set_adapters.remote(added, list(held)) for handle in self.actors.handles]
-            self._adapters &= held  # so that one which is being dropped does not count if it is offered again
-            await run_all(self.actors.get(call, ADAPTER_SECONDS) for call in calls)
-            self._adapters = held
+            if self._adapters - wanted.keys():
+                self._adapters &= wanted.keys()
+                await self._call_ranks("keep_adapters", list(self._adapters))
+                continue
+            adapter = next(each for digest, each in wanted.items() if digest not in self._adapters)
+            for start in range(0, len(adapter.data), ADAPTER_PIECE_BYTES):
+                await self._call_ranks("receive_adapter", adapter.data[start : start + ADAPTER_PIECE_BYTES])
+            try:
+                await self._call_ranks("add_adapter", adapter._replace(data=b""))
+            except Refused as error:
+                self.context.adapters.on_refused(adapter.digest, error)
+            self._adapters.add(adapter.digest)  # if it was refused, the ranks that did take it drop it next
+
+    async def _call_ranks(self, method: str, argument: object) -> None:
+        calls = [getattr(handle, method).remote(argument) for handle in self.actors.handles]
+        await run_all(self.actors.get(call, ADAPTER_SECONDS) for call in calls)
 
     def _on_stopped(self) -> None:
         self._is_reloading = False

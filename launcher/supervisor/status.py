@@ -30,6 +30,7 @@ def status_json(supervisor: Supervisor, queue: ChangeQueue, autoscaler: Autoscal
         "model": target.resolved.served_model_name,
         "weights": target.resolved.model_location,
         "revision": target.config.revision,
+        "adapters": {name: adapter.digest[:12] for name, adapter in target.resolved.adapters.items()},
         "has_trainer_weights": bool(target.files.received),
         "dummy_weights": any(each.spec.target.config.has_dummy_weights for each in supervisor.instances),
         "settings": target.settings,

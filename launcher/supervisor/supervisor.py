@@ -147,7 +147,7 @@ class Supervisor:
     async def _drop_unused_adapters(self) -> None:
         while True:
             await asyncio.sleep(1)
-            if self.context.adapters.has_others_than(self.desired.in_force):
+            if self.context.adapters.has_unloaded:
                 self.context.adapters.drop_unused(await self.routers.adapters_in_use())
 
     async def _reconcile_forever(self) -> None:
@@ -296,6 +296,7 @@ class Supervisor:
             for instance in lacking:
                 instance.wake()
             await asyncio.sleep(POLL_SECONDS / 5)
+        self.context.adapters.end_trial()
 
     def keep_gpus_of(self, steps: Sequence[Specs]) -> None:
         self._planned += {uid: spec.plan for step in steps for uid, spec in step.items()}.values()
@@ -339,6 +340,7 @@ class Supervisor:
         had_updates = bool(self.desired.in_force.files.received)
         self.context.desired = DesiredState(target, self.desired.instances)
         self._outdated_since = {}
+        self.context.adapters.end_change(target)
         if had_updates:
             self.context.free_unused_updates()
         self.context.record.drain_timeout = target.config.drain_timeout  # `disagg down` reads it there

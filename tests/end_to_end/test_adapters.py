@@ -66,5 +66,7 @@ def test_adapters_change_under_load_and_no_answer_mixes_two(tiny, tmp_path):
         chat = dict(model="c", max_tokens=2, messages=[{"role": "user", "content": "Hello"}])
         assert client.post("/v1/messages", **chat).json()["model"] == "c"
         assert client.post("/v1/responses", model="c", max_output_tokens=16, input="Hello").json()["model"] == "c"
+        digest = client.post("/v1/chat/completions", **chat).json()["system_fingerprint"].partition("+")[2]
+        assert f"c ({digest})" in deployment.disagg("status").stdout
         assert deployment.instance("prefill-0")["pids"] == pids[0]
         eventually(lambda: "An adapter is freed" in deployment.disagg("logs").stdout)

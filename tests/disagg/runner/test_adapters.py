@@ -113,7 +113,8 @@ def test_the_warm_up_and_the_memory_profile_run_the_lora_kernels(tiny, monkeypat
         assert add_to.called
 
 
-def test_only_the_same_content_hits_the_prefix_cache_whatever_its_name(tiny, tmp_path):
+def test_only_the_same_content_hits_the_prefix_cache_whatever_its_name(tiny, tmp_path, caplog):
+    caplog.set_level("INFO", "disagg.router.request_log")
     for seed, name in enumerate(("old", "new")):
         make_adapter(tiny("llama"), tmp_path / name, seed)
     adapters = {name: read_adapter(tmp_path / name.removesuffix("-again")) for name in ("old", "new", "old-again")}
@@ -125,6 +126,7 @@ def test_only_the_same_content_hits_the_prefix_cache_whatever_its_name(tiny, tmp
     assert [each["model"] for each in replies] == [*adapters, "tiny"]
     old, new, again, base = (each["system_fingerprint"] for each in replies)
     assert old == again and len({old, new, base}) == 3
+    assert f"adapter=old-again system_fingerprint={old}" in caplog.text
 
 
 def test_a_busy_adapter_cannot_keep_another_out_of_the_only_slot():

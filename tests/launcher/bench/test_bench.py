@@ -246,6 +246,12 @@ def test_bad_input_is_refused_before_any_request(disagg, flags, message):
     assert message in result.err
 
 
+def test_without_a_model_it_measures_the_base_model_and_not_an_adapter(disagg):
+    cards = [{"id": "pirate", "parent": "fake"}, {"id": "fake", "max_model_len": 2048}]
+    with fake_server(stream, {"/v1/models": lambda: {"data": cards}}) as server:
+        assert "the context holds 2048" in disagg("bench", "--url", server.url, "--input-tokens", 2000).err
+
+
 def test_lengths_follow_their_distribution_and_the_seed():
     def lengths(**flags):
         options = BenchOptions(requests=2000, input_tokens="3-5", output_tokens="lognormal:200:0.7:600", **flags)

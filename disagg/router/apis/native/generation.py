@@ -43,7 +43,8 @@ class Generation:
         self.formatter = formatter
         self.num_prompt_tokens = 0  # each prompt counts once, however many choices it has
         self._request = request
-        request.use_adapter(model.adapters.get(body.model or "", ""))
+        if body.model in model.adapters:
+            request.use_adapter(body.model, model.adapters[body.model])
         self._route = parse_route_header(request.headers, model.pool.instances, request.tenant)
         if body.priority < 0:
             request.tenant.require_operator("set a priority below 0", "priority")
