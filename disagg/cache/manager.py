@@ -58,7 +58,6 @@ class Allocation:
     capacity: int  # the tokens that every table has room for
     ref_count: int = 1  # the sequence, and its hand-off's transfer
     is_received: bool = False  # its prompt's KV comes from another engine
-    is_handed_off: bool = False  # another engine now caches its KV, so this copy is the first to be evicted
     num_offered_tokens: int = 0  # whole blocks that `on_computed` has seen
 
     def to_bytes(self, old_capacity: int = 0) -> tuple[bytes, ...]:
@@ -281,8 +280,7 @@ class CacheManager:
         if allocation.ref_count:
             return
         for index, ((group, pool), table) in enumerate(zip(self._pools, allocation.tables, strict=True)):
-            blocks = [table.ids[entry] for entry in table.owned(table.num_released, len(table.ids))]
-            pool.free(blocks, expire=allocation.is_handed_off and not group.lookback)
+            pool.free([table.ids[entry] for entry in table.owned(table.num_released, len(table.ids))])
             if self.tiers.all:
                 hashes = allocation.block_hashes.in_blocks_of(group.block_size).between(0, table.num_hashed)
                 held = list(filter(pool.hashes.__contains__, hashes))  # of a window or a state, only the snapshots

@@ -129,8 +129,6 @@ class HandoffManager:
         sequence = handoff.sequence
         if sequence.is_prefill_only:
             self.counters.kv_bytes_sent += outcome.num_bytes
-            if sequence.allocation:  # a late grammar mask may have preempted it
-                sequence.allocation.is_handed_off = True
         else:
             self.counters.kv_bytes_received += outcome.num_bytes
             self.counters.kv_tokens_received += sequence.num_submitted_tokens - sequence.num_computed_tokens

@@ -436,17 +436,6 @@ def test_a_send_outlives_its_sequence_and_pins_the_blocks_until_it_ends(end):
     assert not prefill.transfers.running and not prefill.handoffs.open and prefill.cache.num_free_blocks == 4
 
 
-@pytest.mark.parametrize(("outcome", "num_cached"), [(TransferDone(7), 16), (TransferFailed(7, "a fault"), 0)])
-def test_kv_that_decode_now_has_is_evicted_before_older_kv_that_only_prefill_has(outcome, num_cached):
-    prefill = make_scheduler(num_blocks=4)
-    run_alone(prefill, 1, [1] * 17)
-    prefill.add_request(AddRequest(7, "", Prompt(bytes(128)), 32, SamplingParams(3), send_to=DECODE), "router", "link")
-    prefill.update(prefill.schedule(), StepResult({7: [5]}))
-    prefill.transfers.on_report(outcome)
-    run_alone(prefill, 2, [2] * 32)
-    assert run_alone(prefill, 3, [1] * 17)[0] == num_cached
-
-
 def test_a_send_may_end_while_its_sequence_is_preempted():
     prefill = make_scheduler(num_blocks=4)
     prefill.add_request(AddRequest(7, "", Prompt(bytes(40)), 10, SamplingParams(3), send_to=DECODE), "router", "link")
