@@ -41,12 +41,13 @@ class Tiers:
         self.disk = DiskCache(self.device, setup.segment_blocks) if setup.segment_blocks else None
         self.all: list[Tier] = [tier for tier in (self.host, self.disk) if tier]  # the quickest first
         self.host_block_seconds = setup.host_block_seconds or [0.0] * len(pools)
+        self.is_suspended = False  # it starts no write, as a rank may have released its KV memory
         # For each group, the blocks being loaded, so that a shared prefix is copied only once.
         self._loading: list[dict[bytes, Transfer]] = [{} for _ in pools]
 
     def advance(self, now: float) -> None:
         self.device.now = now
-        for tier in self.all:
+        for tier in () if self.is_suspended else self.all:
             tier.advance()
 
     def flush(self, is_late: bool) -> None:

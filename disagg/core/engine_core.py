@@ -89,7 +89,7 @@ class EngineCore:
         Connections and links stay open.
         """
         scheduler = self.scheduler
-        self.is_suspended = True
+        self.is_suspended = scheduler.cache.tiers.is_suspended = True
         self._outgoing.revoke_all(now)
         handing_off = (each.sequence for each in scheduler.handoffs.open.values())
         for sequence in dict.fromkeys((*scheduler.waiting, *scheduler.running, *handing_off)):
@@ -111,7 +111,7 @@ class EngineCore:
             self.outbox.send(router, self._info)
 
     def resume(self, now: float) -> None:
-        self.is_suspended = False
+        self.is_suspended = self.scheduler.cache.tiers.is_suspended = False
         deferred, self._deferred = self._deferred, []
         for handle in deferred:
             handle(now)

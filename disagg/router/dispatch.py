@@ -112,7 +112,7 @@ class RoutedRequest(Demand[EndpointT], Generic[EndpointT, OutputT]):
         self.suspect: Suspect | None = None  # set while the request is suspected of causing a crash
         # The back end records failed KV transfers here, so that the next placement can avoid those endpoints.
         self.failed_transfers: Counter[str] = Counter()  # by endpoint key
-        self.num_aborts: int | None = None  # the pool's count when this was first dispatched
+        self.num_aborts: int | None = None  # the pool's count when this was first free to run
 
     @property
     def num_generated(self) -> int:
@@ -148,8 +148,7 @@ class Dispatcher(Generic[EndpointT]):
         silent_seconds = SILENT_SECONDS_TO_PROVE
         await bind_version(self._pool, request.context)
         request.suspect = self._pool.quarantine.find(request.digest)
-        if request.num_aborts is None:
-            request.num_aborts = self._pool.num_aborts
+        self._raise_if_aborted(request)
         while True:
             if not has_output:
                 await request.wait_for_capacity()
@@ -263,9 +262,15 @@ class Dispatcher(Generic[EndpointT]):
     def _place(self, request: RoutedRequest[EndpointT, Any]) -> Placement[EndpointT] | None:
         """The best endpoints for the request, or None if none can take it now."""
         self._refuse_if_culprit(request)
-        if request.num_aborts != self._pool.num_aborts:
-            raise RequestAborted
+        self._raise_if_aborted(request)
         return place(request, _UsableEndpoints(self._pool, request))
+
+    def _raise_if_aborted(self, request: RoutedRequest[EndpointT, Any]) -> None:
+        """A request that arrives during a pause only waits, even if that pause goes on to abort the running ones."""
+        if request.num_aborts is None and not self._pool.pause:
+            request.num_aborts = self._pool.num_aborts
+        if request.num_aborts not in (None, self._pool.num_aborts):
+            raise RequestAborted
 
     def _can_be_served_later(self, request: RoutedRequest[EndpointT, Any]) -> bool:
         """Whether every instance that the request needs is up or starting. A draining one counts, as it may restart."""

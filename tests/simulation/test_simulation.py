@@ -6,6 +6,7 @@ from functools import wraps
 
 import pytest
 
+from disagg.cache.disk_cache import RECEIVED_DELAY
 from disagg.core.links import GRACE_SECONDS, OPEN_SECONDS
 from disagg.router.backends.link_table import LINKS_IN_ADVANCE
 from disagg.router.backends.native_costs import NativeCosts
@@ -88,12 +89,53 @@ async def test_a_pair_is_updated_in_place_over_its_link_while_no_request_waits(s
 async def test_a_trainer_keeps_some_requests_across_its_updates_and_aborts_others():
     deployment, _ = await ready()
     outcomes = []
-    for _ in range(8):
+    for abort_chance in (0, 1) * 4:
         running = [asyncio.create_task(deployment.routers[0].ask([token] * 20, 60)) for token in range(1, 9)]
-        await updates.train(deployment)
+        await updates.train(deployment, abort_chance)
         outcomes += await asyncio.gather(*running, return_exceptions=True)
     assert {each.code for each in outcomes if isinstance(each, Exception)} == {"aborted"}
     assert any(len(each.times.weights) == 2 for each in outcomes if not isinstance(each, Exception))
+
+
+@virtually
+async def test_a_suspended_engine_starts_no_write_to_its_tiers(monkeypatch):
+    """Another rank may have released its KV already, and would store garbage under a valid hash."""
+    for name in ("PREFIX_CACHING", "TIERS"):
+        monkeypatch.setattr(Deployment, name, [True])
+    deployment, router = await ready()
+    deployment.engines["prefill-0"].core.scheduler.cache.tiers.all.clear()  # it would store the prompt first
+    await router.ask(PROMPT, max_tokens=2, route="prefill-0,decode-0")
+    await deployment.wait_until(lambda: deployment.engines["decode-0"].core.is_idle)
+    engine = await updates.suspend(deployment, "decode-0")
+    disk = engine.core.scheduler.cache.tiers.disk
+    stored = set(disk.hashes(0))
+    await asyncio.sleep(2 * RECEIVED_DELAY)
+    assert set(disk.hashes(0)) == stored
+    engine.resume()
+    await deployment.wait_until(lambda: set(disk.hashes(0)) > stored, 10)
+
+
+@virtually
+async def test_a_request_that_waits_for_a_pause_outlives_the_abort_of_those_before_it():
+    deployment, router = await ready()
+
+    async def change_all(**changes):
+        for name in deployment.instances:
+            deployment.change(name, changes)
+        await asyncio.sleep(updates.HEARD_SECONDS)
+
+    running = asyncio.create_task(router.ask([6] * 20, 60))  # a long answer
+    await change_all(pause="paused")
+    waiting = asyncio.create_task(router.ask(PROMPT))
+    await asyncio.sleep(0.001)
+    await change_all(num_aborts=1)
+    engines = await asyncio.gather(*(updates.suspend(deployment, name) for name in deployment.instances))
+    for engine in engines:
+        engine.resume()
+    await change_all(pause=None)
+    assert (await waiting).num_generated
+    with pytest.raises(ApiError, match="aborted"):
+        await running
 
 
 def test_a_run_replays_from_its_seed():

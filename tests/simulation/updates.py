@@ -54,7 +54,7 @@ async def update_in_place(deployment):
     deployment.change(names[0], {})
 
 
-async def train(deployment):
+async def train(deployment, abort_chance=0.3):
     """A pause that keeps or aborts the requests, and then perhaps a sleep, and perhaps new weights."""
     rng = deployment.rng
 
@@ -64,7 +64,7 @@ async def train(deployment):
 
     change_all(pause="paused")
     await asyncio.sleep(HEARD_SECONDS)
-    if rng.random() < 0.3:
+    if rng.random() < abort_chance:
         deployment.num_aborts += 1
         change_all(num_aborts=deployment.num_aborts)
         await asyncio.sleep(HEARD_SECONDS)
