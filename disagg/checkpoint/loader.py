@@ -122,14 +122,23 @@ class SafetensorsLoader(Loader):
         self.stored = self._files.stored
 
     def has_differing(self, name: str, other_name: str) -> bool:
-        """A trainer sends tied tensors only once, so both come from the newest file that has either."""
-        names = name, other_name
-        files = next((each for each in self._received if any(map(each.stored.find, names))), self._files)
-        found = list(map(files.stored.find, names))
-        if None in found:
-            return False
-        first, second = (files.mapped(each) for each in found if each)
-        return first.dtype in FLOATS and not first.equal(second.to(first.dtype))
+        """Tensors that differ in the checkpoint stay apart, whatever a trainer sends.
+
+        A trainer sends tied tensors under `other_name`, so a `name` that is older than that does not count.
+        """
+
+        def differ(files: TensorFiles, other_files: TensorFiles) -> bool:
+            found, other = files.stored.find(name), other_files.stored.find(other_name)
+            if not (found and other):
+                return False
+            first = files.mapped(found)
+            return first.dtype in FLOATS and not first.equal(other_files.mapped(other).to(first.dtype))
+
+        if differ(self._files, self._files):
+            return True
+        newest = next((each for each in self._received if any(map(each.stored.find, (name, other_name)))), None)
+        newest_other = next((each for each in self._received if each.stored.find(other_name)), self._files)
+        return newest is not None and differ(newest, newest_other)
 
     def _whole_tensor(self, name: str, shape: tuple[int, ...], kind: StoredKind) -> Tensor:
         return self._files.whole_tensor(name, shape, kind)

@@ -184,9 +184,7 @@ def _changes_tying(model: Decoder, loader: SafetensorsLoader) -> bool:
     """Despite tie_word_embeddings, a model loads a head of its own if the checkpoint's differs from the embedding."""
     if not (hasattr(model, "kernels") and model.is_last_stage and model.config.tie_word_embeddings):
         return False
-    if model.head is model.embedding:
-        return loader.has_differing("lm_head.weight", "model.embed_tokens.weight")
-    return not loader.stored.find("lm_head.weight")
+    return (model.head is model.embedding) == loader.has_differing("lm_head.weight", "model.embed_tokens.weight")
 
 
 def check_tokenizer(loaded: LoadedFiles, folder: Path) -> None:

@@ -125,3 +125,21 @@ def test_a_head_that_is_no_longer_tied_needs_a_restart(tmp_path):
     for name, head in (("same", embedding.clone()), ("other", embedding * 2)):
         update = received_file(tmp_path, name, {EMBEDDING: embedding, "lm_head.weight": head})
         assert bool(rank.stage(tied, None, (update,))) == (name == "same")
+
+
+def test_an_update_never_ties_a_head_that_a_running_rank_keeps_apart(tmp_path):
+    """A rank that restarts must have the weights of one that took the update in place."""
+    tied = make_checkpoint("llama", tmp_path / "tied", tie_word_embeddings=True)
+    tensors = tensors_of(tied)
+    embedding = tensors[EMBEDDING]
+    untied = shutil.copytree(tied, tmp_path / "untied", ignore=shutil.ignore_patterns("model*"))
+    save_file(tensors | {"lm_head.weight": embedding * 2}, untied / "model.safetensors")
+    chunks = (
+        received_file(tmp_path, "embedding", {EMBEDDING: embedding * 3}),
+        received_file(tmp_path, "head", {"lm_head.weight": embedding * 4}),
+    )
+    Rank(untied).check_reload([untied, None, chunks], Rank(untied, received=chunks))
+
+    rank = Rank(tied)  # it would ignore the head
+    assert not rank.stage(tied, None, chunks) and not rank.stage(tied, None, chunks[1:])
+    assert rank.stage(tied, None, (received_file(tmp_path, "same", {"lm_head.weight": embedding}), chunks[0]))
