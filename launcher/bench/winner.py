@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.bench.config import BenchOptions
 from launcher.bench.sweep import deployment_name
-from launcher.config.access import KEY_VARIABLE
+from launcher.config.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from launcher.config.deployment import SECTIONS, DeploymentConfig, amend, config_to_yaml
 from launcher.config.vllm_options import vllm_flag_name
 from launcher.harness import unused_path, write_file
@@ -28,6 +28,9 @@ def write_winner(
     if config.api_key != list(keys_in_file):  # the keys came from a flag or variable, so keep them off disk
         remarks.append(f"Its API keys are not in this file. To launch it, set {KEY_VARIABLE} or give --api-key.")
         config = amend(config, {"require_api_key": True}, unset=["api_key"])
+    if config.admin_key:
+        remarks.append(f"Its admin key is not in this file. For trainers, set {ADMIN_KEY_VARIABLE}.")
+        config = amend(config, {}, unset=["admin_key"])
     comments = [f"The best of {num_ranked} deployments in `disagg {command} --sweep`: {name}.", *remarks]
     text = "".join(f"# {line}\n" for line in comments) + config_to_yaml(config)
     write_file(path, text.encode(), private=True)  # api_key, env and vllm_args may hold secrets

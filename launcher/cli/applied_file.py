@@ -34,6 +34,13 @@ def keys_to_apply(record: LaunchRecord, from_file: DeploymentConfig, unsets_keys
     return from_file.api_key if is_edited or unsets_keys else []
 
 
+def remember_admin_key(record: LaunchRecord, from_file: DeploymentConfig) -> None:
+    """Like its API keys, a file's admin key is applied again only once it has been edited."""
+    if from_file.admin_key:
+        with suppress(Refused):  # the disk is full, but the deployment has the key
+            record.remember_keys("admin-in-file", [from_file.admin_key])
+
+
 def unapplied_variable_note(record: LaunchRecord) -> str | None:
     """The shell's DISAGG_API_KEY may be stale, or belong to another deployment. So `apply` only mentions it."""
     keys = _keys_in_shell()

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from disagg.checkpoint.hub import absolute_location
-from launcher.cli.applied_file import differences, keys_to_apply, unapplied_variable_note
+from launcher.cli.applied_file import differences, keys_to_apply, remember_admin_key, unapplied_variable_note
 from launcher.cli.operations import InstanceAndConfig, PortOption, describe_progress, find_port, split_arguments
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.deployment import given_options, read_config
@@ -43,15 +43,19 @@ def apply(
     record = running_record(port)
     if "model" in options:  # the launcher has another working directory
         options["model"] = absolute_location(options["model"])
-    unsets_keys = any(key.replace("-", "_") == "api_key" for key in unset or ())
+    unset_names = {key.replace("-", "_") for key in unset or ()}
     keys = options.pop("api_key", [])
     if "api_key" not in overrides:
-        keys = keys_to_apply(record, from_file, unsets_keys)
+        keys = keys_to_apply(record, from_file, "api_key" in unset_names)
     if keys:
         options["api_key"] = keys
+    if "admin_key" not in {*overrides, *unset_names} and record.has_keys("admin-in-file", [from_file.admin_key or ""]):
+        del options["admin_key"]  # a flag may have replaced it because it leaked
 
     body = {"options": options, "unset": unset or [], "dry_run": dry, "keys_in_file": from_file.api_key}
     change = _follow(port, call_launcher(port, "/apply", body), as_json)
+    if change["state"] == "done":
+        remember_admin_key(record, from_file)
 
     differing = []
     if config and not change["error"]:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from launcher.cli.applied_file import remember_admin_key
 from launcher.cli.options import ConfigFile, JsonFlag, deployment_options
 from launcher.config.access import KEY_VARIABLE, read_certificate
 from launcher.config.deployment import DeploymentConfig, load_config, read_config, with_flags
@@ -76,6 +77,7 @@ def launch(
     ready = False
     try:
         with launched(settings, from_file.api_key) as deployment:
+            remember_admin_key(deployment.context.record, from_file)
             if not detached:
                 deployment.log_echo.start()
             print(_ready_json(deployment) if as_json else _ready_text(deployment, detached), flush=True)

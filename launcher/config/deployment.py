@@ -237,7 +237,7 @@ class DeploymentConfig(EngineOptions):
         """A request cannot move to other weights, so by default it gets far longer than one that a drain can move."""
         if self.version_timeout is not None:
             return self.version_timeout
-        return max(10 * self.drain_timeout, 30)
+        return max(10 * self.drain_timeout, 300)
 
     @property
     def has_dummy_weights(self) -> bool:

@@ -25,7 +25,7 @@ from launcher.errors import Failed, refusing_unwritable
 from launcher.processes import ProcessId
 from topology.errors import Refused
 
-KeySource = Literal["in-force", "in-file"]
+KeySource = Literal["in-force", "in-file", "admin-in-file"]
 MAX_ENDED_RECORDS = 20
 TEARDOWN_SECONDS = 30
 ROUTER_PROCESS_NAME = "ray::RouterAct"  # Ray names a process after its actor, and the kernel truncates the name

@@ -415,7 +415,8 @@ def test_the_winner_neither_loses_nor_leaks_keys(sweep, disagg, monkeypatch):
     sweep("serve.yaml", "--best", best)
     assert load_config(best, {}).api_key == ["a", "b"] and best.stat().st_mode & 0o777 == 0o600
     monkeypatch.setenv("DISAGG_API_KEY", "hunter2")
-    sweep("serve.yaml", "--best", best)
+    monkeypatch.setenv("DISAGG_ADMIN_KEY", "hunter2-admin")
+    assert "set DISAGG_ADMIN_KEY" in sweep("serve.yaml", "--best", best).err
     monkeypatch.delenv("DISAGG_API_KEY")
     assert "hunter2" not in best.read_text() and "requires an API key" in disagg("launch", best).err
 

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from launcher import endpoint
+from launcher.cli import changes
 from launcher.cli.applied_file import differences, keys_to_apply, unapplied_variable_note
 from launcher.config.deployment import DeploymentConfig, load_config
 from launcher.config.settings import flat_settings, public_value
+from launcher.supervisor.changes import Change
 from launcher.supervisor.record import LaunchRecord, all_records
 from tests.certificates import self_signed
 from tests.fake_server import disagg, fake_server  # noqa: F401
@@ -187,6 +189,35 @@ def test_a_file_brings_its_keys_only_once_they_are_edited(monkeypatch):
     assert keys_to_apply(record, DeploymentConfig(), unsets_keys=False) == []
     assert keys_to_apply(record, DeploymentConfig(api_key="edited"), unsets_keys=False) == ["edited"]
     assert "--api-key-env" in unapplied_variable_note(record)
+
+
+def test_a_file_does_not_bring_back_a_replaced_admin_key(disagg, monkeypatch):
+    sent = []
+
+    def call_launcher(port, path, body=None):
+        if path == "/status":
+            return {"settings": flat_settings(DeploymentConfig())}
+        sent.append(body["options"].get("admin_key"))
+        return Change(1, "apply", state="planned" if body["dry_run"] else "done").to_json()
+
+    monkeypatch.setattr(changes, "call_launcher", call_launcher)
+    monkeypatch.setattr(changes, "_follow", lambda port, change, as_json: change)
+    LaunchRecord.create(1, drain_timeout=0).remember_keys("admin-in-file", ["leaked"])
+    for in_file, flags in [
+        ("leaked", ["--admin-key", "rotated"]),
+        ("leaked", []),
+        ("leaked", ["--unset", "admin_key"]),
+        ("edited", ["--dry-run"]),
+        ("edited", []),
+        ("edited", []),
+    ]:
+        Path("serve.yaml").write_text(f"{{port: 1, admin_key: {in_file}}}")
+        assert disagg("apply", "serve.yaml", *flags).status == 0
+    assert sent == ["rotated", None, "leaked", "edited", "edited", None]
+
+
+def test_a_short_drain_does_not_cut_off_an_old_versions_requests():
+    assert [DeploymentConfig(drain_timeout=each).version_seconds for each in (0, 30, 600)] == [300, 300, 6000]
 
 
 def test_a_failed_write_does_not_make_the_revoked_keys_in_a_file_look_edited():
