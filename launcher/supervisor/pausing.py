@@ -8,14 +8,16 @@ weights that continue it.
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
+from disagg.router.status import InstanceState
 from disagg.settings import AWAKE, Residency, WeightsPlace
 from launcher.errors import Failed
 from launcher.supervisor.changes import ChangeQueue
+from launcher.supervisor.instances import InstanceService
 from launcher.supervisor.rank_control import Weights
 from launcher.supervisor.supervisor import Supervisor
 from topology.errors import Refused
@@ -23,6 +25,7 @@ from topology.errors import Refused
 PauseMode = Literal["abort", "wait", "keep"]  # what happens to running requests
 WakeTag = Literal["weights", "kv_cache", "scheduling"]
 WEIGHTS_BY_LEVEL: dict[int, WeightsPlace] = {1: "host", 2: "discarded"}
+IN_TRANSITION = (InstanceState.STARTING, InstanceState.STOPPING)
 POLL_SECONDS = 0.01
 log = logging.getLogger(__name__)
 
@@ -66,6 +69,8 @@ class Pauser:
             await self._suspend(mode)
             if level and self._context.pause.residency.weights != "discarded":
                 await self._set(residency=Residency(WEIGHTS_BY_LEVEL[level], has_kv_cache=False))
+            # One that is restarting takes memory until it is up and has followed, and the trainer needs that memory.
+            await self._until(lambda: all(each.state not in IN_TRANSITION for each in instances))
         log.info("Asleep at level %d", level)
 
     async def wake(self, tags: Collection[WakeTag] = (), ends_pause: bool = True) -> None:
@@ -86,15 +91,19 @@ class Pauser:
         async with self._queue.exclusive():
             await self._reset_cache()
 
-    @asynccontextmanager
-    async def changing_weights(self) -> AsyncIterator[None]:
+    async def change_weights(self, weights: Weights) -> None:
         """Call it within `exclusive`. Unless a trainer has paused them, running requests finish on the old weights."""
+        files, instances = weights.target.files, self._supervisor.instances
+        await self._supervisor.stage(weights, instances)
         await self._suspend("keep" if self.is_paused else "wait")
-        try:
-            yield
-            await self._set()
-        finally:
-            await self._resume_if_free()
+        before, files.received = files.received, weights.received
+        await self._set()
+        is_taken = any(each.serving for each in instances)
+        if not is_taken:  # if they were bad, no instance could ever start again
+            files.received = before
+        await self._resume_if_free()
+        if not is_taken:
+            raise Failed(f"no instance is running that could take it. {_last_failure(instances)}")
 
     async def _check_reloadable(self) -> None:
         """The ranks also keep the files open, which shortens the wake."""
@@ -126,8 +135,12 @@ class Pauser:
 
     async def _resume_if_free(self) -> None:
         if self._context.pause.holds_requests and not self.is_paused:
-            await self._set(is_suspended=False)
+            running = [each for each in self._supervisor.instances if each.serving]
+            await self._set(is_suspended=False)  # discarded weights are loaded here
+            have_all_failed = running and not any(each.serving for each in running)
             await self._set(holds_requests=False)
+            if have_all_failed:
+                raise Failed(f"No instance could resume. {_last_failure(running)}")
             log.info("Resumed")
 
     async def _set(self, **changes: Any) -> None:
@@ -140,3 +153,8 @@ class Pauser:
         while not condition():
             self._supervisor.check()
             await asyncio.sleep(POLL_SECONDS)
+
+
+def _last_failure(instances: Sequence[InstanceService]) -> str:
+    causes = (f"{each.name} failed: {str(each.last_error).rstrip('.')}. " for each in instances if each.last_error)
+    return next(causes, "") + "See `disagg status`."

@@ -330,7 +330,13 @@ class Supervisor:
             except Failed as error:
                 log.warning("%s could not check the new weights: %s", instance.name, error)
 
-        await run_all(stage_on(instance) for instance in instances if instance.serving)
+        serving = [instance for instance in instances if instance.serving]
+        try:
+            await run_all(map(stage_on, serving))
+        except (Failed, Refused):
+            for instance in serving:
+                instance.drop_staged()
+            raise
 
     def end_trial(self) -> None:
         self.context.desired = replace(self.desired, trial_version=None)

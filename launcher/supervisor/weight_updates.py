@@ -124,7 +124,7 @@ class WeightUpdates:
 
     async def receive(self, info: UpdateInfo) -> None:
         """If it fails, the group is closed, as the trainer's broadcasts and the receivers' would be out of step."""
-        receivers, pending = self._receivers, self._pending
+        receivers, nodes, pending = self._receivers, self._by_node, self._pending
         if receivers is None or pending is None:
             raise Refused("No update is in progress. Call /start_weight_update first.")
         self._check_not_busy()
@@ -142,7 +142,6 @@ class WeightUpdates:
             layout = FileLayout(self._tensors_of(info))
             broadcasts = self._broadcasts(info, layout)
             await asyncio.to_thread(check_tensors, self._queue.target.resolved, layout)
-            nodes = self._by_node
             files = await run_all(receive_on(node, handle) for node, handle in nodes.items())
             if len({file.digest for file in files}) > 1:
                 raise Failed("the nodes received different bytes")
@@ -166,13 +165,9 @@ class WeightUpdates:
             async with self._queue.exclusive():
                 target = self._queue.target
                 weights = Weights(target, _without_superseded([*target.files.received, *pending]))
-                await self._supervisor.stage(weights, self._supervisor.instances)
-                async with self._pauser.changing_weights():
-                    target.files.received = weights.received
+                await self._pauser.change_weights(weights)
         except (Failed, Refused) as error:
             log.warning("A trainer's update was refused: %s", error)
-            for instance in self._supervisor.instances:
-                instance.drop_staged()
             raise Refused(f"The update was refused, and the old weights stay: {error}") from None
         finally:
             self._is_busy = False

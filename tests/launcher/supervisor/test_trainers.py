@@ -127,6 +127,33 @@ def test_a_restarted_instance_loads_the_trainers_weights_and_waits_for_the_wake(
     eventually(lambda: all(each["state"] == "ready" for each in deployment.status()["instances"]))
 
 
+def states(deployment):
+    return [each["state"] for each in deployment.view()["instances"]]
+
+
+def test_sleep_returns_only_once_a_restarting_instance_sleeps_too(deployment, trainer):
+    pids, restarts = processes(deployment)[0]
+    os.kill(pids[0], signal.SIGKILL)
+    eventually(lambda: processes(deployment)[0][1] > restarts)
+    trainer.call("/sleep")
+    stages = [each["stage"] for each in deployment.view()["instances"]]
+    trainer.call("/wake_up")
+    assert stages == ["ready"] * 2
+    check_serves(deployment, deployment.weights[0])
+
+
+def test_an_update_that_no_instance_could_check_is_refused(deployment, trainer):
+    trainer.call("/pause")
+    for pids, _ in processes(deployment):
+        os.kill(pids[0], signal.SIGKILL)
+    eventually(lambda: states(deployment) == ["restarting"] * 2)
+    reply = trainer.update({MATRIX: tensors_of(deployment.weights[1])[MATRIX] * float("nan")})
+    trainer.call("/resume")
+    assert reply.status_code == 400 and "the old weights stay" in reply.text
+    check_serves(deployment, deployment.weights[0])
+    eventually(lambda: states(deployment) == ["ready"] * 2)
+
+
 def test_skyrls_calls_with_discarded_weights(deployment, trainer):
     def rpc(method, **kwargs):
         return trainer.call("/collective_rpc", {"method": method, "kwargs": kwargs})
@@ -238,3 +265,14 @@ def test_a_head_that_is_no_longer_tied_gets_new_processes(tmp_path):
             assert deployment.disagg("apply").returncode == 0
         assert len(answer.result()["token_ids"]) == 1200 and processes(deployment) == before
         check_serves(deployment, shutil.copytree(untied, tmp_path / "edited"))
+
+
+def test_a_wake_fails_if_the_discarded_weights_were_overwritten(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    with deploy(folder, "--device", "cpu", "--colocated", "--prefill-instances", 0) as deployment:
+        assert deployment.disagg("sleep", "--level", 2).returncode == 0
+        edit_tensor(folder, MATRIX, lambda tensor: tensor.mul_(2))
+        failed = deployment.disagg("wake")
+        assert failed.returncode == 1 and ".safetensors changed" in failed.stderr
+        assert deployment.disagg("apply").returncode == 0
+        check_serves(deployment, folder)
