@@ -15,7 +15,7 @@ from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
 from launcher.supervisor.rank_control import RankControl, Weights
 from launcher.supervisor.reconciler import InstanceSpec
 from launcher.supervisor.rolling_update import is_up_to_date
-from launcher.supervisor.services import SupervisedService
+from launcher.supervisor.services import PermanentFailure, PlannedStop, SupervisedService
 from launcher.supervisor.tasks import run_all
 from topology.errors import Refused
 from topology.inventory import NodeGpu
@@ -124,6 +124,10 @@ class InstanceService(SupervisedService):
         is_update = not is_up_to_date(self.spec, spec.target)
         self.spec = spec
         self.actors.name = spec.plan.name
+        if is_update and self.state is InstanceState.FAILED:  # it could not restart on files that are overwritten
+            self._failures.clear()
+            self._has_served = True
+            self.set_state(InstanceState.STOPPED)
         if not self.serving:
             return
         keeps_cache = self._rank_settings == self._wanted_settings()
@@ -233,7 +237,12 @@ class InstanceService(SupervisedService):
 
     def _check_files(self) -> None:
         for loaded in self.actors.loaded_files:
-            self._ranks.weights.check(loaded)
+            try:
+                self._ranks.weights.check(loaded)
+            except PermanentFailure:
+                if self._ranks.weights.target == self.spec.target:
+                    raise
+                raise PlannedStop("it was restarting on files that the new version has overwritten") from None
             self.fingerprint = loaded.fingerprint
 
     async def _check_health(self) -> None:

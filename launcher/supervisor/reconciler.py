@@ -195,7 +195,7 @@ def _instance_action(
         return None
     if spec is None:
         return ActionKind.REMOVE
-    if must_wait:
+    if must_wait or status.state is InstanceState.STOPPING:  # its failure must not count against the new spec
         return _keep_running(status, restartable)
     return ActionKind.CHANGE_ROLE
 
