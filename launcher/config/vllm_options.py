@@ -50,6 +50,7 @@ ADVICE = {
     ),
     "leave it out: --lora-modules or --max-loras turns LoRA on. For vLLM's own, put it after `--`": "enable_lora",
     "leave it out: every adapter stays in host memory": "max_cpu_loras",
+    "set DISAGG_CUSTOM_ALL_REDUCE=0 under `env`. For vLLM's own, put it after `--`": "disable_custom_all_reduce",
     "set HF_TOKEN in the environment": "hf_token",
     "set HF_HUB_CACHE in the environment": "download_dir",
     "leave it out: the trainers' routes need only --admin-key": "weight_transfer_config",
@@ -62,7 +63,7 @@ ADVICE = {
         "seed tokenizer tokenizer_mode generation_config override_generation_config "
         "speculative_config compilation_config "
         "limit_mm_per_prompt language_model_only cpu_offload_gb attention_backend max_logprobs scheduling_policy "
-        "structured_outputs_config disable_custom_all_reduce enable_eplb enable_dbo all2all_backend "
+        "structured_outputs_config enable_eplb enable_dbo all2all_backend "
         "decode_context_parallel_size long_prefill_token_threshold"
     ),
 }

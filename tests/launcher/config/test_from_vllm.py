@@ -67,6 +67,7 @@ def test_a_file_is_a_config_and_anything_else_a_model(parse, tmp_path):
         ("-q awq", "A quantized checkpoint needs no option"),
         ("--no-enable-chunked-prefill", "put it after `--`"),
         ("--speculative-config.method ngram", "is vLLM's option"),
+        ("--disable-custom-all-reduce", "DISAGG_CUSTOM_ALL_REDUCE=0"),
         ("--hf-token hush", "set HF_TOKEN"),
         ("--tensor-paralel-size 2", "Did you mean --tensor-parallel-size?"),
         ("-tp", "--tensor-parallel-size needs a value"),
