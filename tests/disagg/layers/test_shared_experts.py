@@ -18,7 +18,7 @@ CONFIG = dict(
     moe_intermediate_size=512, shared_expert_intermediate_size=1024,
 )  # fmt: skip
 W4A16 = dict(quantization_config=dict(quant_method="gptq", modules_to_not_convert=["shared_expert_gate"]))
-BATCH = SimpleNamespace(dp_max_tokens=0)
+BATCH = SimpleNamespace(dp_max_tokens=0, output_slots=None)
 DELAY_CYCLES = 20_000_000  # 10 ms, which is longer than all launches take
 
 
