@@ -52,7 +52,7 @@ def test_norm_and_rope_in_place_or_into_a_cache(cache_dtype):
         heads, weight = (whole[:, 2:3], noise(24)) if window else (whole[:, :5], None)
         kernels.norm_and_rotate(heads, weight, 1e-6, (rows.positions, noise(256, 8).float()), window)
         results.append(window.kv.dequantize(torch.float32)[:, :, window.slot_mapping] if window else whole)
-    assert_close(*results, 0.03 if cache_dtype == FP8 else 0.01)
+    assert_close(*results, 0.03 if cache_dtype == torch.float8_e4m3fn else 0.01)
 
 
 @pytest.mark.parametrize("cache_dtype", [DTYPE, FP8])
