@@ -3,7 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from disagg.protocol import StepTiming
 from disagg.runner.model_runner import ModelRunner
+from disagg.scheduler.cost_model import CostModel
 from tests.answers import assert_greedy_like_transformers
 from tests.deployments import eventually
 from tests.local_stack import events, local_stack, random_prompt
@@ -56,7 +58,9 @@ def test_answers_survive_eviction_and_preemption_at_unequal_tp_and_block_sizes(t
         stack.wait_until_idle()
 
 
-def test_a_hot_prefix_spills_over_to_other_instances(tiny):
+def test_a_hot_prefix_spills_over_to_other_instances(tiny, monkeypatch):
+    timing = StepTiming(step=0.001, prompt_token=0.001, most_pairs=1)  # a tiny model's timings are mostly noise
+    monkeypatch.setattr(CostModel, "timing", lambda *_: timing)
     with local_stack(tiny("llama"), FOUR) as stack:
         prefix = random_prompt(400)
         stack.complete(prefix)

@@ -93,7 +93,9 @@ def test_every_stage_takes_the_fewest_blocks_that_any_has_room_for(tiny, monkeyp
     sizes = []
     allocate = ModelRunner.__init__
     monkeypatch.setattr(worker, "count_blocks", lambda model, *_: (40, 50, 30, 60)[model.context.stage])
-    monkeypatch.setattr(ModelRunner, "__init__", lambda *given: sizes.append(given[3]) or allocate(*given))
+    monkeypatch.setattr(
+        ModelRunner, "__init__", lambda *given, **more: sizes.append(given[3]) or allocate(*given, **more)
+    )
     with local_stack(tiny("llama", num_hidden_layers=4), {"colocated-0": dict(pp=4)}):
         assert sizes == [30] * 4
 
