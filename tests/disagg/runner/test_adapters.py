@@ -129,6 +129,16 @@ def test_only_the_same_content_hits_the_prefix_cache_whatever_its_name(tiny, tmp
     assert f"adapter=old-again system_fingerprint={old}" in caplog.text
 
 
+def test_the_route_for_token_ids_applies_the_adapter_that_it_names(tiny, tmp_path):
+    make_adapter(tiny("llama"), tmp_path, 0)
+    options = dict(max_tokens=12, temperature=0, ignore_eos=True)
+    with local_stack(tiny("llama"), adapters={"a": read_adapter(tmp_path)}, max_loras=1) as stack:
+        base, adapted = (stack.complete(PROMPTS[1], model=name)["token_ids"] for name in ("tiny", "a"))
+        reply = stack.post("/inference/v1/generate", model="a", token_ids=PROMPTS[1], sampling_params=options).json()
+    assert reply["choices"][0]["token_ids"] == adapted != base
+    assert reply["model"] == "a"
+
+
 def test_a_busy_adapter_cannot_keep_another_out_of_the_only_slot():
     scheduler = make_scheduler(num_blocks=64, max_loras=1)
 

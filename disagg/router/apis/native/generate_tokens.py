@@ -24,7 +24,8 @@ class GenerateRequest(RequestBody):
 async def generate_tokens(model: ServedModel, request: ApiRequest) -> Payloads:
     outer = model.parse(GenerateRequest, request)
     fixed = {"prompt": outer.token_ids, "stream": outer.stream, "return_token_ids": True, "echo": False}
-    options = outer.sampling_params | fixed | {"cache_salt": outer.cache_salt, "priority": outer.priority}
+    passed_on = outer.model_dump(include={"model", "cache_salt", "priority"}, exclude_none=True)
+    options = outer.sampling_params | fixed | passed_on
     body = model.parse(CompletionRequest, replace(request, body=options))
     if body.n > 1:  # admission saw no `n` at the top level
         request.ticket.take_slots(body.n - 1)
