@@ -155,9 +155,12 @@ class BatchBuilder:
         self._logits_indices: list[int] = []
         self._sample_request_indices: list[int] = []
         self._sample_spans: list[QuerySpan] = []
+        self._adapter_slots: list[int] = []
         row = 0
         for chunk in chunks:
-            index = layout.states[chunk.id].index
+            state = layout.states[chunk.id]
+            index = state.index
+            self._adapter_slots.append(state.adapter_slot)
             span = QuerySpan(row, chunk.num_tokens, chunk.start, table_offset=index * layout.states.max_blocks)
             if chunk.depth and self._spans and self._spans[-1].table_offset == span.table_offset:
                 self._spans[-1] = self._spans[-1]._replace(length=self._spans[-1].length + 1)
@@ -183,7 +186,7 @@ class BatchBuilder:
             num_samples=max(1, len(self._sample_spans)),
             num_sequences=max(1, len(self._spans)),
             one_dense_prefill=len(chunks) == len(self.dense_prefills) == 1 and not chunks[0].start,
-            has_adapters=any(layout.states[chunk.id].adapter_slot for chunk in chunks),
+            has_adapters=any(self._adapter_slots),
         )
 
     def num_ints(self, shape: BatchShape) -> int:
@@ -206,8 +209,8 @@ class BatchBuilder:
             out.rope_positions[: len(positions)] = layout.rope_shifts.apply(positions, table_offsets)
         out.table_offsets[: len(positions)] = table_offsets
         if shape.has_adapters:
-            slots = [layout.states[chunk.id].adapter_slot for chunk in self._chunks]
-            out.adapter_slots[: len(positions)] = np.repeat(slots, [chunk.num_tokens for chunk in self._chunks])
+            lengths = [chunk.num_tokens for chunk in self._chunks]
+            out.adapter_slots[: len(positions)] = np.repeat(self._adapter_slots, lengths)
         slot_mappings = out.slot_mappings.reshape(len(layout.states.block_sizes), -1)[:, : len(positions)]
         for group, block_size in enumerate(layout.states.block_sizes):
             block_indices, block_offsets = np.divmod(positions, block_size)

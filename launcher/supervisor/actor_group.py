@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from disagg.checkpoint.digests import LoadedFiles
 from disagg.checkpoint.hub import absolute_location
+from disagg.tasks import run_all
 from launcher.config.deployment import DeploymentConfig
 from launcher.errors import Failed
 from launcher.planning.tiers import pool_sizes
@@ -25,7 +26,7 @@ from launcher.supervisor.adapters import AdapterStore
 from launcher.supervisor.reconciler import DesiredState, PauseState
 from launcher.supervisor.record import LaunchRecord
 from launcher.supervisor.rolling_update import base_name
-from launcher.supervisor.tasks import ProgressDeadline, run_all
+from launcher.supervisor.tasks import ProgressDeadline
 from topology.errors import Refused
 from topology.inventory import format_size
 from topology.plan import RankPlan
@@ -202,6 +203,10 @@ class ActorGroup:
         actor.process, log_path = await self.get(actor.handle.identify.remote())
         actor.log = LogCopier(node, log_path, f"[{title}] " if title else "")
         return handle
+
+    async def call_all(self, call: Callable[[Any], Awaitable[Any]], timeout: int | None = None) -> list[Any]:
+        """Makes `call` with every actor's handle, and waits for all the results."""
+        return await run_all(self.get(call(handle), timeout) for handle in self.handles)
 
     async def get(self, call: Awaitable[Any], timeout: int | None = None, *, patient: bool = False) -> Any:
         """Waits for the result of an actor's method, like `ray.get`.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from disagg.checkpoint.hub import draft_weight_files, find_folder, text_files, weight_files_by_name
 from disagg.models.base import Checkpoint
 from disagg.settings import Address, EngineSettings, WorkerAddresses
+from disagg.tasks import run_all
 from launcher.config.deployment import SECTIONS, DeploymentConfig
 from launcher.config.vllm_options import vllm_flag_values
 from launcher.network import NCCL_DEFAULTS
@@ -19,7 +20,6 @@ from launcher.planning import ResolvedConfig
 from launcher.planning.collectives import shared_gpu_variables
 from launcher.planning.vllm_pairs import connector_setting
 from launcher.ray.actors import RankActor
-from launcher.supervisor.tasks import run_all
 from launcher.vllm.actor import VllmActor
 from launcher.vllm.command import VllmCommand, VllmInvocation, preview_commands
 from launcher.vllm.weights import VllmFiles

@@ -10,6 +10,7 @@ from itertools import count, pairwise
 from typing import Any, Literal
 
 from disagg.router.status import InstanceState
+from disagg.tasks import run_all
 from launcher.config.parsing import Overrides
 from launcher.errors import Failed, as_failure
 from launcher.supervisor.actor_group import ActorGroup
@@ -18,7 +19,6 @@ from launcher.supervisor.reconciler import Specs
 from launcher.supervisor.rolling_update import StepSummary, is_up_to_date, mapping_notes, plan_rolling_update
 from launcher.supervisor.supervisor import Supervisor
 from launcher.supervisor.target import OptionChange, Target
-from launcher.supervisor.tasks import run_all
 from launcher.supervisor.version_files import VersionFiles
 from topology.errors import Refused
 from topology.inventory import Inventory, unique

@@ -9,6 +9,7 @@ from dataclasses import replace
 from disagg.router.pool import InstanceInfo
 from disagg.router.status import InstanceState
 from disagg.settings import Address, EngineSettings
+from disagg.tasks import run_all
 from launcher.errors import Failed
 from launcher.ray.actors import FLUSH_SECONDS
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
@@ -16,7 +17,6 @@ from launcher.supervisor.rank_control import RankControl, Weights
 from launcher.supervisor.reconciler import InstanceSpec
 from launcher.supervisor.rolling_update import is_up_to_date
 from launcher.supervisor.services import PermanentFailure, PlannedStop, SupervisedService
-from launcher.supervisor.tasks import run_all
 from topology.errors import Refused
 from topology.inventory import NodeGpu
 from topology.plan import InstancePlan
@@ -215,8 +215,7 @@ class InstanceService(SupervisedService):
             self._adapters.add(adapter.digest)  # if it was refused, the ranks that did take it drop it next
 
     async def _call_ranks(self, method: str, argument: object) -> None:
-        calls = [getattr(handle, method).remote(argument) for handle in self.actors.handles]
-        await run_all(self.actors.get(call, ADAPTER_SECONDS) for call in calls)
+        await self.actors.call_all(lambda handle: getattr(handle, method).remote(argument), ADAPTER_SECONDS)
 
     def _on_stopped(self) -> None:
         self._is_reloading = False

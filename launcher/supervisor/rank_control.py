@@ -2,18 +2,17 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from disagg.checkpoint.digests import LoadedFiles
 from disagg.settings import AWAKE, Residency
+from disagg.tasks import run_all
 from launcher.errors import Failed
 from launcher.supervisor.actor_group import ActorGroup
 from launcher.supervisor.reconciler import PauseState
 from launcher.supervisor.services import PermanentFailure
 from launcher.supervisor.target import Target
-from launcher.supervisor.tasks import run_all
 from launcher.supervisor.version_files import ReceivedUpdate, list_names
 from topology.errors import Refused
 from topology.plan import InstancePlan
@@ -77,10 +76,10 @@ class RankControl:
             (folder_on[rank.node], target.backend.draft_checkpoint, [each.on(rank.node) for each in weights.received])
             for rank in plan.ranks
         ]
-        await self._on_all(lambda handle: handle.stage_weights.remote(sources, topic, weights != self.weights))
-        while not all(await self._on_all(lambda handle: handle.has_staged.remote())):
+        await self.actors.call_all(lambda handle: handle.stage_weights.remote(sources, topic, weights != self.weights))
+        while not all(await self.actors.call_all(lambda handle: handle.has_staged.remote())):
             await asyncio.sleep(POLL_SECONDS)
-        for loaded in await self._on_all(lambda handle: handle.staged_files.remote()):
+        for loaded in await self.actors.call_all(lambda handle: handle.staged_files.remote()):
             if loaded is None:
                 raise NeedsRestart("the new weights differ from the old in their tokenizer, or in a tied LM head")
             weights.check(loaded)
@@ -99,13 +98,13 @@ class RankControl:
             await self.stage(weights, plan)
         if not self._is_suspended:
             self._is_suspended = True
-            await self._on_all(lambda handle: handle.suspend.remote(), SUSPEND_SECONDS)
+            await self.actors.call_all(lambda handle: handle.suspend.remote(), SUSPEND_SECONDS)
         if must_load or self._residency != pause.residency:
             self._residency = None
-            await self._on_all(lambda handle: handle.maintain.remote(pause.residency, must_load))
+            await self.actors.call_all(lambda handle: handle.maintain.remote(pause.residency, must_load))
             await self.actors.wait_until_ready(POLL_SECONDS)
             self._has_values &= pause.residency.weights != "discarded"
-            if reason := next(filter(None, await self._on_all(lambda handle: handle.refusal.remote())), None):
+            if reason := next(filter(None, await self.actors.call_all(lambda handle: handle.refusal.remote())), None):
                 self.refusal = pause, Refused(f"{plan.name} cannot wake up: {reason}. Free that memory, and try again.")
                 self._staged = None
                 return
@@ -113,13 +112,10 @@ class RankControl:
         if must_load:
             self.weights, self._staged, self._has_values = weights, None, True
         if not pause.is_suspended:
-            await self._on_all(lambda handle: handle.resume.remote())
+            await self.actors.call_all(lambda handle: handle.resume.remote())
             self._is_suspended = False
 
     def _must_load(self, weights: Weights, pause: PauseState) -> bool:
         """Discarded weights are loaded as late as possible, since a trainer is likely to send new ones."""
         is_needed = weights != self.weights or not (self._has_values or pause.is_suspended)
         return is_needed and pause.residency.weights == "device"
-
-    async def _on_all(self, call: Callable[[Any], Any], timeout: int | None = None) -> list[Any]:
-        return await run_all(self.actors.get(call(handle), timeout) for handle in self.actors.handles)

@@ -16,6 +16,7 @@ from disagg.router.pool import InstanceInfo, VersionInfo
 from disagg.router.shared import SharedPort
 from disagg.router.status import InstanceState, InstanceStatus, RouterStatus
 from disagg.settings import RouterSettings
+from disagg.tasks import run_all
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig
 from launcher.ray.router_actor import RouterActor, RouterReport
@@ -23,7 +24,6 @@ from launcher.supervisor.actor_group import FROZEN_SECONDS, ActorGroup, Deployme
 from launcher.supervisor.links import links_of
 from launcher.supervisor.services import SupervisedService
 from launcher.supervisor.target import Target
-from launcher.supervisor.tasks import run_all
 from launcher.supervisor.version_files import list_names
 from topology.errors import Refused
 from topology.plan import RankPlan

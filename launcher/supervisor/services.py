@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from disagg.router.status import InstanceState
+from disagg.tasks import run_all
 from launcher.errors import Failed, as_failure
 from launcher.supervisor.actor_group import ActorGroup, DeploymentContext
 from launcher.supervisor.reconciler import ServiceStatus
-from launcher.supervisor.tasks import run_all
 from topology.errors import Refused
 
 STABLE_SECONDS = 60  # after serving for this long, a service's earlier failures no longer count

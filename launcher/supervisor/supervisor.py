@@ -14,6 +14,7 @@ from ray.exceptions import RayError
 from disagg.router.pool import InstanceInfo
 from disagg.router.status import InstanceState, LinkReport, Pause
 from disagg.settings import AWAKE
+from disagg.tasks import run_all
 from launcher.errors import Failed
 from launcher.ray.cluster import lost_nodes
 from launcher.supervisor.actor_group import DeploymentContext
@@ -38,7 +39,7 @@ from launcher.supervisor.rolling_update import StepSummary
 from launcher.supervisor.routers import Routers
 from launcher.supervisor.services import PermanentFailure, PlannedStop, SupervisedService
 from launcher.supervisor.target import Target
-from launcher.supervisor.tasks import ProgressDeadline, run_all
+from launcher.supervisor.tasks import ProgressDeadline
 from topology.errors import Refused
 from topology.inventory import Inventory
 from topology.plan import InstancePlan

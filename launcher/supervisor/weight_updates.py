@@ -20,6 +20,7 @@ from disagg.checkpoint.hub import find_folder
 from disagg.checkpoint.sent_tensors import ALIGNMENT, Broadcast, FileLayout, SentTensor
 from disagg.layers.context import Communicator
 from disagg.settings import Address, Collectives, ReceivedFile
+from disagg.tasks import run_all
 from launcher.errors import Failed
 from launcher.planning import ResolvedConfig
 from launcher.planning.tensors import NoHeaders, read_headers
@@ -30,7 +31,6 @@ from launcher.supervisor.changes import ChangeQueue
 from launcher.supervisor.pausing import Pauser
 from launcher.supervisor.rank_control import Weights
 from launcher.supervisor.supervisor import Supervisor
-from launcher.supervisor.tasks import run_all
 from launcher.supervisor.version_files import ReceivedUpdate, list_names
 from topology.errors import Refused
 from topology.plan import RankPlan

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeVar
 
+from disagg.tasks import run_all
+
 OutputT = TypeVar("OutputT")
 
 
@@ -14,23 +16,15 @@ def merge_streams(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerato
 
 
 async def _interleave(streams: list[AsyncGenerator[OutputT, None]]) -> AsyncGenerator[OutputT, None]:
-    queue: asyncio.Queue[OutputT | asyncio.Task[None]] = asyncio.Queue()
+    queue: asyncio.Queue[OutputT | asyncio.Task[list[None]]] = asyncio.Queue()
 
     async def forward(stream: AsyncGenerator[OutputT, None]) -> None:
         async with aclosing(stream):
             async for output in stream:
                 queue.put_nowait(output)
 
-    async def forward_all() -> None:
-        try:
-            async with asyncio.TaskGroup() as group:
-                for stream in streams:
-                    group.create_task(forward(stream))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-
-    # The TaskGroup runs in its own task. If it enclosed the `yield`, a failing stream would cancel our caller.
-    task = asyncio.create_task(forward_all())
+    # `run_all` has its own task. If its TaskGroup enclosed the `yield`, a failing stream would cancel our caller.
+    task = asyncio.create_task(run_all(map(forward, streams)))
     task.add_done_callback(queue.put_nowait)  # the finished task marks the end of the queue
     try:
         while True:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import ray
 
+from disagg.tasks import run_all
 from launcher.config.deployment import load_config
 from launcher.planning import resolve
 from launcher.ray.cluster import GpuReservation, cluster_nodes, reserve_inventory
@@ -19,7 +20,6 @@ from launcher.supervisor.backends import NativeBackend
 from launcher.supervisor.reconciler import DesiredState
 from launcher.supervisor.record import LaunchRecord
 from launcher.supervisor.target import Target
-from launcher.supervisor.tasks import run_all
 from tests import vllm_double
 from tests.deployments import deploy, disagg, eventually, survivors
 from topology.inventory import Gpu

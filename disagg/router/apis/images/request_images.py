@@ -22,6 +22,7 @@ from disagg.router.apis.images.processors import ImageProcessor, Layout
 from disagg.router.errors import ApiError
 from disagg.router.memory import Account
 from disagg.settings import RouterSettings
+from disagg.tasks import run_all
 
 FETCHES_AT_ONCE = 8  # for one request
 SIZE = struct.Struct("ii")
@@ -154,12 +155,7 @@ class RequestImages:
                 with _naming(places[url]):
                     fetched[url] = await fetch(check_url(url, hosts), hosts, count)
 
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for url in places:
-                    tasks.create_task(fetch_one(url))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await run_all(map(fetch_one, places))
         return fetched
 
 
