@@ -43,6 +43,7 @@ def uses():
         Activation,
         AttentionOptions,
         DeltaNetShape,
+        FusedNorm,
         LoraWeights,
         PackedWeight,
         PagedCache,
@@ -177,11 +178,13 @@ def uses():
             return PackedWeight(kind, shape, block_rows, group_size, values, scales, *extra)
 
         x = empty(256, 1024, dtype="bfloat16")
-        gpu.gated_linear(x, weight(32768, 1024), SILU)
+        gate_up, down = weight(32768, 1024), weight(1024, 16384)
+        gpu.gated_linear(gpu.rms_norm(x, x[0], 1e-6, gate_up), gate_up, SILU, down)
         if CAPABILITY == 89:
             return
         gpu.expand(weight(256, 1024), x.dtype)
         gpu.linear(x[:4], weight(256, 1024))
+        gpu.add_linear(x[:64], empty(64, 16384, dtype="bfloat16"), down, 1.0, True, FusedNorm(x[0], 1e-6, gate_up))
         choices, epilogue = (ints.new_zeros(2, 1), torch.ones(2, 1)), Epilogue(empty(2, 2048, dtype="bfloat16"))
         gpu.experts(
             epilogue.residual, weight(2, 2048, 2048), weight(2, 2048, 1024), *choices, SILU, None, (2, 8), epilogue

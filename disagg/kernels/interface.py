@@ -19,6 +19,8 @@ from disagg.kernels.specs import (
     Activation,
     AttentionOptions,
     DeltaNetShape,
+    Fp8Tokens,
+    FusedNorm,
     LoraWeights,
     PackedWeight,
     PagedCache,
@@ -139,8 +141,12 @@ class Penalties(NamedTuple):
 
 
 class Kernels(Protocol):
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """x is [tokens, size], and weight [size]."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, next_weight: AnyWeight | None = None) -> Tensor:
+        """x is [tokens, size], and weight [size].
+
+        `next_weight` is that of the GEMM that reads the result. If it takes fp8 activations, the result carries a
+        quantized copy, and so must not be changed in place.
+        """
 
     def linear(self, x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
         """[tokens, in] @ [out, in].T + [out]. The result is followed in memory by `spare_rows` rows of zeros."""
@@ -151,11 +157,27 @@ class Kernels(Protocol):
         It returns partial sums, [parts, tokens, out], which the next kernel adds up.
         """
 
-    def add_linear(self, residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
-        """In place, on [tokens, out]: residual = keep_residual * residual + scale * linear(x, weight)."""
+    def add_linear(
+        self,
+        residual: Tensor,
+        x: Tensor | Fp8Tokens,
+        weight: AnyWeight,
+        scale: float,
+        keep_residual: bool,
+        norm: FusedNorm | None = None,
+    ) -> Tensor:
+        """In place, on [tokens, out]: residual = keep_residual * residual + scale * linear(x, weight).
 
-    def gated_linear(self, x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:
-        """activation(gate, up): [tokens, width]. gate_up is [2 * width, in], with the gate's rows first."""
+        Returns the `norm` of the new residual, or without one the residual itself.
+        """
+
+    def gated_linear(
+        self, x: Tensor, gate_up: AnyWeight, activation: Activation, next_weight: AnyWeight | None = None
+    ) -> Tensor | Fp8Tokens:
+        """activation(gate, up): [tokens, width]. gate_up is [2 * width, in], with the gate's rows first.
+
+        With `next_weight`, the result may be quantized, and only `add_linear` with that weight may read it.
+        """
 
     def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor, scale: float) -> None:
         """In place, on [tokens, out]: out += scale * x @ A.T @ B.T, by each token's slot. Slot 0 adds nothing."""

@@ -29,6 +29,8 @@ from disagg.kernels.specs import (
     SWIGLU_OAI_ALPHA,
     Activation,
     AttentionOptions,
+    Fp8Tokens,
+    FusedNorm,
     LoraWeights,
     PackedWeight,
     Routing,
@@ -39,7 +41,7 @@ from kv_transfer.tensor import KVTensor
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, next_weight: AnyWeight | None = None) -> Tensor:
     return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
@@ -76,8 +78,17 @@ def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return F.linear(x.float(), weight, bias)[None]
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
+def add_linear(
+    residual: Tensor,
+    x: Tensor | Fp8Tokens,
+    weight: AnyWeight,
+    scale: float,
+    keep_residual: bool,
+    norm: FusedNorm | None = None,
+) -> Tensor:
+    assert isinstance(x, Tensor)
     residual.addmm_(x, expand(weight, x.dtype).T, beta=int(keep_residual), alpha=scale)
+    return rms_norm(residual, *norm) if norm else residual
 
 
 def add_lora(out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor, scale: float) -> None:
@@ -89,7 +100,7 @@ def add_lora(out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor, scale:
         out.index_add_(0, rows, update, alpha=scale)
 
 
-def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:
+def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation, next_weight: AnyWeight | None = None) -> Tensor:
     return activate(linear(x, gate_up), activation)
 
 

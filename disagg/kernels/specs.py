@@ -96,6 +96,21 @@ class PackedWeight:
         return PackedWeight(self.kind, self.shape[1:], self.block_rows, self.group_size, *tensors)
 
 
+class Fp8Tokens(NamedTuple):
+    """The quantized input of a W8A8 GEMM. It may end in rows of padding."""
+
+    values: Tensor  # fp8 [rows, size]
+    scales: Tensor  # float32 [groups, rows]: one group, or one for every 128 columns
+
+
+class FusedNorm(NamedTuple):
+    """An RMSNorm that the kernel before it computes. The fields are `Kernels.rms_norm`'s arguments."""
+
+    weight: Tensor
+    eps: float
+    next_weight: Tensor | PackedWeight | None = None
+
+
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 

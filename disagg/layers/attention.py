@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from disagg.cache.groups import AttentionSpec, CacheSpec, StateSpec
-from disagg.kernels.specs import QKV, AttentionOptions
+from disagg.kernels.specs import QKV, AttentionOptions, PackedWeight
 from disagg.layers.context import BuildContext, LayerBatch
 from disagg.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight, as_slice
@@ -41,12 +41,19 @@ class Attention(Module, ABC):
 
     def __call__(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """residual + scale * attention(x), all [tokens, hidden]. The result may reuse the residual's memory."""
-        return self._tp.all_reduce(self.partial_sum(x, batch, residual, scale))
-
-    def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """This rank's term of `__call__`, which the caller must all-reduce."""
         residual = None if residual is None else batch.outputs_of(residual)
-        return self._o_proj(self._attend(x, batch), batch.output_slots, residual, scale)
+        return self._tp.all_reduce(self._o_proj(self._attend(x, batch), batch.output_slots, residual, scale))
+
+    def add_and_norm(
+        self, x: Tensor, batch: LayerBatch, residual: Tensor, scale: float, norm: RMSNorm
+    ) -> tuple[Tensor, Tensor]:
+        """The result of `__call__`, and its norm."""
+        hidden = batch.outputs_of(residual)
+        return hidden, self._o_proj.add_and_norm(self._attend(x, batch), batch.output_slots, hidden, scale, norm)
+
+    def input_weight(self) -> Tensor | PackedWeight | None:
+        """The weight of the main GEMM that reads x, for `RMSNorm.next_weight`."""
+        return None
 
     def write_cache(self, x: Tensor, batch: LayerBatch) -> None:
         """Writes the KV of x [tokens, hidden], and attends for no query. Kernels need a row, so one is computed."""
@@ -124,6 +131,9 @@ class GroupedQueryAttention(PagedAttention):
 
     def cache_reads(self) -> list[CacheRead]:
         return [CacheRead(self._kv_spec, flops=4 * self.num_local_heads * self.query_dim)]
+
+    def input_weight(self) -> Tensor | PackedWeight:
+        return self._qkv_proj.weight
 
     def _projections(self, name: str) -> list[Projection]:
         """This rank's rows of q_proj, k_proj and v_proj, in this order."""

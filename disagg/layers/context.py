@@ -142,7 +142,7 @@ class LayerBatch:
     caches: list[PagedCache]  # those of the layer's CompositeSpec, in its order
     picks: Tensor | None  # [tokens, top_k]: the entries that the latest indexer selected, for later layers to reuse
     adapter_slots: Tensor | None = None  # [tokens] (see lora.py); None if no token has an adapter
-    # A layer's last all-reduce may also compute the next layer's `input_norm`, and leave the result in `normed`.
+    # A layer's last kernel may also compute the next layer's `input_norm`, and leave the result in `normed`.
     next_norm: RMSNorm | None = None
     normed: Tensor | None = None  # [tokens, hidden]
 

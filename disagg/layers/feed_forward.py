@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from math import ceil, prod
 
 from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
-from disagg.kernels.specs import SILU, Activation, Routing, Scoring
+from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, Scoring
 from disagg.layers.context import BuildContext, LayerBatch, Pausing, run_through
 from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
 from disagg.layers.linear import ALL, ColumnParallelLinear, Projection, RowParallelLinear
 from disagg.layers.module import WEIGHT_BYTES, Module, Tensor, TensorSlice, WantedTensor, Weight, WeightLoader, as_slice
+from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.interface import ExpertBiases, ExpertMatrices, Matrix
 from topology.errors import Refused
 
@@ -42,6 +43,17 @@ class FeedForward(Module, ABC):
         """Like `__call__`, but yields while EP collectives are in flight."""
         return self._tp.all_reduce((yield from self.partial_sum(x, batch, residual, scale)))
 
+    def add_and_norm(
+        self, x: Tensor, batch: LayerBatch, residual: Tensor, scale: float, norm: RMSNorm
+    ) -> Pausing[tuple[Tensor, Tensor]]:
+        """The result of `pausing`, and its norm."""
+        hidden = yield from self.partial_sum(x, batch, residual, scale)
+        return hidden, self._tp.all_reduce_and_norm(hidden, norm)
+
+    def input_weight(self) -> Tensor | PackedWeight | None:
+        """The weight of the main GEMM that reads x, for `RMSNorm.next_weight`."""
+        return None
+
     @abstractmethod
     def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
         """This TP rank's term of `pausing`, which the caller must all-reduce."""
@@ -68,18 +80,35 @@ class MLP(FeedForward):
         self.local_width = len(local)
         self._activation = activation
 
+    def add_and_norm(
+        self, x: Tensor, batch: LayerBatch, residual: Tensor, scale: float, norm: RMSNorm
+    ) -> Pausing[tuple[Tensor, Tensor]]:
+        if len(x) > MAX_ROWS:
+            return (yield from super().add_and_norm(x, batch, residual, scale, norm))
+        slots = batch.output_slots
+        activations = self.gate_up_proj.gated_for(self.down_proj, x, slots, self._activation)
+        return residual, self.down_proj.add_and_norm(activations, slots, residual, scale, norm)
+
+    def input_weight(self) -> Tensor | PackedWeight:
+        return self.gate_up_proj.weight
+
     def partial_sum(self, x: Tensor, batch: LayerBatch, residual: Tensor | None, scale: float) -> Pausing[Tensor]:
         yield from ()
         slots = batch.output_slots
         if len(x) <= MAX_ROWS:
-            return self.down_proj(self.gate_up_proj.gated(x, slots, self._activation), slots, residual, scale)
+            return self._apply(x, slots, residual, scale)
         out = x.new_zeros(x.shape) if residual is None else residual
         num_rows = ceil(len(x) / ceil(len(x) / MAX_ROWS))
         for start in range(0, len(x), num_rows):
             rows = slice(start, start + num_rows)
-            own = None if slots is None else slots[rows]
-            self.down_proj(self.gate_up_proj.gated(x[rows], own, self._activation), own, out[rows], scale)
+            self._apply(x[rows], None if slots is None else slots[rows], out[rows], scale)
         return out
+
+    def _apply(self, x: Tensor, slots: Tensor | None, residual: Tensor | None, scale: float) -> Tensor:
+        if residual is None:
+            return self.down_proj(self.gate_up_proj.gated(x, slots, self._activation), slots, None, scale)
+        activations = self.gate_up_proj.gated_for(self.down_proj, x, slots, self._activation)
+        return self.down_proj.add_to(residual, activations, slots, scale)
 
 
 @dataclass(frozen=True)

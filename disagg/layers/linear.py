@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from math import ceil, inf
 from typing import NamedTuple
 
-from disagg.kernels.specs import Activation
+from disagg.kernels.specs import Activation, Fp8Tokens, PackedWeight
 from disagg.layers.context import BuildContext
 from disagg.layers.lora import Lora, LoraShape
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight
+from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.interface import Matrix
 
 ALL = slice(None)
@@ -41,6 +42,10 @@ class ColumnParallelLinear(Module):
         self._bias = Weight(biases, context.dtype) if bias else None
         self._lora = _lora(matrices, lora)
 
+    @property
+    def weight(self) -> Tensor | PackedWeight:
+        return self._method.weight
+
     def __call__(self, x: Tensor, slots: Tensor | None = None, spare_rows: int = 0) -> Tensor:
         """[tokens, in_features] -> [tokens, local features], followed in memory by `spare_rows` rows of zeros."""
         out = self._method.apply(x, self._bias.data if self._bias else None, spare_rows)
@@ -52,7 +57,17 @@ class ColumnParallelLinear(Module):
         """For a gate and an up projection with no bias: activation(gate(x), up(x))."""
         if self._lora and slots is not None:
             return self.kernels.activate(self(x, slots), activation)
-        return self._method.apply_gated(x, activation)
+        out = self._method.apply_gated(x, activation, None)
+        assert not isinstance(out, Fp8Tokens)
+        return out
+
+    def gated_for(
+        self, down: "RowParallelLinear", x: Tensor, slots: Tensor | None, activation: Activation
+    ) -> Tensor | Fp8Tokens:
+        """`gated`, for only `down` to read. So it may come quantized, unless an adapter needs it in 16 bits."""
+        if slots is not None:
+            return self.gated(x, slots, activation)
+        return self._method.apply_gated(x, activation, down.weight)
 
 
 class RowParallelLinear(Module):
@@ -70,23 +85,44 @@ class RowParallelLinear(Module):
     ) -> None:
         matrices = [Matrix(name, (out_features, in_features), (ALL, local_features))]
         self._lora = _lora(matrices, lora)
-        self._is_first_rank = context.tp.rank == 0
+        self._tp = context.tp
         self._out_features = out_features
         self._method = context.weight_format.linear(matrices)
         self._bias = Weight([TensorSlice(f"{name}.bias", (out_features,))], context.dtype) if bias else None
 
-    def __call__(self, x: Tensor, slots: Tensor | None, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """x [tokens, local features] -> this rank's term of residual + scale * linear(x), written over `residual`.
+    @property
+    def weight(self) -> Tensor | PackedWeight:
+        return self._method.weight
 
-        Only rank 0 includes the residual and the bias, so that the all-reduce adds them once.
-        """
-        out = x.new_empty(len(x), self._out_features) if residual is None else residual
-        self._method.apply_and_add(x, out, scale, keep_residual=residual is not None and self._is_first_rank)
+    def __call__(self, x: Tensor, slots: Tensor | None, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """x [tokens, local features] -> this rank's term of residual + scale * linear(x), written over `residual`."""
+        if residual is None:
+            return self.add_to(x.new_empty(len(x), self._out_features), x, slots, scale, keep_residual=False)
+        return self.add_to(residual, x, slots, scale)
+
+    def add_to(
+        self, residual: Tensor, x: Tensor | Fp8Tokens, slots: Tensor | None, scale: float, keep_residual: bool = True
+    ) -> Tensor:
+        """Only rank 0 includes the residual and the bias, so that the all-reduce adds them once."""
+        is_first_rank = self._tp.rank == 0
+        self._method.apply_and_add(x, residual, scale, keep_residual and is_first_rank)
         if self._lora and slots is not None:
-            self._lora.add_to(out, x, slots, scale)
-        if self._bias and self._is_first_rank:
-            out.add_(self._bias.data, alpha=scale)
-        return out
+            assert not isinstance(x, Fp8Tokens)
+            self._lora.add_to(residual, x, slots, scale)
+        if self._bias and is_first_rank:
+            residual.add_(self._bias.data, alpha=scale)
+        return residual
+
+    def add_and_norm(
+        self, x: Tensor | Fp8Tokens, slots: Tensor | None, residual: Tensor, scale: float, norm: RMSNorm
+    ) -> Tensor:
+        """Adds all ranks' scale * linear(x) to `residual` in place, and returns the sum's norm.
+
+        The norm is fused into the last step: the all-reduce, or with one rank the kernel that finishes the GEMM.
+        """
+        if self._tp.size > 1 or self._bias or slots is not None:
+            return self._tp.all_reduce_and_norm(self.add_to(residual, x, slots, scale), norm)
+        return self._method.apply_and_add(x, residual, scale, True, norm.fused)
 
 
 class VocabParallelEmbedding(Module):

@@ -1,11 +1,17 @@
 """RMS and layer normalization."""
 
+from collections.abc import Callable
+
+from disagg.kernels.specs import FusedNorm, PackedWeight
 from disagg.layers.context import BuildContext
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight, WeightLoader
 from kv_transfer.layout import ITEM_BYTES
 
 
 class RMSNorm(Module):
+    # If set, it returns the weight of the GEMM that reads the result, so that the norm can also quantize for that GEMM.
+    next_weight: Callable[[], Tensor | PackedWeight | None] | None = None
+
     def __init__(self, context: BuildContext, name: str, size: int, eps: float, zero_centered: bool = False) -> None:
         """A zero-centered norm multiplies by 1 + weight. That sum is kept in float32, as 16 bits would round it."""
         self.weight = Weight([TensorSlice(f"{name}.weight", (size,))], "float32" if zero_centered else context.dtype)
@@ -16,9 +22,13 @@ class RMSNorm(Module):
         if self._zero_centered:
             self.weight.data += 1
 
+    @property
+    def fused(self) -> FusedNorm:
+        return FusedNorm(self.weight.data, self.eps, self.next_weight() if self.next_weight else None)
+
     def __call__(self, x: Tensor) -> Tensor:
         """[tokens, size] -> [tokens, size]"""
-        return self.kernels.rms_norm(x, self.weight.data, self.eps)
+        return self.kernels.rms_norm(x, *self.fused)
 
 
 class LayerNorm(Module):

@@ -49,7 +49,8 @@ class LlamaLayer(PausingLayer):
         self.mlp_norm = config.build_norm(context, f"{name}.post_attention_layernorm")
         self.mlp = mlp
         self._scale = scale
-        self._tp = context.tp
+        self.attention_norm.next_weight = attention.input_weight
+        self.mlp_norm.next_weight = mlp.input_weight
 
     @property
     def input_norm(self) -> RMSNorm:
@@ -58,10 +59,8 @@ class LlamaLayer(PausingLayer):
     def forward_pausing(self, hidden: Tensor, batch: LayerBatch) -> Pausing[Tensor]:
         x = self.attention_norm(hidden) if batch.normed is None else batch.normed
         batch.normed = None
-        hidden = self.attention.partial_sum(x, batch, hidden, self._scale)
-        x = self._tp.all_reduce_and_norm(hidden, self.mlp_norm)
-        hidden = yield from self.mlp.partial_sum(x, batch, hidden, self._scale)
+        hidden, x = self.attention.add_and_norm(x, batch, hidden, self._scale, self.mlp_norm)
         if not batch.next_norm:
-            return self._tp.all_reduce(hidden)
-        batch.normed = self._tp.all_reduce_and_norm(hidden, batch.next_norm)
+            return (yield from self.mlp.pausing(x, batch, hidden, self._scale))
+        hidden, batch.normed = yield from self.mlp.add_and_norm(x, batch, hidden, self._scale, batch.next_norm)
         return hidden

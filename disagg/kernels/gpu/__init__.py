@@ -1,6 +1,5 @@
 """The CUDA kernels. None syncs with the host or keeps a scratch buffer, so all can be captured in CUDA graphs."""
 
-from disagg.kernels.gpu.activation import activate
 from disagg.kernels.gpu.attention import attention, target_splits, tile_tokens
 from disagg.kernels.gpu.compressor import compress
 from disagg.kernels.gpu.delta_net import gated_delta_rule
@@ -8,11 +7,12 @@ from disagg.kernels.gpu.dense_attention import expanded_attention, prepare_dense
 from disagg.kernels.gpu.experts import experts
 from disagg.kernels.gpu.hyper_connections import collapse_streams, expand_streams
 from disagg.kernels.gpu.indexer import pick_entries
-from disagg.kernels.gpu.linear import add_linear, gated_linear, linear
+from disagg.kernels.gpu.linear import add_linear, gated_linear, linear, rms_norm
 from disagg.kernels.gpu.lora import add_lora
-from disagg.kernels.gpu.norm_rope import norm_and_rotate, rms_norm, rope_and_cache, rotate, store
+from disagg.kernels.gpu.norm_rope import norm_and_rotate, rope_and_cache, rotate, store
 from disagg.kernels.gpu.packed import expand
 from disagg.kernels.gpu.routing import float32_linear, route
+from disagg.kernels.gpu.rows import activate
 from disagg.kernels.gpu.sampling import mask_logits, penalize, sample
 from disagg.kernels.gpu.sparse import sparse_attention
 from disagg.kernels.gpu.streams import start_on_side_stream

@@ -16,7 +16,7 @@ from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
 from disagg.kernels.gpu import fp8
 from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, num_processors, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import weight_arguments
-from disagg.kernels.gpu.packed_linear import sum_parts
+from disagg.kernels.gpu.rows import GemmEpilogue, RawOutput, finish_rows
 from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, prefetch_tile, weight_rows
 from disagg.kernels.interface import AnyWeight
 from disagg.kernels.specs import Activation
@@ -96,7 +96,7 @@ def experts(
     if (num_parts := count_parts(gate_up)) >= MIN_GATED_PARTS:
         activations = x.new_empty(num_pairs, width)
         parts = multiply(x.contiguous(), gate_up, gate_up_bias, num_parts, is_gate_up=True)
-        sum_parts(parts, activations, None, activation=activation)
+        finish_rows(RawOutput(parts), GemmEpilogue(activations, activation=activation))
     else:
         (activations,) = multiply(x.contiguous(), gate_up, gate_up_bias, 1, is_gate_up=True)
     results = multiply(activations, down, down_bias, min(count_parts(down), MAX_PARTS), is_gate_up=False)

@@ -1,8 +1,8 @@
-"""Chooses the GEMM for a linear layer, and fuses the residual add or gated activation into it where possible.
+"""Chooses the GEMM for a linear layer, and fuses its epilogue, the next norm and fp8 quantization where possible.
 
 Small batches are bound by reading the weights, and use a skinny Triton GEMM. Larger ones use cuBLAS. Quantized weights
-have their own Triton kernel (packed_linear.py), but the largest batches use cuBLAS too: directly for block-wise fp8,
-and through a temporary dequantized copy for formats that take 16-bit activations.
+have their own Triton kernel (packed_linear.py), but the largest batches use cuBLAS too: directly for fp8, and through a
+temporary dequantized copy for formats that take 16-bit activations. What a GEMM cannot fuse, rows.py does in one pass.
 """
 
 import torch
@@ -10,113 +10,113 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels import reference
 from disagg.kernels.gpu import fp8
-from disagg.kernels.gpu.activation import activate, activate_tile
+from disagg.kernels.gpu.activation import activate_tile
 from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, PDL, prefetch, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import expand
-from disagg.kernels.gpu.packed_linear import MIN_PART_COLUMNS, packed_matmul, sum_parts
+from disagg.kernels.gpu.packed_linear import MIN_PART_COLUMNS, packed_matmul
+from disagg.kernels.gpu.rows import GemmEpilogue, NormOutput, RawOutput, finish_rows
 from disagg.kernels.interface import AnyWeight
-from disagg.kernels.specs import SILU, Activation, PackedWeight
+from disagg.kernels.specs import Activation, Fp8Tokens, FusedNorm, PackedWeight
 
 MAX_SKINNY_ROWS = 16
 MAX_PACKED_ROWS = 2048
-MIN_SCALED_MM_ROWS = 512
 # A matrix with so few rows has too few programs to read it quickly, so split-K repays the kernel that sums its parts.
 MAX_SPLIT_WEIGHT_ROWS, SKINNY_PARTS = 1536, 4
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float, next_weight: AnyWeight | None = None) -> Tensor:
+    return _finish_and_norm(RawOutput(x[None]), GemmEpilogue(x), FusedNorm(weight, eps, next_weight), writes_out=False)
+
+
 def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, spare_rows: int = 0) -> Tensor:
-    if _is_fused(x, weight):
-        return _fused_matmul(x, weight, _new_rows(x, len(weight), spare_rows), addend=bias)
-    if isinstance(weight, PackedWeight) and fp8.suits_scaled_mm(weight, x.dtype):
-        out = fp8.scaled_mm(x, weight, spare_rows)
-        return out if bias is None else out.add_(bias)
-    matrix = _plain(weight, x)
-    if not spare_rows:
-        return reference.linear(x, matrix, bias)
-    out = _new_rows(x, len(weight), spare_rows)
-    if bias is None:
-        return torch.mm(x, matrix.T, out=out)
-    return torch.addmm(bias, x, matrix.T, out=out)
+    rows = x.new_empty(len(x) + spare_rows, len(weight))
+    if spare_rows:
+        rows[len(x) :].zero_()
+    epilogue = GemmEpilogue(rows[: len(x)], bias)
+    if raw := _multiply(x, weight, epilogue):
+        finish_rows(raw, epilogue)
+    return epilogue.out
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: AnyWeight, scale: float, keep_residual: bool) -> None:
-    if _is_fused(x, weight):
-        _fused_matmul(x, weight, residual, addend=residual if keep_residual else None, scale=scale)
-    elif isinstance(weight, Tensor) or not fp8.suits_scaled_mm(weight, x.dtype):
-        reference.add_linear(residual, x, _plain(weight, x), scale, keep_residual)
-    elif keep_residual:
-        residual.add_(fp8.scaled_mm(x, weight), alpha=scale)
-    else:
-        torch.mul(fp8.scaled_mm(x, weight), scale, out=residual)
-
-
-def gated_linear(x: Tensor, gate_up: AnyWeight, activation: Activation) -> Tensor:
-    if _is_fused(x, gate_up):
-        return _fused_matmul(x, gate_up, x.new_empty(len(x), len(gate_up) // 2), activation=activation)
-    return activate(linear(x, gate_up), activation)
-
-
-def _is_fused(x: Tensor, weight: AnyWeight) -> bool:
-    if isinstance(weight, Tensor):
-        return len(x) <= MAX_SKINNY_ROWS and x.dtype != torch.float32
-    if fp8.takes_fp8(weight, x.dtype):
-        return len(x) < MIN_SCALED_MM_ROWS or not fp8.suits_scaled_mm(weight, x.dtype)
-    return len(x) <= MAX_PACKED_ROWS and x.dtype != torch.float32
-
-
-def _plain(weight: AnyWeight, x: Tensor) -> Tensor:
-    return weight if isinstance(weight, Tensor) else expand(weight, x.dtype)
-
-
-def _new_rows(x: Tensor, width: int, spare_rows: int) -> Tensor:
-    """[tokens, width], followed in memory by rows of zeros."""
-    if not spare_rows:
-        return x.new_empty(len(x), width)
-    out = x.new_empty(len(x) + spare_rows, width)
-    out[len(x) :].zero_()
-    return out[: len(x)]
-
-
-def _fused_matmul(
-    x: Tensor,
+def add_linear(
+    residual: Tensor,
+    x: Tensor | Fp8Tokens,
     weight: AnyWeight,
-    out: Tensor,
-    addend: Tensor | None = None,
-    scale: float = 1.0,
-    activation: Activation | None = None,
+    scale: float,
+    keep_residual: bool,
+    norm: FusedNorm | None = None,
 ) -> Tensor:
-    """out [m, n] = scale * x @ weight.T + addend, where the addend is a bias [n] or `out` itself."""
+    epilogue = GemmEpilogue(residual, residual if keep_residual else None, scale)
+    if raw := _multiply(x, weight, epilogue):
+        if norm:
+            return _finish_and_norm(raw, epilogue, norm)
+        finish_rows(raw, epilogue)
+    return rms_norm(residual, *norm) if norm else residual
+
+
+def gated_linear(
+    x: Tensor, gate_up: AnyWeight, activation: Activation, next_weight: AnyWeight | None = None
+) -> Tensor | Fp8Tokens:
+    epilogue = GemmEpilogue(x.new_empty(len(x), len(gate_up) // 2), activation=activation)
+    if not (raw := _multiply(x, gate_up, epilogue)):
+        return epilogue.out
+    quantized = fp8.empty_input(next_weight, epilogue.out)
+    finish_rows(raw, epilogue, quantized=quantized, writes_out=not quantized)
+    return quantized or epilogue.out
+
+
+def _finish_and_norm(raw: RawOutput, epilogue: GemmEpilogue, norm: FusedNorm, writes_out: bool = True) -> Tensor:
+    normed = epilogue.out.new_empty(epilogue.out.shape)
+    quantized = fp8.empty_input(norm.next_weight, normed)
+    finish_rows(raw, epilogue, NormOutput(normed, norm.weight, norm.eps), quantized, writes_out)
+    if quantized:
+        normed = normed.as_subclass(fp8.WithFp8Copy)
+        normed.fp8_copy = quantized
+    return normed
+
+
+def _multiply(x: Tensor | Fp8Tokens, weight: AnyWeight, epilogue: GemmEpilogue) -> RawOutput | None:
+    """Runs x @ weight.T. Returns None if the GEMM has applied the epilogue, and otherwise what `finish_rows` needs."""
+    num_tokens, dtype = len(epilogue.out), epilogue.out.dtype
     if isinstance(weight, PackedWeight):
-        packed_matmul(x, weight, out, addend, scale, activation)
-        return out
+        x = fp8.gemm_input(x, weight)
+        if isinstance(x, Fp8Tokens) and fp8.uses_cublas(weight, num_tokens, dtype):
+            return fp8.scaled_mm(x, weight, epilogue)
+        if isinstance(x, Fp8Tokens) or (num_tokens <= MAX_PACKED_ROWS and dtype != torch.float32):
+            return packed_matmul(x, weight, epilogue)
+        return _cublas_matmul(x, expand(weight, dtype), epilogue)
+    assert isinstance(x, Tensor)
+    if num_tokens <= MAX_SKINNY_ROWS and dtype != torch.float32:
+        return _skinny_matmul(x, weight, epilogue)
+    return _cublas_matmul(x, weight, epilogue)
+
+
+def _cublas_matmul(x: Tensor, weight: Tensor, epilogue: GemmEpilogue) -> RawOutput | None:
+    out, addend, scale, activation = epilogue
+    if activation:
+        return RawOutput(torch.mm(x, weight.T)[None])
+    torch.addmm(out if addend is None else addend, x, weight.T, beta=int(addend is not None), alpha=scale, out=out)
+    return None
+
+
+def _skinny_matmul(x: Tensor, weight: Tensor, epilogue: GemmEpilogue) -> RawOutput | None:
+    num_parts = 1
     if len(weight) <= MAX_SPLIT_WEIGHT_ROWS and weight.shape[1] >= SKINNY_PARTS * MIN_PART_COLUMNS:
-        parts = x.new_empty(SKINNY_PARTS, len(x), len(weight), dtype=torch.float32)
-        _skinny_matmul(x, weight, parts, None, 1.0, None)
-        sum_parts(parts, out, addend, scale, activation)
-    else:
-        _skinny_matmul(x, weight, out, addend, scale, activation)
-    return out
-
-
-def _skinny_matmul(
-    x: Tensor, weight: Tensor, out: Tensor, addend: Tensor | None, scale: float, activation: Activation | None
-) -> None:
-    """`out` is [m, n], or [parts, m, n] for split-K."""
-    m, n = out.shape[-2:]
-    num_parts = len(out) if out.dim() == 3 else 1
-    gated = activation is not None
+        num_parts = SKINNY_PARTS
+        epilogue = GemmEpilogue(x.new_empty(num_parts, len(x), len(weight), dtype=torch.float32))
+    m, n = epilogue.out.shape[-2:]
     # It takes about 64 programs to saturate memory bandwidth, so matrices with few outputs get smaller tiles.
     if n >= 4096:
         block_n, stages, warps = 64, 4, 4
     else:
         block_n, stages, warps = 32 if n >= 2048 else 16, 5, 2
     _skinny_matmul_kernel[(triton.cdiv(n, block_n), num_parts)](
-        x.contiguous(), weight, out, addend, n if addend is out else 0, float(scale), gated, *(activation or SILU),
-        m, n, weight.shape[1], num_parts, MAX_SKINNY_ROWS, block_n, 128 if gated else 256,
-        num_stages=stages if LARGE_SHARED_MEMORY else 3, num_warps=warps, **PDL,
+        x.contiguous(), weight, epilogue.out, *epilogue.arguments, m, n, weight.shape[1], num_parts, MAX_SKINNY_ROWS,
+        block_n, 128 if epilogue.activation else 256, num_stages=stages if LARGE_SHARED_MEMORY else 3, num_warps=warps,
+        **PDL,
     )  # fmt: skip
+    return RawOutput(epilogue.out) if num_parts > 1 else None
 
 
 @triton.jit(do_not_specialize=["m"])

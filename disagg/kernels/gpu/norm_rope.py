@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and KV cache writes, both fused in one kernel and as separate kernels."""
+"""QK norm, RoPE and KV cache writes, both fused in one kernel and as separate kernels."""
 
 import triton
 import triton.language as tl
@@ -12,29 +12,6 @@ from kv_transfer.tensor import KVTensor
 from kv_transfer.triton_codec import store_vectors
 
 MAX_TILE_HEADS = 4
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    num_rows, size = x.shape
-    out = x.new_empty(x.shape)
-    padded_size = next_power_of_2(size)
-    warps = 8 if padded_size >= 4096 else 4
-    _rms_norm_kernel[(num_rows,)](x, weight, out, x.stride(0), eps, size, padded_size, num_warps=warps, **PDL)
-    return out
-
-
-@triton.jit
-def _rms_norm_kernel(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, stride: tl.tensor, eps: tl.tensor,
-    SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, PADDED_SIZE)
-    mask = column < SIZE
-    gain = tl.load(weight + column, mask).to(tl.float32)
-    wait_for_previous_kernel()
-    values = tl.load(x + row * stride + column, mask, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + column, values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gain, mask)
 
 
 def rope_and_cache(qkv: QKV, norms: QKNorms | None, rope: Rope | None, cache: KVTensor, slots: Tensor) -> None:

@@ -1,71 +1,46 @@
 """The GEMM for quantized weights, which are dequantized in registers.
 
 Small batches have too few tiles to saturate memory bandwidth, so they use split-K: several programs share a tile's
-input columns, and a second kernel sums the partial results in a deterministic order.
+input columns, and `finish_rows` sums the partial results in a deterministic order.
 """
-
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
-from disagg.kernels.gpu import fp8
-from disagg.kernels.gpu.activation import activate_tile
 from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, num_processors, wait_for_previous_kernel
 from disagg.kernels.gpu.packed import weight_arguments
+from disagg.kernels.gpu.rows import GemmEpilogue, RawOutput
 from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, prefetch_tile, weight_rows
-from disagg.kernels.specs import SILU, Activation, PackedWeight
+from disagg.kernels.specs import Fp8Tokens, PackedWeight
 
-MAX_UNQUANTIZED_TOKENS = 16  # up to here, quantizing the activations costs more than an fp8 GEMM saves
 MIN_PART_COLUMNS = 1024
-SUM_COLUMNS = 512
 DOUBLE_TILE_COST = 1.65  # the time of a 256-token tile relative to a 128-token tile
 _PREFETCHED_STEPS = tl.constexpr(4)
 _TOKEN_TILES_AT_ONCE = tl.constexpr(16)  # swizzle group: these activations stay in L2 while the weight streams by
 
 
-def packed_matmul(
-    x: Tensor, weight: PackedWeight, out: Tensor, addend: Tensor | None, scale: float, activation: Activation | None
-) -> None:
-    """out [m, n] = scale * x @ weight.T + addend, where the addend is a bias [n] or `out` itself."""
-    m = len(x)
+def packed_matmul(x: Tensor | Fp8Tokens, weight: PackedWeight, epilogue: GemmEpilogue) -> RawOutput | None:
+    """Returns None if it has applied the epilogue, and otherwise the parts of split-K."""
+    m = len(epilogue.out)
     num_rows, k = weight.shape
-    in_fp8 = m > MAX_UNQUANTIZED_TOKENS and fp8.takes_fp8(weight, x.dtype)
-    processors = num_processors(x.device)
+    processors = num_processors(epilogue.out.device)
     tile, per_processor = _choose_tile(m, weight, processors)
     num_tiles = cdiv(m, tile.tokens) * cdiv(num_rows, tile.rows)
     wanted_parts = max(1, min(per_processor * processors // num_tiles, k // MIN_PART_COLUMNS))
     part_columns = cdiv(k, wanted_parts * tile.depth) * tile.depth
     num_parts = cdiv(k, part_columns)
 
-    target, epilogue = out, _epilogue(out, addend, scale, activation)
     if num_parts > 1:
-        target, epilogue = x.new_empty(num_parts, m, num_rows, dtype=torch.float32), _epilogue(out, None, 1.0, None)
-    inputs = fp8.quantize(x) if in_fp8 else (x.contiguous(), None)
+        epilogue = GemmEpilogue(epilogue.out.new_empty(num_parts, m, num_rows, dtype=torch.float32))
+    inputs = x if isinstance(x, Fp8Tokens) else (x.contiguous(), None)
     _packed_matmul_kernel[(num_tiles, num_parts)](
-        *inputs, *weight_arguments(weight, tile.depth), target, *epilogue, m, part_columns, num_rows, k,
+        *inputs, *weight_arguments(weight, tile.depth), epilogue.out, *epilogue.arguments, m, part_columns, num_rows, k,
         *tile[:3], num_warps=tile.warps, num_stages=tile.stages, **PDL,
     )  # fmt: skip
-    if num_parts > 1:
-        sum_parts(target, out, addend, scale, activation)
-
-
-def sum_parts(
-    parts: Tensor, out: Tensor, addend: Tensor | None, scale: float = 1.0, activation: Activation | None = None
-) -> None:
-    """Sums split-K results, float32 [parts, m, weight rows], and applies the scale or activation and the addend."""
-    m, n = out.shape
-    _sum_parts_kernel[(m, cdiv(n, SUM_COLUMNS))](
-        parts, out, *_epilogue(out, addend, scale, activation), len(parts), next_power_of_2(len(parts)), n,
-        min(SUM_COLUMNS, next_power_of_2(n)), **PDL,
-    )  # fmt: skip
-
-
-def _epilogue(out: Tensor, addend: Tensor | None, scale: float, activation: Activation | None) -> tuple[Any, ...]:
-    return addend, out.shape[1] if addend is out else 0, float(scale), activation is not None, *(activation or SILU)
+    return RawOutput(epilogue.out) if num_parts > 1 else None
 
 
 def _choose_tile(num_tokens: int, weight: PackedWeight, processors: int) -> tuple[TileShape, int]:
@@ -119,25 +94,3 @@ def _packed_matmul_kernel(
     if addend is not None:
         result += tl.load(addend + token * addend_stride + column, mask).to(tl.float32)
     tl.store(out + (tl.program_id(1) * m + token) * N + column, result, mask)
-
-
-@triton.jit(do_not_specialize=["num_parts"])
-def _sum_parts_kernel(
-    parts: tl.tensor, out: tl.tensor, addend: tl.tensor, addend_stride: tl.tensor, scale: tl.tensor,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, num_parts: tl.tensor,
-    PADDED_PARTS: tl.constexpr, N: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    part = tl.arange(0, PADDED_PARTS)[:, None]
-    pointers = parts + (part * tl.num_programs(0) + token) * (2 * N if GATED else N) + column[None, :]
-    mask = (part < num_parts) & (column < N)[None, :]
-    wait_for_previous_kernel()
-    result = tl.sum(tl.load(pointers, mask, 0.0), 0)
-    if GATED:
-        result = activate_tile(result, tl.sum(tl.load(pointers + N, mask, 0.0), 0), ACTIVATION, LIMIT)
-    else:
-        result *= scale
-    if addend is not None:
-        result += tl.load(addend + token * addend_stride + column, column < N).to(tl.float32)
-    tl.store(out + token * N + column, result, column < N)

@@ -7,7 +7,7 @@ checkpoint and in memory.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from disagg.kernels.specs import Activation, PackedKind, PackedWeight
+from disagg.kernels.specs import Activation, Fp8Tokens, FusedNorm, PackedKind, PackedWeight
 from disagg.layers.module import Module, Tensor, TensorSlice, Weight
 
 # A matrix is described as a slice of the unquantized [out_features, in_features] weight, whatever the checkpoint's
@@ -36,13 +36,17 @@ class LinearMethod(Module):
         """
         return self.kernels.linear(x, self.weight, bias, spare_rows)
 
-    def apply_gated(self, x: Tensor, activation: Activation) -> Tensor:
+    def apply_gated(
+        self, x: Tensor, activation: Activation, next_weight: Tensor | PackedWeight | None
+    ) -> Tensor | Fp8Tokens:
         """activation(gate, up), where gate and up are the two halves of the GEMM's output."""
-        return self.kernels.gated_linear(x, self.weight, activation)
+        return self.kernels.gated_linear(x, self.weight, activation, next_weight)
 
-    def apply_and_add(self, x: Tensor, residual: Tensor, scale: float, keep_residual: bool) -> None:
-        """residual = keep_residual * residual + scale * x @ weight.T"""
-        self.kernels.add_linear(residual, x, self.weight, scale, keep_residual)
+    def apply_and_add(
+        self, x: Tensor | Fp8Tokens, residual: Tensor, scale: float, keep_residual: bool, norm: FusedNorm | None = None
+    ) -> Tensor:
+        """residual = keep_residual * residual + scale * x @ weight.T. Returns it, or its `norm`."""
+        return self.kernels.add_linear(residual, x, self.weight, scale, keep_residual, norm)
 
 
 class ExpertsMethod(Module):

@@ -121,7 +121,7 @@ def test_each_exchange_has_the_other_halfs_work_to_hide_behind(tiny, monkeypatch
 
     hidden, ep = [], Communicator()
     ep.start_all_gather, ep.start_reduce_scatter = lambda x: started(x[None]), lambda x: started(x[0])
-    for module, method in ((Attention, "partial_sum"), (Experts, "__call__")):
+    for module, method in ((Attention, "add_and_norm"), (Experts, "__call__")):
 
         def noting(*given, call=vars(module)[method], name=module.__name__, **named):  # noqa: B008
             log.append(name)
