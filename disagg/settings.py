@@ -119,7 +119,7 @@ class RouterSettings:
     local_prefill_tokens: int | None = None  # if either of these is set, it decides instead of the predicted cost
     local_prefill_backlog: int | None = None
     roles_share_hardware: bool = True  # prefill and decode take turns on the same GPUs or cores
-    max_queued_requests: int = 1024
+    max_queued_requests: int = 2048
     tool_call_parser: str | None = None  # None detects it from the checkpoint
     reasoning_parser: str | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"  # for requests that name none

@@ -173,19 +173,26 @@ class CacheManager:
                 del found[index][num_blocks:]
         return PrefixHit(block_hashes, num_blocks * self._block_size, found, num_shared * self._block_size)
 
-    def fits(self, hit: PrefixHit, num_tokens: int, num_growing: int, reserved_tokens: int) -> bool:
-        """Whether `allocate` would leave `num_growing` blocks free, and room for a prompt of `reserved_tokens`."""
+    def fits(self, hit: PrefixHit, num_tokens: int, num_growing: int, reserved_tokens: int, growth: int = 0) -> bool:
+        """Whether `allocate` would leave `num_growing` blocks free, and room for a prompt of `reserved_tokens`.
+
+        In full attention it must also leave room for `growth` tokens. A window or a state does not keep growing.
+        """
         for (group, pool), cached in zip(self._pools, hit.blocks, strict=True):
             spare = 0 if group.is_recurrent else num_growing
+            if not group.lookback:
+                spare += growth // group.block_size
             if reserved_tokens:
                 spare += group.peak_blocks(reserved_tokens) + 1
             if pool.num_free_after(cached, self._count_new(group, hit, num_tokens) + cached.count(0)) < spare:
                 return False
         return True
 
-    def can_allocate(self, hit: PrefixHit, num_tokens: int, num_growing: int, reserved_tokens: int) -> bool:
+    def can_allocate(
+        self, hit: PrefixHit, num_tokens: int, num_growing: int, reserved_tokens: int, growth: int = 0
+    ) -> bool:
         """Like `fits`, but false until the blocks that it would evict are written back to the host. It starts that."""
-        if not self.fits(hit, num_tokens, num_growing, reserved_tokens):
+        if not self.fits(hit, num_tokens, num_growing, reserved_tokens, growth):
             return False
         if not (host := self.tiers.host):
             return True

@@ -28,9 +28,10 @@ from disagg.scheduler.graph_limits import (
 from kv_transfer.sender import FRAMES_PER_PASS
 from kv_transfer.tensor import TORCH_DTYPES, KVTensor
 
+DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 512, 32), *range(512, 1024, 64))
 PREFILL_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
 MIXED_SIZES: tuple[int, ...] = (*range(64, 1024, 64), *range(1024, 1536, 128), *range(1536, 4097, 256))
-FEW_DECODES = 64  # mixed batches with at most this many decodes get their own graphs, as padding slows attention
+MIXED_DECODES = (64, 256, MAX_DECODE_SIZE)  # each has its own mixed graphs, as padding slows attention
 MAX_UNSPLIT_TOKENS = 512  # a larger graph is captured in pieces, so that KV can be sent between them
 
 
@@ -218,7 +219,7 @@ class DualBatchForward(EagerForward):
 
 def decode_shapes(max_decodes: int) -> list[BatchShape]:
     largest = min(max_decodes, MAX_DECODE_SIZE)
-    smaller = [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 16)) if size < largest]
+    smaller = [size for size in DECODE_SIZES if size < largest]
     return [BatchShape(size, num_decodes=size, num_samples=size, num_sequences=size) for size in (*smaller, largest)]
 
 
@@ -245,7 +246,7 @@ def mixed_shapes(max_tokens: int, max_decodes: int, layout: BatchLayout) -> list
     shapes = [
         _paged_shape(size, min(num_decodes, max_decodes, size), layout)
         for size in MIXED_SIZES
-        for num_decodes in (FEW_DECODES, MAX_DECODE_SIZE)
+        for num_decodes in MIXED_DECODES
         if size <= max(max_tokens, MIXED_SIZES[0])
     ]
     return list(dict.fromkeys(shapes))

@@ -38,7 +38,7 @@ from disagg.runner.forward import (
     mixed_shapes,
     prefill_shapes,
 )
-from disagg.runner.outputs import Step, StepOutputs
+from disagg.runner.outputs import SAMPLES_AT_ONCE, Step, StepOutputs
 from disagg.runner.request_state import RequestStates, to_device
 from disagg.runner.rollback import StateRollback, forget_kept_inputs
 from disagg.runner.sampler import PendingResult, Sampler, to_host
@@ -46,7 +46,7 @@ from disagg.runner.speculation import Drafter, apply_leads
 from disagg.runner.vision.encoder import AfterEncoding, ImageEncoder
 from disagg.runner.vision.inputs import ImageForward, ImageRows, find_image_rows, with_image_attention
 from disagg.runner.vision.mrope import RopeShifts
-from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, LONG_CONTEXT, max_lockstep_tokens
+from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, LONG_CONTEXT, max_lockstep_decodes, max_lockstep_tokens
 from disagg.scheduler.plan import (
     MAX_DRAFT_ROWS,
     MAX_DRAFTS,
@@ -345,7 +345,7 @@ class ModelRunner:
         """Loads the head's kernels and pins memory now. Both wait for the GPU, which would delay a step's tokens."""
         if self._model.is_last_stage:
             hidden = max((graph.hidden for graph in self._graphs if not graph.shape.has_prompts), key=len)
-            for num_rows in range(len(hidden), 0, -1):  # cuBLAS chooses its kernel by the number of rows
+            for num_rows in range(min(len(hidden), SAMPLES_AT_ONCE), 0, -1):  # cuBLAS chooses its kernel by this
                 self._model.local_logits(hidden[:num_rows])
         pinned = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in PINNED_SIZES]
         pinned.clear()  # torch keeps them for reuse
@@ -372,7 +372,8 @@ class ModelRunner:
 
     @property
     def _decode_shapes(self) -> list[BatchShape]:
-        return decode_shapes(max(self._settings.max_num_seqs, self._max_draft_rows))
+        largest = max(self._settings.max_num_seqs, self._max_draft_rows)
+        return decode_shapes(min(largest, max_lockstep_decodes(self._settings.dp)) if self.in_lockstep else largest)
 
     @property
     def _max_draft_rows(self) -> int:

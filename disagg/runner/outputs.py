@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -20,10 +21,13 @@ from disagg.runner.sampler import (
     to_host,
 )
 from disagg.runner.speculation import Drafter, count_accepted
-from disagg.scheduler.plan import Chunk, StepPlan, TokenMasks
+from disagg.scheduler.plan import MAX_DRAFT_ROWS, Chunk, StepPlan, TokenMasks
 from disagg.settings import LogprobsMode
 
-PROMPT_LOGPROBS_AT_ONCE = 256  # bounds the memory of their logits
+# These bound the memory of logits, and of their float32 copies, whatever the batch size.
+SAMPLES_AT_ONCE = MAX_DRAFT_ROWS  # so a step with drafts is never cut
+LOGPROBS_AT_ONCE = 128
+PROMPT_LOGPROBS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -88,16 +92,12 @@ class StepOutputs:
         width = 1 + num_drafts
         drafts = self._states.drafts[request_indices[::width], :num_drafts] if num_drafts else None
         num_masks = Counter(masks.sequence_ids)
-        if self._model.context.tp.size > 1 and all(map(is_plain_greedy, requests)):
-            token_ids = self._model.greedy_tokens(hidden)
-        else:
-            logits = self._model.logits(hidden)
-            masked_rows: list[int] = []
-            for sequence_id, count in num_masks.items():
-                first_row = pending.sampled_ids.index(sequence_id)
-                masked_rows += range(first_row, first_row + count)
-            token_ids, processed = self._sampler.sample(logits, requests, masked_rows, masks.masks, drafts, leads)
-            pending.logprobs = self._logprobs(logits, processed, token_ids, chunks)
+        row_masks = _masks_by_row(masks, pending.sampled_ids)
+        pieces = []
+        for rows in _even_slices(len(chunks), SAMPLES_AT_ONCE):
+            own = (hidden[rows], chunks[rows], requests[rows], row_masks[rows], None if leads is None else leads[rows])
+            pieces.append(self._sample_rows(*own, drafts, pending))
+        token_ids = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
         pending.token_ids = to_host(token_ids)
         next_inputs = token_ids.clamp(min=0)  # one more step may run after NO_TOKEN
@@ -111,6 +111,25 @@ class StepOutputs:
             num_accepted = self._accept(drafts, token_ids.view(-1, width), request_indices[::width], limits)
             self._sampler.count_accepted(states[::width], next_inputs.view(-1, width), num_accepted)
             pending.num_accepted = to_host(num_accepted)
+
+    def _sample_rows(
+        self,
+        hidden: Tensor,
+        chunks: list[Chunk],
+        requests: list[SampleRequest],
+        masks: list[bytes],
+        leads: Tensor | None,
+        drafts: Tensor | None,
+        pending: PendingResult,
+    ) -> Tensor:
+        """[rows, hidden] -> token ids [rows]. Adds the logprobs to `pending`."""
+        if self._model.context.tp.size > 1 and all(map(is_plain_greedy, requests)):
+            return self._model.greedy_tokens(hidden)
+        logits = self._model.logits(hidden)
+        masked_rows = [row for row, mask in enumerate(masks) if mask]
+        token_ids, processed = self._sampler.sample(logits, requests, masked_rows, b"".join(masks), drafts, leads)
+        pending.logprobs += self._logprobs(logits, processed, token_ids, chunks)
+        return token_ids
 
     def _accept(self, drafts: Tensor, sampled: Tensor, request_indices: Tensor, limits: list[int]) -> Tensor:
         """Moves each sequence past its accepted drafts, and returns their number. See `count_accepted` for shapes."""
@@ -131,12 +150,14 @@ class StepOutputs:
             if params.logprobs is not None:
                 by_mode[params.logprobs_mode][row] = params
         parts = []
-        for mode, wanted in by_mode.items():
-            rows = to_device(torch.tensor(list(wanted)), self._device)
-            tokens = token_ids[rows]
-            logits = raw[rows] if mode.startswith("raw") else as_sampled(processed[rows], tokens, [*wanted.values()])
-            num_top = [each.logprobs or 0 for each in wanted.values()]
-            parts.append(PendingLogprobs(logits, tokens, [chunks[row].id for row in wanted], num_top, mode))
+        for mode, all_wanted in by_mode.items():
+            for piece in _even_slices(len(all_wanted), LOGPROBS_AT_ONCE):
+                wanted, options = list(all_wanted)[piece], list(all_wanted.values())[piece]
+                rows = to_device(torch.tensor(wanted), self._device)
+                tokens = token_ids[rows]
+                logits = raw[rows] if mode.startswith("raw") else as_sampled(processed[rows], tokens, options)
+                num_top = [each.logprobs or 0 for each in options]
+                parts.append(PendingLogprobs(logits, tokens, [chunks[row].id for row in wanted], num_top, mode))
         return parts
 
     def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[PendingLogprobs]:
@@ -151,3 +172,20 @@ class StepOutputs:
             count, mode = len(targets), state.params.logprobs_mode
             parts.append(PendingLogprobs(logits, targets, [chunk.id] * count, [num_top] * count, mode))
         return parts
+
+
+def _even_slices(total: int, limit: int) -> list[slice]:
+    size = ceil(total / ceil(total / limit))
+    return [slice(start, start + size) for start in range(0, total, size)]
+
+
+def _masks_by_row(masks: TokenMasks, sampled_ids: list[int]) -> list[bytes]:
+    """Each sampled row's token bitmask, or b"" if it has none. A sequence's rows are consecutive."""
+    by_row = [b""] * len(sampled_ids)
+    if masks.sequence_ids:
+        size = len(masks.masks) // len(masks.sequence_ids)
+        next_row = {sequence_id: row for row, sequence_id in reversed(list(enumerate(sampled_ids)))}
+        for index, sequence_id in enumerate(masks.sequence_ids):
+            by_row[next_row[sequence_id]] = masks.masks[index * size : (index + 1) * size]
+            next_row[sequence_id] += 1
+    return by_row

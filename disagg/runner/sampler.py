@@ -215,11 +215,11 @@ class PendingLogprobs:
         self._sequence_ids = sequence_ids
         self._num_top = num_top
         logprobs = logits.float() if mode.endswith("_logits") else logits.float().log_softmax(-1)
-        logprobs = logprobs.clamp(min=LOWEST_LOGPROB)  # NaN stays, and ends the sequence
         top = logprobs.topk(min(logits.shape[1], max(num_top)))
-        self._chosen = to_host(logprobs.gather(1, token_ids[:, None].long().clamp(min=0))[:, 0])
+        chosen = logprobs.gather(1, token_ids[:, None].long().clamp(min=0))[:, 0]
+        self._chosen = to_host(chosen.clamp(min=LOWEST_LOGPROB))  # NaN stays, and ends the sequence
         self._top_tokens = to_host(top.indices)
-        self._top_logprobs = to_host(top.values)
+        self._top_logprobs = to_host(top.values.clamp(min=LOWEST_LOGPROB))
 
     def append_to(self, by_sequence: dict[int, list[Logprobs]]) -> None:
         chosen = self._chosen.tolist()

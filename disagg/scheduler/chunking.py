@@ -13,6 +13,7 @@ MAX_OVERTAKING = 4  # with a lower limit, a burst raises the TTFT of most reques
 # The next step is planned this long before the running one ends: a share of its predicted time, plus launch time.
 LEAD_SHARE = 0.15
 LEAD_SECONDS = 0.003
+LEAD_SECONDS_PER_SEQUENCE = 15e-6  # a large batch takes longer to plan and launch
 
 
 class ChunkPolicy:
@@ -67,7 +68,8 @@ class ChunkPolicy:
 
     def planning_delay(self, plan: StepPlan) -> float:
         """How long after this step starts to plan the next one. Requests that arrive until then can join the next."""
-        return (1 - LEAD_SHARE) * self.cost_model.slowdown * self.step_seconds(plan) - LEAD_SECONDS
+        lead_seconds = max(LEAD_SECONDS, LEAD_SECONDS_PER_SEQUENCE * len(plan.chunks))
+        return (1 - LEAD_SHARE) * self.cost_model.slowdown * self.step_seconds(plan) - lead_seconds
 
     def step_seconds(self, plan: StepPlan) -> float:
         return self.cost_model.predict(StepLoad.of_plan(plan))

@@ -11,7 +11,7 @@ from kv_transfer.messages import Message
 
 NO_TOKEN = -1  # the sampler returns this if the logits are NaN or infinite
 MAX_DRAFTS = 8  # for one sequence in one step
-MAX_DRAFT_ROWS = 512  # the most tokens in a step with drafts, which is the size of the largest decode graph
+MAX_DRAFT_ROWS = 512  # the most tokens in a step with drafts, which always has a decode graph
 
 
 class NewSequence(Struct, frozen=True, array_like=True):

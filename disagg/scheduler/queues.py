@@ -20,6 +20,7 @@ from disagg.scheduler.export import ExportManager
 from disagg.scheduler.fair_queue import FairQueue
 from disagg.scheduler.fetch import FetchManager
 from disagg.scheduler.handoff import HandoffManager
+from disagg.scheduler.kv_forecast import KVForecast
 from disagg.scheduler.loading import TierLoads
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.outbox import Outbox
@@ -46,6 +47,7 @@ class SequenceQueues:
 
     def __post_init__(self) -> None:
         self._fair_queue = FairQueue()
+        self.forecast = KVForecast()
         self.loads = TierLoads(self.cache, self.transfers, self.counters, self.cost_model, self._has_room)
         shared = self.cache, self.transfers, self.outbox, self.counters
         self.fetches = FetchManager(*shared, self._has_room, partial(self.admit, is_fetching=True), self.finish)
@@ -79,8 +81,7 @@ class SequenceQueues:
         return self.cache.find_prefix(sequence.block_hashes, sequence.max_reusable_tokens, num_received)
 
     def _has_room(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        """Whether there is a batch slot and blocks for all its tokens, with one block left for each decode."""
-        num_growing = sum(not other.is_prefill_only for other in self.running)
+        """Whether there is a batch slot and blocks for all its tokens, with room left for the decodes to grow."""
         is_overtaking = sequence is not self.waiting[0]  # it must leave a slot and blocks for the queue's head
         if len(self.running) + is_overtaking >= self.max_num_seqs:
             return False
@@ -89,7 +90,9 @@ class SequenceQueues:
         is_mostly_cached = 2 * hit.num_tokens >= len(sequence.token_ids)
         leaves_blocks = is_overtaking and not (is_mostly_cached and self._head_yields())
         reserved_tokens = len(self.waiting[0].token_ids) if leaves_blocks else 0
-        return self.cache.can_allocate(hit, len(sequence.token_ids), num_growing, reserved_tokens)
+        growing = [other for other in self.running if not other.is_prefill_only]
+        growth = self.forecast.peak_growth([*growing, sequence])
+        return self.cache.can_allocate(hit, len(sequence.token_ids), len(growing), reserved_tokens, growth)
 
     def with_adapter_slots(self) -> list[Sequence]:
         """The waiting sequences, without those that wait for an adapter slot. Those must not hold up the base model's.

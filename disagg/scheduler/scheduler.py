@@ -357,6 +357,7 @@ class Scheduler:
             if finish_reason:
                 break
         self.cache.on_scheduled(sequence.blocks, sequence.num_computed_tokens)
+        self.queues.forecast.record(len(tokens), is_stop=finish_reason == "stop")
 
         if finish_reason:
             self.queues.finish(sequence)

@@ -208,7 +208,7 @@ class DeploymentConfig(EngineOptions):
     trainer_vllm_version: str | None = option(
         None, "X.Y", "The version of vLLM that a trainer sends weights with.", pattern=r"^\d+\.\d+(\.|$)"
     )
-    max_queued_requests: Positive = option(1024, "N", "Requests beyond this number get a 429.")
+    max_queued_requests: Positive = option(2048, "N", "Requests beyond this number get a 429.")
     otlp_traces_endpoint: OtlpEndpoint | None = option(None, "URL", "Send each request's trace to this collector.")
     drain_timeout: float = option(30.0, "SECONDS", "How long to wait for requests to end.", ge=0, allow_inf_nan=False)
     version_timeout: float | None = option(

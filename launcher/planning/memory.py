@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple, Protocol
 
 from disagg.cache.groups import CacheGroups
@@ -23,6 +24,7 @@ from topology.plan import DeploymentPlan, RankMemory, RankPlan, Section
 CUDA_CONTEXT_AND_GRAPHS = GIB
 STAGING = GIB
 CPU_PROCESS = GIB // 2
+BASE_NUM_SEQS = 256  # the sizes above cover the tables of this many batch slots
 MIN_DEFAULT_CONTEXT = 1024  # the default max_model_len may shrink to fit the KV cache, but not below this
 ESTIMATE_MARGIN = 0.9  # count on this share of the estimated KV space, as the engine's profiling may find less
 
@@ -72,7 +74,8 @@ class _Shard(NamedTuple):
 
 def _fullest_shard(model: ModelConfig, settings: EngineSettings) -> _Shard:
     """Normalizes the settings that layers ignore, so that the search for remedies mostly hits `_build`'s cache."""
-    return _build(model, replace(settings, max_num_batched_tokens=1, kv_cache_bytes=None, target_gap_ms=None))
+    ignored = replace(settings, max_num_batched_tokens=1, max_num_seqs=1, kv_cache_bytes=None, target_gap_ms=None)
+    return _build(model, ignored)
 
 
 @lru_cache(maxsize=32)
@@ -120,7 +123,14 @@ def overhead_bytes(model: ModelConfig, settings: EngineSettings) -> int:
     working_bytes = (
         step_bytes + drafting_bytes + model.extra_working_bytes(settings) + model.image_working_bytes(settings)
     )
-    return process_bytes + rope_bytes + expanded_bytes + working_bytes
+    slot_bytes = max(0, settings.max_num_seqs - BASE_NUM_SEQS) * _slot_bytes(model, settings)
+    return process_bytes + rope_bytes + expanded_bytes + working_bytes + slot_bytes
+
+
+def _slot_bytes(model: ModelConfig, settings: EngineSettings) -> int:
+    """A batch slot's rows in the sampler's two penalty tables, and in each cache group's block table."""
+    block_sizes = cache_groups(model, settings).block_sizes
+    return 3 * model.vocab_size + 4 * len(block_sizes) * ceil(settings.max_model_len / min(block_sizes))
 
 
 def _drafting_bytes(stage: Decoder, settings: EngineSettings) -> int:

@@ -7,11 +7,19 @@ from math import prod
 from pathlib import Path
 
 from disagg.router.apis.structured.syntax import REASONING_PARSERS, TOOL_CALL_PARSERS
+from disagg.scheduler.graph_limits import MAX_DECODE_SIZE, max_lockstep_tokens
 from disagg.settings import Dtype
 from kv_transfer.layout import ITEM_BYTES
 from launcher.config.deployment import DeploymentConfig
 from launcher.planning.candidates import other_tps
-from launcher.planning.memory import ESTIMATE_MARGIN, RankFootprint, SmallestCache, fit_max_model_len, native_footprint
+from launcher.planning.memory import (
+    BASE_NUM_SEQS,
+    ESTIMATE_MARGIN,
+    RankFootprint,
+    SmallestCache,
+    fit_max_model_len,
+    native_footprint,
+)
 from launcher.planning.model import ModelInfo
 from launcher.planning.remedies import Fixable
 from launcher.planning.sizing import EnginePlanner, FittedContext
@@ -27,6 +35,8 @@ PREFILL_SPARE_TOKENS = 32768
 # The default max_num_batched_tokens is halved while activations take more memory than the KV cache gets, down to the
 # first value. It drops to the second only if the rank would not fit otherwise, as that costs prefill throughput.
 SHORT_STEP_TOKENS, SHORTEST_STEP_TOKENS = 2048, 512
+# On a GPU, the default max_num_seqs is raised in these steps while the added slots cost at most this share of the KV.
+NUM_SEQS_STEP, MAX_SLOTS_SHARE = 128, 0.01
 
 
 class NativePlanner(EnginePlanner):
@@ -75,6 +85,8 @@ class NativePlanner(EnginePlanner):
                     or self._halve_token_budget(no_room, SHORTEST_STEP_TOKENS)
                 ):
                     self._check_kernels(plan)
+                    for section in self.footprints:
+                        self._raise_max_num_seqs(section, plan)
                     return plan
 
     def memory_advice(self) -> list[str]:
@@ -112,6 +124,23 @@ class NativePlanner(EnginePlanner):
                 self.footprints[section] = self._footprint(section) or self.footprints[section]
                 return True
         return False
+
+    def _raise_max_num_seqs(self, section: Section, plan: DeploymentPlan) -> None:
+        """Raises the default up to the largest CUDA graph, so that the KV cache is what limits the batch."""
+        settings, footprint, spec = self.settings[section], self.footprints[section], self._model.spec
+        if not spec or self._device != "cuda" or self._config.role(section).max_num_seqs:
+            return
+        ranks = [rank for instance in plan.instances if instance.section == section for rank in instance.ranks]
+        kv_bytes = min((footprint.kv_bytes(rank) or 0 for rank in ranks), default=0)
+        largest = min(MAX_DECODE_SIZE, settings.max_num_batched_tokens)
+        if settings.expert_parallel:  # a rank's experts get the tokens of all ranks
+            largest = min(largest, max_lockstep_tokens(settings.dp))
+        for num_seqs in range(BASE_NUM_SEQS + NUM_SEQS_STEP, largest + 1, NUM_SEQS_STEP):
+            larger = replace(settings, max_num_seqs=num_seqs)
+            needed = native_footprint(spec, larger)
+            if needed.working_memory - footprint.working_memory > MAX_SLOTS_SHARE * kv_bytes:
+                break
+            self.settings[section], self.footprints[section] = larger, needed
 
     def _check_kernels(self, plan: DeploymentPlan) -> None:
         """Refuses what the kernels cannot do on these GPUs. Triton would only fail after the weights have loaded."""

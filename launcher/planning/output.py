@@ -27,7 +27,7 @@ def plan_json(resolved: ResolvedConfig) -> dict[str, object]:
     return {
         "instances": [
             instance.summary()
-            | {"max_num_batched_tokens": resolved.step_tokens[instance.section]}
+            | resolved.batch_limits[instance.section]._asdict()
             | {"collectives": _collectives(resolved, instance)}
             | {"ranks": [_rank_json(resolved, instance, rank) for rank in instance.ranks]}
             for instance in instances

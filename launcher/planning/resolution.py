@@ -21,7 +21,7 @@ from launcher.planning.hardware import find_hardware
 from launcher.planning.memory import RankFootprint
 from launcher.planning.model import ModelInfo, inspect_model
 from launcher.planning.remedies import HARDWARE_OPTIONS, Change, Fixable, RemedySearch
-from launcher.planning.sizing import section_settings
+from launcher.planning.sizing import BatchLimits, section_settings
 from launcher.planning.tiers import PoolShare, check_disk_cache, check_host_caches, pool_shares
 from launcher.text import DUMMY_WEIGHTS_NOTE
 from topology.errors import DoesNotFit, Refused
@@ -49,7 +49,7 @@ class ResolvedConfig:
     notes: tuple[str, ...]  # to print on stderr, including those of `plan`
     footprints: Mapping[Section, RankFootprint]  # only for the roles whose memory use is known
     vllm_fits_context: bool  # let vLLM shorten max_model_len to what its KV cache holds
-    step_tokens: Mapping[Section, int | None]  # max_num_batched_tokens; None if the engine picks its own default
+    batch_limits: Mapping[Section, BatchLimits]
     hf_overrides: ConfigJson  # with --rope-scaling merged in
     chat_template: str | None  # the text of --chat-template, read once so that all nodes and restarts agree
     default_host_cache: int  # each rank's share in bytes, for a role that sets none
@@ -71,7 +71,12 @@ class ResolvedConfig:
         settings = section_settings(self.config, section, self.device, self.dtype, self.max_model_len)
         if self.config.role(section).host_cache_memory is None and settings.prefix_caching:
             settings = replace(settings, host_cache_bytes=self.default_host_cache)
-        return replace(settings, max_num_batched_tokens=self.step_tokens[section] or settings.max_num_batched_tokens)
+        num_tokens, num_seqs = self.batch_limits[section]
+        return replace(
+            settings,
+            max_num_batched_tokens=num_tokens or settings.max_num_batched_tokens,
+            max_num_seqs=num_seqs or settings.max_num_seqs,
+        )
 
     def engine_settings(self, instance: InstancePlan, rank: int) -> EngineSettings:
         return replace(
@@ -222,7 +227,7 @@ class Planner:
             ),
             footprints=sizer.footprints,
             vllm_fits_context=context.left_to_vllm,
-            step_tokens={section: sizer.step_tokens(section) for section in sizer.settings},
+            batch_limits={section: sizer.batch_limits(section) for section in sizer.settings},
             hf_overrides=model.overrides | (TEXT_ONLY if engine == "native" and model.no_images else {}),
             chat_template=self._chat_template,
             default_host_cache=sizer.default_host_cache(hardware, plan),

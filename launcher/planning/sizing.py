@@ -1,4 +1,4 @@
-"""Estimates each role's memory, places the ranks, and chooses max_num_batched_tokens and max_model_len to fit."""
+"""Estimates each role's memory, places the ranks, and chooses the batch limits and max_model_len to fit."""
 
 import json
 from abc import ABC, abstractmethod
@@ -10,6 +10,7 @@ from disagg.scheduler.chunking import SATURATING_TOKENS
 from disagg.settings import Dtype, EngineSettings, KVDtype
 from launcher.config.deployment import SECTIONS, DeploymentConfig, RoleConfig
 from launcher.planning.memory import (
+    BASE_NUM_SEQS,
     MIN_DEFAULT_CONTEXT,
     RankFootprint,
     SmallestCache,
@@ -40,7 +41,7 @@ def section_settings(
         kv_cache_dtype=dtype if role.kv_cache_dtype == "auto" else cast(KVDtype, role.kv_cache_dtype),
         max_model_len=max_model_len,
         block_size=role.block_size or 16,
-        max_num_seqs=role.max_num_seqs or (256 if on_gpu else 64),
+        max_num_seqs=role.max_num_seqs or (BASE_NUM_SEQS if on_gpu else 64),
         max_num_batched_tokens=role.max_num_batched_tokens or (gpu_step_tokens if on_gpu else 512),
         kv_cache_bytes=role.kv_cache_memory or (None if on_gpu else GIB),
         tp=role.tp,
@@ -68,6 +69,13 @@ def _target_gap_ms(role: RoleConfig, device: Device) -> float | None:
     if role.target_gap_ms is None:
         return DEFAULT_TARGET_GAP_MS if device == "cuda" else None
     return role.target_gap_ms or None  # 0 turns it off
+
+
+class BatchLimits(NamedTuple):
+    """A limit is None if the engine picks its own default."""
+
+    max_num_batched_tokens: int | None
+    max_num_seqs: int | None
 
 
 class FittedContext(NamedTuple):
@@ -136,9 +144,9 @@ class EnginePlanner(ABC):
         """Each rank's share of the host cache, in bytes, for a role that sets none."""
         return 0
 
-    def step_tokens(self, section: Section) -> int | None:
-        """The role's max_num_batched_tokens. None if the engine picks its own default."""
-        return self.settings[section].max_num_batched_tokens
+    def batch_limits(self, section: Section) -> BatchLimits:
+        settings = self.settings[section]
+        return BatchLimits(settings.max_num_batched_tokens, settings.max_num_seqs)
 
     def requirements(self, max_model_len: int) -> Requirements:
         def of_role(section: Section) -> RoleRequirements:

@@ -15,7 +15,7 @@ from launcher.planning.candidates import NODE_GPUS
 from launcher.planning.memory import RankFootprint, SmallestCache
 from launcher.planning.model import ModelInfo
 from launcher.planning.remedies import Change, Fixable
-from launcher.planning.sizing import EnginePlanner, FittedContext
+from launcher.planning.sizing import BatchLimits, EnginePlanner, FittedContext
 from launcher.planning.tokenizer import check_tokenizer
 from launcher.planning.vllm_memory import check_vllm_context, vllm_footprint, vllm_max_model_len
 from launcher.planning.vllm_pairs import check_vllm_pair
@@ -81,8 +81,9 @@ class VllmPlanner(EnginePlanner):
         """vLLM shrinks a default max_model_len itself, so only the minimum must fit."""
         return super().requirements(self._shortest_context)
 
-    def step_tokens(self, section: Section) -> int | None:
-        return self._config.role(section).max_num_batched_tokens
+    def batch_limits(self, section: Section) -> BatchLimits:
+        role = self._config.role(section)
+        return BatchLimits(role.max_num_batched_tokens, role.max_num_seqs)
 
     def _find_requested_context(self) -> int | None:
         lengths = [vllm_max_model_len(self._config, self._config.role(section)) for section in SECTIONS]

@@ -44,7 +44,7 @@ class InstanceSpec:
 
     def __post_init__(self) -> None:
         section, target = self.plan.section, self.target
-        options = target.backend.instance_options(section), target.resolved.step_tokens[section]
+        options = target.backend.instance_options(section), target.resolved.batch_limits[section]
         object.__setattr__(self, "options", options)
 
     @property

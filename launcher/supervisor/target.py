@@ -134,8 +134,8 @@ class Target:
         same_options = all(changed.backend.instance_options(s) == self.backend.instance_options(s) for s in SECTIONS)
         if changed._version_options() != self._version_options() or changed.files_changed_from(self):
             if same_options and changed._fits_model_of(self):  # other defaults would cost the ranks their CUDA graphs
-                sizes = self.resolved.default_host_cache, self.resolved.step_tokens
-                return replace(changed, resolved=replace(resolved, default_host_cache=sizes[0], step_tokens=sizes[1]))
+                sizes = self.resolved.default_host_cache, self.resolved.batch_limits
+                return replace(changed, resolved=replace(resolved, default_host_cache=sizes[0], batch_limits=sizes[1]))
             return changed
         if same_options:
             return replace(self, resolved=replace(self.resolved, config=resolved.config, adapters=resolved.adapters))

@@ -225,7 +225,7 @@ def test_defaults_follow_the_device(resolved, host):
 
     assert defaults() == ("cpu", "float32", 64, 512, GIB, 8192)
     host(2)
-    assert defaults() == ("cuda", "bfloat16", 256, 16384, None, 8192)
+    assert defaults() == ("cuda", "bfloat16", 1024, 16384, None, 8192)
 
 
 def test_the_motivating_shape(resolved, host):

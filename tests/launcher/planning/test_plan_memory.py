@@ -250,7 +250,7 @@ def test_a_quantized_checkpoint_is_refused_only_what_its_groups_rule_out(resolve
 
 def test_on_a_shared_gpu_decode_gets_the_kv_that_prefill_has_no_use_for(resolved):
     def kv_tokens(**options):
-        chosen = resolved(LLAMA_8B, gpu_memory="80GiB", share_gpus=True, **options)
+        chosen = resolved(LLAMA_8B, gpu_memory="80GiB", share_gpus=True, max_num_seqs=256, **options)
         return [rank["kv_tokens"] for rank in ranks(chosen)]
 
     equal = kv_tokens(max_model_len=16384, colocated=True)
@@ -268,7 +268,8 @@ def test_a_launch_goes_by_the_real_gpus(resolved, host):
 
 
 def test_the_rope_table_takes_its_memory_from_the_cache(resolved):
-    short, long = (ranks(resolved(LLAMA_8B, gpu_memory="80GiB", max_model_len=n))[1] for n in (65536, 131072))
+    options = dict(gpu_memory="80GiB", max_num_seqs=256)
+    short, long = (ranks(resolved(LLAMA_8B, **options, max_model_len=n))[1] for n in (65536, 131072))
     assert short["kv_cache_bytes"] - long["kv_cache_bytes"] == pytest.approx(65536 * 128 * 4, abs=8)
 
 
@@ -310,3 +311,25 @@ def test_a_size_that_lacks_its_unit_is_shown_to_be_bytes(resolved, tmp_path):
 def test_a_block_size_that_makes_no_sense_is_left_for_vllm_to_report(resolved, value):
     chosen = resolved(QWEN, gpu_memory="80GiB", vllm_args=["--block-size", value])
     assert preview_commands(chosen)["decode-0"].words.count(value) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        (LLAMA_8B, {}, 1024),
+        (LLAMA_8B, dict(max_num_seqs=40), 40),
+        (LLAMA_8B, dict(max_num_batched_tokens=512), 512),
+        (LLAMA_8B, dict(kv_cache_memory="12GiB"), 512),
+        (LLAMA_70B, dict(tp=2), 256),
+        (MIXTRAL, dict(dp=8, expert_parallel=True), 512),
+    ],
+)
+def test_batch_slots_are_added_while_they_cost_little_kv(resolved, model, options, expected):
+    layout = {key: options[key] for key in ("tp", "dp") if key in options}
+    common = {key: value for key, value in options.items() if key not in layout}
+    common |= dict(gpu_memory="80GiB", prefill=layout, decode=layout)
+    chosen = resolved(model, **common)
+    instance = plan_json(chosen)["instances"][1]
+    assert instance["max_num_seqs"] == chosen.section_settings("decode").max_num_seqs == expected
+    smallest = plan_json(resolved(model, **common | dict(max_num_seqs=min(expected, 256))))["instances"][1]
+    assert 0.99 <= instance["ranks"][0]["kv_cache_bytes"] / smallest["ranks"][0]["kv_cache_bytes"] <= 1

@@ -58,7 +58,7 @@ def test_sizes_that_v4_cannot_have_are_refused(resolved, options, named):
 
 def test_the_buffers_of_sharded_experts_are_counted(resolved):
     def working_bytes(dp):
-        options = dict(decode={"dp": dp}, max_num_batched_tokens=4096, engine="native")
+        options = dict(decode={"dp": dp}, max_num_batched_tokens=4096, max_num_seqs=256, engine="native")
         _, rank = ranks(resolved(V4_FLASH, **WIDE | options))
         return -rank["weights_bytes"] - rank["kv_cache_bytes"]
 

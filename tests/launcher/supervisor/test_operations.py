@@ -134,7 +134,7 @@ def test_apply_rotates_keys_and_names_what_differs_from_the_file(deployment, tmp
         apply("--api-key", "new", "--max-queued-requests", 7)
         again = apply(config, "--json")
         assert accepted() == ["new"] and "already has" not in again.stderr
-        assert "max_queued_requests: 7, where the file means 1024" in again.stderr
+        assert "max_queued_requests: 7, where the file means 2048" in again.stderr
         assert [each["name"] for each in json.loads(again.stdout)["differs_from_file"]] == [
             "api_key",
             "max_queued_requests",

@@ -162,9 +162,9 @@ def test_no_request_waits_if_there_is_room_for_one_instance_of_each_role(layout,
 def test_after_scaling_down_a_live_option_keeps_the_shortened_step(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     crowded = Running(gpus(1), model=str(tmp_path), share_gpus=True, decode={"instances": 3}).target
-    assert crowded.resolved.step_tokens["decode"] < 16384
+    assert crowded.resolved.batch_limits["decode"].max_num_batched_tokens < 16384
     changed = crowded.with_counts({"decode": 1}).with_options({"drain_timeout": 5}, gpus(1), 2)
-    assert (changed.version, changed.resolved.step_tokens) == (crowded.version, crowded.resolved.step_tokens)
+    assert (changed.version, changed.resolved.batch_limits) == (crowded.version, crowded.resolved.batch_limits)
 
 
 def test_a_size_that_does_not_fit_is_refused():
