@@ -93,6 +93,7 @@ def measure_server(url):
 def step_seconds(config, speculate, batches, settings):
     """[batches, kinds of step]: with a drafter, steps with 0, 1 and NUM_DRAFTS drafts; otherwise, a plain step."""
     gc.collect()  # the GPU has no room for the last call's model too
+    torch.cuda.empty_cache()
     spec, device = parse_config(config), torch.device(settings.device)
     if speculate == "mtp":
         spec = spec.with_draft(MtpConfig(None))
