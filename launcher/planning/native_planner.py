@@ -85,9 +85,7 @@ class NativePlanner(EnginePlanner):
                     or self._halve_token_budget(no_room, SHORTEST_STEP_TOKENS)
                 ):
                     self._check_kernels(plan)
-                    for section in self.footprints:
-                        self._raise_max_num_seqs(section, plan)
-                    return plan
+                    return self._with_more_slots(hardware, plan)
 
     def memory_advice(self) -> list[str]:
         spec, settings = self._model.spec, next(iter(self.settings.values()))
@@ -124,6 +122,17 @@ class NativePlanner(EnginePlanner):
                 self.footprints[section] = self._footprint(section) or self.footprints[section]
                 return True
         return False
+
+    def _with_more_slots(self, hardware: Inventory, plan: DeploymentPlan) -> DeploymentPlan:
+        before = dict(self.settings), dict(self.footprints)
+        for section in self.footprints:
+            self._raise_max_num_seqs(section, plan)
+        try:
+            if self.settings != before[0]:
+                return plan_deployment(hardware, self.requirements(self._shortest_context))
+        except DoesNotFit:
+            self.settings, self.footprints = before
+        return plan
 
     def _raise_max_num_seqs(self, section: Section, plan: DeploymentPlan) -> None:
         """Raises the default up to the largest CUDA graph, so that the KV cache is what limits the batch."""
