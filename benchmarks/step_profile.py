@@ -15,11 +15,12 @@ from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.protocol import SamplingParams
 from disagg.runner.model_runner import ModelRunner
+from disagg.scheduler.plan import SharedPrefix
 from disagg.settings import EngineSettings
 from launcher.simulate.calibrate import repeatable_step
 
 SETTINGS = EngineSettings("cuda", "bfloat16", "bfloat16", 100_100, 16, 128, 16384, None)
-NUM_BLOCKS = 10_625
+NUM_BLOCKS = 20_000
 GREEDY = SamplingParams(1)
 
 
@@ -32,7 +33,12 @@ def log_normal(count, mean):
     return (lengths / lengths.mean() * mean).int().tolist()
 
 
-# name -> ([(context length, new tokens) per sequence], sampling params). "16 of 8320" is 16 decodes at context 8320.
+def sharing(ids, end, start=0):
+    return SharedPrefix(tuple(ids), start, end)
+
+
+# name -> ([(context length, new tokens) per sequence], sampling params, *shared prefixes).
+# "16 of 8320" is 16 decodes at context 8320.
 STEPS = {
     **{f"a prompt of {length}": ([(0, length)], GREEDY) for length in (1024, 4096, 16384)},
     "a chunk of 2048 after 30000": ([(30_000, 2048)], GREEDY),
@@ -46,6 +52,19 @@ STEPS = {
     "48 of 1800 and a chunk of 464": ([*decodes([1800] * 48), (0, 464)], GREEDY),
     "48 of 2563": (decodes([2563] * 48), GREEDY),
     "47 of 490 and 1 of 100000": (decodes([490] * 47 + [100_000]), GREEDY),
+    "16 of 17000": (decodes([17_000] * 16), GREEDY),
+    "16 of 17000 that share 12000": (decodes([17_000] * 16), GREEDY, sharing(range(16), 12_000)),
+    "16 of 17000 that share 12000, and a chunk of 368 after 17000": (
+        [*decodes([17_000] * 16), (17_000, 368)],
+        GREEDY,
+        sharing(range(16), 12_000),
+    ),
+    "64 of 4400 that share 2000, and in eights 4000": (
+        decodes([4400] * 64),
+        GREEDY,
+        sharing(range(64), 2000),
+        *(sharing(range(n, n + 8), 4000, 2000) for n in range(0, 64, 8)),
+    ),
 }
 
 
@@ -89,8 +108,8 @@ def main(folder):
     runner.warm_up()
     print("ms to launch, to finish, back to back")
     for report in (measure, kernels):  # the profiler comes last, as it slows later launches
-        for name, (spans, params) in STEPS.items():
-            with repeatable_step(runner, spans, params) as step:
+        for name, (spans, params, *prefixes) in STEPS.items():
+            with repeatable_step(runner, spans, params, prefixes=tuple(prefixes)) as step:
                 print(f"{name}:", report(runner, step))
 
 

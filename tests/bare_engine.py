@@ -37,11 +37,12 @@ class Engine:
         self.answers, self.reasons = {}, {}
         self.overlaps = bool(settings.speculate)  # then a step is planned before the last one's result is known
 
-    def add(self, name, resumed=(), **options):
+    def add(self, name, resumed=(), prompt=None, **options):
         options = dict(max_tokens=40, temperature=1.0, seed=name, stop_tokens=(EOS,), presence_penalty=0.3) | options
-        token_ids = array("i", [*random_prompt(20, name), *resumed]).tobytes()
+        prompt = prompt or random_prompt(20, name)
+        token_ids = array("i", [*prompt, *resumed]).tobytes()
         self.answers[name] = list(resumed)
-        self.scheduler.add_request(AddRequest(name, "", Prompt(token_ids), 20, SamplingParams(**options)))
+        self.scheduler.add_request(AddRequest(name, "", Prompt(token_ids), len(prompt), SamplingParams(**options)))
 
     @torch.inference_mode()
     def run(self, until=None):

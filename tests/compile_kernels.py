@@ -36,7 +36,7 @@ def uses():
     from disagg.kernels.epilogue import Epilogue
     from disagg.kernels.gpu.all_reduce import Inboxes, InboxLayout
     from disagg.kernels.gpu.dense_attention import dense_attention as later_chunk
-    from disagg.kernels.interface import AttentionMetadata, QuerySpan
+    from disagg.kernels.interface import AttentionMetadata, QuerySpan, SharedAttention
     from disagg.kernels.specs import (
         GELU,
         SILU,
@@ -73,6 +73,11 @@ def uses():
         decodes = replace(metadata, prefill_splits=ints[:0], prefill_merges=ints[:0])
         for batch in (metadata, decodes, replace(decodes, decode_tokens=4, first_key=1)):
             gpu.attention((q, None, None), cache[0], batch, AttentionOptions(0.1, value_dim, window), sinks)
+        if parts == 2 and not window:
+            shared = SharedAttention(splits[0], ints, splits[0], ints, spans, num_partials=4)
+            options = AttentionOptions(0.1, value_dim)
+            for batch in (metadata, decodes):
+                gpu.attention((q, None, None), cache[0], replace(batch, shared=shared), options, sinks)
 
     def images(dtype, kv_dtype):
         """Gemma's attention within an image, and RoPE in Qwen's tower."""

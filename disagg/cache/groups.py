@@ -44,6 +44,14 @@ class AttentionSpec:
     is_hidden_state: bool = False  # not KV, but a drafter's input, of which a sequence keeps the last
     whole_tokens: int = 0  # an image of up to this many tokens attends both ways, so one chunk must hold it
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a GPU reads a prefix once for all the decodes that share it.
+
+        A window soon leaves the prefix behind, and one MLA decode already has enough heads to fill a tile.
+        """
+        return self.parts == 2 and self.ratio == 1 and not self.window
+
 
 @dataclass(frozen=True)
 class CompositeSpec:
@@ -240,6 +248,12 @@ class CacheGroups:
         self._window_block_size = _window_block_size(self.block_size) if has_full_attention else self.block_size
         self._groups = [self._new_group(spec, layers, settings) for spec, layers in layers_by_spec.items()]
         self.block_sizes = tuple(group.block_size for group in self)
+        self.sharing_groups = [  # see scheduler/shared_prefixes.py
+            index
+            for index, spec in enumerate(layers_by_spec)
+            if settings.device == "cuda" and settings.prefix_caching
+            if isinstance(spec, AttentionSpec) and spec.shares_prefixes
+        ]
         self.has_state = any(group.is_recurrent for group in self)
         # Beside full attention, routers track the group whose snapshots are rarest: a state, or the longest window.
         rarest = max(self, key=lambda group: (group.is_recurrent, group.lookback))

@@ -227,7 +227,7 @@ class EngineCore:
         self.steps.add(plan, launch_time, delay)
         if launch_time >= self._next_timing_report or not plan.only_decodes:
             self._next_timing_report = launch_time + TIMING_REPORT_SECONDS
-            decodes = StepLoad.of(chunk for chunk in plan.chunks if chunk.num_tokens == 1)
+            decodes = StepLoad.of((chunk for chunk in plan.chunks if chunk.num_tokens == 1), plan.shared_prefixes)
             self._timing = scheduler.chunking.cost_model.timing(decodes)
 
     def on_step_finished(self, result: StepResult, now: float, is_timed: bool = True) -> None:

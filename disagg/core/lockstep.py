@@ -20,6 +20,7 @@ class StepAnnouncement(NamedTuple):
     only_decodes: bool
     half_tokens: int | None  # its microbatch size for dual-batch overlap; if any rank has None, no rank splits
     num_decodes: int | None  # if any rank has None, no rank replays a mixed graph
+    shares_prefixes: bool
 
 
 class Lockstep:
@@ -59,8 +60,10 @@ class Lockstep:
             dp_all_decode=all(each.only_decodes for each in announcements),
             dp_half_tokens=max(halves) if is_split else 0,
             dp_max_decodes=max(decodes) if len(decodes) == len(announcements) else None,
+            dp_shares_prefixes=any(each.shares_prefixes for each in announcements),
         )
 
     def _announcement(self, plan: StepPlan) -> StepAnnouncement:
         half = half_tokens(plan) if self._may_split else None
-        return StepAnnouncement(plan.num_tokens, plan.only_decodes, half, decodes_in_mixed_graph(plan))
+        decodes = decodes_in_mixed_graph(plan)
+        return StepAnnouncement(plan.num_tokens, plan.only_decodes, half, decodes, bool(plan.shared_prefixes))

@@ -70,6 +70,21 @@ class SplitMerge(NamedTuple):
     num_parts: int
 
 
+class SharedAttention(NamedTuple):
+    """Another way to compute a batch's decodes, which reads each shared prefix once (cascade attention).
+
+    A tile of a prefix gathers the queries of many decodes. Each decode then reads only its own keys, and a merge joins
+    its partial results. In both kinds of KeySplit, `row` and `length` are a range of `members`.
+    """
+
+    prefix_splits: Tensor  # [n, 6] KeySplits, whose rows all attend to the `position` keys from `table_offset` on
+    num_prefix_splits: Tensor  # [1]: the rest are padding
+    own_splits: Tensor  # [n, 6] KeySplits of the decodes, each with its prefixes cut off
+    members: Tensor  # [n, 2]: a row of the batch, and the index of its partial result for part 0 of the tile
+    merges: Tensor  # [decodes, 4]: a SplitMerge for each row
+    num_partials: int  # at most
+
+
 @dataclass(frozen=True)
 class AttentionMetadata:
     """A batch's attention layout. `spans` lists all queries; the next fields divide them among the GPU kernels."""
@@ -85,6 +100,7 @@ class AttentionMetadata:
     block_size: int
     decode_tokens: int = 1  # the longest span in `decode_splits`, where a span may include draft tokens
     first_key: int = 0  # decodes do not attend to earlier positions
+    shared: SharedAttention | None = None  # a kernel may use it in place of `decode_splits` and `decode_merges`
     rope_positions: Tensor | None = None  # [tokens], with M-RoPE, under which an image shifts the positions after it
     # Only in a step with image tokens:
     rope_offsets: Tensor | None = None  # int64 [tokens, 3]: added to `rope_positions`, for time, height and width
@@ -100,6 +116,7 @@ class AttentionMetadata:
             prefill_splits=splits,
             prefill_merges=merges,
             dense_prefills=[],
+            shared=None,
         )
 
     @cached_property

@@ -4,6 +4,7 @@ A "row" is a token's index in the step's tensors. A "decode" is any one-token ch
 A decode's drafts are further decodes, which join its span, so that attention reads the sequence's KV once.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, chain
@@ -16,8 +17,9 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionMetadata, QuerySpan
 from disagg.runner.key_splits import MERGE_INTS, SPAN_INTS, SPLIT_INTS, Splitter
 from disagg.runner.request_state import RequestStates, aligned
+from disagg.runner.shared_splits import SharedSplitter
 from disagg.runner.vision.mrope import RopeShifts
-from disagg.scheduler.plan import Chunk
+from disagg.scheduler.plan import Chunk, SharedPrefix
 
 T = TypeVar("T")
 STATE_CHANGE_INTS = 1024  # enough for a new sequence of 8,000 tokens in blocks of 16
@@ -43,6 +45,8 @@ class BatchSections(NamedTuple, Generic[T]):
     sample_request_indices: T  # [samples]: their indices in RequestStates
     sample_splits: T  # the sampled rows as decodes, for the last layer
     sample_merges: T
+    shared_decodes: T  # see SharedSplitter; empty unless the shape shares prefixes
+    shared_samples: T  # the same for the last layer
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class BatchShape:
     one_dense_prefill: bool = False  # the batch is a single prompt's first chunk, which uses dense attention
     halves: "tuple[BatchShape, BatchShape] | None" = None  # see dual_batch.py
     has_adapters: bool = False  # steps with none have graphs of their own, with no LoRA kernels
+    shares_prefixes: bool = False  # likewise
 
     def holds(self, other: "BatchShape") -> bool:
         return (
@@ -70,6 +75,7 @@ class BatchShape:
             and self.num_sequences >= other.num_sequences
             and self.one_dense_prefill == other.one_dense_prefill
             and self.has_adapters >= other.has_adapters
+            and self.shares_prefixes == other.shares_prefixes
         )
 
     @property
@@ -111,13 +117,25 @@ class BatchLayout:
     def splitters(self, shape: BatchShape) -> tuple[Splitter, Splitter]:
         return Splitter.for_decodes(self.decode_splits), Splitter.for_tiles(self.prefill_splits, shape.num_tiles)
 
+    @property
+    def shared_splitter(self) -> SharedSplitter:
+        decodes = Splitter.for_decodes(self.decode_splits)
+        block_size = max(self.states.block_sizes)  # only a window's is smaller
+        return SharedSplitter(decodes, self.decode_tokens, self.prefill_splits, self.tile_tokens, block_size)
+
     def sections(self, shape: BatchShape) -> BatchSections[slice]:
-        return _sections(shape, len(self.states.block_tables), self.rope_shifts is not None, *self.splitters(shape))
+        splitters = (*self.splitters(shape), self.shared_splitter if shape.shares_prefixes else None)
+        return _sections(shape, len(self.states.block_tables), self.rope_shifts is not None, *splitters)
 
 
 @lru_cache(maxsize=1024)
 def _sections(
-    shape: BatchShape, num_groups: int, has_mrope: bool, decodes: Splitter, tiles: Splitter
+    shape: BatchShape,
+    num_groups: int,
+    has_mrope: bool,
+    decodes: Splitter,
+    tiles: Splitter,
+    shared: SharedSplitter | None,
 ) -> BatchSections[slice]:
     sizes = BatchSections(
         state_changes=STATE_CHANGE_INTS,
@@ -137,6 +155,8 @@ def _sections(
         sample_request_indices=shape.num_samples,
         sample_splits=decodes.split_ints(shape.num_samples),
         sample_merges=decodes.merge_ints(shape.num_samples),
+        shared_decodes=shared.num_ints(shape.num_decodes) if shared else 0,
+        shared_samples=shared.num_ints(shape.num_samples) if shared and shape.has_prompts else 0,
     )
     starts = accumulate(map(aligned, sizes), initial=0)
     return BatchSections(*(slice(start, start + size) for start, size in zip(starts, sizes, strict=False)))
@@ -145,9 +165,16 @@ def _sections(
 class BatchBuilder:
     """Groups a step's chunks by attention kernel, packs them into a buffer, and views that buffer as a Batch."""
 
-    def __init__(self, layout: BatchLayout, chunks: tuple[Chunk, ...], may_be_dense: bool = True) -> None:
+    def __init__(
+        self,
+        layout: BatchLayout,
+        chunks: tuple[Chunk, ...],
+        may_be_dense: bool = True,
+        shared_prefixes: Sequence[SharedPrefix] = (),
+    ) -> None:
         self._layout = layout
         self._chunks = chunks
+        self._shared_prefixes = shared_prefixes
         self._spans: list[QuerySpan] = []
         self.dense_prefills: list[QuerySpan] = []
         self._prefill_tiles: list[QuerySpan] = []
@@ -187,6 +214,7 @@ class BatchBuilder:
             num_sequences=max(1, len(self._spans)),
             one_dense_prefill=len(chunks) == len(self.dense_prefills) == 1 and not chunks[0].start,
             has_adapters=any(self._adapter_slots),
+            shares_prefixes=bool(shared_prefixes and self._decode_request_indices),
         )
 
     def num_ints(self, shape: BatchShape) -> int:
@@ -229,12 +257,25 @@ class BatchBuilder:
         if shape.has_prompts:
             tiles.split(_as_array(self._prefill_tiles), out.prefill_splits, out.prefill_merges)
             decodes.split(_as_array(self._sample_spans), out.sample_splits, out.sample_merges)
+        if shape.shares_prefixes:
+            self._pack_shared(shape, out, decode_tiles)
         _fill(out.state_changes, state_changes)
         out.decode_request_indices[:] = layout.states.padding_index
         _fill(out.decode_request_indices, self._decode_request_indices)
         _fill(out.logits_indices, self._logits_indices)
         _fill(out.sample_request_indices, self._sample_request_indices)
         return buffer
+
+    def _pack_shared(
+        self, shape: BatchShape, out: BatchSections[NDArray[np.int32]], decode_tiles: NDArray[np.int32]
+    ) -> None:
+        splitter, prefixes = self._layout.shared_splitter, self._shared_prefixes
+        ids = dict.fromkeys(chunk.id for chunk in self._chunks)  # a decode and its drafts have one span
+        spans = dict(zip(ids, self._spans, strict=True))
+        splitter.pack(out.shared_decodes, shape.num_decodes, decode_tiles, spans, prefixes)
+        if shape.has_prompts:
+            spans = dict(zip((chunk.id for chunk in self._chunks if chunk.sample), self._sample_spans, strict=True))
+            splitter.pack(out.shared_samples, shape.num_samples, _as_array(self._sample_spans), spans, prefixes)
 
     def view(self, buffer: Tensor, shape: BatchShape, trim_last_layer: bool, dp_max_tokens: int) -> Batch:
         """Views of the packed buffer, once it is on the device."""
@@ -248,10 +289,12 @@ class BatchBuilder:
             spans = dense_prefills = [QuerySpan(0, shape.num_tokens, 0, 0)]
         sequences = tensors.sequences.view(-1, SPAN_INTS)
         decodes = (tensors.decode_splits.view(-1, SPLIT_INTS), tensors.decode_merges.view(-1, MERGE_INTS))
+        shared = None
+        if shape.shares_prefixes:
+            shared = layout.shared_splitter.view(tensors.shared_decodes, shape.num_decodes)
+        queries = (spans, *decodes, *tiles, dense_prefills, sequences)
         attention = [
-            AttentionMetadata(
-                spans, *decodes, *tiles, dense_prefills, sequences, table, block_size, layout.decode_tokens
-            )
+            AttentionMetadata(*queries, table, block_size, layout.decode_tokens, shared=shared)
             for table, block_size in block_tables
         ]
 
@@ -259,9 +302,11 @@ class BatchBuilder:
         if trim_last_layer:
             decodes = (tensors.sample_splits.view(-1, SPLIT_INTS), tensors.sample_merges.view(-1, MERGE_INTS))
             no_tiles = (tiles[0][:0], tiles[1][:0])
+            if shared:
+                shared = layout.shared_splitter.view(tensors.shared_samples, shape.num_samples)
+            queries = (self._sample_spans, *decodes, *no_tiles, [], sequences)
             last_layer_attention = [
-                AttentionMetadata(self._sample_spans, *decodes, *no_tiles, [], sequences, table, block_size)
-                for table, block_size in block_tables
+                AttentionMetadata(*queries, table, block_size, shared=shared) for table, block_size in block_tables
             ]
         if layout.rope_shifts:
             for group in (attention, last_layer_attention or []):

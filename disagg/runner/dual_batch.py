@@ -3,6 +3,7 @@
 The first half goes through each layer before the second, so a prompt may be split between them like any chunks.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape, Halves
 from disagg.runner.request_state import aligned
 from disagg.scheduler.halves import MIN_SPLIT_TOKENS, split_chunks
-from disagg.scheduler.plan import Chunk
+from disagg.scheduler.plan import Chunk, SharedPrefix
 
 
 def split_shape(decodes: BatchShape) -> BatchShape:
@@ -21,18 +22,20 @@ def split_shape(decodes: BatchShape) -> BatchShape:
     if decodes.num_tokens < MIN_SPLIT_TOKENS:
         return decodes
     size = ceil(decodes.num_tokens / 2)
-    half = BatchShape(size, num_decodes=size, num_samples=size, num_sequences=size, has_adapters=decodes.has_adapters)
+    half = replace(decodes, num_tokens=size, num_decodes=size, num_samples=size, num_sequences=size)
     return replace(decodes, halves=(half, half))
 
 
 class DualBatchBuilder(BatchBuilder):
     """Its buffer holds the whole batch (for sampling), then each half, then the rows that join their outputs."""
 
-    def __init__(self, layout: BatchLayout, chunks: tuple[Chunk, ...]) -> None:
+    def __init__(
+        self, layout: BatchLayout, chunks: tuple[Chunk, ...], shared_prefixes: Sequence[SharedPrefix] = ()
+    ) -> None:
         super().__init__(layout, chunks)
         first, second = split_chunks(chunks)
-        self._first = BatchBuilder(layout, first)
-        self._second = BatchBuilder(layout, second)
+        self._first = BatchBuilder(layout, first, shared_prefixes=shared_prefixes)
+        self._second = BatchBuilder(layout, second, shared_prefixes=shared_prefixes)
         self.shape = replace(self.shape, halves=(self._first.shape, self._second.shape))
 
     def num_ints(self, shape: BatchShape) -> int:

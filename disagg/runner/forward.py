@@ -5,7 +5,7 @@ step that fits no graph runs eagerly.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple, Protocol
 
@@ -32,6 +32,9 @@ DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 51
 PREFILL_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
 MIXED_SIZES: tuple[int, ...] = (*range(64, 1024, 64), *range(1024, 1536, 128), *range(1536, 4097, 256))
 MIXED_DECODES = (64, 256, MAX_DECODE_SIZE)  # each has its own mixed graphs, as padding slows attention
+# From each number of tokens on, graphs that share prefixes come in multiples of the second number.
+SHARING_DECODE_STEPS = ((512, 128), (128, 64), (16, 16), (0, 8))
+SHARING_MIXED_STEPS = ((1024, 256), (0, 128))
 MAX_UNSPLIT_TOKENS = 512  # a larger graph is captured in pieces, so that KV can be sent between them
 
 
@@ -250,6 +253,19 @@ def mixed_shapes(max_tokens: int, max_decodes: int, layout: BatchLayout) -> list
         if size <= max(max_tokens, MIXED_SIZES[0])
     ]
     return list(dict.fromkeys(shapes))
+
+
+def sharing_shapes(shapes: list[BatchShape]) -> list[BatchShape]:
+    """Graphs for steps with shared prefixes. They cover what `shapes` do, in fewer sizes, to save start-up time."""
+    kept = []
+    for has_prompts, steps in ((False, SHARING_DECODE_STEPS), (True, SHARING_MIXED_STEPS)):
+        own = [shape for shape in shapes if shape.num_decodes > 1 and shape.has_prompts == has_prompts]
+        largest = max((shape.num_tokens for shape in own), default=0)
+        for shape in own:
+            step = next(step for size, step in steps if shape.num_tokens >= size)
+            if shape.num_tokens % step == 0 or shape.num_tokens == largest:
+                kept.append(replace(shape, shares_prefixes=True))
+    return kept
 
 
 def _paged_shape(num_tokens: int, num_decodes: int, layout: BatchLayout) -> BatchShape:

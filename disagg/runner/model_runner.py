@@ -37,6 +37,7 @@ from disagg.runner.forward import (
     launch_bound_tokens,
     mixed_shapes,
     prefill_shapes,
+    sharing_shapes,
 )
 from disagg.runner.outputs import SAMPLES_AT_ONCE, Step, StepOutputs
 from disagg.runner.request_state import RequestStates, to_device
@@ -208,11 +209,12 @@ class ModelRunner:
     def _prepare_forward(self, plan: StepPlan, changes: list[int]) -> Forward:
         chunks = plan.chunks_with_drafts
         images = find_image_rows(plan, self._states) if plan.images else []
-        builder = BatchBuilder(self._layout, chunks, may_be_dense=bool(images) or not self._suits_mixed_graph(plan))
+        may_be_dense = bool(images) or not self._suits_mixed_graph(plan)
+        builder = BatchBuilder(self._layout, chunks, may_be_dense, plan.shared_prefixes)
         needs_all_rows = any(chunk.num_prompt_logprobs for chunk in plan.chunks)
         graph = None if needs_all_rows or images else self._find_graph(plan, builder)
         if graph.shape.halves if graph else plan.dp_half_tokens:
-            builder = DualBatchBuilder(self._layout, chunks)
+            builder = DualBatchBuilder(self._layout, chunks, plan.shared_prefixes)
         if graph:
             return GraphForward(graph, torch.from_numpy(builder.pack(graph.shape, changes)))
         shape = builder.shape
@@ -270,7 +272,7 @@ class ModelRunner:
         """NCCL needs every rank to replay the same graph, or none to. So this reads only what the ranks agreed on."""
         if not plan.dp_all_decode and plan.dp_max_decodes is None:
             return None
-        needed = BatchShape(plan.dp_max_tokens, plan.dp_max_decodes or 0)
+        needed = BatchShape(plan.dp_max_tokens, plan.dp_max_decodes or 0, shares_prefixes=plan.dp_shares_prefixes)
         graphs = (graph for graph in self._graphs if graph.shape.has_prompts != plan.dp_all_decode)
         return next((graph for graph in graphs if graph.shape.holds(needed)), None)
 
@@ -365,6 +367,8 @@ class ModelRunner:
         elif not settings.dual_batch_overlap:  # which splits steps with prompts eagerly
             max_mixed_tokens = min(settings.max_num_batched_tokens, max_lockstep_tokens(settings.dp))
             shapes += mixed_shapes(max_mixed_tokens, settings.max_num_seqs, self._layout)
+        if self.groups.sharing_groups:
+            shapes += sharing_shapes(shapes)
         if self._adapters:  # ranks in lockstep must replay the same graph, whichever of them has an adapter
             adapted = [replace(shape, has_adapters=True) for shape in shapes]
             shapes = adapted if self.in_lockstep else shapes + adapted

@@ -64,15 +64,17 @@ def apply_leads(batch: Batch, states: RequestStates) -> None:
         blocks = table.index_select(0, inputs.table_offsets + inputs.positions // block_size)
         slots.copy_((blocks * block_size + inputs.positions % block_size) * is_real)
 
+    passes = (batch.attention[0], *(batch.last_layer_attention or ())[:1])  # all cache groups share their spans
     sections = [inputs.decode_splits.view(-1, SPLIT_INTS), inputs.sequences.view(-1, SPAN_INTS)]
     if batch.last_layer_attention:
         sections.append(inputs.sample_splits.view(-1, SPLIT_INTS))
+    sections += [metadata.shared.own_splits for metadata in passes if metadata.shared]
     for spans in sections:
         spans[:, POSITION].add_(leads_at(spans[:, TABLE_OFFSET]))
 
-    if not inputs.positions.is_cuda:  # the CPU's attention reads a list of spans, which all cache groups share
+    if not inputs.positions.is_cuda:  # the CPU's attention reads a list of spans
         leads = states.leads.tolist()
-        for metadata in (batch.attention[0], *(batch.last_layer_attention or ())[:1]):
+        for metadata in passes:
             metadata.spans[:] = [
                 span._replace(position=span.position + leads[span.table_offset // states.max_blocks])
                 for span in metadata.spans

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from disagg.protocol import StepTiming
-from disagg.scheduler.plan import Chunk, StepPlan
+from disagg.scheduler.plan import Chunk, SharedPrefix, StepPlan
 
 NUM_SAMPLES = 64  # kept for each kind of step (decodes, prefill, encoding), so that none displaces the others
 REFIT_ERROR = 0.03
@@ -29,14 +29,15 @@ class StepLoad(NamedTuple):
     """What a step's time depends on."""
 
     tokens: int = 0
-    decode_keys: int = 0  # the summed context lengths of the decodes
+    decode_keys: int = 0  # the summed context lengths of the decodes, in which a shared prefix counts once
     prompt_keys: int = 0  # the same for prefill chunks, whose kernel reads keys at another rate
     prompt_pairs: int = 0  # the query-key pairs of the prefill chunks
     drafts: int = 0  # for each decode; a draft model runs once for each
     encoder_flops: int = 0  # of the vision tower
+    shared_pairs: int = 0  # the query-key pairs of the decodes' shared prefixes
 
     @classmethod
-    def of(cls, chunks: Iterable[Chunk]) -> "StepLoad":
+    def of(cls, chunks: Iterable[Chunk], shared_prefixes: Iterable[SharedPrefix] = ()) -> "StepLoad":
         decode_lengths = []
         load = cls()
         for chunk in chunks:
@@ -44,12 +45,16 @@ class StepLoad(NamedTuple):
                 decode_lengths.append(chunk.start + 1)
             else:
                 load = load.with_prompt(chunk.start, chunk.num_tokens)
-        return load._replace(tokens=load.tokens + len(decode_lengths), decode_keys=sum(decode_lengths))
+        keys, pairs = sum(decode_lengths), 0
+        for prefix in shared_prefixes:
+            keys -= (len(prefix.ids) - 1) * (prefix.end - prefix.start)
+            pairs += len(prefix.ids) * (prefix.end - prefix.start)
+        return load._replace(tokens=load.tokens + len(decode_lengths), decode_keys=keys, shared_pairs=pairs)
 
     @classmethod
     def of_plan(cls, plan: StepPlan) -> "StepLoad":
         """Ranks that share experts all wait for the one with the most tokens."""
-        load = cls.of(plan.chunks)
+        load = cls.of(plan.chunks, plan.shared_prefixes)
         if plan.num_drafts:
             load = load.with_drafts(plan.num_drafts)
         if plan.images:
@@ -58,12 +63,15 @@ class StepLoad(NamedTuple):
 
     def with_drafts(self, num_drafts: int) -> "StepLoad":
         """For a step that only decodes. A sequence's drafts share its read of the KV cache."""
-        return StepLoad(self.tokens * (1 + num_drafts), self.decode_keys, drafts=num_drafts)
+        rows = 1 + num_drafts
+        return StepLoad(self.tokens * rows, self.decode_keys, drafts=num_drafts, shared_pairs=self.shared_pairs * rows)
 
     def with_prompt(self, start: int, num_tokens: int) -> "StepLoad":
         pairs = self.prompt_pairs + num_tokens * (start + num_tokens // 2)
         keys = self.prompt_keys + start + num_tokens
-        return StepLoad(self.tokens + num_tokens, self.decode_keys, keys, pairs, 0, self.encoder_flops)
+        return StepLoad(
+            self.tokens + num_tokens, self.decode_keys, keys, pairs, 0, self.encoder_flops, self.shared_pairs
+        )
 
     def with_encoding(self, flops: int) -> "StepLoad":
         return self._replace(encoder_flops=self.encoder_flops + flops)

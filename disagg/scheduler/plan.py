@@ -12,6 +12,7 @@ from kv_transfer.messages import Message
 NO_TOKEN = -1  # the sampler returns this if the logits are NaN or infinite
 MAX_DRAFTS = 8  # for one sequence in one step
 MAX_DRAFT_ROWS = 512  # the most tokens in a step with drafts, which always has a decode graph
+MAX_SHARED_PREFIXES = 3  # nested ones, that a decode can be in
 
 
 class NewSequence(Struct, frozen=True, array_like=True):
@@ -45,6 +46,14 @@ class Chunk(Struct, frozen=True, array_like=True):
     def draft_row(self, depth: int) -> "Chunk":
         """The row of a decode's draft number `depth`, as a chunk. Depth 0 is the sequence's last token."""
         return Chunk(self.id, self.start + depth, 1, True, max_lead=self.max_lead, depth=depth)
+
+
+class SharedPrefix(Struct, frozen=True, array_like=True):
+    """Whole blocks of KV that several decodes have in common, and which the step reads once."""
+
+    ids: tuple[int, ...]  # of the sequences
+    start: int  # the first position: 0, or the `end` of an earlier SharedPrefix that has all of these sequences
+    end: int
 
 
 class Encode(Struct, frozen=True, array_like=True):
@@ -82,7 +91,9 @@ class StepPlan(Message, frozen=True):
     dp_all_decode: bool = False  # whether every rank only decodes
     dp_half_tokens: int = 0  # if set, every rank splits an eager step in two, and no half is longer than this
     dp_max_decodes: int | None = None  # the most that any rank has; None unless every rank's step suits a mixed graph
+    dp_shares_prefixes: bool = False  # whether any rank has `shared_prefixes`
     images: ImagePlan | None = None
+    shared_prefixes: tuple[SharedPrefix, ...] = ()
 
     @property
     def num_tokens(self) -> int:

@@ -25,6 +25,7 @@ from disagg.scheduler.loading import TierLoads
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.outbox import Outbox
 from disagg.scheduler.sequence import Sequence, SequenceStatus
+from disagg.scheduler.shared_prefixes import SharedPrefixFinder
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class SequenceQueues:
     outbox: Outbox
     counters: EngineCounters
     cost_model: CostModel
+    shared_prefixes: SharedPrefixFinder
 
     def __post_init__(self) -> None:
         self._fair_queue = FairQueue()
@@ -153,6 +155,7 @@ class SequenceQueues:
             self.handoffs.on_admitted(sequence)
         self._leave_waiting(sequence)
         insort(self.running, sequence, key=QUEUE_ORDER)
+        self.shared_prefixes.add(sequence)
         sequence.set_status(SequenceStatus.RESERVED if hit.num_received_tokens else SequenceStatus.RUNNING)
         return True
 
@@ -237,6 +240,7 @@ class SequenceQueues:
 
     def _leave_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self.shared_prefixes.remove(sequence)
         if sequence.capacity_in_runner:
             self.removed_ids.append(sequence.id)
             sequence.capacity_in_runner = 0

@@ -29,9 +29,19 @@ from disagg.scheduler.handoff import Handoff, HandoffManager
 from disagg.scheduler.images import ImageScheduler
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.outbox import Outbox
-from disagg.scheduler.plan import NO_TOKEN, Chunk, ImagePlan, NewSequence, StepPlan, StepResult, TokenMasks
+from disagg.scheduler.plan import (
+    NO_TOKEN,
+    Chunk,
+    ImagePlan,
+    NewSequence,
+    SharedPrefix,
+    StepPlan,
+    StepResult,
+    TokenMasks,
+)
 from disagg.scheduler.queues import QUEUE_ORDER, SequenceQueues
 from disagg.scheduler.sequence import Sequence, SequenceStatus
+from disagg.scheduler.shared_prefixes import SharedPrefixFinder
 from disagg.scheduler.speculation import DraftPolicy, reserve_drafts
 from disagg.settings import EngineSettings
 from kv_transfer.messages import TransferFailed
@@ -61,6 +71,7 @@ class Scheduler:
         self.handoffs = HandoffManager(
             cache, self.transfers, self.outbox, self.counters, self._start_decoding, self.abort
         )
+        self.shared_prefixes = SharedPrefixFinder(cache.groups)
         self.queues = SequenceQueues(
             settings.max_num_seqs,
             settings.max_loras,
@@ -71,6 +82,7 @@ class Scheduler:
             self.outbox,
             self.counters,
             self.chunking.cost_model,
+            self.shared_prefixes,
         )
         self.images = tower and ImageScheduler(tower, settings, self.chunking, self.outbox, self.counters)
         self.fetches = self.queues.fetches
@@ -152,17 +164,18 @@ class Scheduler:
         del decoding[self.settings.max_num_batched_tokens :]
         has_streams = any(sequence.is_streaming for sequence in decoding)
         chunks = [self._schedule_chunk(sequence, 1) for sequence in decoding]
+        shared = self.shared_prefixes.find(decoding)
         self.queues.admit_receivers()
-        images = self._schedule_prompts(chunks, has_streams)
+        images = self._schedule_prompts(chunks, shared, has_streams)
         if not (chunks or images):
             return None
 
         may_draft = self.settings.speculate and len(chunks) == len(decoding) and not images
-        num_drafts = self._schedule_drafts(decoding, chunks) if may_draft else 0
+        num_drafts = self._schedule_drafts(decoding, chunks, shared) if may_draft else 0
         chunks.sort(key=lambda chunk: chunk.num_tokens > 1)
         needs_masks = any(chunk.sample and self.sequences[chunk.id].constraint for chunk in chunks)
-        removed_ids = tuple(self.queues.removed_ids)
-        plan = StepPlan(tuple(chunks), tuple(self._new_sequences), removed_ids, needs_masks, num_drafts, images=images)
+        new, removed_ids = tuple(self._new_sequences), tuple(self.queues.removed_ids)
+        plan = StepPlan(tuple(chunks), new, removed_ids, needs_masks, num_drafts, images=images, shared_prefixes=shared)
         self._new_sequences.clear()
         self.queues.removed_ids.clear()
         self._num_steps_in_flight += 1
@@ -236,11 +249,11 @@ class Scheduler:
             constraints.limit_slow((state for state, _ in running), max(self.settings.max_num_seqs // 4, 1))
         constraints.plan_step(running)
 
-    def _schedule_drafts(self, decoding: list[Sequence], chunks: list[Chunk]) -> int:
+    def _schedule_drafts(self, decoding: list[Sequence], chunks: list[Chunk], shared: tuple[SharedPrefix, ...]) -> int:
         """Chooses the number of drafts for a step that only decodes, and adds their blocks to its chunks."""
         if any(each.is_prefill_only for each in decoding) or not all(chunk.start for chunk in chunks):
             return 0  # at position 0, there is no hidden or recurrent state to draft from
-        if not (num_drafts := self.drafts.choose(StepLoad.of(chunks))):
+        if not (num_drafts := self.drafts.choose(StepLoad.of(chunks, shared))):
             return 0
         num_drafts = reserve_drafts(decoding, num_drafts, self.cache, self.settings.max_model_len)
         for index, (sequence, chunk) in enumerate(zip(decoding, chunks, strict=True)):
@@ -252,7 +265,9 @@ class Scheduler:
         self.counters.draft_tokens += num_drafts * len(chunks)
         return num_drafts
 
-    def _schedule_prompts(self, chunks: list[Chunk], has_streams: bool) -> ImagePlan | None:
+    def _schedule_prompts(
+        self, chunks: list[Chunk], shared: tuple[SharedPrefix, ...], has_streams: bool
+    ) -> ImagePlan | None:
         prompts = [sequence for sequence in self.running if sequence.num_schedulable_tokens > 1]
         if len(self.running) < self.settings.max_num_seqs:
             prompts += filterfalse(self.handoffs.is_receiving, self.queues.with_adapter_slots())
@@ -261,7 +276,7 @@ class Scheduler:
         if not prompts:
             return None
         oldest = min(prompts, key=QUEUE_ORDER)
-        load = StepLoad.of(chunks)
+        load = StepLoad.of(chunks, shared)
         num_decodes = load.tokens
         may_admit = True
         for sequence in self.chunking.order(prompts, oldest):

@@ -20,7 +20,7 @@ from disagg.layers.context import Communicator
 from disagg.models.base import ModelConfig
 from disagg.protocol import SamplingParams
 from disagg.runner.model_runner import ModelRunner
-from disagg.scheduler.plan import Chunk, NewSequence, StepPlan
+from disagg.scheduler.plan import Chunk, NewSequence, SharedPrefix, StepPlan
 from disagg.settings import EngineSettings
 from kv_transfer.tensor import TORCH_DTYPES
 from launcher.harness import progress_bar
@@ -198,16 +198,29 @@ def _time_step(runner: ModelRunner, batch: Batch, device: torch.device) -> float
 
 @contextmanager
 def repeatable_step(
-    runner: ModelRunner, spans: Sequence[tuple[int, int]], params: SamplingParams, num_token_ids: int = 1000
+    runner: ModelRunner,
+    spans: Sequence[tuple[int, int]],
+    params: SamplingParams,
+    num_token_ids: int = 1000,
+    prefixes: tuple[SharedPrefix, ...] = (),
 ) -> Iterator[StepPlan]:
-    """Adds a random sequence for each (first position, tokens), and yields a plan that can be run again and again."""
+    """Adds a random sequence for each (first position, tokens), and yields a plan that can be run again and again.
+
+    The sequences' ids are their indices in `spans`. Each of `prefixes` gives its sequences the same blocks.
+    """
     groups = runner.groups
     pool_sizes = groups.pool_sizes(runner.num_blocks)
+    block_size = min(groups.block_sizes)
     sequences, chunks, first_block = [], [], 0
+    shared_blocks: dict[SharedPrefix, list[int]] = {}
     for index, (start, count) in enumerate(spans):
         token_ids = torch.randint(num_token_ids, (start + count,), dtype=torch.int32).numpy().tobytes()
-        blocks = range(first_block, first_block + math.ceil((start + count) / min(groups.block_sizes)))
-        first_block = blocks.stop
+        blocks = list(range(first_block, first_block + math.ceil((start + count) / block_size)))
+        first_block += len(blocks)
+        for prefix in prefixes:
+            if index in prefix.ids:
+                entries = slice(prefix.start // block_size, prefix.end // block_size)
+                blocks[entries] = shared_blocks.setdefault(prefix, blocks[entries])
         tables = tuple(
             array("i", [1 + (index if group.is_recurrent else block) % size for block in blocks]).tobytes()
             for group, size in zip(groups, pool_sizes, strict=True)
@@ -215,7 +228,7 @@ def repeatable_step(
         sequences.append(NewSequence(index, token_ids, start + count, params))
         chunks.append(Chunk(index, start, count, True, tables))
     runner.run(StepPlan(tuple(chunks), tuple(sequences)))
-    yield StepPlan(tuple(Chunk(index, *span, True) for index, span in enumerate(spans)))
+    yield StepPlan(tuple(Chunk(index, *span, True) for index, span in enumerate(spans)), shared_prefixes=prefixes)
     runner.run(StepPlan(removed_ids=tuple(range(len(spans)))))
 
 

@@ -185,6 +185,7 @@ def _new_core(scale: EngineScale, kv_bytes: int, tiers: TierSetup, key: str) -> 
     scheduler = Scheduler(settings, cache, no_grammars)
     if scale.stride > 1:
         scheduler.chunking = CoarseChunkPolicy(scale)
+        scheduler.shared_prefixes.block_keys *= scale.stride
     info = describe_engine(key, (), scheduler)
     info = replace(info, token_bytes=info.token_bytes * scale.stride)
     return EngineCore(scheduler, info, Lockstep(settings.dp - 1) if settings.expert_parallel else None)

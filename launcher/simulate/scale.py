@@ -113,7 +113,7 @@ class EngineScale:
             return [each * self.stride for each in whole], RealSteps(sum(whole), sum(whole))
 
         has_decodes = any(batch.decode_lengths for batch in batches)
-        decoding = timer.stage_seconds([Batch(batch.decode_lengths) for batch in batches])
+        decoding = timer.stage_seconds([batch._replace(prompt_chunks=()) for batch in batches])
         num_mixed = prompt_tokens / self._real.max_num_batched_tokens  # the real steps that have prompt tokens
         target = inf
         if self._real.target_gap_ms and (has_decodes or self.always_keeps_target):
@@ -144,7 +144,8 @@ class EngineScale:
                 lengths.append((chunk.start + 1) * stride)
             else:
                 chunks.append((chunk.start * stride, chunk.num_tokens * stride))
-        return Batch(lengths, chunks, plan.num_drafts)
+        shared = [((prefix.end - prefix.start) * stride, len(prefix.ids)) for prefix in plan.shared_prefixes]
+        return Batch(lengths, chunks, plan.num_drafts, shared)
 
     def transfer_bytes(self, starts: Sequence[int], ends: Sequence[int]) -> int:
         """On one rank."""
@@ -160,7 +161,7 @@ class EngineScale:
 def _middle_part(batch: Batch, num_parts: float) -> Batch:
     """The middle one of the steps over which the batch's prompt chunks are divided."""
     sizes = [(start, count, max(round(count / num_parts), 1)) for start, count in batch.prompt_chunks]
-    return Batch(batch.decode_lengths, [(start + (count - size) // 2, size) for start, count, size in sizes])
+    return batch._replace(prompt_chunks=[(start + (count - size) // 2, size) for start, count, size in sizes])
 
 
 def coarse_request(prompt: "array[int]", max_tokens: int, stride: int) -> tuple["array[int]", int]:

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from math import hypot, log2, prod
+from math import ceil, hypot, log2, prod
 from typing import NamedTuple
 
-from disagg.cache.groups import StateSpec
+from disagg.cache.groups import AttentionSpec, StateSpec
 from disagg.layers.attention import CacheRead
 from disagg.layers.context import Communicator
 from disagg.layers.feed_forward import Experts
@@ -39,6 +39,7 @@ EXPERT_KERNELS = 4  # likewise: routing, sorting, the activation and the weighte
 PAGED_FLOPS = 0.8
 PAGED_FP8_FLOPS = 0.45
 PAGED_FP8_BYTES = 0.85
+SHARED_TILE_ROWS = 32  # decodes that read a shared prefix together
 MAX_PREFILL_GRAPH, MAX_MIXED_GRAPH = 2048, 4096  # tokens; a larger step launches each kernel from Python
 # NCCL sends a small message by a protocol with less bandwidth, and a large one by a protocol with more latency.
 LOW_LATENCY_SLOWDOWN = 3
@@ -49,6 +50,7 @@ class Batch(NamedTuple):
     decode_lengths: Sequence[int] = ()
     prompt_chunks: Sequence[tuple[int, int]] = ()  # each one's first position, and its tokens
     num_drafts: int = 0  # for each decode
+    shared_prefixes: Sequence[tuple[int, int]] = ()  # each one's tokens, and the number of decodes that share it
 
     @property
     def num_tokens(self) -> int:
@@ -246,7 +248,13 @@ class StepTimer:
         lengths = batch.decode_lengths
         entries = (sum(min(length, limit * ratio) for length in lengths) if limit else sum(lengths)) / ratio
         rows = 1 + batch.num_drafts  # they share one read of the KV, unless each picks its own entries
-        seconds = hypot(entries * (rows if read.top_k else 1) / kv_rate, entries * rows * read.flops / flops)
+        seconds = 0.0
+        if isinstance(read.spec, AttentionSpec) and read.spec.shares_prefixes:
+            for length, count in batch.shared_prefixes:
+                entries -= count * length
+                padded_rows = ceil(count * rows / SHARED_TILE_ROWS) * SHARED_TILE_ROWS
+                seconds += hypot(length / kv_rate, length * padded_rows * read.flops / self._paged_flops)
+        seconds += hypot(entries * (rows if read.top_k else 1) / kv_rate, entries * rows * read.flops / flops)
         for start, count in batch.prompt_chunks:
             mean_entries, last_entries = (start + count / 2) / ratio, (start + count) / ratio
             if limit:

@@ -2,10 +2,12 @@
 
 One kernel handles decode and prefill, GQA and MLA, and every KV dtype. Each program takes a tile of tokens x the query
 heads that share a KV head, so it reads that head once. A long sequence's keys may be split among several programs, as
-in FlashDecoding (see runner/key_splits.py). A second kernel then merges the partial results.
+in FlashDecoding (see runner/key_splits.py). A second kernel then merges the partial results. A prefix that
+several decodes share is one more kind of split (see runner/shared_splits.py).
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -23,7 +25,7 @@ from disagg.kernels.gpu.device import (
     wait_for_previous_kernel,
 )
 from disagg.kernels.gpu.packed import fma_pairs
-from disagg.kernels.interface import AttentionMetadata, QueryShape
+from disagg.kernels.interface import AttentionMetadata, QueryShape, SharedAttention
 from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
@@ -50,12 +52,12 @@ def attention(
     if dense_prefills and len(metadata.spans) == 1:
         return dense_attention(qkv, cache, metadata, dense_prefills[0], options.scale)  # saves a copy
     out = q.new_empty(*q.shape[:2], options.value_dim)
-    tiles_partial = decodes_partial = None
-    if len(metadata.prefill_splits):
-        tiles_partial = _paged_attention(q, out, cache, metadata, options, sinks, decode=False)
-    if len(metadata.decode_splits):
-        decodes_partial = _paged_attention(q, out, cache, metadata, options, sinks, decode=True)
-    _merge_splits(decodes_partial, out, metadata.decode_merges)
+    paged = _PagedAttention(q, out, cache, metadata, options, sinks)
+    tiles_partial = paged.prompts() if len(metadata.prefill_splits) else None
+    if metadata.shared and len(cache.values) == 2 and not (options.window or metadata.first_key):
+        _merge_splits(paged.shared_decodes(metadata.shared), out, metadata.shared.merges)
+    elif len(metadata.decode_splits):
+        _merge_splits(paged.decodes(), out, metadata.decode_merges)
     _merge_splits(tiles_partial, out, metadata.prefill_merges)
     for span in dense_prefills:
         out[span.rows] = dense_attention(qkv, cache, metadata, span, options.scale)
@@ -93,48 +95,98 @@ def target_splits(shape: QueryShape, cache: KVTensor, decode: bool) -> int:
     return max(1, int((DECODE_PROGRAMS if decode else PROMPT_PROGRAMS) // (num_kv_heads * tiles_per_group)))
 
 
-def _paged_attention(
-    q: Tensor,
-    out: Tensor,
-    cache: KVTensor,
-    metadata: AttentionMetadata,
-    options: AttentionOptions,
-    sinks: Tensor | None,
-    decode: bool,
-) -> Tensor | None:
-    """Writes unsplit spans to `out`. Returns the partial results for `_merge_splits`, or None if there can be none."""
-    splits = metadata.decode_splits if decode else metadata.prefill_splits
-    _, num_heads, dim = q.shape
-    value_dim = out.shape[2]
-    parts, num_kv_heads, num_slots, _ = cache.values.shape
-    assert cache.scales is None or cache.rotated_dim == dim - value_dim, "fp8 must hold just a latent's value"
-    # Decode is memory-bound and prefill is compute-bound, so their kernels run concurrently (through PDL).
-    beside_prompts = decode and bool(len(metadata.prefill_splits))
-    fills_device = beside_prompts or len(splits) * num_kv_heads >= DECODE_PROGRAMS
-    tiling = _tiling(QueryShape(num_heads, dim, q.dtype), cache, decode, fills_device)
-    group_size = num_heads // num_kv_heads
-    tile_heads = min(group_size, tiling.rows)
-    num_tiles = len(splits) * num_kv_heads * cdiv(group_size, tile_heads)
-    padded_value_dim = max(16, next_power_of_2(value_dim))
-    padded_rope_dim = max(16, next_power_of_2(dim - value_dim))
-    num_tokens = metadata.decode_tokens if decode else tiling.rows // tile_heads
-    partial = None
-    if decode or len(metadata.prefill_merges):
-        # Each split stores its unnormalized output, max score and softmax denominator, padded to 16 bytes.
-        partial = q.new_empty(len(splits), num_tokens * num_heads, value_dim + 4, dtype=torch.float32)
-    num_programs = num_tiles + beside_prompts
-    if tiling.rows == PROMPT_ROWS and len(metadata.decode_splits):
+class _PagedAttention(NamedTuple):
+    """Launches the kernel for each kind of tile.
+
+    Decodes are memory-bound, and the other tiles are compute-bound, so each launch runs beside the one before it.
+    """
+
+    q: Tensor  # [tokens, heads, dim]
+    out: Tensor  # [tokens, heads, value_dim]; spans that are not split are written here
+    cache: KVTensor
+    metadata: AttentionMetadata
+    options: AttentionOptions
+    sinks: Tensor | None
+
+    def prompts(self) -> Tensor | None:
+        """Like the next two, returns the partial results for `_merge_splits`. None if there can be none."""
+        metadata, tiling = self.metadata, _tiling(self._shape, self.cache, decode=False)
+        splits = metadata.prefill_splits
+        num_tokens = tile_tokens(self._shape, self.cache)
+        partial = self._new_partial(len(splits), num_tokens) if len(metadata.prefill_merges) else None
         # At most one program per SM: the decode kernel cannot start until every prefill program has started.
-        num_programs = min(num_tiles, num_processors(q.device))
-    lookahead = metadata.lookahead if options.looks_ahead and not decode else None
-    _paged_attention_kernel[(num_programs,)](
-        q, out, partial, cache.values, cache.scales, cache.rotated, sinks, splits, metadata.block_tables, num_tiles,
-        q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, decode, beside_prompts,
-        num_heads, num_kv_heads, tile_heads, dim, value_dim, padded_value_dim, padded_rope_dim, parts == 1,
-        metadata.block_size, tiling.rows, tiling.keys, num_tokens, metadata.first_key if decode else 0,
-        lookahead, num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
-    )  # fmt: skip
-    return partial
+        is_persistent = tiling.rows == PROMPT_ROWS and bool(len(metadata.decode_splits))
+        self._launch(splits, tiling, partial, num_tokens, decode=False, is_persistent=is_persistent)
+        return partial
+
+    def decodes(self) -> Tensor:
+        splits, num_tokens = self.metadata.decode_splits, self.metadata.decode_tokens
+        partial, is_beside = self._new_partial(len(splits), num_tokens), bool(len(self.metadata.prefill_splits))
+        self._launch(splits, self._decode_tiling(splits, is_beside), partial, num_tokens, True, is_beside)
+        return partial
+
+    def shared_decodes(self, shared: SharedAttention) -> Tensor:
+        partial, has_prompts = self._new_partial(shared.num_partials, 1), bool(len(self.metadata.prefill_splits))
+        prefix_tiling = _tiling(self._shape, self.cache, decode=False)
+        own_tiling = self._decode_tiling(shared.own_splits, is_beside=True)
+        # An SM has no room for both a prompt's tile and a prefix's, and the decodes must not wait behind the two.
+        if not has_prompts:
+            self._launch(shared.prefix_splits, prefix_tiling, partial, 1, False, is_persistent=True, shared=shared)
+        self._launch(shared.own_splits, own_tiling, partial, 1, decode=True, is_beside=True, shared=shared)
+        if has_prompts:
+            self._launch(shared.prefix_splits, prefix_tiling, partial, 1, False, True, True, shared)
+        return partial
+
+    @property
+    def _shape(self) -> QueryShape:
+        _, num_heads, dim = self.q.shape
+        return QueryShape(num_heads, dim, self.q.dtype)
+
+    def _decode_tiling(self, splits: Tensor, is_beside: bool) -> Tiling:
+        fills_device = is_beside or len(splits) * self.cache.values.shape[1] >= DECODE_PROGRAMS
+        return _tiling(self._shape, self.cache, True, fills_device)
+
+    def _new_partial(self, num_splits: int, num_tokens: int) -> Tensor:
+        """Each split stores its unnormalized output, max score and softmax denominator, padded to 16 bytes."""
+        _, num_heads, value_dim = self.out.shape
+        return self.q.new_empty(num_splits, num_tokens * num_heads, value_dim + 4, dtype=torch.float32)
+
+    def _launch(
+        self,
+        splits: Tensor,
+        tiling: Tiling,
+        partial: Tensor | None,
+        num_tokens: int,
+        decode: bool,
+        is_beside: bool = False,
+        is_persistent: bool = False,
+        shared: SharedAttention | None = None,
+    ) -> None:
+        """`num_tokens` is the number that `partial` has for each split."""
+        q, out, cache, metadata, options, sinks = self
+        _, num_heads, dim = q.shape
+        value_dim = options.value_dim
+        parts, num_kv_heads, num_slots, _ = cache.values.shape
+        assert cache.scales is None or cache.rotated_dim == dim - value_dim, "fp8 must hold just a latent's value"
+        group_size = num_heads // num_kv_heads
+        tile_heads = min(group_size, tiling.rows)
+        num_tiles = len(splits) * num_kv_heads * cdiv(group_size, tile_heads)
+        padded_value_dim = max(16, next_power_of_2(value_dim))
+        padded_rope_dim = max(16, next_power_of_2(dim - value_dim))
+        num_programs = min(num_tiles, num_processors(q.device) - is_beside) if is_persistent else num_tiles
+        lookahead = metadata.lookahead if options.looks_ahead and not (decode or shared) else None
+        members = num_prefix_splits = None
+        if shared:
+            members = shared.members
+            if not decode:
+                num_prefix_splits, sinks = shared.num_prefix_splits, None  # a decode's own keys include its sink
+        _paged_attention_kernel[(num_programs + is_beside,)](
+            q, out, partial, cache.values, cache.scales, cache.rotated, sinks, splits, metadata.block_tables, num_tiles,
+            q.stride(0), num_slots, options.scale * math.log2(math.e), options.window, decode, is_beside,
+            num_heads, num_kv_heads, tile_heads, dim, value_dim, padded_value_dim, padded_rope_dim, parts == 1,
+            metadata.block_size, tiling.rows, tiling.keys, num_tokens, metadata.first_key if decode else 0,
+            lookahead, members, num_prefix_splits, num_warps=tiling.warps, num_stages=tiling.stages, **PDL,
+        )  # fmt: skip
 
 
 def _merge_splits(partial: Tensor | None, out: Tensor, merges: Tensor) -> None:
@@ -161,21 +213,24 @@ def _paged_attention_kernel(
     q: tl.tensor, out: tl.tensor, partial: tl.tensor, cache: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
     sinks: tl.tensor, splits: tl.tensor, block_tables: tl.tensor, num_tiles: tl.tensor, q_stride: tl.tensor,
     num_slots: tl.tensor, log2_scale: tl.tensor, WINDOW: tl.constexpr, DECODE: tl.constexpr,
-    BESIDE_PROMPTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr,
+    BESIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr,
     LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr,
-    FIRST_KEY: tl.constexpr, lookahead: tl.tensor,
+    FIRST_KEY: tl.constexpr, lookahead: tl.tensor, members: tl.tensor, num_prefix_splits: tl.tensor,
 ) -> None:  # fmt: skip
-    """A decode program handles one tile. A prefill program loops over tiles, as a persistent kernel."""
-    if BESIDE_PROMPTS:
+    """A decode program handles one tile. Any other loops over tiles, as a persistent kernel."""
+    if BESIDE:
         if run_beside_previous_kernel():
             return
     else:
         wait_for_previous_kernel()
     TILES_PER_SPLIT: tl.constexpr = KV_HEADS * ((HEADS // KV_HEADS + TILE_HEADS - 1) // TILE_HEADS)
-    num_steps = 1 if DECODE else tl.cdiv(num_tiles - tl.program_id(0), tl.num_programs(0))
+    if num_prefix_splits is not None:
+        num_tiles = tl.load(num_prefix_splits) * TILES_PER_SPLIT
+    num_programs = tl.num_programs(0) - 1 if BESIDE else tl.num_programs(0)
+    num_steps = 1 if DECODE else tl.cdiv(num_tiles - tl.program_id(0), num_programs)
     for step in tl.range(num_steps, disable_licm=True):  # hoisting would use registers that decodes need
-        tile = step * tl.num_programs(0) + tl.program_id(0)
+        tile = step * num_programs + tl.program_id(0)
         split_index = tile // TILES_PER_SPLIT
         split = splits + split_index * 6
         if tl.load(split + 1) > 0:  # length 0 is padding
@@ -183,7 +238,7 @@ def _paged_attention_kernel(
                 q, out, partial, cache, scales, rotated, sinks, split, split_index, tile % TILES_PER_SPLIT,
                 block_tables, q_stride, num_slots, log2_scale, WINDOW, DECODE, HEADS, KV_HEADS, TILE_HEADS, DIM,
                 VALUE_DIM, PADDED_VALUE_DIM, PADDED_ROPE_DIM, LATENT, BLOCK_SIZE, ROWS, KEYS, TOKENS, FIRST_KEY,
-                lookahead,
+                lookahead, members,
             )  # fmt: skip
 
 
@@ -195,7 +250,9 @@ def _attend_tile(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr, PADDED_ROPE_DIM: tl.constexpr, LATENT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr, FIRST_KEY: tl.constexpr, lookahead: tl.tensor,
+    members: tl.tensor,
 ) -> None:  # fmt: skip
+    IS_PREFIX: tl.constexpr = members is not None and not DECODE
     GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_GROUP: tl.constexpr = (GROUP_SIZE + TILE_HEADS - 1) // TILE_HEADS
     first_row = tl.load(split)
@@ -210,6 +267,8 @@ def _attend_tile(
     row = (first_row + token).to(tl.int64)
     head = kv_head * GROUP_SIZE + head_in_group
     row_mask = (token < length) & (head_in_group < GROUP_SIZE)
+    if members is not None:
+        row = tl.load(members + 2 * row, row_mask, 0).to(tl.int64)
     column = tl.arange(0, PADDED_VALUE_DIM)[None, :]
     rope_column = VALUE_DIM + tl.arange(0, PADDED_ROPE_DIM)[None, :]  # MLA's RoPE part follows the value
     query_ptrs = (q + row * q_stride + head * DIM)[:, None]
@@ -217,7 +276,7 @@ def _attend_tile(
     if LATENT:
         query_rope = tl.load(query_ptrs + rope_column, row_mask[:, None] & (rope_column < DIM), 0.0)
 
-    context_len = first_position + length
+    context_len = first_position if IS_PREFIX else first_position + length
     if lookahead is not None:  # an image's tokens also attend to its later tokens
         last_visible = tl.where(row_mask, first_position + token + tl.load(lookahead + row, row_mask, 0), 0)
         context_len = tl.max(last_visible) + 1
@@ -272,7 +331,9 @@ def _attend_tile(
                 else:
                     ends = _load_vectors(rotated, None, key_base, slot, 0, ROPE_DIM, PADDED_ROPE_DIM, ROPE_DIM, DTYPE)
                 scores = tl.dot(query_rope, tl.trans(ends), scores, input_precision="ieee")
-            if MASKED:
+            if MASKED and IS_PREFIX:
+                scores = tl.where(position[None, :] < end, scores, float("-inf"))
+            elif MASKED:
                 is_visible = position[None, :] <= (first_position + token)[:, None]
                 if lookahead is not None:
                     is_visible |= position[None, :] <= last_visible[:, None]
@@ -290,15 +351,28 @@ def _attend_tile(
 
     out_mask = row_mask[:, None] & (column < VALUE_DIM)
     out_ptrs = (out + (row * HEADS + head) * VALUE_DIM)[:, None] + column
-    if partial is None:  # noqa: SIM114 (this is known at compile time, and the next only when it runs)
+    if members is not None:
+        vector = (tl.load(members + 1 + 2 * (first_row + token), row_mask, 0) + part).to(tl.int64) * HEADS + head
+        _store_partial(partial, vector, acc, max_score, weight_sum, row_mask, VALUE_DIM, PADDED_VALUE_DIM)
+    elif partial is None:  # noqa: SIM114 (this is known at compile time, and the next only when it runs)
         tl.store(out_ptrs, acc / weight_sum[:, None], out_mask)
     elif num_parts == 1:
         tl.store(out_ptrs, acc / weight_sum[:, None], out_mask)
     else:
-        split_ptrs = partial + ((split_index.to(tl.int64) * TOKENS + token) * HEADS + head) * (VALUE_DIM + 4)
-        tl.store(split_ptrs[:, None] + column, acc, out_mask)
-        tl.store(split_ptrs + VALUE_DIM, max_score, row_mask)
-        tl.store(split_ptrs + VALUE_DIM + 1, weight_sum, row_mask)
+        vector = (split_index.to(tl.int64) * TOKENS + token) * HEADS + head
+        _store_partial(partial, vector, acc, max_score, weight_sum, row_mask, VALUE_DIM, PADDED_VALUE_DIM)
+
+
+@triton.jit
+def _store_partial(
+    partial: tl.tensor, vector: tl.tensor, acc: tl.tensor, max_score: tl.tensor, weight_sum: tl.tensor,
+    row_mask: tl.tensor, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    pointers = partial + vector * (DIM + 4)
+    tl.store(pointers[:, None] + column, acc, row_mask[:, None] & (column < DIM))
+    tl.store(pointers + DIM, max_score, row_mask)
+    tl.store(pointers + DIM + 1, weight_sum, row_mask)
 
 
 @triton.jit

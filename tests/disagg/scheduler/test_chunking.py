@@ -139,7 +139,12 @@ def test_a_lower_priority_is_scheduled_first_and_preempted_last():
 
 
 LOADS = st.builds(
-    StepLoad, st.integers(1, 20_000), *[st.integers(0, 10**9)] * 3, st.just(0), st.integers(0, 10**15)
+    StepLoad,
+    st.integers(1, 20_000),
+    *[st.integers(0, 10**9)] * 3,
+    st.just(0),
+    st.integers(0, 10**15),
+    st.integers(0, 10**9),
 )  # drafts never meet prompts
 
 

@@ -8,6 +8,7 @@ import itertools
 import random
 from array import array
 from collections import deque
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,6 +35,7 @@ from disagg.protocol import (
     StartTransfer,
     TokenOutput,
 )
+from disagg.scheduler import shared_prefixes
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.plan import NO_TOKEN, Chunk, StepResult
 from disagg.scheduler.scheduler import Scheduler
@@ -45,6 +47,13 @@ DECODE = Peer("decode", ("", 0))
 SPECS = [AttentionSpec(2, 2, 8), AttentionSpec(1, 1, 16)]
 WINDOW, NARROW_WINDOW, STATE = AttentionSpec(2, 2, 8, window=11), AttentionSpec(2, 2, 8, window=2), StateSpec(1, 1, 8)
 MODELS = st.sampled_from([SPECS, [WINDOW], [WINDOW, SPECS[0]], [STATE, SPECS[0]], [SPECS[0], NARROW_WINDOW, STATE]])
+
+
+@contextmanager
+def always_sharing():
+    """Makes even the shortest prefix of two tiny sequences worth reading once."""
+    with patch.multiple(shared_prefixes, SHARED_READS=1, MEMBER_KEYS=0, DECODE_KEYS=0, STEP_BYTES=0):
+        yield
 
 
 def make_scheduler(num_blocks, specs=SPECS, host_blocks=0, **options):
@@ -120,6 +129,7 @@ class Engine:
             state = self.states[chunk.id]
             for group, position in itertools.product(range(len(self.specs)), range(chunk.start, chunk.end)):
                 self.memory[self.slot(state.tables, group, position)] = state.tokens[: position + 1]
+        self.check_shared_prefixes(plan)
         sampled = {}
         for chunk in chunks:
             state = self.states[chunk.id]
@@ -138,6 +148,15 @@ class Engine:
     def check(self, state, group, positions):
         for position in positions:
             assert self.memory[self.slot(state.tables, group, position)] == state.tokens[: position + 1]
+
+    def check_shared_prefixes(self, plan):
+        own_starts = dict.fromkeys((chunk.id for chunk in plan.chunks if chunk.num_tokens == 1 and chunk.sample), 0)
+        for prefix in plan.shared_prefixes:
+            assert {own_starts[each] for each in prefix.ids} == {prefix.start}
+            own_starts.update(dict.fromkeys(prefix.ids, prefix.end))
+            for group, at in itertools.product(self.scheduler.cache.groups.sharing_groups, range(prefix.end)):
+                assert len({self.slot(self.states[each].tables, group, at) for each in prefix.ids}) == 1
+        assert all(own_starts.get(chunk.id, 0) <= chunk.start for chunk in plan.chunks)
 
     def copy(self, rng):
         """Finishes one of the copies to or from the host, in any order. A load may find damage."""
@@ -270,7 +289,7 @@ OPTIONS = st.fixed_dictionaries({
     "block_size": st.integers(1, 9), "max_num_batched_tokens": st.integers(1, 50), "max_num_seqs": st.integers(1, 6),
     "prefix_caching": st.booleans(), "tp": st.integers(1, 2), "target_gap_ms": st.sampled_from([None, 1, 20]),
     "speculate": st.sampled_from([None, "ngram"]), "host_blocks": st.sampled_from([0, 3, 100]),
-    "max_loras": st.integers(0, 2),
+    "max_loras": st.integers(0, 2), "device": st.just("cuda"),
 })  # fmt: skip
 ENGINES = st.tuples(OPTIONS, st.integers(0, 6))
 PROMPTS = st.builds(
@@ -284,6 +303,7 @@ REQUESTS = st.lists(st.tuples(PROMPTS, st.integers(1, 25), st.booleans(), st.non
 
 @settings(max_examples=500)
 @given(MODELS, ENGINES, ENGINES, REQUESTS, st.integers(0, 8), st.integers())
+@always_sharing()
 def test_any_order_of_events_gives_the_right_tokens_with_no_deadlock_and_no_leak(
     specs, prefill, decode, requests, num_failures, seed
 ):

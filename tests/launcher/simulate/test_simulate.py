@@ -65,6 +65,29 @@ def test_drafts_speed_decoding_up_as_far_as_they_are_accepted(tiny, disagg, tmp_
 
 
 @pytest.mark.parametrize("stride", [1, 4])
+def test_decodes_are_faster_if_most_of_their_context_is_shared(llama, disagg, stride):
+    load = (
+        llama,
+        *ALONE,
+        "--workload",
+        "chat",
+        "--turns",
+        1,
+        "--requests",
+        16,
+        "--concurrency",
+        16,
+        "--stride",
+        stride,
+    )
+    shared, own = (
+        predict(disagg, *load, "--output-tokens", 300, "--prefix-tokens", prefix, "--input-tokens", 16_000 - prefix)
+        for prefix in (15_900, 100)
+    )
+    assert shared["gap_ms"]["p50"] < 0.6 * own["gap_ms"]["p50"]
+
+
+@pytest.mark.parametrize("stride", [1, 4])
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
