@@ -193,9 +193,10 @@ def _merge_splits(partial: Tensor | None, out: Tensor, merges: Tensor) -> None:
     """partial is [splits, a tile's tokens * heads, dim + 4], and out [tokens, heads, dim]."""
     if partial is not None and len(merges):
         _, num_heads, dim = out.shape
-        num_vectors = partial.shape[1]
+        num_vectors, padded_dim = partial.shape[1], max(16, next_power_of_2(dim))
+        num_warps = cdiv(padded_dim, 128)  # the fewest that hold a tile, as reductions across warps are slow
         _merge_splits_kernel[(len(merges), min(num_vectors, MERGE_PROGRAMS))](
-            partial, out, merges, num_vectors, num_heads, dim, max(16, next_power_of_2(dim)), MERGED_AT_ONCE, **PDL
+            partial, out, merges, num_vectors, num_heads, dim, padded_dim, MERGED_AT_ONCE, num_warps=num_warps, **PDL
         )
 
 
@@ -407,11 +408,11 @@ def _merge_splits_kernel(
 ) -> None:  # fmt: skip
     """Merges the partial results of one span. Each program takes some of its (token, head) vectors."""
     merge = merges + tl.program_id(0) * 4
-    wait_for_previous_kernel()
     span_out = out + tl.load(merge).to(tl.int64) * HEADS * DIM
     length = tl.load(merge + 1)
     first_split = tl.load(merge + 2).to(tl.int64)
     num_parts = tl.load(merge + 3)
+    wait_for_previous_kernel()  # no kernel writes `merges`
     for vector in range(tl.program_id(1), length * HEADS, tl.num_programs(1)):
         merge_splits(partial, span_out, vector, first_split, num_parts, VECTORS, DIM, PADDED_DIM, PARTS)
 
