@@ -141,7 +141,8 @@ class ModelRunner:
         forget_kept_inputs(model)
         self._rollback = None
         if settings.speculate and groups.has_state:
-            self._rollback = StateRollback(model, self._layer_caches, self._layout, self._decode_shapes[-1].num_tokens)
+            max_rows = min(self._decode_shapes[-1].num_tokens, MAX_DRAFT_ROWS)
+            self._rollback = StateRollback(model, self._layer_caches, self._layout, max_rows)
         self._outputs = StepOutputs(model, self._states, self._sampler, self._drafter)
         self._graphs: list[CapturedPass] = []
         self._max_mixed_tokens = LAUNCH_BOUND_TOKENS

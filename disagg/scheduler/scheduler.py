@@ -48,6 +48,7 @@ from kv_transfer.messages import TransferFailed
 
 log = logging.getLogger(__name__)
 COMPILED_AHEAD = 16  # grammars are compiled for this many more waiting sequences than there are free batch slots
+MAX_SOON_ADMITTED = 256  # further slots may stay free for long, as the KV cache fills first
 
 
 class Scheduler:
@@ -234,7 +235,7 @@ class Scheduler:
 
     @property
     def _num_soon_admitted(self) -> int:
-        return self.settings.max_num_seqs - len(self.running) + COMPILED_AHEAD
+        return min(self.settings.max_num_seqs - len(self.running), MAX_SOON_ADMITTED) + COMPILED_AHEAD
 
     def _advance_constraints(self) -> None:
         """Collects the mask threads' results. Constraints then do not change until the step has been planned."""

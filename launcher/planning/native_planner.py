@@ -147,7 +147,7 @@ class NativePlanner(EnginePlanner):
         for num_seqs in range(BASE_NUM_SEQS + NUM_SEQS_STEP, largest + 1, NUM_SEQS_STEP):
             larger = replace(settings, max_num_seqs=num_seqs)
             needed = native_footprint(spec, larger)
-            if needed.working_memory - footprint.working_memory > MAX_SLOTS_SHARE * kv_bytes:
+            if _fixed_bytes(needed) - _fixed_bytes(footprint) > MAX_SLOTS_SHARE * kv_bytes:
                 break
             self.settings[section], self.footprints[section] = larger, needed
 
@@ -198,6 +198,11 @@ class NativePlanner(EnginePlanner):
         if self._config.colocated or not footprint.cache:
             return None
         return footprint.cache.sequence_bytes(int(self._wanted_context / ESTIMATE_MARGIN) + PREFILL_SPARE_TOKENS)
+
+
+def _fixed_bytes(footprint: RankFootprint) -> int:
+    """The memory that holds no tokens' KV. A drafter's hidden states are in the cache, with blocks for each slot."""
+    return footprint.working_memory + (footprint.cache.sequence_bytes(1) if footprint.cache else 0)
 
 
 def _torch_has_cuda() -> bool:
