@@ -432,10 +432,11 @@ def merge_splits(
         ptrs = partial + ((first_split + part) * VECTORS + vector) * (DIM + 4)
         outputs = tl.load(ptrs[:, None] + column[None, :], part_mask[:, None] & (column < DIM)[None, :], 0.0)
         scores = tl.load(ptrs + DIM, part_mask, -1e30)
+        sums = tl.load(ptrs + DIM + 1, part_mask, 0.0)
         new_max = tl.maximum(max_score, tl.max(scores))
         rescale = tl.exp2(max_score - new_max)
         weights = tl.exp2(scores - new_max)
         max_score = new_max
-        weight_sum = weight_sum * rescale + tl.sum(weights * tl.load(ptrs + DIM + 1, part_mask, 0.0))
+        weight_sum = weight_sum * rescale + tl.sum(weights * sums)
         acc = acc * rescale + tl.sum(outputs * weights[:, None], 0)
     tl.store(out + vector * DIM + column, acc / weight_sum, column < DIM)
