@@ -331,6 +331,9 @@ class Kernels(Protocol):
         Afterwards, each block that a span leaves or ends in holds the state after that block's last token.
         """
 
+    def max_decode_parts(self, shape: QueryShape, cache: KVTensor) -> int:
+        """The most of `decode_splits` that one sequence gains from."""
+
     def target_splits(self, shape: QueryShape, cache: KVTensor, decode: bool) -> int:
         """The number of `decode_splits` (or of `prefill_splits`, if not `decode`) that it takes to fill the GPU."""
 

@@ -199,6 +199,10 @@ def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | No
     )[0].transpose(0, 1)
 
 
+def max_decode_parts(shape: QueryShape, cache: KVTensor) -> int:
+    return 1
+
+
 def target_splits(shape: QueryShape, cache: KVTensor, decode: bool) -> int:
     return 1
 

@@ -108,20 +108,19 @@ class BatchLayout:
 
     states: RequestStates
     tile_tokens: int  # the most query tokens that one program of the paged attention kernel takes
-    decode_splits: int  # about this many splits of decodes fill the device
-    prefill_splits: int  # the same for prefill tiles
+    decodes: Splitter
+    prefill_splits: int  # about this many splits of prefill tiles fill the device
     decode_tokens: int = 1  # the most query tokens in a decode's tile; more than 1 only with drafts
     dense_lengths: range = range(0)  # a chunk uses dense attention if it has one of these lengths
     rope_shifts: RopeShifts | None = None  # with M-RoPE
 
     def splitters(self, shape: BatchShape) -> tuple[Splitter, Splitter]:
-        return Splitter.for_decodes(self.decode_splits), Splitter.for_tiles(self.prefill_splits, shape.num_tiles)
+        return self.decodes, Splitter.for_tiles(self.prefill_splits, shape.num_tiles)
 
     @property
     def shared_splitter(self) -> SharedSplitter:
-        decodes = Splitter.for_decodes(self.decode_splits)
         block_size = max(self.states.block_sizes)  # only a window's is smaller
-        return SharedSplitter(decodes, self.decode_tokens, self.prefill_splits, self.tile_tokens, block_size)
+        return SharedSplitter(self.decodes, self.decode_tokens, self.prefill_splits, self.tile_tokens, block_size)
 
     def sections(self, shape: BatchShape) -> BatchSections[slice]:
         splitters = (*self.splitters(shape), self.shared_splitter if shape.shares_prefixes else None)

@@ -24,9 +24,8 @@ class Splitter(NamedTuple):
     max_parts: int  # the most splits for one span
 
     @classmethod
-    def for_decodes(cls, target: int) -> "Splitter":
-        """A single sequence is already at full speed with a third of the target."""
-        return cls(target, MIN_DECODE_KEYS, max(1, target // 3))
+    def for_decodes(cls, target: int, max_parts: int) -> "Splitter":
+        return cls(target, MIN_DECODE_KEYS, max_parts)
 
     @classmethod
     def for_tiles(cls, target: int, num_tiles: int) -> "Splitter":

@@ -39,6 +39,7 @@ from disagg.runner.forward import (
     prefill_shapes,
     sharing_shapes,
 )
+from disagg.runner.key_splits import Splitter
 from disagg.runner.outputs import SAMPLES_AT_ONCE, Step, StepOutputs
 from disagg.runner.request_state import RequestStates, to_device
 from disagg.runner.rollback import StateRollback, forget_kept_inputs
@@ -122,11 +123,13 @@ class ModelRunner:
             max((model.kernels.target_splits(shape, cache, decode) for shape, cache, _ in kinds), default=1)
             for decode in (True, False)
         )
+        max_parts = max((model.kernels.max_decode_parts(shape, cache) for shape, cache, _ in kinds), default=1)
+        decodes = Splitter.for_decodes(decode_splits, max_parts)
         self._vision = vision = model.config.vision
         self.tower_shape = vision.shape if vision else None
         self._encoder = ImageEncoder(model, vision, device) if vision and model.tower else None
         rope_shifts = RopeShifts(self._states, vision.shape) if vision and vision.has_mrope else None
-        self._layout = BatchLayout(self._states, tile_tokens, decode_splits, prefill_splits, rope_shifts=rope_shifts)
+        self._layout = BatchLayout(self._states, tile_tokens, decodes, prefill_splits, rope_shifts=rope_shifts)
         if settings.speculate:
             sizes = [model.kernels.tile_tokens(shape, cache, decode=True) for shape, cache, _ in kinds]
             self._layout = replace(self._layout, decode_tokens=min([*sizes, 1 + MAX_DRAFTS]))

@@ -1,6 +1,6 @@
 """The CUDA kernels. None syncs with the host or keeps a scratch buffer, so all can be captured in CUDA graphs."""
 
-from disagg.kernels.gpu.attention import attention, target_splits, tile_tokens
+from disagg.kernels.gpu.attention import attention, max_decode_parts, target_splits, tile_tokens
 from disagg.kernels.gpu.compressor import compress
 from disagg.kernels.gpu.delta_net import gated_delta_rule
 from disagg.kernels.gpu.dense_attention import expanded_attention, prepare_dense, spare_rows
@@ -33,6 +33,7 @@ __all__ = [
     "gated_linear",
     "linear",
     "mask_logits",
+    "max_decode_parts",
     "norm_and_rotate",
     "penalize",
     "pick_entries",

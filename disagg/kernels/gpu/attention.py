@@ -30,6 +30,8 @@ from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
 DECODE_PROGRAMS = 768  # a few per SM on a large GPU, to balance uneven sequence lengths
+ONE_WARP_PROGRAMS = 1056  # an H100 runs this many at once, and fewer leave its memory bus idle
+SEQUENCE_PROGRAMS = 256  # a single decode is already at full speed with these
 PROMPT_PROGRAMS = 128  # about one per SM
 MERGE_PROGRAMS = 128  # per span; more would slow down the steps that have nothing to merge
 PROMPT_ROWS = 128  # rows per prefill tile, for head sizes up to 128
@@ -90,9 +92,18 @@ def tile_tokens(shape: QueryShape, cache: KVTensor, decode: bool = False) -> int
 
 
 def target_splits(shape: QueryShape, cache: KVTensor, decode: bool) -> int:
+    tiling = _tiling(shape, cache, decode)
+    decode_programs = ONE_WARP_PROGRAMS if tiling.warps == 1 else DECODE_PROGRAMS
+    return _splits_for(decode_programs if decode else PROMPT_PROGRAMS, shape, cache, tiling)
+
+
+def max_decode_parts(shape: QueryShape, cache: KVTensor) -> int:
+    return _splits_for(SEQUENCE_PROGRAMS, shape, cache, _tiling(shape, cache, decode=True))
+
+
+def _splits_for(num_programs: int, shape: QueryShape, cache: KVTensor, tiling: Tiling) -> int:
     num_kv_heads = cache.values.shape[1]
-    tiles_per_group = cdiv(shape.heads // num_kv_heads, _tiling(shape, cache, decode).rows)
-    return max(1, int((DECODE_PROGRAMS if decode else PROMPT_PROGRAMS) // (num_kv_heads * tiles_per_group)))
+    return max(1, int(num_programs // (num_kv_heads * cdiv(shape.heads // num_kv_heads, tiling.rows))))
 
 
 class _PagedAttention(NamedTuple):

@@ -117,7 +117,8 @@ def paged(spans, block_size, tile_tokens, dense=range(0), target_splits=8, table
     new = tuple(NewSequence(chunk.id, bytes(4 * chunk.end), chunk.end, SamplingParams(1)) for chunk in chunks)
     states = RequestStates(SETTINGS, (block_size,), torch.device(DEVICE))
     states.update_device(torch.tensor(states.update(StepPlan(chunks, new)), dtype=torch.int32, device=DEVICE))
-    builder = BatchBuilder(BatchLayout(states, tile_tokens, target_splits, target_splits, dense_lengths=dense), chunks)
+    decodes = key_splits.Splitter.for_decodes(target_splits, max(1, target_splits // 3))
+    builder = BatchBuilder(BatchLayout(states, tile_tokens, decodes, target_splits, dense_lengths=dense), chunks)
     packed = torch.from_numpy(builder.pack(builder.shape, [])).to(DEVICE)
     return builder.view(packed, builder.shape, False, 0), (sum(counts) + 1) * block_size
 
@@ -130,7 +131,8 @@ def test_a_decodes_drafts_share_tiles_whose_keys_are_split(window, first_key):
     states = RequestStates(settings, (16,), torch.device(DEVICE))
     states.update_device(torch.tensor(states.update(plan), dtype=torch.int32, device=DEVICE))
     decode_tokens = gpu.tile_tokens(QueryShape(4, 32, DTYPE), cache, decode=True)
-    builder = BatchBuilder(BatchLayout(states, 16, 12, 8, decode_tokens), plan.chunks_with_drafts)
+    decodes = key_splits.Splitter.for_decodes(12, 4)
+    builder = BatchBuilder(BatchLayout(states, 16, decodes, 8, decode_tokens), plan.chunks_with_drafts)
     packed = torch.from_numpy(builder.pack(builder.shape, [])).to(DEVICE)
     metadata = replace(builder.view(packed, builder.shape, False, 0).attention[0], first_key=first_key)
     splits = [split for split in map(KeySplit._make, metadata.decode_splits.tolist()) if split.length]

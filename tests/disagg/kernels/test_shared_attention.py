@@ -43,7 +43,7 @@ def shared_batch(spans, prefixes, block_size=16, tile_tokens=3, num_drafts=0, de
     plan = StepPlan(chunks, new, num_drafts=num_drafts)
     states = RequestStates(replace(SETTINGS, speculate="ngram"), (block_size,), torch.device(DEVICE))
     states.update_device(torch.tensor(states.update(plan), dtype=torch.int32, device=DEVICE))
-    layout = BatchLayout(states, tile_tokens, target, target, decode_tokens)
+    layout = BatchLayout(states, tile_tokens, key_splits.Splitter.for_decodes(target, 8), target, decode_tokens)
     builder = BatchBuilder(layout, plan.chunks_with_drafts, shared_prefixes=prefixes)
     sizes = ("num_tokens", "num_decodes", "num_samples", "num_sequences")
     shape = replace(builder.shape, **{size: getattr(builder.shape, size) + padding for size in sizes})
