@@ -214,6 +214,8 @@ def uses():
         gpu.sample(gpu.rms_norm(x, x[0], 1e-6), torch.empty(4, 6), truncates=True)
         gpu.penalize(x.float(), torch.empty(4, 5), x.bool(), x.short())
         gpu.mask_logits(x.float(), ints.long(), x.byte())
+        gpu.add_leads(ints, ints, ints, 16, ints.bool())
+        gpu.find_slots(ints, ints, ints, ints, 16, ints.bool())
 
     half = "bfloat16"
     dtypes = [(half, half), (half, "float32"), ("float32", "float32")]
@@ -230,6 +232,8 @@ def uses():
         yield "indexed attention over fp8 in float16", lambda: indexed_attention("float16", "fp8")
     for dim in (128, 256):
         yield f"dense attention, heads of {dim}", lambda dim=dim: dense_attention(*dtypes[-1], dim)
+    if CAPABILITY == 90:
+        yield "dense attention over 16 bits", lambda: dense_attention(half, half, 128)
     yield "expanded attention", lambda: expanded_attention(*dtypes[-1], 128, 128)
     yield "expanded attention, wide heads", lambda: expanded_attention(*dtypes[-1], 192, 256)
     for dim in (64, 256, 512):

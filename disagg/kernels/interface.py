@@ -4,6 +4,7 @@ A layer's KV cache is [parts, kv_heads, slots, dim]. `parts` is 2 for K and V, o
 token's index in the batch. "Dense" attention runs on contiguous K and V, rather than on the paged cache.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -130,6 +131,32 @@ class QueryShape(NamedTuple):
     heads: int
     dim: int
     dtype: torch.dtype
+
+
+class DenseRule(NamedTuple):
+    """Which prefill chunks use dense attention. It is faster than the paged kernel, but fits no mixed CUDA graph."""
+
+    lengths: range = range(0)  # in a step that runs eagerly anyway
+    # A chunk after a long context outlasts the launch of its layer's kernels, so its step needs no graph.
+    min_long_tokens: int = sys.maxsize
+    min_long_pairs: int = 0
+    pairs_per_decode_key: float = 0  # a short chunk's paged tiles run beside the step's decodes, which may save more
+
+    def holds(self, position: int, length: int) -> bool:
+        return length in self.lengths or self._is_long(position, length)
+
+    def beats_graph(self, position: int, length: int, decode_keys: int) -> bool:
+        saves_more = length in self.lengths or length * position >= self.pairs_per_decode_key * decode_keys
+        return saves_more and self._is_long(position, length)
+
+    def _is_long(self, position: int, length: int) -> bool:
+        return length >= self.min_long_tokens and length * position >= self.min_long_pairs
+
+    @classmethod
+    def of_all(cls, rules: "list[DenseRule]") -> "DenseRule":
+        """A rule that suits each of a model's kinds of attention."""
+        lengths, *limits = zip(*rules or [cls()], strict=True)
+        return cls(min(lengths, key=len), *map(max, limits))
 
 
 class SamplingOptions(NamedTuple):
@@ -331,6 +358,22 @@ class Kernels(Protocol):
         Afterwards, each block that a span leaves or ends in holds the state after that block's last token.
         """
 
+    def add_leads(
+        self, positions: Tensor, table_offsets: Tensor, leads: Tensor, max_blocks: int, is_real: Tensor | None
+    ) -> None:
+        """In place: positions += leads[table_offsets // max_blocks], where `is_real`. The first two have one stride."""
+
+    def find_slots(
+        self,
+        out: Tensor,
+        positions: Tensor,
+        table_offsets: Tensor,
+        block_table: Tensor,
+        block_size: int,
+        is_real: Tensor | None,
+    ) -> None:
+        """Writes each position's cache slot, or 0 if it is not real. A negative position counts as 0."""
+
     def max_decode_parts(self, shape: QueryShape, cache: KVTensor) -> int:
         """The most of `decode_splits` that one sequence gains from."""
 
@@ -340,8 +383,8 @@ class Kernels(Protocol):
     def tile_tokens(self, shape: QueryShape, cache: KVTensor, decode: bool = False) -> int:
         """The most tokens that one of `prefill_splits` (or of `decode_splits`, if `decode`) may have."""
 
-    def prepare_dense(self, shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
-        """Warms up dense attention, and returns the prompt lengths that should use it."""
+    def prepare_dense(self, shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> DenseRule:
+        """Warms up dense attention, and returns which chunks should use it."""
 
     def spare_rows(self, metadata: AttentionMetadata) -> int:
         """The rows of padding that q, k and v need, since dense attention reads past the last token."""

@@ -11,6 +11,7 @@ from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
 from disagg.kernels.interface import (
     AnyWeight,
     AttentionMetadata,
+    DenseRule,
     QKNorms,
     QueryShape,
     QuerySpan,
@@ -199,6 +200,18 @@ def _attend(q: Tensor, kv: Tensor, options: AttentionOptions, sinks: Tensor | No
     )[0].transpose(0, 1)
 
 
+def add_leads(positions: Tensor, table_offsets: Tensor, leads: Tensor, max_blocks: int, is_real: Tensor | None) -> None:
+    positions.add_(leads[table_offsets // max_blocks] * (1 if is_real is None else is_real))
+
+
+def find_slots(
+    out: Tensor, positions: Tensor, table_offsets: Tensor, block_table: Tensor, block_size: int, is_real: Tensor | None
+) -> None:
+    positions = positions.clamp(min=0)
+    slots = block_table[table_offsets + positions // block_size] * block_size + positions % block_size
+    out.copy_(slots if is_real is None else slots * is_real)
+
+
 def max_decode_parts(shape: QueryShape, cache: KVTensor) -> int:
     return 1
 
@@ -211,8 +224,8 @@ def tile_tokens(shape: QueryShape, cache: KVTensor, decode: bool = False) -> int
     return 1 << 30  # no limit: the CPU does not tile spans
 
 
-def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
-    return range(0)
+def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> DenseRule:
+    return DenseRule()
 
 
 def spare_rows(metadata: AttentionMetadata) -> int:

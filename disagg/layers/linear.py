@@ -168,6 +168,8 @@ class VocabParallelEmbedding(Module):
         """
         local_logits[:, max(0, self._vocab_size - self._first_token) :] = -inf  # padding
         best, rows = local_logits.max(1)
+        if self._tp.size == 1:
+            return rows.where(best.abs() < inf, -1).int()
         candidates = best.new_empty(2, len(best)).double()  # float64 holds both a logit and a token id exactly
         candidates[0], candidates[1] = best, rows + self._first_token
         logits, token_ids = self._tp.all_gather(candidates).unbind(1)  # each [ranks, tokens]

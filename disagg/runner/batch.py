@@ -5,7 +5,7 @@ A decode's drafts are further decodes, which join its span, so that attention re
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Generic, NamedTuple, TypeVar
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, QuerySpan
+from disagg.kernels.interface import AttentionMetadata, DenseRule, QuerySpan
 from disagg.runner.key_splits import MERGE_INTS, SPAN_INTS, SPLIT_INTS, Splitter
 from disagg.runner.request_state import RequestStates, aligned
 from disagg.runner.shared_splits import SharedSplitter
@@ -111,7 +111,7 @@ class BatchLayout:
     decodes: Splitter
     prefill_splits: int  # about this many splits of prefill tiles fill the device
     decode_tokens: int = 1  # the most query tokens in a decode's tile; more than 1 only with drafts
-    dense_lengths: range = range(0)  # a chunk uses dense attention if it has one of these lengths
+    dense: DenseRule = field(default_factory=DenseRule)
     rope_shifts: RopeShifts | None = None  # with M-RoPE
 
     def splitters(self, shape: BatchShape) -> tuple[Splitter, Splitter]:
@@ -195,7 +195,7 @@ class BatchBuilder:
             row += span.length
             if span.length == 1:
                 self._decode_request_indices.append(index * layout.states.tokens_per_slot + chunk.depth)
-            elif may_be_dense and span.length in layout.dense_lengths:
+            elif may_be_dense and layout.dense.holds(span.position, span.length):
                 self.dense_prefills.append(span)
             else:
                 self._prefill_tiles += _cut_into_tiles(span, layout.tile_tokens)

@@ -231,7 +231,7 @@ def prefill_shapes(max_tokens: int, layout: BatchLayout) -> list[BatchShape]:
     for size in PREFILL_SIZES:
         if size > max_tokens:
             break
-        if size in layout.dense_lengths:
+        if size in layout.dense.lengths:
             shapes.append(BatchShape(size, num_samples=1, num_sequences=1, one_dense_prefill=True))
         else:
             shapes.append(_paged_shape(size, 0, layout))

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from disagg.cache.groups import CacheGroups
 from disagg.images import Image
-from disagg.kernels.interface import QueryShape
+from disagg.kernels.interface import DenseRule, QueryShape
 from disagg.layers.attention import Attention, PagedAttention
 from disagg.models.base import Decoder
 from disagg.protocol import SamplingParams
@@ -48,7 +48,7 @@ from disagg.runner.speculation import Drafter, apply_leads
 from disagg.runner.vision.encoder import AfterEncoding, ImageEncoder
 from disagg.runner.vision.inputs import ImageForward, ImageRows, find_image_rows, with_image_attention
 from disagg.runner.vision.mrope import RopeShifts
-from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, LONG_CONTEXT, max_lockstep_decodes, max_lockstep_tokens
+from disagg.scheduler.graph_limits import LAUNCH_BOUND_TOKENS, max_lockstep_decodes, max_lockstep_tokens
 from disagg.scheduler.plan import (
     MAX_DRAFT_ROWS,
     MAX_DRAFTS,
@@ -260,8 +260,10 @@ class ModelRunner:
             return self._find_lockstep_graph(plan) is not None
         if not self._graphs or plan.num_tokens > self._max_mixed_tokens:
             return False
+        prompts = [(chunk.start, chunk.num_tokens) for chunk in plan.chunks if chunk.num_tokens > 1]
+        keys = sum(chunk.start for chunk in plan.chunks if chunk.num_tokens == 1) if prompts else 0
         has_context = any(chunk.start for chunk in plan.chunks)
-        return has_context and all(chunk.start < LONG_CONTEXT for chunk in plan.chunks if chunk.num_tokens > 1)
+        return has_context and not any(self._layout.dense.beats_graph(*each, keys) for each in prompts)
 
     def _find_graph(self, plan: StepPlan, builder: BatchBuilder) -> CapturedPass | None:
         """The smallest graph that the step fits in."""
@@ -300,10 +302,9 @@ class ModelRunner:
 
         # Dense prefill is used only if every attention layer supports it.
         if all(each.can_be_dense for each in self._attentions() if isinstance(each, PagedAttention)):
-            lengths = [self._model.kernels.prepare_dense(*kind, max_tokens) for kind in self._attention_kinds()]
-            self._layout = replace(self._layout, dense_lengths=min(lengths, key=len, default=range(0)))
-        if dense_lengths := self._layout.dense_lengths[:-1]:  # a later chunk has kernels of its own
-            self.dummy_run(dense_lengths[0], num_sequences=1, params=SamplingParams(max_tokens=1), start=1)
+            rules = [self._model.kernels.prepare_dense(*kind, max_tokens) for kind in self._attention_kinds()]
+            self._layout = replace(self._layout, dense=DenseRule.of_all(rules))
+        self._warm_up_later_chunks(max_tokens)
 
         can_capture = context.tp.supports_cuda_graphs and context.ep.supports_cuda_graphs
         if on_gpu and can_capture and not settings.enforce_eager:
@@ -329,6 +330,15 @@ class ModelRunner:
             self._warm_up_images()
             release_cached_memory()  # the allocator then keeps just what the largest step needs
             self.dummy_run(max_tokens, num_sequences=1, params=EVERY_SAMPLING_FEATURE)
+
+    def _warm_up_later_chunks(self, max_tokens: int) -> None:
+        """After a context, dense attention has kernels of its own, which may differ for a short and a long chunk."""
+        layout = self._layout
+        self._layout = replace(layout, dense=layout.dense._replace(min_long_pairs=0))
+        for length in {layout.dense.min_long_tokens, *layout.dense.lengths[:1]}:
+            if length <= max_tokens and length < self._settings.max_model_len:
+                self.dummy_run(length, num_sequences=1, params=SamplingParams(max_tokens=1), start=1)
+        self._layout = layout
 
     def _warm_up_images(self) -> None:
         """Runs the tower, and compiles bidirectional attention, both with its keys split and without."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from disagg.kernels import kernels_for
 from disagg.kernels.interface import QuerySpan
 from disagg.runner.batch import Batch
 from disagg.runner.key_splits import SPAN_INTS, SPLIT_INTS
@@ -50,19 +51,12 @@ def count_accepted(drafts: Tensor, sampled: Tensor, limits: Tensor | None) -> Te
 
 def apply_leads(batch: Batch, states: RequestStates) -> None:
     """Moves each sequence's rows forward by its lead, in place. The step's state changes must have been applied."""
-    inputs = batch.inputs
-
-    def leads_at(table_offsets: Tensor) -> Tensor:
-        return states.leads.index_select(0, table_offsets // states.max_blocks)
-
+    inputs, kernels = batch.inputs, kernels_for(states.leads.device)
     is_real = batch.slot_mappings[0] >= states.block_sizes[0]  # padding must keep writing to block 0
-    row_leads = leads_at(inputs.table_offsets) * is_real
-    inputs.positions.add_(row_leads)
-    if len(inputs.rope_positions):
-        inputs.rope_positions.add_(row_leads)
+    for positions in filter(len, (inputs.positions, inputs.rope_positions)):
+        kernels.add_leads(positions, inputs.table_offsets, states.leads, states.max_blocks, is_real)
     for slots, table, block_size in zip(batch.slot_mappings, states.block_tables, states.block_sizes, strict=True):
-        blocks = table.index_select(0, inputs.table_offsets + inputs.positions // block_size)
-        slots.copy_((blocks * block_size + inputs.positions % block_size) * is_real)
+        kernels.find_slots(slots, inputs.positions, inputs.table_offsets, table, block_size, is_real)
 
     passes = (batch.attention[0], *(batch.last_layer_attention or ())[:1])  # all cache groups share their spans
     sections = [inputs.decode_splits.view(-1, SPLIT_INTS), inputs.sequences.view(-1, SPAN_INTS)]
@@ -70,7 +64,7 @@ def apply_leads(batch: Batch, states: RequestStates) -> None:
         sections.append(inputs.sample_splits.view(-1, SPLIT_INTS))
     sections += [metadata.shared.own_splits for metadata in passes if metadata.shared]
     for spans in sections:
-        spans[:, POSITION].add_(leads_at(spans[:, TABLE_OFFSET]))
+        kernels.add_leads(spans[:, POSITION], spans[:, TABLE_OFFSET], states.leads, states.max_blocks, None)
 
     if not inputs.positions.is_cuda:  # the CPU's attention reads a list of spans
         leads = states.leads.tolist()

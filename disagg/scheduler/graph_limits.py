@@ -3,7 +3,7 @@
 from disagg.scheduler.plan import MAX_DRAFT_ROWS, StepPlan
 
 MAX_PROMPTS_PER_GRAPH = 8
-LONG_CONTEXT = 8192  # from here on, a chunk is faster with dense attention, which runs eagerly
+LONG_CONTEXT = 8192  # from here on, a chunk may be faster with dense attention, which runs eagerly
 # At this hidden size, a step with more tokens takes longer to run than to launch, so it needs no graph.
 LAUNCH_BOUND_TOKENS, LAUNCH_BOUND_HIDDEN_SIZE = 1536, 4096
 MAX_DECODE_SIZE = 1024

@@ -14,7 +14,7 @@ from disagg.settings import EngineSettings
 DECAY = 0.9  # the acceptance rate is a moving average, which decays by this factor with each step
 # While drafts do not pay, a probe step has one anyway, to measure the acceptance rate. The number of steps between
 # probes doubles up to this.
-PROBE_STEPS = 32
+PROBE_STEPS = 64
 MIN_GAIN = 1.02  # a further draft must raise the predicted throughput by this factor
 
 

@@ -15,7 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from disagg.kernels.gpu.dense_attention import dense_attention, softmax_step
+from disagg.kernels.gpu import hopper
+from disagg.kernels.gpu.dense_attention import dense_attention, plan_first_chunks, softmax_step
 from disagg.kernels.gpu.device import (
     LARGE_SHARED_MEMORY,
     PDL,
@@ -25,7 +26,7 @@ from disagg.kernels.gpu.device import (
     wait_for_previous_kernel,
 )
 from disagg.kernels.gpu.packed import fma_pairs
-from disagg.kernels.interface import AttentionMetadata, QueryShape, SharedAttention
+from disagg.kernels.interface import AttentionMetadata, DenseRule, QueryShape, SharedAttention
 from disagg.kernels.specs import QKV, AttentionOptions
 from kv_transfer.tensor import KVTensor
 
@@ -34,8 +35,14 @@ ONE_WARP_PROGRAMS = 1056  # an H100 runs this many at once, and fewer leave its 
 SEQUENCE_PROGRAMS = 256  # a single decode is already at full speed with these
 PROMPT_PROGRAMS = 128  # about one per SM
 MERGE_PROGRAMS = 128  # per span; more would slow down the steps that have nothing to merge
+ALL_MERGE_PROGRAMS = 1024
 PROMPT_ROWS = 128  # rows per prefill tile, for head sizes up to 128
 MERGED_AT_ONCE = 32
+MIN_DENSE_TOKENS = 513  # below this, the paged kernel is about as fast, unless the context is long
+MIN_LONG_TOKENS = 64  # a shorter chunk is bound by reading its keys, or with MLA by expanding them
+PAGED_FLOPS = 450e12  # a second, with PROMPT_ROWS rows on an H100; smaller tiles are slower in proportion
+PAIRS_PER_HIDDEN_KEY = 430  # on so many pairs of one query head, dense attention saves what hiding a decode's key does
+LAYER_LAUNCH_SECONDS = 300e-6  # without a CUDA graph
 # Converts four fp8 values to bfloat16 with bit operations, several times faster than cvt. prmt sign-extends bytes.
 _FP8_TO_BF16 = tl.constexpr("""{
     .reg .b32 low, high;
@@ -106,6 +113,24 @@ def _splits_for(num_programs: int, shape: QueryShape, cache: KVTensor, tiling: T
     return max(1, int(num_programs // (num_kv_heads * cdiv(shape.heads // num_kv_heads, tiling.rows))))
 
 
+def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> DenseRule:
+    lengths = range(MIN_DENSE_TOKENS, max_tokens + 1)
+    is_latent = len(cache.values) == 1
+    if lengths and not is_latent and not plan_first_chunks(shape, cache, scale, lengths):
+        return DenseRule()
+    q = cache.values.new_empty(0, shape.heads, shape.dim, dtype=shape.dtype)
+    gains_when_short = is_latent or hopper.suits(q, shape.heads // cache.values.shape[1])
+    paged_flops = PAGED_FLOPS * _tiling(shape, cache, decode=False).rows / PROMPT_ROWS
+    pairs = int(LAYER_LAUNCH_SECONDS * paged_flops / (4 * shape.heads * shape.dim))
+    pairs_per_key = PAIRS_PER_HIDDEN_KEY * cache.values.shape[1] / shape.heads if _hides_decodes(shape, cache) else 0
+    return DenseRule(lengths, MIN_LONG_TOKENS if gains_when_short else MIN_DENSE_TOKENS, pairs, pairs_per_key)
+
+
+def _hides_decodes(shape: QueryShape, cache: KVTensor) -> bool:
+    """Hopper's prefill kernel fills its SM. The paged one is slower, but here it makes up for that beside decodes."""
+    return cache.scales is None and shape.dim <= 128
+
+
 class _PagedAttention(NamedTuple):
     """Launches the kernel for each kind of tile.
 
@@ -125,6 +150,9 @@ class _PagedAttention(NamedTuple):
         splits = metadata.prefill_splits
         num_tokens = tile_tokens(self._shape, self.cache)
         partial = self._new_partial(len(splits), num_tokens) if len(metadata.prefill_merges) else None
+        if self._suits_hopper():
+            hopper.attend_to_splits(self.q, self.out, partial, self.cache, metadata, self.options.scale)
+            return partial
         # At most one program per SM: the decode kernel cannot start until every prefill program has started.
         is_persistent = tiling.rows == PROMPT_ROWS and bool(len(metadata.decode_splits))
         self._launch(splits, tiling, partial, num_tokens, decode=False, is_persistent=is_persistent)
@@ -147,6 +175,14 @@ class _PagedAttention(NamedTuple):
         if has_prompts:
             self._launch(shared.prefix_splits, prefix_tiling, partial, 1, False, True, True, shared)
         return partial
+
+    def _suits_hopper(self) -> bool:
+        q, _, cache, metadata, options, sinks = self
+        if options.window or sinks is not None or (options.looks_ahead and metadata.lookahead is not None):
+            return False
+        if len(metadata.decode_splits) and _hides_decodes(self._shape, cache):
+            return False
+        return hopper.can_read(q, cache, metadata.block_size)
 
     @property
     def _shape(self) -> QueryShape:
@@ -206,7 +242,9 @@ def _merge_splits(partial: Tensor | None, out: Tensor, merges: Tensor) -> None:
         _, num_heads, dim = out.shape
         num_vectors, padded_dim = partial.shape[1], max(16, next_power_of_2(dim))
         num_warps = cdiv(padded_dim, 128)  # the fewest that hold a tile, as reductions across warps are slow
-        _merge_splits_kernel[(len(merges), min(num_vectors, MERGE_PROGRAMS))](
+        # Spans may be shorter than a tile, as are decodes without drafts, and idle programs take time too.
+        num_programs = min(num_vectors, MERGE_PROGRAMS, max(num_heads, ALL_MERGE_PROGRAMS // len(merges)))
+        _merge_splits_kernel[(len(merges), num_programs)](
             partial, out, merges, num_vectors, num_heads, dim, padded_dim, MERGED_AT_ONCE, num_warps=num_warps, **PDL
         )
 

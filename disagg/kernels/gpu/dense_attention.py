@@ -1,10 +1,10 @@
-"""Attention for long prefill chunks over contiguous K and V, which is faster than paged attention.
+"""Attention for long prefill chunks one at a time, which is faster than the paged kernel's tiles.
 
 A prompt's first chunk uses cuDNN, which takes tens of milliseconds to plan each new length. So lengths are rounded up
 to buckets that are planned at startup. Attention is causal, so the padding rows do not affect real tokens.
 
-Later chunks and MLA use a Triton kernel, which takes any length. Earlier KV is gathered from the paged cache (and for
-MLA, expanded into heads) in pieces of PIECE_BYTES, to limit the temporary memory.
+Later chunks and MLA use kernels that take any length. Hopper's read the paged cache (see hopper/). Otherwise, earlier
+KV is gathered from it (and for MLA, expanded into heads) in pieces of PIECE_BYTES, to limit the temporary memory.
 """
 
 import math
@@ -18,31 +18,31 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from disagg.kernels.gpu import hopper
 from disagg.kernels.gpu.device import LARGE_SHARED_MEMORY, Tiling
 from disagg.kernels.interface import AttentionMetadata, QueryShape, QuerySpan
 from disagg.kernels.specs import QKV
 from kv_transfer.tensor import KVTensor
 
-MIN_DENSE_TOKENS = 513  # below this, the paged kernel is about as fast
 PIECE_BYTES = 64 << 20
+MAX_FP8_TOKENS = 512  # each tile converts the fp8 that it reads, so a longer chunk gains by gathering it once
+MIN_PIECE_KEYS = 8192  # MLA expands only as many heads at once as leave room for this many keys
 GATHERED_AT_ONCE = 16
 
 
-def prepare_dense(shape: QueryShape, cache: KVTensor, scale: float, max_tokens: int) -> range:
-    parts, num_kv_heads = cache.values.shape[:2]
-    lengths = range(MIN_DENSE_TOKENS, max_tokens + 1)
-    if not lengths or parts == 1:  # MLA does not use cuDNN
-        return lengths
+def plan_first_chunks(shape: QueryShape, cache: KVTensor, scale: float, lengths: range) -> bool:
+    """Builds cuDNN's plans. Returns False if it cannot take this shape."""
+    num_kv_heads, max_tokens = cache.values.shape[1], lengths[-1]
     qkv = cache.values.new_zeros(_bucket(max_tokens), shape.heads + 2 * num_kv_heads, shape.dim, dtype=shape.dtype)
     q, k, v = qkv.split([shape.heads, num_kv_heads, num_kv_heads], 1)
     views = [_bucket_view(x, QuerySpan(0, max_tokens, 0, 0)) for x in (q, k, v)]
     params = torch.backends.cuda.SDPAParams(*views, None, 0, True, True)  # type: ignore[call-arg, arg-type]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         if not torch.backends.cuda.can_use_cudnn_attention(params):
-            return range(0)
+            return False
     for length in {_bucket(length) for length in lengths}:
         _cudnn_attention((q, k, v), QuerySpan(0, length, 0, 0), scale)
-    return lengths
+    return True
 
 
 def spare_rows(metadata: AttentionMetadata) -> int:
@@ -54,10 +54,17 @@ def dense_attention(qkv: QKV, cache: KVTensor, metadata: AttentionMetadata, span
     if not span.position:
         return _cudnn_attention(qkv, span, scale)
     q, k, v = (x[span.rows] for x in qkv if x is not None)
-    softmax = _RunningSoftmax(q, None, span.position, q.shape[2], scale)
-    for first_key, (keys, values) in _pieces([k, v], cache, metadata, span, token_bytes=2 * k[0].nbytes):
-        softmax.add(first_key, keys, None, values)
-    return softmax.out
+    out, num_keys = q.new_empty(q.shape), span.position + span.length
+    if (cache.scales is None or span.length <= MAX_FP8_TOKENS) and hopper.can_read(q, cache, metadata.block_size):
+        block_table = metadata.block_tables[span.table_offset :]
+        attention = hopper.SpanAttention([q], out, k.shape[1], num_keys, scale)
+        attention.read_cache(cache, block_table, metadata.block_size, span.position)
+        return out
+    piece_keys = max(1, PIECE_BYTES // (2 * k[0].nbytes))
+    softmax = _start_softmax([q], out, k.shape[1], min(piece_keys, num_keys), scale)
+    for first_key, (keys, values) in _pieces([k, v], cache, metadata, span, piece_keys):
+        softmax.read_piece([values, keys], span.position - first_key, first_key + len(keys) == num_keys)
+    return out
 
 
 def expanded_attention(
@@ -71,12 +78,31 @@ def expanded_attention(
 ) -> Tensor:
     q_nope, q_rope = (x[span.rows] for x in q)
     _, num_heads, nope_dim = q_nope.shape
-    width, rank = kv_up.shape
-    softmax = _RunningSoftmax(q_nope, q_rope, span.position, width // num_heads - nope_dim, scale)
-    for first_key, (piece,) in _pieces([latents[span.rows]], cache, metadata, span, width * kv_up.itemsize):
-        heads = (piece[:, 0, :rank] @ kv_up.T).view(len(piece), num_heads, -1)
-        softmax.add(first_key, heads[..., :nope_dim], piece[..., rank:], heads[..., nope_dim:])
-    return softmax.out
+    head_up = kv_up.unflatten(0, (num_heads, -1))
+    _, width, rank = head_up.shape
+    out, num_keys = q_nope.new_empty(span.length, num_heads, width - nope_dim), span.position + span.length
+    vectors_per_piece = PIECE_BYTES // (width * kv_up.itemsize)
+    heads_at_once = min(max(1, vectors_per_piece // min(num_keys, MIN_PIECE_KEYS)), num_heads)
+    piece_keys = vectors_per_piece // heads_at_once
+    for first_head in range(0, num_heads, heads_at_once):
+        heads = slice(first_head, first_head + heads_at_once)
+        up = head_up[heads]
+        queries = [q_nope[:, heads], q_rope[:, heads]]
+        softmax = _start_softmax(queries, out[:, heads], len(up), min(piece_keys, num_keys), scale)
+        for first_key, (piece,) in _pieces([latents[span.rows]], cache, metadata, span, piece_keys):
+            expanded = (piece[:, 0, :rank] @ up.flatten(0, 1).T).view(len(piece), len(up), width)
+            parts = [expanded[..., nope_dim:], expanded[..., :nope_dim], piece[..., rank:]]
+            softmax.read_piece(parts, span.position - first_key, first_key + len(piece) == num_keys)
+    return out
+
+
+def _start_softmax(
+    q: list[Tensor], out: Tensor, num_kv_heads: int, num_keys: int, scale: float
+) -> "hopper.SpanAttention | _RunningSoftmax":
+    is_usual_latent = [each.shape[2] for each in (*q, out)] == [128, 64, 128]
+    if (len(q) == 1 or is_usual_latent) and hopper.suits(out, out.shape[1] // num_kv_heads):
+        return hopper.SpanAttention(q, out, num_kv_heads, num_keys, scale)
+    return _RunningSoftmax(q, out, scale)
 
 
 def _cudnn_attention(qkv: QKV, span: QuerySpan, scale: float) -> Tensor:
@@ -105,7 +131,7 @@ def _bucket_view(x: Tensor, span: QuerySpan) -> Tensor:
 
 
 def _pieces(
-    own: list[Tensor], cache: KVTensor, metadata: AttentionMetadata, span: QuerySpan, token_bytes: int
+    own: list[Tensor], cache: KVTensor, metadata: AttentionMetadata, span: QuerySpan, size: int
 ) -> Iterator[tuple[int, list[Tensor]]]:
     """Yields a span's context in pieces: (first position, [K, V] or [latent]), each tensor [keys, kv_heads, dim].
 
@@ -113,7 +139,6 @@ def _pieces(
     """
     parts, num_kv_heads, num_slots, _ = cache.values.shape
     dim = cache.dim
-    size = max(1, PIECE_BYTES // token_bytes)
     for start in range(0, span.position, size):
         num_keys = min(size, span.position - start)
         piece = own[0].new_empty(parts, num_kv_heads, num_keys, dim)
@@ -127,28 +152,23 @@ def _pieces(
 
 
 class _RunningSoftmax:
-    """Accumulates the attention of q [rows, heads, dim] over pieces of KV, which must be added in order.
+    """`hopper.SpanAttention` for any GPU, dtype and head size. With MLA, q and k have a second part, for RoPE."""
 
-    With MLA, queries and keys have a separate RoPE part, and all heads share the key's.
-    """
-
-    def __init__(self, q: Tensor, q_rope: Tensor | None, position: int, value_dim: int, scale: float) -> None:
-        num_rows, num_heads, dim = q.shape
-        self.out = q.new_zeros(num_rows, num_heads, value_dim)
-        self._log2_sums = q.new_full((num_heads, num_rows), -1e30, dtype=torch.float32)
-        self._position = position
+    def __init__(self, q: list[Tensor], out: Tensor, scale: float) -> None:
+        num_rows, num_heads, value_dim = out.shape
+        self._log2_sums = out.new_full((num_heads, num_rows), -1e30, dtype=torch.float32)
         self._log2_scale = scale * math.log2(math.e)
-        self._tiling = _tiling(max(dim, value_dim), q.dtype, is_latent=q_rope is not None)
-        self._by_row = [_descriptor(x, self._tiling.rows) for x in (q, q_rope, self.out)]
+        self._tiling = _tiling(max(q[0].shape[2], value_dim), out.dtype, is_latent=len(q) > 1)
+        self._by_row = [_descriptor(x, self._tiling.rows) for x in (out.zero_(), *q, None)[:3]]
 
-    def add(self, first_key: int, k: Tensor, k_rope: Tensor | None, v: Tensor) -> None:
-        """Adds the keys from position `first_key` on. Each tensor is [keys, heads, dim], with its own heads and dim."""
-        num_rows, num_heads, _ = self.out.shape
+    def read_piece(self, parts: list[Tensor], position: int, is_last: bool) -> None:
+        num_heads, num_rows = self._log2_sums.shape
+        num_keys, num_kv_heads, _ = parts[0].shape
         rows, keys, warps, stages = self._tiling
-        by_key = [_descriptor(x, keys) for x in (k, k_rope, v)]
+        by_key = [_descriptor(x, keys) for x in (*parts, None)[:3]]
         _flash_attention_kernel[(cdiv(num_rows, rows) * num_heads,)](
-            *self._by_row, *by_key, self._log2_sums, num_rows, len(k), self._position - first_key, self._log2_scale,
-            num_heads, num_heads // k.shape[1], rows, keys, num_warps=warps, num_stages=stages,
+            *self._by_row, *by_key, self._log2_sums, num_rows, num_keys, position, self._log2_scale, num_heads,
+            num_heads // num_kv_heads, rows, keys, num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
 
@@ -191,15 +211,15 @@ def _gather_kernel(
     tl.store(out + (head * num_keys + key) * DIM + column, values, mask)
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_keys", "diagonal"])
+@triton.jit(do_not_specialize=["num_rows", "num_keys", "diagonal", "num_heads"])
 def _flash_attention_kernel(
-    q: tl.tensor, q_rope: tl.tensor, out: tl.tensor, k: tl.tensor, k_rope: tl.tensor, v: tl.tensor,
+    out: tl.tensor, q: tl.tensor, q_rope: tl.tensor, v: tl.tensor, k: tl.tensor, k_rope: tl.tensor,
     log2_sums: tl.tensor, num_rows: tl.tensor, num_keys: tl.tensor, diagonal: tl.tensor, log2_scale: tl.tensor,
-    HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    num_heads: tl.tensor, GROUP_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Row i sees keys 0 to i + diagonal. The last rows have the most work, so they are scheduled first."""
-    first_row = (tl.cdiv(num_rows, ROWS) - 1 - tl.program_id(0) // HEADS) * ROWS
-    head = tl.program_id(0) % HEADS
+    first_row = (tl.cdiv(num_rows, ROWS) - 1 - tl.program_id(0) // num_heads) * ROWS
+    head = tl.program_id(0) % num_heads
     row = first_row + tl.arange(0, ROWS)
     query = _load_tile(q, first_row, head)
     if q_rope is not None:

@@ -48,7 +48,7 @@ class LayerDrafter(NetworkDrafter):
     def _earlier_hidden(self, batch: Batch) -> Tensor:
         """The hidden state of the token before each row, [tokens, *hidden_shape]."""
         metadata = batch.attention[self._hidden_group]
-        positions = (batch.inputs.positions - 1).clamp(min=0)
-        blocks = metadata.block_tables.index_select(0, batch.inputs.table_offsets + positions // metadata.block_size)
-        slots = blocks * metadata.block_size + positions % metadata.block_size
+        slots = batch.inputs.positions - 1
+        table = (metadata.block_tables, metadata.block_size)
+        self._model.kernels.find_slots(slots, slots, batch.inputs.table_offsets, *table, None)
         return self._hidden_states.index_select(0, slots).reshape(len(slots), *self._model.hidden_shape)

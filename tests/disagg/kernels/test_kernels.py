@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import dense_attention
 from disagg.kernels.gpu.device import HAS_FP8
-from disagg.kernels.interface import KeySplit, Penalties, QueryShape, SamplingOptions
+from disagg.kernels.interface import DenseRule, KeySplit, Penalties, QueryShape, SamplingOptions
 from disagg.kernels.specs import (
     GELU,
     SILU,
@@ -118,7 +118,7 @@ def paged(spans, block_size, tile_tokens, dense=range(0), target_splits=8, table
     states = RequestStates(SETTINGS, (block_size,), torch.device(DEVICE))
     states.update_device(torch.tensor(states.update(StepPlan(chunks, new)), dtype=torch.int32, device=DEVICE))
     decodes = key_splits.Splitter.for_decodes(target_splits, max(1, target_splits // 3))
-    builder = BatchBuilder(BatchLayout(states, tile_tokens, decodes, target_splits, dense_lengths=dense), chunks)
+    builder = BatchBuilder(BatchLayout(states, tile_tokens, decodes, target_splits, dense=DenseRule(dense)), chunks)
     packed = torch.from_numpy(builder.pack(builder.shape, [])).to(DEVICE)
     return builder.view(packed, builder.shape, False, 0), (sum(counts) + 1) * block_size
 
@@ -268,7 +268,7 @@ def test_gated_delta_rule_with_snapshots(shape, dtype):
 def test_dense_attention_at_lengths_between_buckets(spans):
     shape, rows = QueryShape(8, 128, DTYPE), sum(length for _, length in spans)
     cache = KVTensor(noise(2, 2, 4096, 128), None)
-    batch, _ = paged(spans, 16, gpu.tile_tokens(shape, cache), gpu.prepare_dense(shape, cache, 0.1, 1024))
+    batch, _ = paged(spans, 16, gpu.tile_tokens(shape, cache), gpu.prepare_dense(shape, cache, 0.1, 1024).lengths)
     assert batch.attention[0].dense_prefills
     qkv = gpu.linear(noise(rows, 64), noise(12 * 128, 64, scale=0.1), None, gpu.spare_rows(batch.attention[0]))
     q, k, v = qkv.view(rows, 12, 128).split([8, 2, 2], 1)
@@ -311,6 +311,20 @@ def test_expanded_attention_equals_the_absorbed_form(monkeypatch, rank, nope, ro
     for kernels, span in itertools.product((gpu, reference), metadata.dense_prefills):
         got = kernels.expanded_attention(q, latents, kv_up, cache, metadata, span, scale)
         assert_close(got, expected[span.rows], 0.02)
+
+
+def test_leads_move_positions_and_their_slots():
+    spans = torch.stack([torch.randint(40, (300,)), 8 * torch.randint(5, (300,))], 1).int().to(DEVICE)
+    leads, table = (torch.randint(9, (size,), dtype=torch.int32, device=DEVICE) for size in (5, 40))
+    for is_real in (None, torch.rand(300, device=DEVICE) < 0.7):
+        results = []
+        for kernels in (gpu, reference):
+            positions, offsets = spans.clone().T
+            kernels.add_leads(positions, offsets, leads, 8, is_real)
+            slots = positions - 1
+            kernels.find_slots(slots, slots, offsets.contiguous(), table, 7, is_real)
+            results.append(torch.stack([positions, slots]))
+        assert torch.equal(*results) and not torch.equal(results[0][0], spans[:, 0])
 
 
 def test_a_seed_picks_the_same_token_on_every_device():

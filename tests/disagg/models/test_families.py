@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from disagg.cache.groups import CacheGroups
 from disagg.checkpoint.hub import read_config
 from disagg.kernels import reference
+from disagg.kernels.interface import DenseRule
 from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.models.base import UnsupportedModel
@@ -129,7 +130,7 @@ def test_latent_attention_sends_the_latent_and_not_the_heads(tiny):
 
 
 def test_latent_attention_expands_long_chunks_beside_absorbed_ones(tiny, monkeypatch):
-    monkeypatch.setattr(reference, "prepare_dense", lambda *_: range(30, 129))
+    monkeypatch.setattr(reference, "prepare_dense", lambda *_: DenseRule(range(30, 129)))
     monkeypatch.setattr(reference, "expanded_attention", expanded := Mock(wraps=reference.expanded_attention))
     with local_stack(tiny("deepseek-v3"), {"colocated-0": {}}) as stack:
         expanded.reset_mock()
