@@ -91,15 +91,16 @@ def load_scales(
     BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Loads a tile's scales and zero points, [n, BLOCK_K // RUN]. Columns past K repeat the last group."""
-    run_start = tl.minimum(offset + tl.arange(0, BLOCK_K // RUN) * RUN, K - 1)
+    run_start = tl.minimum(offset + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN, K - 1)
     group = run_start // GROUP_SIZE if group_index is None else tl.load(group_index + matrix * K + run_start)
     first = scale_row.to(tl.int64)[:, None] * GROUPS
-    scale_index = first + group[None, :]
+    scale_index = first + group
     if scales.dtype.element_ty.is_uint8():  # MXFP4: load a brick's four exponents as one int32
         brick = offset // _BRICK_COLUMNS + tl.arange(0, BLOCK_K // _BRICK_COLUMNS)[None, :]
         words = tl.load(scales.to(tl.pointer_type(tl.int32)) + first // 4 + tl.minimum(brick, GROUPS // 4 - 1))
-        exponents = tl.join(tl.join(words << 23, words << 7), tl.join(words << 15, words >> 1)) & 0x7F800000
-        scale = tl.reshape(exponents, scale_index.shape).to(tl.float32, bitcast=True)
+        pairs = tl.join(words << 7, words >> 1) & 0x7F807F80
+        exponents = tl.permute(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), (0, 1, 3, 2))
+        scale = tl.reshape(exponents, scale_index.shape).to(tl.bfloat16, bitcast=True)
     else:
         scale = tl.load(scales + scale_index)
     return scale, tl.full([], 8, tl.uint8) if zeros is None else tl.load(zeros + scale_index)
@@ -119,12 +120,14 @@ def scale_values(tile: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.co
     """Dequantizes the results of `load_values` and `load_scales`. The caller must multiply by `deferred_scale`."""
     runs = tl.reshape(tile, (tile.shape[0], scale.shape[1], tile.shape[1] // scale.shape[1]))
     runs = center_values(runs, zero[:, :, None] if len(zero.shape) else zero, KIND)
-    scale = scale.to(tl.float32)[:, :, None]
+    scale = scale[:, :, None]
     if KIND == "fp8":
-        runs = (runs.to(tl.float32) * scale).to(tile.dtype)
+        runs = (runs.to(tl.float32) * scale.to(tl.float32)).to(tile.dtype)
     else:
         if KIND == "mxfp4" and tile.dtype.is_bf16():
-            scale *= 2.0**126 / deferred_scale(KIND, tile.dtype)
+            scale *= tl.full([], 2.0**126 / deferred_scale(KIND, tile.dtype), tl.bfloat16)
+        else:
+            scale = scale.to(tl.float32)
         runs = fma_pairs(runs, scale.to(tile.dtype), tl.zeros([], tile.dtype))
     return tl.reshape(runs, tile.shape)
 
@@ -172,6 +175,10 @@ def _float_pairs(words: tl.tensor, SHIFT: tl.constexpr, KIND: tl.constexpr, DTYP
     if KIND == "int4":
         bias = tl.full(words.shape, 0x43004300 if DTYPE.is_bf16() else 0x64006400, tl.int32)
         pairs = _mask_and_merge(words >> SHIFT, 0x000F000F, bias)
+    elif DTYPE.is_bf16() and SHIFT < 12:  # one multiplication copies the nibble to both the sign and the exponent
+        LOW: tl.constexpr = SHIFT if SHIFT < 6 else SHIFT - 6
+        nibbles = (words >> (SHIFT - LOW)) & (0x000F000F << LOW)
+        pairs = nibbles * (0x1040 >> LOW) & -0x7E3F7E40
     else:
         PLACE: tl.constexpr = 6 if DTYPE.is_bf16() else 9  # where the nibble's mantissa bit goes
         moved = words << (PLACE - SHIFT) if PLACE >= SHIFT else words >> (SHIFT - PLACE)
