@@ -1,7 +1,7 @@
 """GPU capabilities, and helpers for programmatic dependent launch (PDL).
 
 From Hopper on, PDL lets a kernel start before the previous one has finished. A kernel that is launched with **PDL must
-call `wait_for_previous_kernel` before it touches any memory other than constants, such as weights.
+call `wait_for_previous_kernel` before it touches any memory other than constants, such as weights, or by `load_early`.
 """
 
 from functools import cache
@@ -55,6 +55,16 @@ def run_beside_previous_kernel() -> tl.tensor:
         if is_spare:
             gdc_wait()
     return is_spare
+
+
+@triton.jit
+def load_early(pointers: tl.tensor, mask: tl.tensor = None, other: tl.tensor = None) -> tl.tensor:
+    """Loads what was written before the previous kernel, without waiting for that kernel.
+
+    This is safe because a kernel lets the next one start only after its own wait. The load bypasses L1, which may be
+    stale.
+    """
+    return tl.load(pointers, mask, other, cache_modifier=".cg")
 
 
 @triton.jit

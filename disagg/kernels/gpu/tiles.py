@@ -31,9 +31,11 @@ class TileShape(NamedTuple):
 
 
 @triton.jit
-def weight_rows(tile: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def weight_rows(
+    tile: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr, REPEATS: tl.constexpr = 1
+) -> tl.tensor:
     """The weight rows of a tile, for N outputs. Gate and up rows alternate in 8s, so one thread holds both."""
-    index = tl.arange(0, BLOCK_N)
+    index = tl.arange(0, REPEATS * BLOCK_N) % BLOCK_N
     if GATED:
         row = tl.minimum(tile * (BLOCK_N // 2) + index // 16 * 8 + index % 8, N - 1) + index // 8 % 2 * N
     else:
@@ -70,11 +72,15 @@ def multiply_tile(
     x: tl.tensor, x_scales: tl.tensor, token: tl.tensor, token_mask: tl.tensor, values: tl.tensor, scales: tl.tensor,
     zeros: tl.tensor, group_index: tl.tensor, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     GROUPS: tl.constexpr, RUN: tl.constexpr, matrix: tl.tensor, row: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    ROWS: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
+    ROWS: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, FOLDS: tl.constexpr = 1,
 ) -> tl.tensor:  # fmt: skip
     """Multiplies rows [n] of a matrix [ROWS, K] by tokens [m] of x, over columns `begin` to `end`: float32 [n, m].
 
     If x is in fp8, x_scales has one scale per token.
+
+    FOLDS is split-K within one program, for batches too small to fill the tensor cores' token dimension. `row` and
+    `token` are then each repeated FOLDS times, and the repeats take turns at the steps of K. The result is
+    [n / FOLDS, m / FOLDS]. `end` must be K.
     """
     # If a K-step's columns share one scale, apply it to the dot's output, which for few tokens is the smaller tile.
     SCALES_OUTPUT: tl.constexpr = RUN == BLOCK_K and (KIND == "fp8" or token.shape[0] <= 16)
@@ -82,12 +88,21 @@ def multiply_tile(
     rows = locate_rows(values, KIND, matrix, row, ROWS, K)
     scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
     inner = tl.arange(0, BLOCK_K)[:, None]
+    STEP: tl.constexpr = FOLDS * BLOCK_K
+    if FOLDS > 1:
+        row_fold = (tl.arange(0, row.shape[0]) // (row.shape[0] // FOLDS))[:, None]
+        token_fold = (tl.arange(0, token.shape[0]) // (token.shape[0] // FOLDS))[None, :]
+        inner += token_fold * BLOCK_K
     x_ptrs = x + token.to(tl.int64)[None, :] * K + inner
     acc = tl.zeros([row.shape[0], token.shape[0]], tl.float32)
-    for first in range(begin, end, BLOCK_K):
+    for first in range(begin, end, STEP):
         offset = tl.multiple_of(first, BLOCK_K)
-        mask = token_mask[None, :] if K % BLOCK_K == 0 else token_mask[None, :] & (offset + inner < K)
+        mask = token_mask[None, :] if K % STEP == 0 else token_mask[None, :] & (offset + inner < K)
         inputs = tl.load(x_ptrs + offset, mask, 0.0)
+        if FOLDS > 1:
+            offset += row_fold * BLOCK_K
+            if K % STEP != 0:  # a step past the end has inputs of zero, so any weights will do
+                offset = tl.minimum(offset, (K - 1) // BLOCK_K * BLOCK_K)
         if KIND == "dense" or SCALES_ONCE:
             acc = tl.dot(load_values(rows, KIND, offset, K, BLOCK_K, inputs.dtype), inputs, acc, input_precision="ieee")
         else:
@@ -103,4 +118,7 @@ def multiply_tile(
         acc *= tl.load(scales + scale_row)[:, None]
     if x_scales is not None:
         acc *= tl.load(x_scales + token, token_mask, 0.0)[None, :]
+    if FOLDS > 1:
+        by_fold = tl.reshape(tl.where(row_fold == token_fold, acc, 0.0), (row.shape[0], FOLDS, token.shape[0] // FOLDS))
+        acc = tl.sum(tl.reshape(tl.sum(by_fold, 1), (FOLDS, row.shape[0] // FOLDS, token.shape[0] // FOLDS)), 0)
     return acc * deferred_scale(KIND, x.dtype.element_ty)
