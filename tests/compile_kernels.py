@@ -203,7 +203,7 @@ def uses():
         Inboxes(InboxLayout(8, 2, 4096), 0, inbox, [inbox.data_ptr()] * 8).all_reduce(x, (x[0], 1e-6), two_shot=True)
 
     def route():
-        for tokens in (4, 512):
+        for tokens in (4, 64, 1024):
             gpu.float32_linear(empty(tokens, 4096, dtype="bfloat16"), torch.empty(256, 4096))
         gpu.route(torch.empty(16, 4, 128), None, Routing(8, "softmax", True, 1.0, 1, 1))
         gpu.route(torch.empty(28, 4, 256), torch.empty(256), Routing(8, "sigmoid", True, 2.5, 8, 4))

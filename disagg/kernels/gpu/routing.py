@@ -7,19 +7,22 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from disagg.kernels import reference
-from disagg.kernels.gpu.device import PDL, prefetch, wait_for_previous_kernel
+from disagg.kernels.gpu.device import PDL, wait_for_previous_kernel
 from disagg.kernels.specs import Routing
 
-FEW_TOKENS = 256
+FEW_TOKENS = 512  # up to here the GEMM has too few tiles, and splits K into many short parts
+FEW_OUTPUTS = 128 * 256  # up to here a program loads its whole part at once
+_TAKEN = tl.constexpr(-(2**31))  # below the `ordered_bits` of every score
 
 
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == torch.float32:
         return reference.float32_linear(x, weight, bias)
     (m, k), n = x.shape, len(weight)
-    block_m, block_n, block_k, part_columns = 16, 16, 256, 256  # few outputs, so use split-K
-    if m > FEW_TOKENS:
-        block_m, block_n, block_k, part_columns = 64, min(64, max(16, next_power_of_2(n))), 64, 2048
+    part_columns = 256 if m <= FEW_TOKENS else 2048
+    block_m, block_n, block_k = 16 if m <= 16 else 32, 32, part_columns
+    if m > FEW_TOKENS or m * n > FEW_OUTPUTS:
+        block_m, block_n, block_k = 64, min(64, max(16, next_power_of_2(n))), 64
     num_parts = cdiv(k, part_columns)
     out = weight.new_empty(num_parts, m, n)
     _float32_linear_kernel[(cdiv(n, block_n), cdiv(m, block_m), num_parts)](
@@ -38,7 +41,7 @@ def route(logits: Tensor, choice_bias: Tensor | None, routing: Routing) -> tuple
     _route_kernel[(num_tokens,)](
         logits, choice_bias, expert_ids, weights, float(routing.scale), num_parts, routing.scoring, routing.normalize,
         num_groups, next_power_of_2(num_groups), group_size, next_power_of_2(group_size), routing.top_groups,
-        routing.top_k, next_power_of_2(routing.top_k), num_warps=1, **PDL,
+        routing.top_k, num_warps=1, **PDL,
     )  # fmt: skip
     return expert_ids, weights
 
@@ -51,20 +54,36 @@ def _float32_linear_kernel(
     """Splits each float32 weight into a high and a low 16-bit part, so that the tensor cores can be used."""
     column = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
-    inner = tl.arange(0, BLOCK_K)
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    cache_lines = tl.minimum(tl.program_id(2) * PART + tl.arange(0, 8) * 32, K - 1)[None, :]
-    prefetch(weight + tl.minimum(column, N - 1) * K + cache_lines)
-    wait_for_previous_kernel()
-    for step in range(0, PART, BLOCK_K):
-        offset = tl.program_id(2) * PART + step
-        inputs = tl.load(x + token * K + offset + inner[:, None], (token < m) & (inner[:, None] < K - offset), 0.0)
-        tile = tl.load(weight + column * K + offset + inner[None, :], (column < N) & (inner[None, :] < K - offset), 0.0)
-        high = tile.to(inputs.dtype)
-        acc = tl.dot((tile - high.to(tl.float32)).to(inputs.dtype), inputs, tl.dot(high, inputs, acc))
+    inner = tl.program_id(2) * PART + tl.arange(0, BLOCK_K)
+    x_ptrs = x + token * K + inner[:, None]
+    if PART <= BLOCK_K:
+        # One step, whose weights load while the previous kernel runs. High and low parts alternate in 8s of rows.
+        index = tl.arange(0, 2 * BLOCK_N)[:, None]
+        row = tl.program_id(0) * BLOCK_N + index // 16 * 8 + index % 8
+        tile = tl.load(weight + row * K + inner[None, :], (row < N) & (inner < K)[None, :], 0.0)
+        high = tile.to(x.dtype.element_ty)
+        halves = tl.where(index // 8 % 2 == 0, high, (tile - high.to(tl.float32)).to(high.dtype))
+        wait_for_previous_kernel()
+        acc = tl.dot(halves, tl.load(x_ptrs, (token < m) & (inner < K)[:, None], 0.0))
+        acc = tl.reshape(tl.sum(tl.reshape(acc, (BLOCK_N // 8, 2, 8, BLOCK_M)), 1), (BLOCK_N, BLOCK_M))
+    else:
+        wait_for_previous_kernel()
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        for step in range(0, PART, BLOCK_K):
+            inputs = tl.load(x_ptrs + step, (token < m) & (inner + step < K)[:, None], 0.0)
+            tile = tl.load(weight + column * K + step + inner[None, :], (column < N) & (inner + step < K)[None, :], 0.0)
+            high = tile.to(inputs.dtype)
+            acc = tl.dot((tile - high.to(tl.float32)).to(inputs.dtype), inputs, tl.dot(high, inputs, acc))
     if bias is not None:
         acc += tl.load(bias + column, (column < N) & (tl.program_id(2) == 0), 0.0)
     tl.store(out + (tl.program_id(2) * m + token) * N + column, acc, (token < m) & (column < N))
+
+
+@triton.jit
+def ordered_bits(scores: tl.tensor) -> tl.tensor:
+    """Maps float32 to int32 in the same order. A warp finds the largest integer with one instruction."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
@@ -72,7 +91,7 @@ def _route_kernel(
     logits: tl.tensor, choice_bias: tl.tensor, expert_ids: tl.tensor, weights: tl.tensor, scale: tl.tensor,
     PARTS: tl.constexpr, SCORING: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED_GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    TOP_K: tl.constexpr, PADDED_TOP_K: tl.constexpr,
+    TOP_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per token. It views the scores as [groups, experts per group], and takes the argmax TOP_K times."""
     token = tl.program_id(0).to(tl.int64)
@@ -108,16 +127,14 @@ def _route_kernel(
         )
         choice = tl.where(tl.sum(is_ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, choice, float("-inf"))
 
-    lane = tl.arange(0, PADDED_TOP_K)
-    chosen_ids = tl.zeros([PADDED_TOP_K], tl.int32)
-    chosen_weights = tl.zeros([PADDED_TOP_K], tl.float32)
+    # A padding row's scores may be NaN. As integers they still have an order, so the row gets valid experts.
+    keys = tl.where(is_real, tl.maximum(ordered_bits(choice), _TAKEN + 1), _TAKEN)
+    rank = tl.full(keys.shape, TOP_K, tl.int32)
     for index in tl.static_range(TOP_K):
-        # A padding row's scores may be NaN. It then gets the last expert, which is at least a valid id.
-        best = tl.min(tl.where(choice == tl.max(choice), expert, GROUPS * GROUP_SIZE - 1))
-        chosen_ids = tl.where(lane == index, best, chosen_ids)
-        chosen_weights = tl.where(lane == index, tl.sum(tl.where(expert == best, scores, 0.0)), chosen_weights)
-        choice = tl.where(expert == best, float("-inf"), choice)
+        is_best = expert == tl.min(tl.where(keys == tl.max(keys), expert, GROUPS * GROUP_SIZE))
+        rank = tl.where(is_best, index, rank)
+        keys = tl.where(is_best, _TAKEN, keys)
     if NORMALIZE:
-        chosen_weights /= tl.sum(chosen_weights) + 1e-20
-    tl.store(expert_ids + token * TOP_K + lane, chosen_ids, lane < TOP_K)
-    tl.store(weights + token * TOP_K + lane, chosen_weights * scale, lane < TOP_K)
+        scores /= tl.sum(tl.where(rank < TOP_K, scores, 0.0)) + 1e-20
+    tl.store(expert_ids + token * TOP_K + rank, expert, rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, scores * scale, rank < TOP_K)

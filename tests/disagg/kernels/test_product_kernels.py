@@ -1,7 +1,6 @@
 """Products with quantized weights, routing and experts: the Triton kernels against the torch ones."""
 
 import math
-import sys
 
 import pytest
 import torch
@@ -105,7 +104,7 @@ def test_experts_of_which_this_rank_has_some(tokens, activation):
 
 
 def check_few_tokens(matrices, tokens, top_k, shard=None, tolerance=0.01):
-    """With biases, which only one part of a split-K GEMM may add, and with each kind of epilogue."""
+    """With biases, which a folded GEMM must add only once, and with each kind of epilogue."""
     count, hidden, width = matrices[1].shape
     x, residual, shared = (noise(tokens, hidden) for _ in range(3))
     weights, chosen = torch.rand(tokens, shard[1] if shard else count, device=DEVICE).topk(top_k)
@@ -118,17 +117,34 @@ def check_few_tokens(matrices, tokens, top_k, shard=None, tolerance=0.01):
     assert_close(result, keep * residual.float() + 0.5 * (routed + shared), tolerance)
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("mxfp4", 1), (None, 2)])
-def test_few_tokens_split_both_of_the_experts_gemms(monkeypatch, name, tokens):
-    monkeypatch.setattr(sys.modules[gpu.experts.__module__], "MIN_PART_COLUMNS", 64)
-    shapes = (4, 2 * 160, 288), (4, 288, 160)
+@pytest.mark.parametrize(
+    ("name", "tokens", "hidden", "width"),
+    [
+        ("mxfp4", 1, 2144, 32),
+        ("fp8 by block", 2, 32, 1152),
+        ("int4 in scattered groups", 1, 1120, 16),
+        (None, 2, 1024, 8),
+    ],
+)
+def test_few_tokens_fold_the_experts_gemms(name, tokens, hidden, width):
+    """Two or four folds, of a depth that they divide unevenly or evenly."""
+    shapes = (4, 2 * width, hidden), (4, hidden, width)
     check_few_tokens([packed(name, *shape) if name else noise(*shape, scale=0.1) for shape in shapes], tokens, 1)
+
+
+def test_an_expert_with_more_pairs_than_a_folded_tile_holds():
+    x, gate_up, down = noise(7, 1024), noise(2, 16, 1024, scale=0.05), noise(2, 1024, 8)
+    chosen = torch.tensor([1, 1, 0, 1, 1, 1, 1], device=DEVICE)[:, None]
+    rest = (chosen, torch.ones(7, 1, device=DEVICE), SILU, None, (0, 64))
+    assert_close(
+        gpu.experts(x, gate_up, down, *rest), reference.experts(x.float(), gate_up.float(), down.float(), *rest)
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "hidden", "width", "top_k"),
-    [("mxfp4", 2880, 2880, 4), ("mxfp4", 4096, 512, 6), ("fp8 by block", 4096, 1536, 2)],
+    [("mxfp4", 2880, 2880, 4), ("mxfp4", 4096, 512, 6), ("fp8 by block", 4096, 1536, 2), ("int4", 2048, 768, 2)],
 )
 def test_few_tokens_in_published_shapes(name, hidden, width, top_k):
     matrices = packed(name, 8, 2 * width, hidden), packed(name, 8, hidden, width)
@@ -149,9 +165,9 @@ def test_experts_with_very_uneven_loads():
     )
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(3, 600), (300, 72)])
+@pytest.mark.parametrize(("tokens", "size"), [(3, 600), (40, 72), (500, 328), (520, 72)])
 def test_a_router_keeps_more_than_16_bits_of_its_weights(tokens, size):
-    x, weight, bias = noise(tokens, size), torch.randn(30, size, device=DEVICE), torch.randn(30, device=DEVICE)
+    x, weight, bias = noise(tokens, size), torch.randn(70, size, device=DEVICE), torch.randn(70, device=DEVICE)
     assert_close(gpu.float32_linear(x, weight, bias).sum(0), x.double() @ weight.double().T + bias, 2e-5)
 
 
