@@ -12,6 +12,7 @@ from kv_transfer.tensor import KVTensor
 from kv_transfer.triton_codec import store_vectors
 
 MAX_TILE_HEADS = 4
+MAX_ROTATED_HEADS = 16
 
 
 def rope_and_cache(qkv: QKV, norms: QKNorms | None, rope: Rope | None, cache: KVTensor, slots: Tensor) -> None:
@@ -62,8 +63,9 @@ def _rope_and_cache_kernel(
 
 def rotate(heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) -> None:
     num_tokens, num_heads, size = heads.shape
-    _rotate_kernel[(num_tokens,)](
-        heads, *rope, heads.stride(0), heads.stride(1), num_heads, next_power_of_2(num_heads), size // 2,
+    tile_heads = min(MAX_ROTATED_HEADS, next_power_of_2(num_heads))
+    _rotate_kernel[(num_tokens, cdiv(num_heads, tile_heads))](
+        heads, *rope, heads.stride(0), heads.stride(1), num_heads, tile_heads, size // 2,
         next_power_of_2(size // 2), interleaved, inverse, **PDL,
     )  # fmt: skip
 
@@ -71,24 +73,30 @@ def rotate(heads: Tensor, rope: Rope, interleaved: bool, inverse: bool = False) 
 @triton.jit
 def _rotate_kernel(
     heads: tl.tensor, positions: tl.tensor, cos_sin: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
+    HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr, INVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
-    head = tl.arange(0, PADDED_HEADS)[:, None]
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     pair = tl.arange(0, PADDED_HALF)[None, :]
-    mask = (head < HEADS) & (pair < HALF)
     angles = cos_sin + tl.load(positions + token) * 2 * HALF + pair
     cos = tl.load(angles, pair < HALF)
     sin = tl.load(angles + HALF, pair < HALF) * (-1 if INVERSE else 1)
-    first_ptrs = heads + token * token_stride + head * head_stride + pair * (2 if INTERLEAVED else 1)
-    second_ptrs = first_ptrs + (1 if INTERLEAVED else HALF)
-    first = tl.load(first_ptrs, mask).to(tl.float32)
-    second = tl.load(second_ptrs, mask).to(tl.float32)
+    column = tl.arange(0, 2 * PADDED_HALF)[None, :] if INTERLEAVED else pair
+    pointers = heads + token * token_stride + head * head_stride + column
+    mask = (head < HEADS) & (column < (2 * HALF if INTERLEAVED else HALF))
+    if INTERLEAVED:  # pairs are split in registers, as strided loads and stores are several times slower
+        first, second = tl.split(tl.reshape(tl.load(pointers, mask).to(tl.float32), (TILE_HEADS, PADDED_HALF, 2)))
+    else:
+        first, second = tl.load(pointers, mask).to(tl.float32), tl.load(pointers + HALF, mask).to(tl.float32)
+    first, second = first * cos - second * sin, second * cos + first * sin
     tl.debug_barrier()  # a small tile is replicated across threads, so all must read before any writes
-    tl.store(first_ptrs, first * cos - second * sin, mask)
-    tl.store(second_ptrs, second * cos + first * sin, mask)
+    if INTERLEAVED:
+        tl.store(pointers, tl.interleave(first, second), mask)
+    else:
+        tl.store(pointers, first, mask)
+        tl.store(pointers + HALF, second, mask)
 
 
 def norm_and_rotate(heads: Tensor, weight: Tensor | None, eps: float, rope: Rope, cache: PagedCache | None) -> None:
