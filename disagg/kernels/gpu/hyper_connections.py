@@ -48,45 +48,48 @@ def _collapse_kernel(
     stream = tl.arange(0, PADDED_N)
     is_stream = stream < N
     column = tl.arange(0, PADDED_SIZE)
-    gains = tl.load(gain + column, column < SIZE, 0.0)
+    index = tl.arange(0, PADDED_N * PADDED_N)
+    is_used = (index // PADDED_N < N) & (index % PADDED_N < N)
+    cell = 2 * N + index // PADDED_N * N + index % PADDED_N
+    is_first = tl.program_id(0) % 2 == 0
+    gate = tl.where(is_first, stream, N + stream)  # the first program gates the block's input, the second its output
+    gains = tl.load(gain + column, is_first & (column < SIZE), 0.0)
+    gate_scale, gate_base = tl.load(scale + tl.program_id(0) % 2), tl.load(base + gate, is_stream, 0.0)
+    cell_scale, cell_base = tl.load(scale + 2), tl.load(base + cell, is_used, 0.0)
     wait_for_previous_kernel()
+
+    # All loads come before the first reduction, so that their latencies overlap.
     own_streams = streams + (token * N + stream)[:, None] * SIZE + column[None, :]
     values = tl.load(own_streams, is_stream[:, None] & (column < SIZE)[None, :], 0.0).to(tl.float32)
     part = tl.arange(0, PADDED_PARTS)[:, None]
     own_logits = logits + (part * (tl.num_programs(0) // 2) + token) * (2 + N) * N
+    gate_parts = tl.load(own_logits + gate[None, :], (part < PARTS) & is_stream[None, :], 0.0)
+    cell_parts = tl.load(own_logits + cell[None, :], (part < PARTS) & is_used[None, :], 0.0)
     inverse_rms = tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / (N * SIZE) + norm_eps)
+    openings = tl.sigmoid(tl.sum(gate_parts, 0) * (inverse_rms * gate_scale) + gate_base)
 
-    if tl.program_id(0) % 2 == 0:
-        before = _affine(own_logits, part < PARTS, base, stream, is_stream, inverse_rms * tl.load(scale))
-        mixed = tl.sum((tl.sigmoid(before) + eps)[:, None] * values, 0)
+    if is_first:
+        mixed = tl.sum((openings + eps)[:, None] * values, 0)
         normed = mixed * tl.rsqrt(tl.sum(mixed * mixed) / SIZE + gain_eps) * gains.to(tl.float32)
         tl.store(collapsed + token * SIZE + column, normed, column < SIZE)
     else:
-        after = _affine(own_logits, part < PARTS, base, N + stream, is_stream, inverse_rms * tl.load(scale + 1))
-        tl.store(gates + token * N + stream, 2 * tl.sigmoid(after), is_stream)
-
-        index = tl.arange(0, PADDED_N * PADDED_N)
-        is_used = (index // PADDED_N < N) & (index % PADDED_N < N)
-        logit = 2 * N + index // PADDED_N * N + index % PADDED_N
-        cells = _affine(own_logits, part < PARTS, base, logit, is_used, inverse_rms * tl.load(scale + 2))
+        tl.store(gates + token * N + stream, 2 * openings, is_stream)
+        cells = tl.sum(cell_parts, 0) * (inverse_rms * cell_scale) + cell_base
         is_cell = is_stream[:, None] & is_stream[None, :]
         matrix = tl.where(is_stream[None, :], tl.reshape(cells, (PADDED_N, PADDED_N)), float("-inf"))
         matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
         matrix = tl.where(is_cell, matrix / tl.sum(matrix, 1)[:, None] + eps, 0.0)
-        matrix /= tl.sum(matrix, 0)[None, :] + eps
+        matrix = _normalize(matrix, 0, eps)
         for _ in range(ITERATIONS - 1):
-            matrix /= tl.sum(matrix, 1)[:, None] + eps
-            matrix /= tl.sum(matrix, 0)[None, :] + eps
+            matrix = _normalize(_normalize(matrix, 1, eps), 0, eps)
         tl.store(transfer + (token * N + stream[:, None]) * N + stream[None, :], matrix, is_cell)
 
 
 @triton.jit
-def _affine(
-    parts: tl.tensor, is_part: tl.tensor, base: tl.tensor, index: tl.tensor, mask: tl.tensor, factor: tl.tensor
-) -> tl.tensor:
-    """Sums the logits `index` [n] over their split-K parts [parts, 1], scales them, and adds their biases."""
-    logits = tl.sum(tl.load(parts + index[None, :], is_part & mask[None, :], 0.0), 0)
-    return logits * factor + tl.load(base + index, mask, 0.0)
+def _normalize(matrix: tl.tensor, AXIS: tl.constexpr, eps: tl.tensor) -> tl.tensor:
+    """Divides by the sums along an axis. rsqrt is one instruction, where a division is several dependent ones."""
+    root = tl.rsqrt(tl.sum(matrix, AXIS, keep_dims=True) + eps)
+    return matrix * (root * root)
 
 
 @triton.jit
