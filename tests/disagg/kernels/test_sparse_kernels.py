@@ -34,7 +34,7 @@ def real_picks(picks, rows, ratio):
 
 @pytest.mark.parametrize(("interleaved", "inverse"), [(False, False), (True, False), (True, True)])
 def test_rotating_a_part_of_each_head(interleaved, inverse):
-    heads, rope = noise(5, 3, 20), (torch.arange(2, 7, device=DEVICE).int(), noise(7, 12).float())
+    heads, rope = noise(5, 19, 20), (torch.arange(2, 7, device=DEVICE).int(), noise(7, 12).float())
     got, expected = heads.clone(), heads.float()
     gpu.rotate(got[..., -12:], rope, interleaved, inverse)
     reference.rotate(expected[..., -12:], rope, interleaved, inverse)
@@ -82,7 +82,7 @@ def test_picking_entries(monkeypatch, ratio, top_k, cache_dtype):
     for name, value in dict(TARGET_PROGRAMS=6, SCORES_AT_ONCE=128, MAX_INDEX_SCORES=1, ROW_MULTIPLE=4).items():
         monkeypatch.setattr(indexer, name, value)
     rows, cache = step(16)
-    arguments = (noise(8, 20, 24), noise(8, 20), cache(24, cache_dtype, ratio=ratio), rows, top_k, 256 // ratio)
+    arguments = (noise(8, 20, 24), noise(8, 25)[:, 5:], cache(24, cache_dtype, ratio=ratio), rows, top_k, 256 // ratio)
     got, expected = (real_picks(each.pick_entries(*arguments), rows, ratio) for each in (gpu, reference))
     assert got == expected
 
@@ -98,6 +98,18 @@ def test_of_equal_scores_the_earliest_are_picked(weight):
     assert picks == (torch.where(products <= 0)[0][:9].tolist() if weight < 0 else list(range(9)))
 
 
+def test_ties_are_picked_across_tiles_beside_better_scores(monkeypatch):
+    monkeypatch.setattr(indexer, "SCORES_AT_ONCE", 32)
+    rows, cache = step(16)
+    rows, keys = RowPositions(*(each[1:2].clone() for each in rows)), cache(16)
+    keys.kv.values.round_()  # few distinct scores
+    q = torch.eye(16, device=DEVICE, dtype=DTYPE)[None, :1]
+    (picks,) = gpu.pick_entries(q, q.new_ones(1, 1), keys, rows, 50, 256).tolist()
+    blocks = keys.block_tables[int(rows.table_offsets) :][:16]
+    scores = keys.kv.read_blocks(blocks, 16).values[0, 0, :, 0].float().relu()
+    assert picks == sorted(scores.argsort(descending=True, stable=True)[:50].tolist())
+
+
 @pytest.mark.parametrize("cache_dtype", [DTYPE, READ_FP8])
 @pytest.mark.parametrize(
     ("heads", "dim", "value_dim", "window", "ratio", "top_k", "target_programs"),
@@ -106,8 +118,10 @@ def test_of_equal_scores_the_earliest_are_picked(weight):
         (20, 24, 24, 37, 4, 7, 1),
         (3, 24, 24, 37, 128, 0, 16),
         (3, 24, 24, 37, 0, 0, 1),
+        (3, 144, 144, 37, 4, 40, 16),
         pytest.param(128, 576, 512, 0, 1, 200, 256, marks=pytest.mark.gpu),
         pytest.param(64, 512, 512, 128, 4, 50, 8, marks=pytest.mark.gpu),
+        pytest.param(16, 512, 512, 128, 4, 50, 256, marks=pytest.mark.gpu),
     ],
 )
 def test_attending_to_a_window_and_picks(
