@@ -52,15 +52,15 @@ class Compressor(Module):
         width = num_groups * dim
         tail = AttentionSpec(2 * num_groups, num_heads=1, dim=dim, window=num_groups * config.ratio, is_exact=True)
         self.cache_specs = (tail, replace(entry, ratio=config.ratio))
-        projections = [Projection(f"{name}.wkv", width), Projection(f"{name}.wgate", width)]
-        self._proj = ColumnParallelLinear(context.unquantized(), config.hidden_size, projections)
+        self.projections = [Projection(f"{name}.wkv", width), Projection(f"{name}.wgate", width)]
+        self.input_width = 2 * width
         self._position_bias = Weight([TensorSlice(f"{name}.ape", (config.ratio, width))], "float32")
         self._norm = RMSNorm(context, f"{name}.norm", dim, config.norm_eps)
         self._rope = rope
 
-    def __call__(self, x: Tensor, batch: LayerBatch, tail: PagedCache, entries: PagedCache) -> None:
-        """x is [tokens, hidden]."""
-        self.kernels.store(self._proj(x), tail)
+    def __call__(self, projected: Tensor, batch: LayerBatch, tail: PagedCache, entries: PagedCache) -> None:
+        """`projected` is the output of `projections`, [tokens, input_width]."""
+        self.kernels.store(projected, tail)
         norm = (self._norm.weight.data, self._norm.eps)
         self.kernels.compress(tail, entries, batch.row_positions, self._position_bias.data, norm, self._rope.cos_sin)
 
@@ -77,11 +77,12 @@ class PooledIndexer(Indexer):
         key = AttentionSpec(parts=1, num_heads=1, dim=config.indexer.head_dim)
         self._compressor = Compressor(context, f"{name}.compressor", config, key, rope)
         self.cache_specs = self._compressor.cache_specs
+        self.projections = [*self._compressor.projections, self.weights_projection]
 
-    def prepare(self, x: Tensor, batch: LayerBatch, tail: PagedCache, keys: PagedCache) -> Tensor:
-        """Caches the keys of x [tokens, hidden], and returns the head weights for `pick`."""
-        self._compressor(x, batch, tail, keys)
-        return self._head_weights(x, batch)
+    def prepare(self, projected: Tensor, batch: LayerBatch, tail: PagedCache, keys: PagedCache) -> Tensor:
+        """Takes the output of `projections`, [tokens, n]. Caches the keys, and returns the head weights for `pick`."""
+        self._compressor(projected[:, : self._compressor.input_width], batch, tail, keys)
+        return batch.outputs_of(projected[:, self._compressor.input_width :])
 
     def _rotated_part(self, heads: Tensor) -> Tensor:
         return heads[..., -self._rope.cos_sin.shape[1] :]
@@ -119,7 +120,10 @@ class CompressedAttention(Attention):
         latent = AttentionSpec(parts=1, num_heads=1, dim=dim, rotated_dim=rope.dim)
         self._compressor = Compressor(context, f"{name}.compressor", config, latent, rope) if config.ratio else None
         self._indexer = PooledIndexer(context, f"{name}.indexer", config, rope) if config.indexer else None
-        pooled = [spec for part in (self._compressor, self._indexer) if part for spec in part.cache_specs]
+        parts = [part for part in (self._compressor, self._indexer) if part]
+        if projections := [each for part in parts for each in part.projections]:  # one GEMM, as all of them read x
+            self._compressors_proj = ColumnParallelLinear(context.unquantized(), config.hidden_size, projections)
+        pooled = [spec for part in parts for spec in part.cache_specs]
         self._window = replace(latent, window=config.window)
         self._num_heads = len(heads)
         self.cache_spec = CompositeSpec((self._window, *pooled))
@@ -137,19 +141,16 @@ class CompressedAttention(Attention):
     def _attend(self, x: Tensor, batch: LayerBatch) -> Tensor:
         config, cos_sin = self._config, self._rope.cos_sin
         window, *pooled = batch.caches
-        finish_compressing = self._start_compressing(x, batch)
+        rows = batch.output_positions
+        finish_compressing = self._start(lambda x: self._compress(x, batch), x) if pooled else lambda: x
         q_latent, kv = self._q_kv_proj(x).split([config.q_lora_rank, config.head_dim], 1)
         q_latent = self._q_a_norm(q_latent)
-        kv_rope = (batch.positions, cos_sin)
-        self.kernels.norm_and_rotate(kv[:, None], self._kv_norm.weight.data, config.norm_eps, kv_rope, window)
-
-        rows = batch.output_positions
-        q = self._q_proj(batch.outputs_of(q_latent)).view(len(rows.positions), -1, config.head_dim)
-        self.kernels.norm_and_rotate(q, None, config.norm_eps, (rows.positions, cos_sin), None)
-        picks = None
         if self._indexer:
+            finish_queries = self._start(lambda q_latent: self._queries(q_latent, kv, batch), q_latent)
             picks = self._indexer.pick(q_latent, batch, pooled[3], finish_compressing)
+            q = finish_queries()
         else:
+            q, picks = self._queries(q_latent, kv, batch), None
             finish_compressing()
         entries = pooled[1] if pooled else None
         options = AttentionOptions(config.head_dim**-0.5, value_dim=config.head_dim)
@@ -163,17 +164,24 @@ class CompressedAttention(Attention):
         out.transpose(0, 1).baddbmm_(by_group, o_a.mT, beta=0)  # in place, so that no transposed copy is needed
         return out.flatten(1)
 
-    def _start_compressing(self, x: Tensor, batch: LayerBatch) -> Callable[[], Tensor]:
-        """Returns a function that waits for the compressed caches, and returns the indexer's head weights, or else x.
+    def _start(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that gives compute(x). A small batch's kernels run on a side stream meanwhile."""
+        if len(x) <= MAX_SIDE_STREAM_TOKENS:
+            return self.kernels.start_on_side_stream(compute, x)
+        return lambda: compute(x)
 
-        The compressors need only x, so a small batch runs them on a side stream, beside the queries' kernels.
-        """
+    def _compress(self, x: Tensor, batch: LayerBatch) -> Tensor:
+        """Writes x [tokens, hidden] to the compressed caches. Returns the indexer's head weights, or else x."""
+        assert self._compressor
+        projected, width = self._compressors_proj(x), self._compressor.input_width
+        self._compressor(projected[:, :width], batch, *batch.caches[1:3])
+        return self._indexer.prepare(projected[:, width:], batch, *batch.caches[3:]) if self._indexer else x
 
-        def compress(x: Tensor) -> Tensor:
-            if self._compressor:
-                self._compressor(x, batch, *batch.caches[1:3])
-            return self._indexer.prepare(x, batch, *batch.caches[3:]) if self._indexer else x
-
-        if self._compressor and len(x) <= MAX_SIDE_STREAM_TOKENS:
-            return self.kernels.start_on_side_stream(compress, x)
-        return lambda: compress(x)
+    def _queries(self, q_latent: Tensor, kv: Tensor, batch: LayerBatch) -> Tensor:
+        """Writes kv [tokens, dim] to the window, and makes queries [rows, heads, dim] of q_latent [tokens, rank]."""
+        eps, cos_sin, positions = self._config.norm_eps, self._rope.cos_sin, batch.output_positions.positions
+        kv_rope = (batch.positions, cos_sin)
+        self.kernels.norm_and_rotate(kv[:, None], self._kv_norm.weight.data, eps, kv_rope, batch.caches[0])
+        q = self._q_proj(batch.outputs_of(q_latent)).view(len(positions), -1, self._config.head_dim)
+        self.kernels.norm_and_rotate(q, None, eps, (positions, cos_sin), None)
+        return q

@@ -44,8 +44,7 @@ class Indexer(Module, ABC):
         self._rope = rope
         q_proj = Projection(f"{name}.wq_b", config.num_heads * config.head_dim)
         self._q_proj = ColumnParallelLinear(context, config.q_lora_rank, [q_proj])
-        weights_proj = Projection(f"{name}.weights_proj", config.num_heads)
-        self._weights_proj = ColumnParallelLinear(context.unquantized(), config.hidden_size, [weights_proj])
+        self.weights_projection = Projection(f"{name}.weights_proj", config.num_heads)  # never quantized
 
     def cache_read(self, keys: AttentionSpec) -> CacheRead:
         return CacheRead(keys, flops=2 * self._config.num_heads * self._config.head_dim)
@@ -57,14 +56,10 @@ class Indexer(Module, ABC):
     def _rotate(self, heads: Tensor, positions: Tensor) -> None:
         self.kernels.rotate(self._rotated_part(heads), (positions, self._rope.cos_sin), self._config.rope_interleave)
 
-    def _head_weights(self, x: Tensor, batch: LayerBatch) -> Tensor:
-        """[tokens, hidden] -> [output rows, heads]"""
-        return self._weights_proj(batch.outputs_of(x))
-
     def pick(self, q_latent: Tensor, batch: LayerBatch, keys: PagedCache, head_weights: Callable[[], Tensor]) -> Tensor:
         """q_latent [tokens, q_lora_rank] -> the output rows' picks, [rows, top_k].
 
-        `head_weights` is called as late as possible, and the step's keys must be cached once it returns.
+        `head_weights` gives [rows, heads]. It is called as late as possible, and must leave the step's keys cached.
         DeepSeek's scores have two more constant factors. They are omitted, as they do not change the ranking.
         """
         config = self._config
@@ -82,13 +77,14 @@ class TokenIndexer(Indexer):
         super().__init__(context, name, config, rope)
         self.cache_spec = AttentionSpec(parts=1, num_heads=1, dim=config.head_dim)
         self._k_proj = ColumnParallelLinear(context, config.hidden_size, [Projection(f"{name}.wk", config.head_dim)])
+        self._weights_proj = ColumnParallelLinear(context.unquantized(), config.hidden_size, [self.weights_projection])
         self._k_norm = LayerNorm(f"{name}.k_norm", config.head_dim, KEY_NORM_EPS)
 
     def __call__(self, x: Tensor, q_latent: Tensor, batch: LayerBatch, keys: PagedCache) -> Tensor:
         k = self._k_norm(self._k_proj(x))
         self._rotate(k[:, None], batch.positions)
         self.kernels.store(k, keys)
-        return self.pick(q_latent, batch, keys, lambda: self._head_weights(x, batch))
+        return self.pick(q_latent, batch, keys, lambda: self._weights_proj(batch.outputs_of(x)))
 
     def _rotated_part(self, heads: Tensor) -> Tensor:
         return heads[..., : self._rope.cos_sin.shape[1]]
