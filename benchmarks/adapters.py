@@ -2,6 +2,7 @@
 
 Launch MODEL with --max-loras 8, and set DISAGG_ADMIN_KEY for both commands. This loads 8 random adapters of rank 16 for
 every projection, and runs the "chat" load of docs/performance.md: on the base model, and then spread over the adapters.
+vLLM needs --enable-lora too, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.
 """
 
 import asyncio
@@ -48,18 +49,18 @@ async def tokens_per_second(http, names, vocab_size):
     return NUM_REQUESTS * ANSWER_TOKENS / (time.perf_counter() - began)
 
 
-async def main(url, model):
+async def main(url, model, root):
     spec = parse_config(read_config(model))
     shapes, names = adaptable_shapes(spec, "bfloat16"), [f"random-{number}" for number in range(NUM_ADAPTERS)]
     async with connect(url) as http:
         http.headers["Authorization"] = f"Bearer {os.environ['DISAGG_ADMIN_KEY']}"
         for name in names:
-            with tempfile.TemporaryDirectory() as folder:
-                write_adapter(Path(folder), shapes)
-                began, body = time.perf_counter(), {"lora_name": name, "lora_path": folder, "load_inplace": True}
-                async with http.post("/v1/load_lora_adapter", json=body) as reply:
-                    if not reply.ok:
-                        sys.exit(await reply.text())
+            (root / name).mkdir()
+            write_adapter(root / name, shapes)
+            began, body = time.perf_counter(), {"lora_name": name, "lora_path": str(root / name)}
+            async with http.post("/v1/load_lora_adapter", json=body) as reply:
+                if not reply.ok:
+                    sys.exit(await reply.text())
         print(f"Loading the last adapter took {time.perf_counter() - began:.2f} s.", flush=True)
         base, adapted = [await tokens_per_second(http, each, spec.vocab_size) for each in ([None], names)]
         print(f"Tokens/s: {base:.0f} on the base model, and {adapted:.0f} on the adapters ({adapted / base:.1%}).")
@@ -68,4 +69,5 @@ async def main(url, model):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(main(*sys.argv[1:], Path(folder)))
