@@ -25,6 +25,7 @@ def compile_instead_of_launching(compiled):
     target = GPUTarget("cuda", CAPABILITY, 32)
     absent_gpu = dict(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     driver.set_active(SimpleNamespace(**absent_gpu))
+    torch._scaled_mm = lambda *args, **options: None  # cuBLAS
     run = JITFunction.run
     JITFunction.run = lambda kernel, *args, **options: compiled.append(run(kernel, *args, **options | {"warmup": True}))
 
@@ -166,6 +167,9 @@ def uses():
         gpu.linear(x, empty(width, 4096, dtype=dtype))
         gpu.gated_linear(x, empty(2 * width, 4096, dtype=dtype), activation)
         gpu.activate(x, activation)
+        if CAPABILITY == 90:  # elsewhere these go to cuBLAS
+            gpu.linear(empty(64, 4096, dtype=dtype), empty(width, 4096, dtype=dtype))
+            gpu.gated_linear(empty(1024, 256, dtype=dtype), empty(2 * width, 256, dtype=dtype), activation)
         gpu.linear(x, empty(1280, 4096, dtype=dtype))
 
     def experts(dtype):
@@ -189,6 +193,7 @@ def uses():
             return
         gpu.expand(weight(256, 1024), x.dtype)
         gpu.linear(x[:4], weight(256, 1024))
+        gpu.linear(x[:128], weight(256, 1024))
         gpu.add_linear(x[:64], empty(64, 16384, dtype="bfloat16"), down, 1.0, True, FusedNorm(x[0], 1e-6, gate_up))
         choices, epilogue = (ints.new_zeros(2, 1), torch.ones(2, 1)), Epilogue(empty(2, 2048, dtype="bfloat16"))
         gpu.experts(

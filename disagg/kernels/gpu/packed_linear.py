@@ -1,8 +1,10 @@
-"""The GEMM for quantized weights, which are dequantized in registers.
+"""The GEMM for small batches, and for quantized weights, which are dequantized in registers.
 
 Small batches have too few tiles to saturate memory bandwidth, so they use split-K: several programs share a tile's
 input columns, and `finish_rows` sums the partial results in a deterministic order.
 """
+
+from math import prod
 
 import torch
 import triton
@@ -14,20 +16,22 @@ from disagg.kernels.gpu.device import IS_HOPPER, LARGE_SHARED_MEMORY, PDL, num_p
 from disagg.kernels.gpu.packed import weight_arguments
 from disagg.kernels.gpu.rows import GemmEpilogue, RawOutput
 from disagg.kernels.gpu.tiles import TileShape, activate_rows, multiply_tile, prefetch_tile, weight_rows
-from disagg.kernels.specs import Fp8Tokens, PackedWeight
+from disagg.kernels.interface import AnyWeight
+from disagg.kernels.specs import Fp8Tokens
 
 MIN_PART_COLUMNS = 1024
+MANY_WEIGHTS = 16 << 20  # such a matrix has so many programs that they need fewer stages to all run at once
 DOUBLE_TILE_COST = 1.65  # the time of a 256-token tile relative to a 128-token tile
 _PREFETCHED_STEPS = tl.constexpr(4)
 _TOKEN_TILES_AT_ONCE = tl.constexpr(16)  # swizzle group: these activations stay in L2 while the weight streams by
 
 
-def packed_matmul(x: Tensor | Fp8Tokens, weight: PackedWeight, epilogue: GemmEpilogue) -> RawOutput | None:
+def packed_matmul(x: Tensor | Fp8Tokens, weight: AnyWeight, epilogue: GemmEpilogue) -> RawOutput | None:
     """Returns None if it has applied the epilogue, and otherwise the parts of split-K."""
     m = len(epilogue.out)
     num_rows, k = weight.shape
     processors = num_processors(epilogue.out.device)
-    tile, per_processor = _choose_tile(m, weight, processors)
+    tile, per_processor = _choose_tile(m, weight, isinstance(x, Fp8Tokens), processors)
     num_tiles = cdiv(m, tile.tokens) * cdiv(num_rows, tile.rows)
     wanted_parts = max(1, min(per_processor * processors // num_tiles, k // MIN_PART_COLUMNS))
     part_columns = cdiv(k, wanted_parts * tile.depth) * tile.depth
@@ -43,14 +47,22 @@ def packed_matmul(x: Tensor | Fp8Tokens, weight: PackedWeight, epilogue: GemmEpi
     return RawOutput(epilogue.out) if num_parts > 1 else None
 
 
-def _choose_tile(num_tokens: int, weight: PackedWeight, processors: int) -> tuple[TileShape, int]:
+def _choose_tile(num_tokens: int, weight: AnyWeight, has_fp8_inputs: bool, processors: int) -> tuple[TileShape, int]:
     """Returns the tile shape, and the programs needed to fill an SM. Tuned on an H100 with benchmarks/products.py."""
+    if isinstance(weight, Tensor):
+        return _dense_tile(num_tokens, *weight.shape), 1
     is_fp8 = weight.kind == "fp8"
     stages = 4 if LARGE_SHARED_MEMORY else 2
     if num_tokens <= 16:
+        if is_fp8 and weight.group_size and prod(weight.shape) >= MANY_WEIGHTS:
+            return TileShape(16, 32, 128, 2, 3), 8
         if is_fp8:
             return TileShape(16, 32, 128, 2, 6) if weight.group_size else TileShape(16, 32, 256, 2, 4), 4
         return TileShape(16, 64, 128, 4, 4), 4
+    if IS_HOPPER and has_fp8_inputs and not weight.group_size and num_tokens <= 128:
+        return TileShape(64 if num_tokens <= 64 else 128, 64, 256, 4, 4), 1
+    if IS_HOPPER and has_fp8_inputs and num_tokens <= 64:
+        return TileShape(64, 64, 128, 4, 6), 2
     if num_tokens <= 64:
         return TileShape(64, 64, 128, 4, stages), 1 if is_fp8 else 2
 
@@ -61,6 +73,16 @@ def _choose_tile(num_tokens: int, weight: PackedWeight, processors: int) -> tupl
     if IS_HOPPER and has_registers and DOUBLE_TILE_COST * waves(256) < waves(128):
         return TileShape(256, 128, 128, 8, 3), 1
     return TileShape(128, 128, 128, 8, stages), 1
+
+
+def _dense_tile(num_tokens: int, num_rows: int, num_columns: int) -> TileShape:
+    if num_tokens > 16:
+        return TileShape(64, 64, 128, 4, 6)
+    # It takes about 64 programs to saturate memory bandwidth, so a small matrix gets smaller tiles.
+    split_rows = num_rows * max(1, num_columns // MIN_PART_COLUMNS)
+    if split_rows >= 64 * 64:
+        return TileShape(16, 64, 256, 4, 4 if LARGE_SHARED_MEMORY else 3)
+    return TileShape(16, 32 if split_rows >= 64 * 32 else 16, 256, 2, 5 if LARGE_SHARED_MEMORY else 3)
 
 
 @triton.jit(do_not_specialize=["m"])

@@ -5,6 +5,7 @@ RMSNorm, and quantize for the next GEMM. Each stage reads the previous one's res
 numbers do not depend on which stages are fused.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import triton
@@ -65,17 +66,25 @@ def finish_rows(
     `quantized` may have more rows than there are tokens, and gets zeros there.
     """
     num_tokens, size = epilogue.out.shape
-    padded_parts, columns = next_power_of_2(len(raw.parts)), next_power_of_2(size)
-    has_groups = quantized is not None and len(quantized.scales) > 1
-    if not norm and (has_groups or not quantized):
-        columns = min(columns, max(PROGRAM_NUMBERS // padded_parts, 2 * FP8_GROUP))
-    group_size = FP8_GROUP if has_groups else columns
-    warps = min(max(columns * padded_parts // WARP_NUMBERS, 4), MAX_WARPS)
-    _finish_rows_kernel[(len(quantized.values) if quantized else num_tokens, cdiv(size, columns))](
-        *raw, *raw.parts.stride()[:2], len(raw.parts), padded_parts, epilogue.out, writes_out, *epilogue.arguments,
-        *(norm or (None, None, 0.0)), *(quantized or (None, None)), num_tokens, size, columns // group_size,
-        group_size, num_warps=warps, **PDL,
+    num_parts = raw.parts.shape[0]
+    num_groups, num_rows = quantized.scales.shape if quantized else (0, num_tokens)
+    num_pieces, padded_parts, groups, group_size, warps = _tiling(size, num_parts, num_groups, norm is not None)
+    _finish_rows_kernel[(num_rows, num_pieces)](
+        *raw, *raw.parts.stride()[:2], num_parts, padded_parts, epilogue.out, writes_out, *epilogue.arguments,
+        *(norm or (None, None, 0.0)), *(quantized or (None, None)), num_tokens, size, groups, group_size,
+        num_warps=warps, **PDL,
     )  # fmt: skip
+
+
+@cache  # an eager step is often bound by the time to launch its kernels
+def _tiling(size: int, num_parts: int, num_fp8_groups: int, has_norm: bool) -> tuple[int, int, int, int, int]:
+    """The programs for each row, the kernel's PADDED_PARTS, GROUPS and GROUP_SIZE, and its warps."""
+    padded_parts, columns = next_power_of_2(num_parts), next_power_of_2(size)
+    if not has_norm and num_fp8_groups != 1:
+        columns = min(columns, max(PROGRAM_NUMBERS // padded_parts, 2 * FP8_GROUP))
+    group_size = FP8_GROUP if num_fp8_groups > 1 else columns
+    warps = min(max(columns * padded_parts // WARP_NUMBERS, 4), MAX_WARPS)
+    return cdiv(size, columns), padded_parts, columns // group_size, group_size, warps
 
 
 def activate(gate_up: Tensor, activation: Activation) -> Tensor:

@@ -58,12 +58,13 @@ def prefetch_tile(
     GROUPS: tl.constexpr, matrix: tl.tensor, row: tl.tensor, begin: tl.tensor, end: tl.tensor, ROWS: tl.constexpr,
     K: tl.constexpr, NUM_STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Prefetches a quantized tile's scales into L2, and its first NUM_STEPS * 128 columns of values."""
-    scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
-    group = tl.minimum(begin + tl.arange(0, 4) * (end - begin) // 3, end - 1) // GROUP_SIZE
-    prefetch(scales + scale_row.to(tl.int64)[:, None] * GROUPS + tl.minimum(group, GROUPS - 1)[None, :])
+    """Prefetches a tile's scales into L2, and its first NUM_STEPS steps of values, each 128 columns or 128 bytes."""
+    if scales is not None:
+        scale_row = matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + row // BLOCK_ROWS
+        group = tl.minimum(begin + tl.arange(0, 4) * (end - begin) // 3, end - 1) // GROUP_SIZE
+        prefetch(scales + scale_row.to(tl.int64)[:, None] * GROUPS + tl.minimum(group, GROUPS - 1)[None, :])
     if NUM_STEPS:
-        column = tl.minimum(begin + tl.arange(0, NUM_STEPS) * 128, end - 1)[None, :]
+        column = tl.minimum(begin + tl.arange(0, NUM_STEPS) * (64 if KIND == "dense" else 128), end - 1)[None, :]
         prefetch(locate_rows(values, KIND, matrix, row, ROWS, K) + column_offsets(column, KIND))
 
 

@@ -104,5 +104,7 @@ def test_an_mlp_with_split_k(with_fp8):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["fp8 by row", "fp8 by block"])
 def test_an_mlp_at_a_real_models_widths(name):
-    for tokens in (3, 100, 515, 1280):
+    for tokens in (3, 100, 250, 515, 1280):
         check_mlp(name, tokens, 4096, 7168)
+        x, weight = noise(tokens, 4096), packed(name, 1024, 4096)
+        assert_close(gpu.linear(x, weight), reference.linear(x.float(), weight), FP8_ERROR)

@@ -1,6 +1,7 @@
 """Products with quantized weights, routing and experts: the Triton kernels against the torch ones."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch
 from disagg.kernels import gpu, reference
 from disagg.kernels.epilogue import Epilogue
 from disagg.kernels.gpu import fp8
+from disagg.kernels.gpu.device import IS_HOPPER
+from disagg.kernels.gpu.gated_gemm import gated_gemm
 from disagg.kernels.specs import SILU, Activation, LoraWeights, PackedWeight, Routing, packed_shape
-from tests.disagg.kernels.test_kernels import DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
+from tests.disagg.kernels.test_kernels import CUDA, DEVICE, DTYPE, assert_close, noise, seeded  # noqa: F401
 
 FORMATS = {
     "fp8 by row": ("fp8", dict(group_size=0)),
@@ -154,6 +157,27 @@ def test_few_tokens_in_published_shapes(name, hidden, width, top_k):
 
 def test_a_narrow_dense_matrix_is_split():
     check_linear_layers(noise(32, 4160, scale=0.02), 3)
+
+
+@pytest.mark.skipif(CUDA and not IS_HOPPER, reason="it needs TMA")
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_the_persistent_gated_gemm_with_partial_tiles(monkeypatch, in_fp8):
+    monkeypatch.setattr(sys.modules[gated_gemm.__module__], "num_processors", lambda _: 3)
+    x, weight, rows = noise(130, 144), noise(2 * 144, 144, scale=0.1), noise(131, 144)
+    inputs, after = x, rows[130].clone()
+    if in_fp8:
+        inputs, weight = fp8.quantize(x), packed("fp8 by row", 2 * 144, 144)
+        x = inputs.values.float() * inputs.scales.T
+    gated_gemm(inputs, weight, SILU, rows[:130])
+    assert_close(rows[:130], reference.gated_linear(x.float(), reference.expand(weight, torch.float32).float(), SILU))
+    assert torch.equal(rows[130], after)
+
+
+@pytest.mark.gpu
+def test_dense_products_of_every_size():
+    weight = noise(2 * 14336, 1024, scale=0.03)
+    for rows in (1, 40, 100, 2101):
+        check_linear_layers(weight, rows)
 
 
 def test_experts_with_very_uneven_loads():
