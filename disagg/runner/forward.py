@@ -20,6 +20,7 @@ from disagg.runner.batch import Batch, BatchBuilder, BatchLayout, BatchShape
 from disagg.runner.dual_batch import DualBatchBuilder
 from disagg.runner.request_state import RequestStates
 from disagg.scheduler.graph_limits import (
+    FP8_SPEEDUP,
     LAUNCH_BOUND_HIDDEN_SIZE,
     LAUNCH_BOUND_TOKENS,
     MAX_DECODE_SIZE,
@@ -238,9 +239,10 @@ def prefill_shapes(max_tokens: int, layout: BatchLayout) -> list[BatchShape]:
     return shapes
 
 
-def launch_bound_tokens(hidden_size: int, tp: int) -> int:
+def launch_bound_tokens(hidden_size: int, tp: int, in_fp8: bool = False) -> int:
     """The largest mixed batch that gains from a graph. A token's work in a layer grows as hidden_size squared."""
-    num_tokens = LAUNCH_BOUND_TOKENS * max(1, tp * (LAUNCH_BOUND_HIDDEN_SIZE / hidden_size) ** 2)
+    speedup = tp * (LAUNCH_BOUND_HIDDEN_SIZE / hidden_size) ** 2 * (FP8_SPEEDUP if in_fp8 else 1)
+    num_tokens = LAUNCH_BOUND_TOKENS * max(1, speedup)
     return max(size for size in MIXED_SIZES if size <= num_tokens)
 
 

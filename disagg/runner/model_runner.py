@@ -16,6 +16,7 @@ from disagg.cache.groups import CacheGroups
 from disagg.images import Image
 from disagg.kernels.interface import DenseRule, QueryShape
 from disagg.layers.attention import Attention, PagedAttention
+from disagg.layers.quant.interface import LinearMethod
 from disagg.models.base import Decoder
 from disagg.protocol import SamplingParams
 from disagg.runner.adapters import Adapters
@@ -150,7 +151,8 @@ class ModelRunner:
         self._graphs: list[CapturedPass] = []
         self._max_mixed_tokens = LAUNCH_BOUND_TOKENS
         if {len(cache.values) for _, cache, _ in kinds} == {2}:  # MLA's long chunks are far slower in a graph
-            self._max_mixed_tokens = launch_bound_tokens(model.config.hidden_size, settings.tp)
+            in_fp8 = any(isinstance(each, LinearMethod) and each.kind == "fp8" for each in model.layers[0].modules())
+            self._max_mixed_tokens = launch_bound_tokens(model.config.hidden_size, settings.tp, in_fp8)
 
     # A step
 

@@ -6,6 +6,7 @@ MAX_PROMPTS_PER_GRAPH = 8
 LONG_CONTEXT = 8192  # from here on, a chunk may be faster with dense attention, which runs eagerly
 # At this hidden size, a step with more tokens takes longer to run than to launch, so it needs no graph.
 LAUNCH_BOUND_TOKENS, LAUNCH_BOUND_HIDDEN_SIZE = 1536, 4096
+FP8_SPEEDUP = 1.4  # of a whole step with fp8 weights, which takes as long to launch
 MAX_DECODE_SIZE = 1024
 MAX_GATHERED_TOKENS = 4096  # bounds the graphs' memory, as the experts of each rank get all the ranks' tokens
 

@@ -58,8 +58,8 @@ def pretend_capture(runner, shape, replayed):
 
 
 def test_a_narrower_rank_has_graphs_for_longer_mixed_steps():
-    ranks = [(8192, 1), (4096, 1), (8192, 8), (2048, 1)]
-    assert [launch_bound_tokens(*rank) for rank in ranks] == [1536, 1536, 3072, 4096]
+    ranks = [(8192, 1), (4096, 1), (8192, 8), (2048, 1), (4096, 1, True)]
+    assert [launch_bound_tokens(*rank) for rank in ranks] == [1536, 1536, 3072, 4096, 2048]
 
 
 @pytest.mark.parametrize(
