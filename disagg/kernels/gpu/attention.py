@@ -42,7 +42,7 @@ MIN_DENSE_TOKENS = 513  # below this, the paged kernel is about as fast, unless 
 MIN_LONG_TOKENS = 64  # a shorter chunk is bound by reading its keys, or with MLA by expanding them
 PAGED_FLOPS = 450e12  # a second, with PROMPT_ROWS rows on an H100; smaller tiles are slower in proportion
 PAIRS_PER_HIDDEN_KEY = 430  # on so many pairs of one query head, dense attention saves what hiding a decode's key does
-LAYER_LAUNCH_SECONDS = 300e-6  # without a CUDA graph
+LAYER_LAUNCH_SECONDS = 1e-3  # without a CUDA graph
 # Converts four fp8 values to bfloat16 with bit operations, several times faster than cvt. prmt sign-extends bytes.
 _FP8_TO_BF16 = tl.constexpr("""{
     .reg .b32 low, high;
