@@ -37,6 +37,7 @@ MIXED_DECODES = (64, 256, MAX_DECODE_SIZE)  # each has its own mixed graphs, as 
 SHARING_DECODE_STEPS = ((512, 128), (128, 64), (16, 16), (0, 8))
 SHARING_MIXED_STEPS = ((1024, 256), (0, 128))
 MAX_UNSPLIT_TOKENS = 512  # a larger graph is captured in pieces, so that KV can be sent between them
+MAX_OWN_OUTPUT_ROWS = 128  # a graph with more output rows copies them to a tensor that all graphs share
 
 
 class LayerCache(NamedTuple):
@@ -355,7 +356,8 @@ def capture_graphs(
         torch.cuda.current_stream().synchronize()
 
         layers_per_piece = ceil(num_layers / FRAMES_PER_PASS) if shape.num_tokens > MAX_UNSPLIT_TOKENS else num_layers
-        output = shared_rows(forward.hidden) if len(forward.hidden) > shape.num_samples else None
+        owns_output = len(forward.hidden) <= min(shape.num_samples, MAX_OWN_OUTPUT_ROWS)
+        output = None if owns_output else shared_rows(forward.hidden)
         forward, received = start_forward(batch), None
         if isinstance(forward, EagerForward) and forward.receives_hidden:
             forward.hidden = received = shared_rows(forward.hidden).zero_()

@@ -108,6 +108,16 @@ def check_answers(folder, stages, complete_plan=lambda plan: plan):
         assert run_step(stages, complete_plan(plan)) == expected
 
 
+@pytest.mark.parametrize("pp", [1, 2])
+def test_large_graphs_write_their_outputs_to_one_tensor(tiny, monkeypatch, pp):
+    monkeypatch.setattr(forward, "MAX_OWN_OUTPUT_ROWS", 3)
+    folder = tiny("llama", num_hidden_layers=2)
+    stages = [new_runner(folder, stage, pp=pp) for stage in range(pp)]
+    for runner in stages:
+        assert len(runner._graphs) > 1 and len({graph.hidden.data_ptr() for graph in runner._graphs}) == 1
+    check_answers(folder, stages)
+
+
 def on_gpu_or_slow(test):
     return pytest.mark.gpu(test) if DEVICE.type == "cuda" else pytest.mark.slow(test)
 
