@@ -1,7 +1,7 @@
 """Forecasts how much more KV the running sequences will need, so that a large batch is not admitted and then preempted.
 
 A sequence grows by a token in each step, and frees all its KV when it ends: at its max_tokens, or before that at a stop
-token. max_tokens is often far beyond the real length, so stop tokens are expected at their recently observed rate.
+token or an abort. max_tokens is often far beyond the real length, so such stops are expected at their recent rate.
 """
 
 from collections.abc import Collection
@@ -24,7 +24,7 @@ class KVForecast:
         self._num_stops = 1.0
 
     def record(self, num_tokens: int, is_stop: bool) -> None:
-        """Counts a sequence's new output tokens, and whether the last was a stop token."""
+        """Counts a sequence's new output tokens, and whether it stopped after them, before its max_tokens."""
         self._num_tokens += num_tokens
         self._num_stops += is_stop
         if self._num_tokens > REMEMBERED_TOKENS:

@@ -133,6 +133,7 @@ class Scheduler:
         self.handoffs.cancel(sequence_id)
         sequence = self.sequences.get(sequence_id)
         if sequence and sequence.status is not SequenceStatus.FINISHED:
+            self.queues.forecast.record(0, is_stop=sequence.is_streaming)  # this is how a stop string ends an answer
             self.queues.finish(sequence)
 
     def abort_all(self, owner: str) -> None:

@@ -22,7 +22,7 @@ def request(name, length, max_tokens):
     return AddRequest(name, "", prompt, length, SamplingParams(max_tokens, stop_tokens=(EOS,)))
 
 
-def serve(max_tokens, forecast=None):
+def serve(max_tokens, forecast=None, ends_by_abort=False):
     """The cache holds 200 whole sequences, and twice as many prompts. Returns the preemptions and the largest batch."""
     scheduler = make_scheduler(200 * 16, block_size=4, max_num_seqs=1024, max_num_batched_tokens=1024)
     scheduler.queues.forecast = forecast or scheduler.queues.forecast
@@ -33,8 +33,12 @@ def serve(max_tokens, forecast=None):
         plan = scheduler.schedule()
         largest = max(largest, len(plan.chunks))
         last = PROMPT_TOKENS + ANSWER_TOKENS - 1
-        tokens = {chunk.id: [EOS if chunk.end == last else 1] for chunk in plan.chunks if chunk.sample}
+        ending = {chunk.id for chunk in plan.chunks if chunk.end == last}
+        stopping = () if ends_by_abort else ending
+        tokens = {chunk.id: [EOS if chunk.id in stopping else 1] for chunk in plan.chunks if chunk.sample}
         scheduler.update(plan, StepResult(tokens))
+        for name in ending:
+            scheduler.abort(name)
     return scheduler.counters.preemptions, largest
 
 
@@ -51,8 +55,10 @@ def test_a_large_batch_fills_the_cache_with_few_preemptions(monkeypatch):
     assert serve(ANSWER_TOKENS)[0] > 100
 
 
-def test_max_tokens_is_not_reserved_once_answers_are_seen_to_stop_sooner():
-    assert serve(max_tokens=400)[1] > 200
+@pytest.mark.parametrize("ends_by_abort", [False, True])
+def test_max_tokens_is_not_reserved_once_answers_are_seen_to_stop_sooner(ends_by_abort):
+    """The router aborts a sequence when it finds a stop string."""
+    assert serve(max_tokens=400, ends_by_abort=ends_by_abort)[1] > 200
 
 
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 2 * HORIZON)), min_size=1, max_size=8))
