@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from disagg.kernels import gpu, reference
 from disagg.kernels.gpu import dense_attention, hopper
 from disagg.kernels.gpu.device import IS_HOPPER
-from disagg.kernels.gpu.hopper.launch import count_parts
+from disagg.kernels.gpu.hopper.launch import MAX_PARTS, count_parts
 from disagg.kernels.interface import DenseRule, QueryShape
 from disagg.kernels.specs import AttentionOptions
 from kv_transfer.tensor import KVTensor
@@ -21,12 +21,21 @@ needs_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs an H100 or H200")
 
 @given(st.integers(1, 2000), st.integers(60_000, 1_000_000))
 def test_a_long_contexts_programs_nearly_fill_their_waves(num_tiles, num_keys):
-    num_programs = (8 + num_tiles) * count_parts(8 + num_tiles, num_keys, 132)
+    num_programs = (8 + num_tiles) * count_parts(8 + num_tiles, num_keys, 132, MAX_PARTS)
     assert num_programs / (132 * math.ceil(num_programs / 132)) > 0.85
 
 
 def test_keys_are_not_split_if_that_gains_nothing():
-    assert count_parts(128, 80_000, 132) == count_parts(512, 80_000, 132) == count_parts(160, 300, 132) == 1
+    for num_tiles, num_keys in ((128, 80_000), (512, 80_000), (160, 300)):
+        assert count_parts(num_tiles, num_keys, 132, MAX_PARTS) == 1
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (64, 8, 128), (16, 2, 256)])
+@pytest.mark.parametrize("num_keys", [128_000, 1_000_000])
+def test_partial_results_do_not_grow_with_the_context(heads, kv_heads, dim, num_keys):
+    for num_tokens in (100, 1000, 2900, 4096):
+        q = torch.empty(num_tokens, heads, dim, dtype=torch.bfloat16, device="meta")
+        assert hopper.SpanAttention([q], q, kv_heads, num_keys, 0.1)._partial.nbytes <= 256 << 20
 
 
 def test_a_short_chunk_is_dense_only_after_a_long_context():

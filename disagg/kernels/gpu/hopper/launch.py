@@ -22,6 +22,7 @@ TILE_ROWS = 2 * HALF_ROWS.value
 SHARED_BYTES = 224 << 10  # for Q and the ring
 PROGRAM_COST_KEYS = 512  # starting a program and merging its result take as long as this many keys
 MAX_PARTS = 32
+MAX_PARTIAL_BYTES = 256 << 20  # the memory profile at start-up has no long context, so it does not count these
 MERGED_AT_ONCE = 16
 REGISTERS = gl.constexpr(168)  # for each thread at launch; the loader then gives some of its own to the others
 _LAUNCH = dict(num_warps=4, maxnreg=REGISTERS.value, **PDL)
@@ -33,8 +34,8 @@ def attend_to_splits(
     """The paged kernel's work for `metadata.prefill_splits`, with the same results: see attention.py."""
     _, num_heads, dim = q.shape
     _, num_kv_heads, num_slots, _ = cache.values.shape
-    if partial is None:
-        partial = q.new_empty(1, 0, dtype=torch.float32)
+    if partial is None:  # never used, but with a real one's strides Triton compiles no second kernel for it
+        partial = q.new_empty(0, TILE_ROWS, dim + 4, dtype=torch.float32)
     _splits_kernel[(num_kv_heads, len(metadata.prefill_splits))](
         q, q.stride(0), cache.values, cache.scales, num_slots, metadata.block_tables, metadata.prefill_splits, out,
         partial, partial.stride(0), scale * math.log2(math.e), num_heads, num_heads // num_kv_heads,
@@ -56,9 +57,11 @@ class SpanAttention:
         self._log2_scale = scale * math.log2(math.e)
         self._group_size = num_heads // num_kv_heads
         num_tiles = cdiv(num_tokens, TILE_ROWS // self._group_size)
-        num_parts = count_parts(num_tiles * num_kv_heads, num_keys, num_processors(out.device))
+        part_shape = (num_tokens, num_heads, dim + 4)
+        max_parts = max(1, min(MAX_PARTIAL_BYTES // (math.prod(part_shape) * torch.float32.itemsize), MAX_PARTS))
+        num_parts = count_parts(num_tiles * num_kv_heads, num_keys, num_processors(out.device), max_parts)
         self._grid = (num_tiles, num_kv_heads, num_parts)
-        self._partial = out.new_empty(num_parts, num_tokens, num_heads, dim + 4, dtype=torch.float32)
+        self._partial = out.new_empty(num_parts, *part_shape, dtype=torch.float32)
         self._resumes = False
 
     def read_cache(self, cache: KVTensor, block_table: Tensor, block_size: int, position: int) -> None:
@@ -92,9 +95,9 @@ class SpanAttention:
             )
 
 
-def count_parts(num_tiles: int, num_keys: int, num_processors: int) -> int:
+def count_parts(num_tiles: int, num_keys: int, num_processors: int, max_parts: int) -> int:
     """Into how many parts to split each tile's keys, so that the last program ends soonest."""
-    choices = range(1, MAX_PARTS + 1)
+    choices = range(1, max_parts + 1)
     return min(choices, key=lambda n: -(-num_tiles * n // num_processors) * (num_keys // n + PROGRAM_COST_KEYS))
 
 
