@@ -15,6 +15,7 @@ from disagg.layers.context import Communicator
 from disagg.models import parse_config
 from disagg.prompt import Prompt
 from disagg.protocol import AddRequest, SamplingParams, TokenOutput
+from disagg.runner.adapters import Adapters
 from disagg.runner.model_runner import ModelRunner
 from disagg.scheduler.mask_jobs import ConstraintManager
 from disagg.scheduler.scheduler import Scheduler
@@ -25,24 +26,27 @@ EOS = 0
 
 
 class Engine:
-    def __init__(self, folder, num_blocks=100, settings=SETTINGS, config=None, kernels=reference):
+    def __init__(self, folder, num_blocks=100, settings=SETTINGS, config=None, kernels=reference, adapters=()):
         model = (config or parse_config(read_config(str(folder)))).build(settings, Communicator(), Communicator())
         for part in filter(None, (model, model.draft)):
             part.load(SafetensorsLoader(folder, torch.device("cpu")), kernels)
         groups = CacheGroups(model.cache_specs, settings)
-        self.runner = ModelRunner(model, groups, num_blocks, settings, torch.device("cpu"))
+        slots = Adapters(model, settings.max_loras, torch.device("cpu")) if adapters else None
+        for adapter in adapters:
+            slots.add(adapter)
+        self.runner = ModelRunner(model, groups, num_blocks, settings, torch.device("cpu"), adapters=slots)
         self.constraints = ConstraintManager(folder, VOCAB)
         self.scheduler = Scheduler(settings, CacheManager(groups, num_blocks, True), self.constraints)
         self.decode = Tokenizer.from_file(str(folder / "tokenizer.json")).decode
         self.answers, self.reasons = {}, {}
         self.overlaps = bool(settings.speculate)  # then a step is planned before the last one's result is known
 
-    def add(self, name, resumed=(), prompt=None, **options):
+    def add(self, name, resumed=(), prompt=None, adapter="", **options):
         options = dict(max_tokens=40, temperature=1.0, seed=name, stop_tokens=(EOS,), presence_penalty=0.3) | options
         prompt = prompt or random_prompt(20, name)
-        token_ids = array("i", [*prompt, *resumed]).tobytes()
+        whole = Prompt(array("i", [*prompt, *resumed]).tobytes(), adapter=adapter)
         self.answers[name] = list(resumed)
-        self.scheduler.add_request(AddRequest(name, "", Prompt(token_ids), len(prompt), SamplingParams(**options)))
+        self.scheduler.add_request(AddRequest(name, "", whole, len(prompt), SamplingParams(**options)))
 
     @torch.inference_mode()
     def run(self, until=None):

@@ -13,6 +13,7 @@ from disagg.scheduler.plan import Chunk, SharedPrefix, StepPlan
 from disagg.scheduler.speculation import DraftPolicy
 from tests.answers import assert_greedy_like_transformers
 from tests.bare_engine import Engine
+from tests.disagg.runner.test_adapters import three_adapters
 from tests.disagg.runner.test_graph_shapes import CHANGES
 from tests.disagg.runner.test_parallel_graphs import agreed
 from tests.disagg.scheduler.test_scheduler import always_sharing
@@ -102,6 +103,28 @@ def test_each_half_of_a_dual_batch_shares_among_its_own_decodes(tiny, monkeypatc
     engine.scheduler.schedule = lambda: lockstep.next_plan(schedule)
     assert answers(engine) == answers(Engine(folder, 60, SMALL))
     assert all(graph.shape.halves for graph in engine.runner._graphs) and any(is_graph for _, is_graph in steps)
+
+
+@interpreted
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
+def test_a_prefix_is_shared_only_among_the_sequences_of_one_adapter(tiny, tmp_path, monkeypatch, steps):
+    folder, options = tiny("llama", **CHANGES["llama"]), dict(max_loras=1, max_lora_rank=16)
+    adapter = next(iter(three_adapters(folder, tmp_path)[1].values()))
+    sharing = Engine(folder, 60, replace(SHARING, **options), kernels=gpu, adapters=[adapter])
+    plain = Engine(folder, 60, replace(SMALL, **options), adapters=[adapter])
+    capture_sharing_graphs(sharing.runner, monkeypatch)
+    for engine in (sharing, plain):
+        for name, digest in enumerate(["", "", adapter.digest, adapter.digest]):
+            prompt = PROMPTS[1 + name % 2]
+            engine.add(name, prompt=prompt, adapter=digest, max_tokens=5, temperature=0, stop_tokens=())
+        engine.run()
+    assert sharing.answers == plain.answers and plain.answers[0] != plain.answers[2]
+    assert {frozenset(each.ids) for plan, _ in steps for each in plan.shared_prefixes} == {
+        frozenset({0, 1}),
+        frozenset({2, 3}),
+    }
+    assert all(is_graph for _, is_graph in steps)
 
 
 def test_a_rank_in_lockstep_takes_the_graph_that_its_peer_needs(tiny):
