@@ -128,6 +128,8 @@ def _choose_tile(pairs_per_expert: float, weight: AnyWeight, dtype: torch.dtype)
     else:  # block-wise fp8 needs a second accumulator, and small or act-order groups need many scales
         max_groups = 1 if weight.kind == "fp8" else cdiv(weight.shape[-1], tile.depth)
         needs_registers = weight.num_groups > max_groups or weight.group_index is not None
+        if weight.group_index is not None and tile.tokens <= 64:  # a scale for each weight fills shared memory
+            tile = tile._replace(rows=64)
     if tile.tokens > 64 and (needs_registers or not IS_HOPPER):
         tile = tile._replace(warps=8)
     return tile if LARGE_SHARED_MEMORY else tile._replace(stages=2)
