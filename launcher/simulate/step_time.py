@@ -31,13 +31,13 @@ ACTIVATION_PASSES = 10  # a layer reads or writes a token's hidden state this of
 LOGIT_BYTES = 16  # that sampling moves for each logit
 MAX_UNQUANTIZED_TOKENS = 16  # in a smaller batch, an fp8 GEMM takes 16-bit inputs
 QUANTIZE_BYTES = 3  # that are read and written to convert one input of a GEMM to fp8
-DENSE_CHUNK_TOKENS = 512  # a longer chunk takes the dense attention kernels
+# A chunk takes the dense attention kernels if it has more tokens, or if the paged kernel would take longer for a layer.
+DENSE_CHUNK_TOKENS, DENSE_CHUNK_SECONDS = 512, 1e-3
 EXPERT_TILE_ROWS = 32  # half a tile: the padding that an expert's GEMM computes on average
 ATTENTION_KERNELS = 2  # in a layer, besides those that are counted with its weights
 EXPERT_KERNELS = 4  # likewise: routing, sorting, the activation and the weighted sum
 # The paged kernel's rates, as shares of the device's. With fp8 KV, it converts every tile that it reads.
-PAGED_FLOPS = 0.8
-PAGED_FP8_FLOPS = 0.45
+PAGED_FLOPS = 0.76
 PAGED_FP8_BYTES = 0.85
 SHARED_TILE_ROWS = 32  # decodes that read a shared prefix together
 MAX_PREFILL_GRAPH, MAX_MIXED_GRAPH = 2048, 4096  # tokens; a larger step launches each kernel from Python
@@ -171,9 +171,8 @@ class StepTimer:
         self._rates = rates
         self._paged_flops, self._kv_rate = rates.attention_flops, rates.kv_bytes_per_second
         if rates.device == "cuda":
-            is_fp8 = settings.kv_cache_dtype == "fp8"
-            self._paged_flops *= PAGED_FP8_FLOPS if is_fp8 else PAGED_FLOPS
-            self._kv_rate *= PAGED_FP8_BYTES if is_fp8 else 1
+            self._paged_flops *= PAGED_FLOPS
+            self._kv_rate *= PAGED_FP8_BYTES if settings.kv_cache_dtype == "fp8" else 1
         self._link_rate = rates.network_bytes_per_second if spans_islands else rates.link_bytes_per_second
 
     def stage_seconds(self, batches: Sequence[Batch]) -> list[float]:
@@ -259,9 +258,10 @@ class StepTimer:
             mean_entries, last_entries = (start + count / 2) / ratio, (start + count) / ratio
             if limit:
                 mean_entries, last_entries = min(mean_entries, limit), min(last_entries, limit)
-            is_dense = count > DENSE_CHUNK_TOKENS
-            pair_seconds = (read.dense_flops or read.flops) / flops if is_dense else read.flops / self._paged_flops
-            seconds += hypot(last_entries / kv_rate, count * mean_entries * pair_seconds)
+            computing = count * mean_entries * read.flops / self._paged_flops
+            if count > DENSE_CHUNK_TOKENS or (self._rates.device == "cuda" and computing > DENSE_CHUNK_SECONDS):
+                computing = count * mean_entries * (read.dense_flops or read.flops) / flops
+            seconds += hypot(last_entries / kv_rate, computing)
         return seconds
 
     def _expert_seconds(self, stage: StageWork, tokens_by_rank: list[int]) -> float:
