@@ -112,7 +112,7 @@ def _random(shape, dtype, device):
 
 
 class DecodeRunner(ModelRunner):
-    """A runner that captures CUDA graphs only for the batch sizes that are timed."""
+    """Captures just one CUDA graph for each timed batch size, so that the recorded choices are that graph's."""
 
     batch_sizes = ()
 
@@ -122,7 +122,7 @@ class DecodeRunner(ModelRunner):
         return super().prepare(plan)
 
     def graph_shapes(self):
-        shapes = super().graph_shapes()
+        shapes = [shape for shape in super().graph_shapes() if not shape.shares_prefixes]
         return [shape for shape in shapes if shape.num_tokens in self.batch_sizes and not shape.has_prompts]
 
     def dummy_run(self, *args, **options):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks import decode_floor
 from disagg.checkpoint.hub import read_config
 from disagg.models import parse_config
 from launcher.simulate import calibrate, request_cost
@@ -58,6 +59,29 @@ def test_the_8b_shape_is_close_to_the_h100s_measured_steps():
     assert seconds(Batch([1024])) == pytest.approx([5.75e-3], rel=0.1)
     assert seconds(Batch([16384])) == pytest.approx([6.57e-3], rel=0.1)
     assert seconds(Batch((), [(0, 16384)])) == pytest.approx([463e-3], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "measured_ms"),
+    {
+        "llama-70b-tp4": [13.3, 21.5],
+        "llama-70b-tp8": [7.41, 11.9],
+        "qwen3-32b-fp8-tp2": [7.82, 20.4],
+        "qwen3-235b-fp8-tp4": [5.10, 29.8],
+        "qwen3-235b-fp8-ep8": [10.3, 37.9],
+        "v4-flash-tp4": [3.98, 16.3],
+        "v4-flash-ep4": [7.14, 22.7],
+        "gpt-oss-20b-tp1": [2.16, 8.34],
+    }.items(),
+)
+def test_one_rank_of_a_large_model_is_close_to_the_h100s_measured_steps(name, measured_ms):
+    """`benchmarks.decode_floor` measured these, with no collectives."""
+    config, tp, ep, steps, _ = decode_floor.SHARDS[name]
+    settings = replace(decode_floor.SETTINGS, tp=tp, dp=ep, expert_parallel=ep > 1, max_model_len=8192)
+    rates = H100.model_copy(update=dict(collective_seconds=0, link_bytes_per_second=1e30))
+    timer = StepTimer(model_work(parse_config(config), settings), settings, rates, spans_islands=False)
+    predicted_ms = [1e3 * timer.stage_seconds([Batch([length] * count)] * ep)[0] for count, length in steps]
+    assert predicted_ms == pytest.approx(measured_ms, rel=0.2)
 
 
 def test_a_small_model_is_bound_by_the_host_and_far_more_without_graphs():
