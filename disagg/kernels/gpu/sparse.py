@@ -15,8 +15,9 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from disagg.kernels.gpu.attention import fp8_weight_gain, merge_splits
 from disagg.kernels.gpu.device import PDL, Tiling, wait_for_previous_kernel
+from disagg.kernels.gpu.merge import merge_vector
+from disagg.kernels.gpu.paged_kernel import fp8_weight_gain
 from disagg.kernels.specs import AttentionOptions, PagedCache, RowPositions
 
 TARGET_PROGRAMS = 256
@@ -236,4 +237,4 @@ def _merge_kernel(
     wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     row_out = out + row * HEADS * DIM
-    merge_splits(partial, row_out, tl.program_id(1), row * num_parts, num_parts, HEADS, DIM, PADDED_DIM, PARTS)
+    merge_vector(partial, row_out, tl.program_id(1), row * num_parts, num_parts, HEADS, DIM, PADDED_DIM, PARTS)
