@@ -7,14 +7,24 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import ceil, prod
+from math import prod
 
 from disagg.kernels.epilogue import NO_EPILOGUE, Epilogue
 from disagg.kernels.specs import SILU, Activation, PackedWeight, Routing, Scoring
 from disagg.layers.context import BuildContext, LayerBatch, Pausing, run_through
 from disagg.layers.expert_parallel import PaddedExchange, TokenDispatch
 from disagg.layers.linear import ALL, ColumnParallelLinear, Projection, RowParallelLinear
-from disagg.layers.module import WEIGHT_BYTES, Module, Tensor, TensorSlice, WantedTensor, Weight, WeightLoader, as_slice
+from disagg.layers.module import (
+    WEIGHT_BYTES,
+    Module,
+    Tensor,
+    TensorSlice,
+    WantedTensor,
+    Weight,
+    WeightLoader,
+    as_slice,
+    even_slices,
+)
 from disagg.layers.norm import RMSNorm
 from disagg.layers.quant.interface import ExpertBiases, ExpertMatrices, Matrix
 from topology.errors import Refused
@@ -98,9 +108,7 @@ class MLP(FeedForward):
         if len(x) <= MAX_ROWS:
             return self._apply(x, slots, residual, scale)
         out = x.new_zeros(x.shape) if residual is None else residual
-        num_rows = ceil(len(x) / ceil(len(x) / MAX_ROWS))
-        for start in range(0, len(x), num_rows):
-            rows = slice(start, start + num_rows)
+        for rows in even_slices(len(x), MAX_ROWS):
             self._apply(x[rows], None if slots is None else slots[rows], out[rows], scale)
         return out
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from math import ceil
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from kv_transfer.layout import ITEM_BYTES
@@ -150,3 +151,9 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
 def as_slice(part: range, width: int = 1, offset: int = 0) -> slice:
     """Converts a range of items, such as heads, to a slice of matrix rows, at `width` rows per item."""
     return slice(offset + part.start * width, offset + part.stop * width)
+
+
+def even_slices(total: int, limit: int) -> list[slice]:
+    """Cuts `total` rows into the fewest pieces of at most `limit`, all of about one size."""
+    size = ceil(total / ceil(total / limit))
+    return [slice(start, start + size) for start in range(0, total, size)]

@@ -7,7 +7,7 @@ A decode's drafts are further decodes, which join its span, so that attention re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, DenseRule, QuerySpan
 from disagg.runner.key_splits import MERGE_INTS, SPAN_INTS, SPLIT_INTS, Splitter
-from disagg.runner.request_state import RequestStates, aligned
+from disagg.runner.request_state import RequestStates, aligned, aligned_slices
 from disagg.runner.shared_splits import SharedSplitter
 from disagg.runner.vision.mrope import RopeShifts
 from disagg.scheduler.plan import Chunk, SharedPrefix
@@ -157,8 +157,7 @@ def _sections(
         shared_decodes=shared.num_ints(shape.num_decodes) if shared else 0,
         shared_samples=shared.num_ints(shape.num_samples) if shared and shape.has_prompts else 0,
     )
-    starts = accumulate(map(aligned, sizes), initial=0)
-    return BatchSections(*(slice(start, start + size) for start, size in zip(starts, sizes, strict=False)))
+    return BatchSections(*aligned_slices(sizes))
 
 
 class BatchBuilder:

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from math import ceil
 
 import torch
 from torch import Tensor
 
+from disagg.layers.module import even_slices
 from disagg.models.base import Decoder
 from disagg.protocol import SamplingParams
 from disagg.runner.forward import Forward
@@ -94,7 +94,7 @@ class StepOutputs:
         num_masks = Counter(masks.sequence_ids)
         row_masks = _masks_by_row(masks, pending.sampled_ids)
         pieces = []
-        for rows in _even_slices(len(chunks), SAMPLES_AT_ONCE):
+        for rows in even_slices(len(chunks), SAMPLES_AT_ONCE):
             own = (hidden[rows], chunks[rows], requests[rows], row_masks[rows], None if leads is None else leads[rows])
             pieces.append(self._sample_rows(*own, drafts, pending))
         token_ids = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
@@ -151,7 +151,7 @@ class StepOutputs:
                 by_mode[params.logprobs_mode][row] = params
         parts = []
         for mode, all_wanted in by_mode.items():
-            for piece in _even_slices(len(all_wanted), LOGPROBS_AT_ONCE):
+            for piece in even_slices(len(all_wanted), LOGPROBS_AT_ONCE):
                 wanted, options = list(all_wanted)[piece], list(all_wanted.values())[piece]
                 rows = to_device(torch.tensor(wanted), self._device)
                 tokens = token_ids[rows]
@@ -172,11 +172,6 @@ class StepOutputs:
             count, mode = len(targets), state.params.logprobs_mode
             parts.append(PendingLogprobs(logits, targets, [chunk.id] * count, [num_top] * count, mode))
         return parts
-
-
-def _even_slices(total: int, limit: int) -> list[slice]:
-    size = ceil(total / ceil(total / limit))
-    return [slice(start, start + size) for start in range(0, total, size)]
 
 
 def _masks_by_row(masks: TokenMasks, sampled_ids: list[int]) -> list[bytes]:

@@ -1,8 +1,8 @@
 """The runner's persistent state for each sequence. A sequence's `index` is its batch slot: its row in every table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from math import ceil
 
 import numpy as np
@@ -109,6 +109,12 @@ class RequestStates:
 def aligned(num_ints: int) -> int:
     """Rounds up to 16 bytes of int32. Triton compiles a kernel again for a tensor that starts anywhere else."""
     return ceil(num_ints / 4) * 4
+
+
+def aligned_slices(sizes: Sequence[int]) -> list[slice]:
+    """Consecutive sections of a buffer that have these sizes, each with an aligned start."""
+    starts = accumulate(map(aligned, sizes), initial=0)
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ at position 0 of a later `table_offset`, and the kernel needs no other start.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import QuerySpan, SharedAttention
 from disagg.runner.key_splits import MERGE_INTS, SPLIT_INTS, Splitter, write_splits
-from disagg.runner.request_state import aligned
+from disagg.runner.request_state import aligned_slices
 from disagg.scheduler.plan import MAX_SHARED_PREFIXES, SharedPrefix
 
 MIN_PREFIX_KEYS = 256  # in one split
@@ -103,5 +103,4 @@ class SharedSplitter(NamedTuple):
             2 * (1 + MAX_SHARED_PREFIXES) * num_rows,
             MERGE_INTS * num_rows,
         )
-        starts = accumulate(map(aligned, sizes), initial=0)
-        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        return aligned_slices(sizes)

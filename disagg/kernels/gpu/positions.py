@@ -29,11 +29,8 @@ def _add_leads_kernel(
     positions: tl.tensor, table_offsets: tl.tensor, leads: tl.tensor, is_real: tl.tensor, count: tl.tensor,
     max_blocks: tl.tensor, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = row < count
     wait_for_previous_kernel()
-    if is_real is not None:
-        mask &= tl.load(is_real + row, mask, 0) != 0
+    row, mask = _real_rows(is_real, count, BLOCK)
     lead = tl.load(leads + tl.load(table_offsets + row * STRIDE, mask, 0) // max_blocks)
     position = tl.load(positions + row * STRIDE, mask)
     tl.store(positions + row * STRIDE, position + lead, mask)
@@ -44,11 +41,18 @@ def _find_slots_kernel(
     out: tl.tensor, positions: tl.tensor, table_offsets: tl.tensor, block_table: tl.tensor, is_real: tl.tensor,
     count: tl.tensor, block_size: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = row < count
     wait_for_previous_kernel()
-    if is_real is not None:
-        mask &= tl.load(is_real + row, mask, 0) != 0
+    row, mask = _real_rows(is_real, count, BLOCK)
     position = tl.maximum(tl.load(positions + row, mask, 0), 0)
     block = tl.load(block_table + tl.load(table_offsets + row, mask, 0) + position // block_size, mask, 0)
     tl.store(out + row, block * block_size + position % block_size, row < count)
+
+
+@triton.jit
+def _real_rows(is_real: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows, and which of them are not padding."""
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = row < count
+    if is_real is not None:
+        mask &= tl.load(is_real + row, mask, 0) != 0
+    return row, mask
