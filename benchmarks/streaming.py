@@ -25,9 +25,10 @@ async def complete(
     """Streams a completion of exactly `max_tokens` tokens."""
     body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True, "return_token_ids": True}
     data = json.dumps(body | options)
+    headers = {"Content-Type": "application/json"} | ({"X-Disagg-Route": route} if route else {})
     answer, chunk = Answer(), None
     start = time.perf_counter()
-    async with http.post("/v1/completions", data=data, headers={"X-Disagg-Route": route} if route else {}) as reply:
+    async with http.post("/v1/completions", data=data, headers=headers) as reply:
         if reply.status != 200:
             raise SystemExit(f"{reply.status}: {await reply.text()}")
         async for line in reply.content:
