@@ -75,6 +75,7 @@ class EngineSettings:
     max_lora_rank: int = 16
     speculate: DrafterKind | None = None
     target_gap_ms: float | None = None  # the inter-token latency target; None fills steps to max_num_batched_tokens
+    catch_up_gap_ms: float | None = None  # a higher one, for steps in which the engine is behind with its prompts
 
     @property
     def engine_ranks(self) -> int:

@@ -9,7 +9,8 @@ from disagg.settings import EngineSettings
 SATURATING_TOKENS = 4096
 TOKEN_MULTIPLE = 128  # GEMM tiles pad a step to a multiple of this, so chunks are cut there
 LARGE_STEP_TOKENS = 1024  # from this step size on, GEMM tiles are twice as large
-MAX_OVERTAKING = 4  # with a lower limit, a burst raises the TTFT of most requests, not only of the longest
+MAX_OVERTAKING = 8  # with a lower limit, a burst raises the TTFT of most requests, not only of the longest
+CATCH_UP_TOKENS = 4096  # an engine is behind once this many tokens have overtaken its oldest prompt
 # The next step is planned this long before the running one ends: a share of its predicted time, plus launch time.
 LEAD_SHARE = 0.15
 LEAD_SECONDS = 0.003
@@ -38,6 +39,15 @@ class ChunkPolicy:
             ordered.remove(oldest)
             ordered.insert(0, oldest)
         return ordered
+
+    def set_target(self, oldest: Sequence) -> None:
+        """Sets the latency target for the step that is being planned.
+
+        In a burst, the longest prompts would bear all of the delay. So while one is kept waiting, streams share it.
+        """
+        settings = self._settings
+        is_behind = oldest.num_overtaking_tokens > CATCH_UP_TOKENS
+        self._target_seconds = ((is_behind and settings.catch_up_gap_ms) or settings.target_gap_ms or 0) / 1e3
 
     def keeps_target(self, has_streams: bool) -> bool:
         """Expert-parallel ranks step together, so a rank with no decodes must still keep the others' latency target."""

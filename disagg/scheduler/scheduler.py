@@ -278,6 +278,7 @@ class Scheduler:
         if not prompts:
             return None
         oldest = min(prompts, key=QUEUE_ORDER)
+        self.chunking.set_target(oldest)
         load = StepLoad.of(chunks, shared)
         num_decodes = load.tokens
         may_admit = True

@@ -22,6 +22,7 @@ from topology.inventory import GIB, Inventory, unique
 from topology.plan import DeploymentPlan, Device, InstancePlan, Requirements, RoleRequirements, Section
 
 DEFAULT_TARGET_GAP_MS = 25.0  # inter-token latency target on GPUs; CPU steps are too slow to have one
+CATCH_UP_GAP_MS = 40.0  # leaves room for jitter below the usual SLO of 50 ms
 
 
 def section_settings(
@@ -33,6 +34,9 @@ def section_settings(
     expert_parallel = config.expert_parallel and role.dp > 1
     # With EP, the ITL target limits every step, as another rank may be decoding. Prefill ranks never decode: skip it.
     has_itl_target = role.pp == 1 and (not expert_parallel or section == "decode" or config.colocated)
+    target_gap_ms = _target_gap_ms(role, device) if has_itl_target else None
+    # A target that the user gave is never raised, and nor is a split's, whose purpose is steady streams.
+    may_catch_up = config.colocated and target_gap_ms and role.target_gap_ms is None
     # Pipeline stages overlap only across chunks, so PP uses the smallest chunk that still saturates a GPU.
     gpu_step_tokens = 16384 if role.pp == 1 else SATURATING_TOKENS
     return EngineSettings(
@@ -61,7 +65,8 @@ def section_settings(
         enforce_eager=role.enforce_eager,
         enable_sleep_mode=role.enable_sleep_mode,
         prefix_caching=role.prefix_caching,
-        target_gap_ms=_target_gap_ms(role, device) if has_itl_target else None,
+        target_gap_ms=target_gap_ms,
+        catch_up_gap_ms=CATCH_UP_GAP_MS if may_catch_up else None,
     )
 
 

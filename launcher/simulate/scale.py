@@ -90,7 +90,8 @@ class EngineScale:
         self._real = real
         self.always_keeps_target = bool(real.target_gap_ms) and (real.expert_parallel or role == "decode")
         if real.target_gap_ms:
-            self.settings = replace(real, target_gap_ms=real.target_gap_ms * stride)
+            catch_up_gap_ms = real.catch_up_gap_ms and real.catch_up_gap_ms * stride
+            self.settings = replace(real, target_gap_ms=real.target_gap_ms * stride, catch_up_gap_ms=catch_up_gap_ms)
         self.real_groups = CacheGroups(specs, real, stage_starts)
         self.groups = _CoarseGroups(specs, self.settings, stage_starts, stride) if stride > 1 else self.real_groups
         self.block_bytes = [group.block_bytes * (1 if group.lookback else stride) for group in self.real_groups]

@@ -127,7 +127,23 @@ def test_no_flood_of_short_prompts_starves_a_long_one(streams):
         while len(engine.scheduler.waiting) < 30:
             engine.add(400)
         others += sum(count for name, count in engine.step()[0].items() if name > long)
-        assert others < 5.2 * 30_000
+        assert others < 9.2 * 30_000
+
+
+@pytest.mark.parametrize("catch_up_ms", [None, 40])
+def test_steps_grow_to_the_catch_up_target_only_while_a_prompt_is_kept_waiting(catch_up_ms):
+    engine = Engine(target_gap_ms=25, catch_up_gap_ms=catch_up_ms)
+    for _ in range(20):
+        engine.add(100, max_tokens=30_000)
+    engine.steps_until_done(engine.add(5000))
+
+    def longest_step(*lengths):
+        names = [engine.add(length) for length in lengths]
+        return 1e3 * max(seconds for name in names for _, seconds in engine.steps_until_done(name))
+
+    assert longest_step(8000, 3000) < 27
+    assert longest_step(8000, 2000, 3000) == pytest.approx(catch_up_ms or 25, rel=0.15)
+    assert longest_step(3000, 3000, 8000) < 27
 
 
 def test_a_lower_priority_is_scheduled_first_and_preempted_last():

@@ -31,6 +31,15 @@ def test_prefill_shards_its_experts_and_fills_its_steps(resolved):
         resolved(MIXTRAL, expert_parallel=True, prefill={"dp": 9})
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [(dict(colocated=True), 40), (dict(colocated=True, target_gap_ms=25), None), (dict(), None)],
+)
+def test_only_a_colocated_engines_default_itl_target_rises_to_catch_up(resolved, options, expected):
+    chosen = resolved(LLAMA_8B, gpu_memory="80GiB", **options)
+    assert {chosen.engine_settings(each, 0).catch_up_gap_ms for each in chosen.plan.instances} == {expected}
+
+
 def test_a_stage_holds_its_own_layers(resolved):
     whole, staged = (resolved(LLAMA_8B, gpu_memory="80GiB", kv_cache_memory="20GiB", prefill={"pp": n}) for n in (1, 3))
     assert staged.engine == "native"
