@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_hexdigest, xxh3_128_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from topology.errors import Refused
 
@@ -97,7 +97,9 @@ class FileHasher:
                 piece = memoryview(os.pread(file.fileno(), length, start))
         if self._inspect:
             self._inspect(path, start, piece)
-        return xxh3_128_intdigest(piece, seed=start)  # pieces are XORed together, so the seed makes their order matter
+        digest = xxh3_128(seed=start)  # pieces are XORed together, so the seed makes their order matter
+        digest.update(piece)  # before xxhash 4, the one-shot functions hold the GIL, and would stall a serving engine
+        return digest.intdigest()
 
 
 def hash_files(paths: Mapping[str, Path]) -> Digests:
