@@ -14,6 +14,7 @@ from xxhash import xxh32_intdigest
 from disagg.checkpoint.finite import FiniteCheck
 from disagg.checkpoint.headers import Located, StoredTensors, TensorHeader, usual_name
 from disagg.checkpoint.hub import WEIGHTS_INDEX, weight_files
+from disagg.checkpoint.upload import PIECE_BYTES, upload
 from disagg.layers.module import StoredKind, TensorSlice, WantedTensor
 from kv_transfer.tensor import TORCH_DTYPES, Allocator
 from topology.errors import Refused
@@ -78,7 +79,11 @@ class Loader(ABC):
 
     def read_into(self, target: Tensor, source: TensorSlice) -> None:
         stored = self._slice(source, "float")
-        self._finite.add_floats(source.name, target.copy_(stored), stored.dtype)
+        if target.device != stored.device and target.shape == stored.shape and target.nbytes > PIECE_BYTES:
+            upload(target, stored)
+        else:
+            target.copy_(stored)
+        self._finite.add_floats(source.name, target, stored.dtype)
 
     def read(self, source: TensorSlice, kind: StoredKind, dtype: str | None = None) -> Tensor:
         stored = self._slice(source, kind)
