@@ -9,7 +9,8 @@ import traceback
 from pathlib import Path
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["launcher.cli", "requests", "rich.live", "pytest", __name__])  # a fork imports __main__
+# pytest is among them, as a fork imports __main__.
+FORKS.set_forkserver_preload(["launcher.cli.changes", "requests", "rich.live", "pytest", __name__])
 
 
 def run_forked(arguments, env, timeout):

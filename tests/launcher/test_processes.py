@@ -89,18 +89,18 @@ def test_a_recycled_pid_is_never_signalled():
 def test_the_operators_commands_import_nothing_slow(tmp_path):
     code = """
 import sys
-from launcher.cli import app
-from launcher.errors import Failed
-for name in ("status", "logs", "down"):
-    try:
-        app([name], standalone_mode=False)
-    except Failed:
-        pass
+from contextlib import suppress
+from launcher.cli import main
+for name in ("status", "logs", "wake", "down"):
+    sys.argv = ["disagg", name]
+    with suppress(SystemExit):
+        main()
 print(*sys.modules)
 """
     env = environment({"XDG_STATE_HOME": str(tmp_path)})
     modules = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split()
-    assert "launcher.supervisor.record" in modules and not {"ray", "torch", "transformers"} & set(modules)
+    assert "launcher.supervisor.record" in modules
+    assert not {"ray", "torch", "transformers", "numpy", "launcher.planning"} & set(modules)
 
 
 def test_the_launchers_ray_folder_does_not_hide_ray_from_a_script():

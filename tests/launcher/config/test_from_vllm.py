@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.cli import main
+from launcher.cli import launch, main
 from launcher.cli.command_line import rewrite
 from launcher.config.deployment import load_config
 from launcher.planning import resolve
@@ -21,8 +21,8 @@ def parse(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DISAGG_API_KEY", raising=False)
     configs = []
-    monkeypatch.setattr(sys.modules["launcher.cli.launch"], "dry_run", configs.append)
-    monkeypatch.setattr(sys.modules["launcher.cli.launch"], "print_plan", lambda *_, **__: None)
+    monkeypatch.setattr(launch, "dry_run", configs.append)
+    monkeypatch.setattr(launch, "print_plan", lambda *_, **__: None)
 
     def parse(line):
         monkeypatch.setattr(sys, "argv", ["disagg", "plan", *shlex.split(line)])

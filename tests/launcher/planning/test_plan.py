@@ -135,7 +135,8 @@ def test_an_empty_mask_means_the_cpu(plan, host, monkeypatch):
 
 
 def test_planning_imports_nothing_slow():
-    script = "import sys, launcher.cli as cli; cli.app(['plan'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys, launcher.cli as cli; cli.new_app(cli.COMMANDS)(['plan'], standalone_mode=False)"
+    script += "; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "ray", "transformers", "huggingface_hub"}.intersection(modules)
 
