@@ -2,8 +2,8 @@
 
     python -m benchmarks.weights_and_sleep MODEL OTHER_MODEL [LAUNCH OPTIONS...]
 
-OTHER_MODEL has the same shape; a copy made with `cp -rl` will do. On one GPU, add --share-gpus. It prints a line of
-JSON for each measurement.
+OTHER_MODEL has the same shape. A copy will do, but not links, as the ranks would not hash those again. On one GPU, add
+--share-gpus. It prints a line of JSON for each measurement.
 """
 
 import json
@@ -79,9 +79,10 @@ def measure_sleep(deployment, client, level):
     awake, total = gpu_bytes(deployment)
     sleep_seconds = seconds_of(deployment, "sleep", "--level", level)
     asleep, _ = gpu_bytes(deployment)
-    wake_seconds = seconds_of(deployment, "wake") + first_token_seconds(client, max_tokens=2)
+    wake_seconds = seconds_of(deployment, "wake")
+    times = {"wake_s": wake_seconds, "wake_to_first_token_s": wake_seconds + first_token_seconds(client, max_tokens=2)}
     shares = {"freed_share": 1 - asleep / awake, "gpu_free_share": 1 - asleep / total} if total else {}
-    return {"level": level, "sleep_s": sleep_seconds, "wake_to_first_token_s": wake_seconds} | shares
+    return {"level": level, "sleep_s": sleep_seconds} | times | shares
 
 
 def report(figures):
@@ -93,6 +94,7 @@ def main(model, other_model, *options):
     with deploy("--model", model, "--enable-sleep-mode", *options) as deployment:
         client = Client(deployment.url)
         report({"idle_ttft_s": min(first_token_seconds(client, max_tokens=2) for _ in range(3))})
+        report({"command_start_s": seconds_of(deployment, "wake")})  # it is awake, so this has nothing to do
         report(measure_new_weights(deployment, client, other_model))
         for level in (1, 1, 2):  # the first sleep also pins host memory
             report(measure_sleep(deployment, client, level))
