@@ -85,6 +85,9 @@ def decode(file: bytes) -> Image.Image:
     """The first frame, upright and in RGB. Transparent parts become white, as a browser shows them."""
     with _opened(file) as image:
         orientation = _orientation(image)
+        if image.mode in ("RGB", "RGBA", "CMYK"):
+            # `load` would allocate the buffer while it holds the GIL, for up to 60 ms at 48 megapixels.
+            image.im = Image.new(image.mode, image.size).im
         image.load()
         rgb = _as_rgb(image)
         return rgb.transpose(UPRIGHT[orientation]) if orientation in UPRIGHT else rgb

@@ -342,6 +342,15 @@ def test_a_stream_goes_on_while_an_image_is_decoded(stack, monkeypatch):
     assert [answer["finish_reason"] for answer in answers] == ["length", "length"]
 
 
+@pytest.mark.parametrize(("mode", "format"), [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "PNG")])
+def test_a_photos_buffer_is_not_allocated_under_the_gil(monkeypatch, mode, format):
+    """Pillow's `core.new` clears the buffer while it holds the GIL. `Image.new` uses `core.fill`, which releases it."""
+    file = file_bytes(PICTURE.convert(mode), format)
+    expected = Image.open(io.BytesIO(file)).convert("RGB").tobytes()
+    monkeypatch.delattr(Image.core, "new")
+    assert files.decode(file).tobytes() == expected
+
+
 def test_an_abandoned_request_leaves_the_decoders_queue(stack, monkeypatch, decoded):
     """Its file would otherwise wait there outside the memory budget, and delay other requests' images."""
     decoders, is_free, jobs = ThreadPoolExecutor(1), threading.Event(), []
