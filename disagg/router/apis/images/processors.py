@@ -6,6 +6,7 @@ them into patches on its device, so a quarter or less of the processor's bytes c
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from math import ceil, isqrt
 from pathlib import Path
@@ -21,6 +22,8 @@ from disagg.router.apis.images.files import Size
 from disagg.router.errors import Json
 
 QWEN_MAX_ASPECT = 200  # its processor refuses more, so we stretch the short side
+STRIP_WIDTH = 256  # in pixels
+STRIP_THREADS = 4
 
 
 class Layout(NamedTuple):
@@ -73,13 +76,34 @@ class ImageProcessor(ABC):
     def tiles(self, image: Image.Image, layout: Layout) -> list[bytes]:
         """Each is uint8 [height, width, 3]. If there are several, the last shows the whole image."""
         for size in layout.steps:
-            image = image if image.size == size else image.resize(size, self._resample)
+            image = _resize(image, size, self._resample)
         if layout.num_tiles == 1:
             return [image.tobytes()]
         width, height = layout.tile
         corners = [(x, y) for y in range(0, image.height, height) for x in range(0, image.width, width)]
         tiles = [image.crop((x, y, x + width, y + height)) for x, y in corners]
         return [tile.tobytes() for tile in (*tiles, image.resize(layout.tile, self._resample))]
+
+
+def _resize(image: Image.Image, size: Size, resample: Image.Resampling) -> Image.Image:
+    """The same pixels as `image.resize`, which uses one core.
+
+    Qwen rounds the sides to multiples of 32, which changes only the height of most screenshots. The columns are then
+    independent, so strips of them are resized in parallel.
+    """
+    if image.size == size:
+        return image
+    if image.width != size[0] or image.width <= STRIP_WIDTH:
+        return image.resize(size, resample)
+    resized = Image.new("RGB", size)
+
+    def resize_strip(left: int) -> None:
+        strip = image.crop((left, 0, min(left + STRIP_WIDTH, image.width), image.height))
+        resized.paste(strip.resize((strip.width, size[1]), resample), (left, 0))
+
+    with ThreadPoolExecutor(STRIP_THREADS, "resize") as threads:
+        list(threads.map(resize_strip, range(0, image.width, STRIP_WIDTH)))
+    return resized
 
 
 class SmolVlmProcessor(ImageProcessor):

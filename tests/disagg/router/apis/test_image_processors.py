@@ -1,6 +1,7 @@
 """The router's sizes, pixels and prompts for images, against transformers' own processors and templates."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
 
 from disagg.checkpoint.hub import download
+from disagg.router.apis.images import processors
 from disagg.router.apis.text.tokenizer import ModelTokenizer
 from tests.local_stack import local_stack
 from tests.tiny_vision import SLOT, TEMPLATE, VOCAB, Idefics3ImageProcessorPil, chat, picture, user
@@ -35,6 +37,14 @@ def test_a_qwen_image_of_any_shape_fits_the_context(tiny_vision, max_model_len):
     for size in (*SIZES, (60_000, 1), (9000, 8000)):
         layout = processor.layout(size, max_model_len)
         assert 0 < layout.tile_tokens == layout.tile[0] * layout.tile[1] / 8**2 < max_model_len
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+@pytest.mark.parametrize("size", [(1920, 1080), (1440, 900), (288, 3000)])
+def test_resizing_in_strips_gives_pillows_pixels(size, resample):
+    image = Image.frombytes("RGB", size, random.Random(0).randbytes(3 * size[0] * size[1]))
+    target = (size[0], round(size[1] / 32) * 32)
+    assert processors._resize(image, target, resample).tobytes() == image.resize(target, resample).tobytes()
 
 
 def test_a_processors_own_template_that_takes_only_parts(tiny_vision, tmp_path):
