@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from disagg.cache.groups import CacheGroups
 from disagg.checkpoint.hub import read_config
 from disagg.checkpoint.loader import DummyLoader, SafetensorsLoader
 from disagg.checkpoint.reload import reload_in_place
@@ -16,10 +17,12 @@ from disagg.models import parse_config
 from disagg.models.drafts.mtp import MtpConfig
 from disagg.runner.forward import capture_graphs
 from disagg.runner.model_runner import ModelRunner
+from disagg.runner.shared_splits import SharedSplitter
 from disagg.runner.vision.encoder import ImageEncoder
 from disagg.scheduler.cost_model import CostModel
 from disagg.scheduler.plan import Encode, ImagePlan
 from tests.answers import together
+from tests.disagg.scheduler.test_scheduler import always_sharing
 from tests.local_stack import SETTINGS, local_stack, overlapping
 from tests.tiny_vision import VISION_FAMILIES, chat, picture, reference_answer, user
 
@@ -94,6 +97,30 @@ def test_a_preempted_sequence_gets_its_image_again_on_decode(tiny_vision, family
         answers = together(lambda parts: chat(stack, [user(*parts)], max_tokens=120), chats)
         assert stack.total("preemptions", "decode") > 0 and stack.total("image_tokens_encoded", "decode") > 0
     assert [each["token_ids"] for each in answers] == [reference_answer(folder, parts, 120)[1] for parts in chats]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's kernels are interpreted only without a GPU")
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
+def test_decodes_read_a_shared_images_kv_with_cascade_attention(tiny_vision, monkeypatch, family):
+    """Each chat has a second image of its own size, and so its own M-RoPE shift."""
+
+    def groups_of_a_gpu(specs, settings, stage_starts):
+        return CacheGroups(specs, replace(settings, device="cuda"), stage_starts)
+
+    monkeypatch.setattr("disagg.worker.worker.CacheGroups", groups_of_a_gpu)
+    monkeypatch.setattr("disagg.worker.loading.kernels_for", lambda device: gpu)
+    monkeypatch.setattr(ModelRunner, "warm_up", lambda runner, on_progress: None)
+    folder, chats = tiny_vision(family), [(picture(40, 30), "and", picture(side, 24, side)) for side in (16, 40)]
+    with (
+        always_sharing(),
+        patch.object(SharedSplitter, "pack", autospec=True, side_effect=SharedSplitter.pack) as pack,
+        local_stack(folder, {"colocated-0": {}}) as stack,
+    ):
+        chat(stack, [user(*chats[0][:2])], max_tokens=1)
+        with overlapping(2):
+            assert_like_transformers(stack, folder, chats)
+    assert pack.called
 
 
 @pytest.mark.slow
