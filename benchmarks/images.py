@@ -21,7 +21,7 @@ from pathlib import Path
 import requests
 from PIL import Image, ImageDraw
 
-WARM_UP, ROUNDS = 2, 9
+WARM_UP, ROUNDS = 2, 31  # decoding the file varies by several milliseconds, more than the hand-off takes
 VOCAB = 248320
 SPECIAL = {
     248045: "<|im_start|>", 248046: "<|im_end|>", 248053: "<|vision_start|>", 248054: "<|vision_end|>",
