@@ -117,7 +117,7 @@ class ModelRunner:
         ]
 
         self._states = RequestStates(settings, groups.block_sizes, device)
-        self._sampler = Sampler(model.kernels, settings, self.vocab_size, device)
+        self._sampler = Sampler(model.kernels, settings, self.vocab_size, device, kv_allocator)
         kinds = self._attention_kinds()
         tile_tokens = min((model.kernels.tile_tokens(shape, cache) for shape, cache, _ in kinds), default=1 << 30)
         decode_splits, prefill_splits = (

@@ -20,6 +20,7 @@ from disagg.runner.request_state import RequestState, to_device
 from disagg.scheduler.plan import MAX_DRAFTS, StepResult
 from disagg.settings import EngineSettings, LogprobsMode
 from kv_transfer.codec import CompletedEvent, DeviceEvent
+from kv_transfer.tensor import Allocator
 
 MAX_COUNT = torch.iinfo(torch.int16).max - MAX_DRAFTS - 1  # leaves room to count a step's tokens
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -35,14 +36,22 @@ class SampleRequest(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, settings: EngineSettings, vocab_size: int, device: torch.device) -> None:
-        max_num_seqs = settings.max_num_seqs
+    def __init__(
+        self,
+        kernels: Kernels,
+        settings: EngineSettings,
+        vocab_size: int,
+        device: torch.device,
+        allocator: Allocator | None = None,
+    ) -> None:
+        """A sleep may free what `allocator` gives, as `add` fills a sequence's rows again."""
+        empty = allocator or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
         self._is_pipelined = settings.pp > 1  # every token then comes back through `count_outputs`
         self._kernels = kernels
         self._device = device
         # [max_num_seqs, vocab], by RequestState.index. Only sequences with penalties use their rows.
-        self._in_prompt = torch.empty(max_num_seqs, vocab_size, dtype=torch.bool, device=device)
-        self._output_counts = torch.empty(max_num_seqs, vocab_size, dtype=torch.int16, device=device)
+        self._in_prompt = empty((settings.max_num_seqs, vocab_size), torch.bool)
+        self._output_counts = empty((settings.max_num_seqs, vocab_size), torch.int16)
 
     def add(self, state: RequestState) -> None:
         if not state.params.has_penalties:

@@ -1,4 +1,4 @@
-"""The memory that a rank gives back while it sleeps: one pool for its weights, and one for its KV cache."""
+"""The memory that a rank gives back while it sleeps: a pool for its weights, and one for its sequences' state."""
 
 import itertools
 import math

@@ -163,3 +163,14 @@ def test_sleep_frees_the_encoder_cache_and_new_weights_encode_an_image_again(tin
         assert_like_transformers(stack, old, chats)
         maintain(stack, AWAKE, folder=new)
         assert_like_transformers(stack, new, chats)
+
+
+def test_sleep_frees_the_penalties_tables(tiny):
+    with local_stack(tiny("llama"), {"colocated-0": {}}) as stack:
+        [worker] = stack.ranks["colocated-0"]
+        sampler = worker._serving.executor.runner._sampler
+        penalties = dict(repetition_penalty=1.5, frequency_penalty=1)
+        before = stack.complete(PROMPTS[0], **penalties)["token_ids"]
+        maintain(stack, Residency("host", has_kv_cache=False), AWAKE)
+        assert not (sampler._in_prompt.any() or sampler._output_counts.any())  # released pages read as zeros
+        assert stack.complete(PROMPTS[0], **penalties)["token_ids"] == before
