@@ -38,9 +38,14 @@ class ItemPart(Options):
     text: str
 
 
+def _refuse_file_id(_: object) -> None:
+    raise ValueError("this server stores no files, so send the image as `image_url`")
+
+
 class ImagePart(Options):
     type: Literal["input_image"]
-    image_url: str  # a `file_id` cannot work, as this server stores nothing
+    file_id: Annotated[None, BeforeValidator(_refuse_file_id)] = None
+    image_url: str
 
 
 ItemParts = Annotated[list[ItemPart], Field(fail_fast=True), BeforeValidator(text_as_parts)]

@@ -292,6 +292,8 @@ def test_the_other_apis_name_a_bad_file_by_their_own_paths(stack):
     image = {"type": "input_image", "image_url": data_url(TRUNCATED)}
     reply = stack.post("/v1/responses", input=[{"type": "function_call_output", "call_id": "c", "output": [image]}])
     assert reply.status_code == 400 and "at input.0.output.0 is damaged" in reply.text
+    reply = stack.post("/v1/responses", input=[{"role": "user", "content": [{"type": "input_image", "file_id": "a"}]}])
+    assert reply.status_code == 400 and "file_id: this server stores no files" in reply.text
 
 
 @pytest.mark.parametrize(
