@@ -148,8 +148,14 @@ def byte_tokenizer():
 
 @functools.lru_cache(maxsize=2)
 def reference_model(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """transformers 5.17 ignores `rotary_dim` and `swiglu_limit`, which later versions and the models' makers apply."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type == "minimax_m2":
+        config.rope_parameters["partial_rotary_factor"] = config.rotary_dim / config.head_dim
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32).eval()
     for name, module in model.named_modules():
+        if type(module).__name__ == "GptOssExperts":
+            module.limit = config.swiglu_limit
         if name.endswith("_a_layernorm"):  # transformers gives latent attention's norms 1e-6, whatever the config says
             module.variance_epsilon = model.config.rms_norm_eps
     return model
