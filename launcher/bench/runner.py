@@ -1,5 +1,6 @@
 """Benchmarks each deployment over HTTP, and records when each request's tokens arrive."""
 
+import gc
 import time
 from array import array
 from collections.abc import Sequence
@@ -136,7 +137,11 @@ async def _measure_load(client: ApiClient, generator: LoadGenerator, result: Ben
             result.traces.append(trace)
             advance()
 
-        await generator.run(conversations, result.load, on_finished)
+        gc.disable()  # a full collection stalls this client for 50 ms or more, which would count as the server's ITL
+        try:
+            await generator.run(conversations, result.load, on_finished)
+        finally:
+            gc.enable()
     if before is None:
         return
     delta = StatusDelta(before, await client.settled_status())

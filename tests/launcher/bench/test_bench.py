@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import math
 import socket
@@ -131,6 +132,13 @@ def test_concurrency_is_reached_and_never_exceeded(disagg):
     with fake_server(wait_for_the_others) as server:
         result = disagg("bench", "--url", server.url, "--plain", "--warmup", 0, "--requests", 9, "--concurrency", 3)
     assert (result.status, max(peaks), len(peaks)) == (0, 3, 9)
+
+
+def test_the_clients_garbage_collector_cannot_stall_the_timed_streams(disagg):
+    was_enabled = []
+    with fake_server(lambda body: was_enabled.append(gc.isenabled()) or stream(body)) as server:
+        assert disagg("bench", "--url", server.url, "--requests", 3, *SMALL).status == 0
+    assert was_enabled[-3:] == [False] * 3 and gc.isenabled()
 
 
 def test_poisson_arrivals_do_not_wait_for_answers(disagg):
