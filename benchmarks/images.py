@@ -16,6 +16,7 @@ import statistics
 import sys
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import requests
@@ -78,14 +79,22 @@ def write(folder):
         (folder / f"{name}.json").write_text(json.dumps(content, indent=1))
 
 
-def screenshot():
-    """Lines of text on coloured panes, as a data URL."""
+@cache
+def background():
+    """Lines of text on coloured panes. Drawing them takes longer than a request."""
     image = Image.new("RGB", (1920, 1080), "white")
     draw = ImageDraw.Draw(image)
     for left in range(0, 1920, 640):
         draw.rectangle((left, 0, left + 630, 1080), tuple(random.choices(range(200, 256), k=3)))
         for top in range(0, 1080, 24):
             draw.text((left + 8, top), random.randbytes(30).hex(), "black", font_size=16)
+    return image
+
+
+def screenshot():
+    """A data URL of an image that no cache has seen."""
+    image = background().copy()
+    ImageDraw.Draw(image).text((8, 12), random.randbytes(30).hex(), "red", font_size=16)
     file = io.BytesIO()
     image.save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
