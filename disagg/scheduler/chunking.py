@@ -23,6 +23,7 @@ class ChunkPolicy:
         self._target_seconds = (settings.target_gap_ms or 0) / 1e3
         self.cost_model = CostModel()
         self.saturating_tokens = SATURATING_TOKENS
+        self.catch_up_tokens = CATCH_UP_TOKENS
 
     def record(self, plan: StepPlan, seconds: float) -> None:
         """Gives the cost model the duration of a finished step."""
@@ -43,10 +44,11 @@ class ChunkPolicy:
     def set_target(self, oldest: Sequence) -> None:
         """Sets the latency target for the step that is being planned.
 
-        In a burst, the longest prompts would bear all of the delay. So while one is kept waiting, streams share it.
+        In a burst, the longest prompts would bear all of the delay. So once one has been kept waiting, streams share
+        the delay until its prefill ends.
         """
         settings = self._settings
-        is_behind = oldest.num_overtaking_tokens > CATCH_UP_TOKENS
+        is_behind = oldest.num_overtaking_tokens > self.catch_up_tokens
         self._target_seconds = ((is_behind and settings.catch_up_gap_ms) or settings.target_gap_ms or 0) / 1e3
 
     def keeps_target(self, has_streams: bool) -> bool:

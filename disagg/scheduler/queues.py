@@ -212,7 +212,7 @@ class SequenceQueues:
         self.cache.free(sequence.blocks)
         sequence.allocation = None
         sequence.most_computed_tokens = max(sequence.most_computed_tokens, num_lost)
-        sequence.num_computed_tokens = 0
+        sequence.num_computed_tokens = sequence.num_overtaking_tokens = 0
         sequence.accepted_tokens = ()
         sequence.must_restart = False
         if sequence.prompt_logprobs:

@@ -74,8 +74,8 @@ class _Shard(NamedTuple):
 
 def _fullest_shard(model: ModelConfig, settings: EngineSettings) -> _Shard:
     """Normalizes the settings that layers ignore, so that the search for remedies mostly hits `_build`'s cache."""
-    ignored = replace(settings, max_num_batched_tokens=1, max_num_seqs=1, kv_cache_bytes=None, target_gap_ms=None)
-    return _build(model, ignored)
+    ignored = replace(settings, max_num_batched_tokens=1, max_num_seqs=1, kv_cache_bytes=None)
+    return _build(model, replace(ignored, target_gap_ms=None, catch_up_gap_ms=None))
 
 
 @lru_cache(maxsize=32)

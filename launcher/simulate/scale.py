@@ -50,6 +50,7 @@ class CoarseChunkPolicy(ChunkPolicy):
         super().__init__(scale.settings)
         self._scale = scale
         self.saturating_tokens = ceil(min(scale.settings.max_num_batched_tokens, SATURATING_TOKENS) / scale.stride)
+        self.catch_up_tokens //= scale.stride
 
     def chunk_size(self, load: StepLoad, start: int, num_remaining: int, has_streams: bool) -> int:
         size = super().chunk_size(load, start, num_remaining, has_streams)

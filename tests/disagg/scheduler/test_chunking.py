@@ -146,6 +146,18 @@ def test_steps_grow_to_the_catch_up_target_only_while_a_prompt_is_kept_waiting(c
     assert longest_step(3000, 3000, 8000) < 27
 
 
+def test_a_prompt_that_was_kept_waiting_is_recomputed_at_the_usual_target():
+    engine = Engine(target_gap_ms=25, catch_up_gap_ms=40)
+    engine.add(100, max_tokens=30_000)
+    engine.steps_until_done(engine.add(5000))
+    long = engine.scheduler.sequences[engine.add(8000, max_tokens=100)]
+    engine.steps_until_done(engine.add(5000))
+    while not long.is_streaming:
+        engine.step()
+    engine.scheduler.queues.preempt(long, "a test")
+    assert max(seconds for _, seconds in engine.steps_until_done(long.id)) < 0.027
+
+
 def test_a_lower_priority_is_scheduled_first_and_preempted_last():
     engine = Engine(max_num_seqs=2)
     names = [engine.add(16, max_tokens=40, priority=priority) for priority in (5, 0, -1)]

@@ -151,6 +151,12 @@ def test_a_coarse_run_keeps_the_itl_target_with_experts(llama, disagg):
     assert coarse["output_tokens_per_s"] == pytest.approx(exact["output_tokens_per_s"], rel=0.08)
 
 
+def test_a_coarse_run_catches_up_when_the_exact_one_does(llama, disagg):
+    load = (llama, *ALONE, "--input-tokens", "500-6000", "--output-tokens", 65, "--requests", 30, "--rate", 10)
+    exact, coarse = (predict(disagg, *load, "--stride", stride)["gap_ms"]["max"] for stride in (1, 8))
+    assert exact > 30 and coarse == pytest.approx(exact, rel=0.15)
+
+
 def test_the_clock_goes_on_after_years():
     async def main():
         for seconds in (1e8, 0.1, 1e-12):
