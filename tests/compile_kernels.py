@@ -158,7 +158,8 @@ def uses():
         layout = KVLayout(1, 1, 1, 576, kv_dtype, 1, rotated_dim=64)
         cache, heads = KVTensor.allocate(layout, 32, "cpu"), empty(16, 1, 576, dtype=dtype)
         gpu.rope_and_cache((heads, heads, None), None, (ints, torch.empty(16, 64)), cache[0], ints)
-        staged = StagedFrame(Frame(0, 0, (0, 1), (0, 1), (0, 16), "fp8"), layout, torch.empty(1 << 20).byte())
+        frame = Frame(0, 0, (0, 1), (0, 1), (0, 16), "fp8" if CAPABILITY >= 89 else kv_dtype)
+        staged = StagedFrame(frame, layout, torch.empty(1 << 20).byte())
         for corrupt in (None, ints):
             copy_frame(cache, 16, 0, staged, ints, corrupt)
 

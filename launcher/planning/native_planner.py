@@ -154,6 +154,8 @@ class NativePlanner(EnginePlanner):
     def _check_kernels(self, plan: DeploymentPlan) -> None:
         """Refuses what the kernels cannot do on these GPUs. Triton would only fail after the weights have loaded."""
         head_dim = self._model.head_dim
+        # KV travels in the narrower dtype, so one role's fp8 reaches every GPU.
+        has_fp8_kv = any(self.settings[each.section].kv_cache_dtype == "fp8" for each in plan.instances)
         for instance in plan.instances if self._model.spec else ():
             settings = self.settings[instance.section]
             # Before Ampere (8.0), a larger head overflows the GPU's 64 KiB of shared memory.
@@ -162,7 +164,7 @@ class NativePlanner(EnginePlanner):
                 if gpu is None or gpu.capability is None:
                     continue
                 has = f"{instance.name}'s GPU {gpu.id} has {'.'.join(map(str, gpu.capability))}"
-                if settings.kv_cache_dtype == "fp8" and gpu.capability < (8, 9):
+                if has_fp8_kv and gpu.capability < (8, 9):
                     cause = f"--kv-cache-dtype fp8 needs compute capability 8.9, and {has}."
                     raise Fixable(cause, [{"kv_cache_dtype": "auto"}], "Leave the option out.")
                 if head_dim > max_head_dim_before_ampere and gpu.capability < (8, 0):

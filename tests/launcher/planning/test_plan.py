@@ -195,6 +195,8 @@ def test_what_an_older_gpu_cannot_run_is_refused_in_the_plan(resolved, host):
     host(2, capability=(8, 0))
     with pytest.raises(Refused, match=r"fp8 needs compute capability 8\.9, and prefill-0's GPU 0 has 8\.0"):
         resolved(LLAMA_8B, kv_cache_dtype="fp8")
+    with pytest.raises(Refused, match="prefill-0's GPU 0 has"):  # it would send fp8
+        resolved(LLAMA_8B, decode={"kv_cache_dtype": "fp8"})
     assert resolved(LLAMA_8B).engine == "native"
     host(2, capability=(7, 5))
     with pytest.raises(Refused, match=r"Heads of 128 need compute capability 8\.0"):
