@@ -477,6 +477,7 @@ def test_a_launch_that_fails_is_reported_and_the_next_one_runs(tiny, disagg, mon
 @pytest.mark.slow
 def test_a_real_sweep_writes_a_config_that_plans(tiny, tmp_path):
     flags = ["--model", tiny("llama"), "--kv-cache-memory", "8M", "--device", "cpu", "--requests", 8, *SMALL]
+    flags += ["--local-prefill-tokens", 0]  # otherwise decode may compute some prompts itself
     result = disagg_process("bench", "--sweep", *flags, "--best", tmp_path / "best.yaml", "--json")
     assert result.returncode == 0, result.stderr
     assert [run["counters"]["kv_tokens_received"] for run in json.loads(result.stdout)["runs"]] == [8 * 40, 0]
