@@ -19,6 +19,10 @@ FP8_MAX = 448.0
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]  # like torch.empty, on one device
 
 
+def torch_allocator(device: torch.device) -> Allocator:
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
 @dataclass(frozen=True)
 class KVTensor:
     """Token `i` of block `b` lives in slot `b * block_size + i`, so the shape does not depend on the block size."""
@@ -31,7 +35,7 @@ class KVTensor:
     def allocate(
         layout: KVLayout, num_slots: int, device: torch.device, allocator: Allocator | None = None
     ) -> "KVTensor":
-        empty = allocator or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+        empty = allocator or torch_allocator(device)
         shape = (layout.rank_layers, layout.parts, len(layout.heads_of(0)), num_slots)
         rotated_dim = layout.rotated_dim if layout.dtype == "fp8" else 0
         values = empty((*shape, layout.dim - rotated_dim), TORCH_DTYPES[layout.dtype])

@@ -16,7 +16,7 @@ from disagg.checkpoint.headers import Located, StoredTensors, TensorHeader, usua
 from disagg.checkpoint.hub import WEIGHTS_INDEX, weight_files
 from disagg.checkpoint.upload import PIECE_BYTES, upload
 from disagg.layers.module import StoredKind, TensorSlice, WantedTensor
-from kv_transfer.tensor import TORCH_DTYPES, Allocator
+from kv_transfer.tensor import TORCH_DTYPES, Allocator, torch_allocator
 from topology.errors import Refused
 
 DTYPES = TORCH_DTYPES | {"uint8": torch.uint8, "int32": torch.int32}
@@ -73,9 +73,8 @@ class Loader(ABC):
         self._finite = FiniteCheck()
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        if self.allocate:
-            return self.allocate(shape, DTYPES[dtype])
-        return torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
+        allocate = self.allocate or torch_allocator(self.device)
+        return allocate(shape, DTYPES[dtype])
 
     def read_into(self, target: Tensor, source: TensorSlice) -> None:
         stored = self._slice(source, "float")

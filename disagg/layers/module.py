@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from math import ceil
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from kv_transfer.layout import ITEM_BYTES
@@ -155,5 +154,5 @@ def as_slice(part: range, width: int = 1, offset: int = 0) -> slice:
 
 def even_slices(total: int, limit: int) -> list[slice]:
     """Cuts `total` rows into the fewest pieces of at most `limit`, all of about one size."""
-    size = ceil(total / ceil(total / limit))
+    size = math.ceil(total / math.ceil(total / limit))
     return [slice(start, start + size) for start in range(0, total, size)]

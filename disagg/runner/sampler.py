@@ -20,7 +20,7 @@ from disagg.runner.request_state import RequestState, to_device
 from disagg.scheduler.plan import MAX_DRAFTS, StepResult
 from disagg.settings import EngineSettings, LogprobsMode
 from kv_transfer.codec import CompletedEvent, DeviceEvent
-from kv_transfer.tensor import Allocator
+from kv_transfer.tensor import Allocator, torch_allocator
 
 MAX_COUNT = torch.iinfo(torch.int16).max - MAX_DRAFTS - 1  # leaves room to count a step's tokens
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -45,7 +45,7 @@ class Sampler:
         allocator: Allocator | None = None,
     ) -> None:
         """A sleep may free what `allocator` gives, as `add` fills a sequence's rows again."""
-        empty = allocator or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+        empty = allocator or torch_allocator(device)
         self._is_pipelined = settings.pp > 1  # every token then comes back through `count_outputs`
         self._kernels = kernels
         self._device = device
